@@ -1,0 +1,38 @@
+"""Checks on the tensors that users pass."""
+
+import warnings
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from .errors import InputError
+
+_warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+def check_tensor(name: str, value: object, shape: Sequence[int | str], kind: str = "float") -> Tensor:
+    """Return `value` if it is a tensor of that shape and kind ("float", "integer" or "bool").
+
+    A string in `shape` names an axis of any length.
+    """
+    expected = f"a {kind} tensor of shape ({', '.join(map(str, shape))})"
+    if not isinstance(value, Tensor):
+        found = "missing" if value is None else f"a {type(value).__name__}"
+        raise InputError(f"{name} is {found}, but should be {expected}.")
+    dtype = str(value.dtype).removeprefix("torch.")
+    found_kind = "float" if value.is_floating_point() else "integer" if "int" in dtype else dtype
+    fits = value.ndim == len(shape) and all(
+        isinstance(want, str) or want == have for want, have in zip(shape, value.shape, strict=True)
+    )
+    if not fits or found_kind != kind:
+        raise InputError(f"{name} is {dtype} of shape {tuple(value.shape)}, but should be {expected}.")
+    return value
+
+
+def warn_once(owner: object, message: str) -> None:
+    """Warn the first time that `owner` has this to say."""
+    said = _warned.setdefault(owner, set())
+    if message not in said:
+        said.add(message)
+        warnings.warn(message, stacklevel=3)

@@ -1,0 +1,120 @@
+"""What the prior and the decoder need from a CLIP, and how they hold one."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from .config import Config
+from .errors import InputError
+from .pretrained import Pretrained
+
+Text = Tensor | str | Sequence[str]
+ClipSize = Literal["dim_latent", "image_size", "image_channels", "max_text_len"]
+
+
+class EmbeddedText(NamedTuple):
+    text_embed: Tensor  # (batch, dim_latent), unit length
+    text_encodings: Tensor  # (batch, tokens, width), zero at padding
+
+
+class EmbeddedImage(NamedTuple):
+    image_embed: Tensor  # (batch, dim_latent), unit length
+    image_encodings: Tensor | None  # (batch, patches, width)
+
+
+class Clip(Protocol):
+    @property
+    def dim_latent(self) -> int: ...
+    @property
+    def image_size(self) -> int: ...
+    @property
+    def image_channels(self) -> int: ...
+    @property
+    def max_text_len(self) -> int: ...
+    @property
+    def identity(self) -> str:
+        """A fingerprint of the weights that survives casts, saving and loading."""
+
+    def tokenize(self, text: str | Sequence[str], /) -> Tensor: ...
+    def embed_text(self, text: Text, /) -> EmbeddedText: ...
+    def embed_image(self, image: Tensor, /) -> EmbeddedImage: ...
+
+
+def fingerprint(module: nn.Module) -> str:
+    """A short hash of a module's tensors as they are now, in whatever layout and on whatever device."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(module.state_dict().items()):
+        digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def check_same_clip(**identities: str | None) -> None:
+    """Refuse parts that belong to different CLIPs. `None` is unknown, and fits any."""
+    known = {part: identity for part, identity in identities.items() if identity is not None}
+    if len(set(known.values())) > 1:
+        parts = " and ".join(f"{part} has identity {identity}" for part, identity in known.items())
+        raise InputError(
+            f"These parts belong to different CLIPs: {parts}. Their embeddings do not match, "
+            "so use the one CLIP that they were trained with."
+        )
+
+
+class FrozenClip:
+    """A CLIP that is only ever read. Being no module, it stays out of state dicts, EMAs and optimizers."""
+
+    def __init__(self, clip: Clip) -> None:
+        for method in ("embed_text", "embed_image"):
+            if not hasattr(clip, method):
+                raise InputError(
+                    f"clip is a {type(clip).__name__} without {method}. Wrap an outside model in an adapter "
+                    "from dalle2_clip_adapters, such as OpenClipAdapter, XClipAdapter or CoCaAdapter."
+                )
+        self._clip = clip
+        if isinstance(clip, nn.Module):
+            clip.eval().requires_grad_(False)
+
+    def get(self) -> Clip:
+        if isinstance(self._clip, nn.Module) and self._clip.training:
+            self._clip.eval()
+        return self._clip
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class ClipConditionedConfig(Config):
+    clip_identity: str | None = None
+    """Fingerprint of the CLIP whose embeddings the model is trained on; recorded when one is attached."""
+    clip_adapter_overrides: dict[ClipSize, int] = {}  # noqa: RUF012
+    """Sizes of an outside CLIP, where it does not state them or states them wrongly."""
+
+
+class ClipConditioned(Pretrained):
+    """A model that may carry a frozen CLIP, which moves with it but is never trained or saved with it."""
+
+    _frozen: FrozenClip | None = None
+
+    @property
+    def clip(self) -> Clip | None:
+        return self._frozen.get() if self._frozen else None
+
+    def attach_clip(self, clip: Clip | None) -> None:
+        """Use `clip` from now on, unless the model was trained with another."""
+        if clip is not None:
+            identity = getattr(clip, "identity", None)
+            check_same_clip(clip=identity, **{f"the {self._kind()}'s CLIP": self.config.clip_identity})
+            self.config = self.config.replace(clip_identity=identity or self.config.clip_identity)
+        self._frozen = None if clip is None else FrozenClip(clip)
+
+    def clip_size(self, name: ClipSize) -> int | None:
+        """One of the CLIP's sizes, with the overrides applied; `None` if nobody states it."""
+        return self.config.clip_adapter_overrides.get(name, getattr(self.clip, name, None))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if isinstance(clip := self.clip, nn.Module):
+            clip._apply(fn)
+        return super()._apply(fn, recurse)

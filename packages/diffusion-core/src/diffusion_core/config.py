@@ -1,0 +1,65 @@
+"""The strict base of every config."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from typing_extensions import Self
+
+from .errors import ConfigError, unknown_name
+
+
+class Config(BaseModel):
+    """Frozen options. An unknown key or a bad value raises `ConfigError`."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    def __init__(self, /, **options: Any) -> None:
+        with _explained(type(self)):
+            super().__init__(**options)
+
+    # Nested configs then bypass __init__, so that an error is explained once, with its whole path.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def model_validate(cls, obj: Any, **kwargs: Any) -> Self:
+        with _explained(cls):
+            return super().model_validate(obj, **kwargs)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, options: Any) -> Any:
+        if isinstance(options, dict):
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            for key in options:
+                if key not in known:
+                    raise ValueError(unknown_name("option", key, known))
+        return options
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some options changed. Options that were never set stay unset."""
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+
+
+@contextmanager
+def _explained(config: type[Config]) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem) for problem in error.errors())
+        raise ConfigError(f"{config.__name__}: {'; '.join(problems)}") from None
+
+
+def _explain(problem: Any) -> str:
+    # A union adds the names of its members, such as "tuple[int, ...]", to the path.
+    steps = [str(step) for step in problem["loc"]]
+    path = ".".join(s for s in steps if s.replace("_", "").isalnum() and s not in ("int", "float", "bool"))
+    if problem["type"] == "missing":
+        return f"{path} is required"
+    if problem["type"] == "value_error":
+        reason = str(problem["ctx"]["error"])
+        return f"{path}: {reason}" if path else reason
+    return f"{path or 'the config'} is {problem['input']!r:.80}, but {problem['msg'].removeprefix('Input ')}"

@@ -1,0 +1,121 @@
+"""A network's training loss and its denoiser, shared by the prior and each stage of the decoder."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from .guidance import UNGUIDED, Guidance
+from .losses import LOSSES, gaussian_kl, gaussian_nll, pixel_nll
+from .objectives import OBJECTIVES, ObjectiveName
+from .sampling import Denoiser
+from .scheduler import NoiseScheduler, at
+
+# (noisy, timesteps, self-conditioning estimate or None) -> output, closed over its prepared condition.
+# Inputs arrive in fp32 or better; the network casts them to its own dtype.
+Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class Diffusion(nn.Module):
+    """How to read a network's output. With `learned_variance`, axis 1 has a second half for the variance."""
+
+    def __init__(
+        self,
+        scheduler: NoiseScheduler,
+        objective: ObjectiveName,
+        *,
+        self_cond: bool = False,
+        learned_variance: bool = False,
+        constrain_variance: bool = False,
+        vb_loss_weight: float = 0.001,
+        pixels: bool = True,
+    ) -> None:
+        super().__init__()
+        self.scheduler = scheduler
+        self.objective = objective
+        self.self_cond = self_cond
+        self.learned_variance = learned_variance
+        self.constrain_variance = constrain_variance
+        self.vb_loss_weight = vb_loss_weight
+        self.pixels = pixels
+
+    def loss(
+        self, network: Network, clean: Tensor, *, times: Tensor | None = None, noise: Tensor | None = None
+    ) -> Tensor:
+        scheduler = self.scheduler
+        clean = _widen(clean)
+        t = scheduler.sample_random_times(len(clean)) if times is None else times
+        noise = torch.randn_like(clean) if noise is None else noise
+        noisy = scheduler.q_sample(clean, t, noise)
+
+        previous = None
+        # The coin is tossed on the host, so that branching on it waits for no device.
+        if self.self_cond and torch.rand((), device="cpu") < 0.5:
+            with torch.no_grad():
+                previous, _ = self.denoiser(network)(noisy, t, None)
+            torch.clear_autocast_cache()  # Else the weights cast without gradients would be used again.
+
+        prediction, variance_mix = self._split(network(noisy, t, previous))
+        target = OBJECTIVES[self.objective].target(scheduler, clean, t, noise)
+        errors = LOSSES[scheduler.config.loss_type](prediction, target, reduction="none")
+        loss = (errors.flatten(1).mean(1) * self._weights(t)).mean()
+        if variance_mix is None:
+            return loss
+        estimate = self._to_clean(noisy, t, prediction.detach())
+        return loss + self.vb_loss_weight * self._variational_bits(clean, noisy, t, estimate, variance_mix)
+
+    def denoiser(
+        self,
+        network: Network,
+        guidance: Guidance = UNGUIDED,
+        threshold: Callable[[Tensor], Tensor] | None = None,
+    ) -> Denoiser:
+        """The callable that the sampler loop takes. Under guidance, `network` gets the batch twice."""
+
+        def denoise(noisy: Tensor, t: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            batch = len(noisy)
+            noisy, t = guidance.repeat(noisy), guidance.repeat(t)
+            previous = guidance.repeat(previous) if self.self_cond and previous is not None else None
+            prediction, variance_mix = self._split(network(noisy, t, previous))
+            clean = guidance.combine(self._to_clean(noisy, t, prediction))
+            # A variance cannot be extrapolated: it comes from the conditional pass.
+            variance_mix = None if variance_mix is None else variance_mix[:batch]
+            return threshold(clean) if threshold else clean, variance_mix
+
+        return denoise
+
+    def _to_clean(self, noisy: Tensor, t: Tensor, prediction: Tensor) -> Tensor:
+        return OBJECTIVES[self.objective].to_clean(self.scheduler, noisy, t, prediction)
+
+    def _split(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
+        output = _widen(output)
+        if not self.learned_variance:
+            return output, None
+        prediction, variance = output.chunk(2, dim=1)
+        mix = (variance + 1) / 2
+        return prediction, mix.sigmoid() if self.constrain_variance else mix
+
+    def _weights(self, t: Tensor) -> Tensor:
+        """P2 (Choi et al., 2022) times min-SNR (Hang et al., 2023); both are 1 by default."""
+        config, snr = self.scheduler.config, self.scheduler.snr[t]
+        weights = (config.p2_loss_weight_k + snr) ** -config.p2_loss_weight_gamma
+        if config.min_snr_gamma is None:
+            return weights
+        return weights * snr.clamp_max(config.min_snr_gamma) / OBJECTIVES[self.objective].gain(snr)
+
+    def _variational_bits(
+        self, clean: Tensor, noisy: Tensor, t: Tensor, estimate: Tensor, variance_mix: Tensor
+    ) -> Tensor:
+        """Nichol and Dhariwal (2021), equations 4 to 6 and 15, in bits per dimension."""
+        true_mean, _, true_log_variance = self.scheduler.q_posterior(clean, noisy, t)
+        mean, _, _ = self.scheduler.q_posterior(estimate, noisy, t)
+        log_beta = at(self.scheduler.betas, t, clean).log()
+        log_variance = true_log_variance + variance_mix * (log_beta - true_log_variance)
+        kl = gaussian_kl(true_mean - mean, true_log_variance, log_variance)
+        nll = (pixel_nll if self.pixels else gaussian_nll)(clean, mean, log_variance)
+        return torch.where(t == 0, nll.flatten(1).mean(1), kl.flatten(1).mean(1)).mean() / math.log(2)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,47 @@
+"""Classifier-free guidance (Ho and Salimans, 2022)."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .errors import InputError
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """Both passes run as one batch: the conditional half, then the unconditional or negative half."""
+
+    scale: float = 1.0
+    rescale: float = 0.0  # How far to restore the conditional spread: Lin et al. (2024), equation 16.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale, Real) or not math.isfinite(self.scale):
+            raise InputError(f"cond_scale is {self.scale!r}, but should be a finite number.")
+        if not 0 <= self.rescale <= 1:
+            raise InputError(f"guidance_rescale is {self.rescale!r}, but should be from 0 to 1.")
+
+    @property
+    def active(self) -> bool:
+        return self.scale != 1
+
+    def repeat(self, x: Tensor) -> Tensor:
+        """An input that both passes share, once per pass."""
+        return torch.cat((x, x)) if self.active else x
+
+    def combine(self, both: Tensor) -> Tensor:
+        """The guided prediction from the two halves of `both`."""
+        if not self.active:
+            return both
+        conditional, unconditional = both.chunk(2)
+        guided = torch.lerp(unconditional, conditional, self.scale)
+        if not self.rescale:
+            return guided
+        axes = tuple(range(1, both.ndim))
+        spread, guided_spread = (x.std(axes, correction=0, keepdim=True) for x in (conditional, guided))
+        return torch.lerp(guided, guided * spread / guided_spread.clamp_min(1e-8), self.rescale)
+
+
+UNGUIDED = Guidance()

@@ -1,0 +1,31 @@
+"""Elementwise losses."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LossType = Literal["l1", "l2", "huber"]
+
+LOSSES: dict[str, Callable[..., Tensor]] = {"l1": F.l1_loss, "l2": F.mse_loss, "huber": F.smooth_l1_loss}
+
+
+def gaussian_kl(gap: Tensor, log_variance: Tensor, model_log_variance: Tensor) -> Tensor:
+    """KL(true || model) in nats, between Gaussians whose means are `gap` apart."""
+    log_ratio = log_variance - model_log_variance
+    return 0.5 * (log_ratio.expm1() - log_ratio + gap**2 * torch.exp(-model_log_variance))
+
+
+def gaussian_nll(x: Tensor, mean: Tensor, log_variance: Tensor) -> Tensor:
+    return 0.5 * (math.log(2 * math.pi) + log_variance + (x - mean) ** 2 * torch.exp(-log_variance))
+
+
+def pixel_nll(x: Tensor, mean: Tensor, log_variance: Tensor) -> Tensor:
+    """Negative log mass of the 8-bit bin around `x` in [-1, 1]: Ho et al. (2020), equation 13."""
+    precision = torch.exp(-0.5 * log_variance)
+    below = torch.where(x < -0.999, 0.0, torch.special.ndtr((x - mean - 1 / 255) * precision))
+    above = torch.where(x > 0.999, 1.0, torch.special.ndtr((x - mean + 1 / 255) * precision))
+    return -(above - below).clamp_min(1e-12).log()

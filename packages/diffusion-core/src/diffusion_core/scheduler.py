@@ -1,0 +1,117 @@
+"""The forward process, x_t = alpha_t x_0 + sigma_t noise, and the identities that follow from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from .config import Config
+from .losses import LossType
+from .schedules import Schedule, beta_schedule
+
+
+class NoiseSchedulerConfig(Config):
+    beta_schedule: Schedule = "cosine"
+    timesteps: int = Field(1000, ge=1, le=1_000_000)
+    loss_type: LossType = "l2"
+    p2_loss_weight_gamma: NonNegativeFloat = 0.0
+    p2_loss_weight_k: NonNegativeFloat = 1.0
+    min_snr_gamma: PositiveFloat | None = None
+
+
+def at(table: Tensor, t: Tensor, like: Tensor) -> Tensor:
+    """Each item's entry of a table over timesteps, shaped to broadcast against `like`."""
+    return table[t].reshape(-1, *[1] * (like.ndim - 1))
+
+
+class NoiseScheduler(nn.Module):
+    """Tables over timesteps. They follow a model's device, stay fp32 under casts, and are never saved."""
+
+    betas: Tensor
+    alphas_cumprod: Tensor
+    alpha: Tensor
+    sigma: Tensor
+    snr: Tensor
+    posterior_variance: Tensor
+    posterior_log_variance: Tensor
+    posterior_clean_share: Tensor
+    posterior_noisy_share: Tensor
+
+    def __init__(
+        self,
+        beta_schedule: Schedule = "cosine",
+        timesteps: int = 1000,
+        loss_type: LossType = "l2",
+        p2_loss_weight_gamma: float = 0.0,
+        p2_loss_weight_k: float = 1.0,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.config = NoiseSchedulerConfig(
+            beta_schedule=beta_schedule,
+            timesteps=timesteps,
+            loss_type=loss_type,
+            p2_loss_weight_gamma=p2_loss_weight_gamma,
+            p2_loss_weight_k=p2_loss_weight_k,
+            **options,
+        )
+        self.num_timesteps = self.config.timesteps
+        self.host_tables = _tables(self.config)
+        self._place_tables(None)
+
+    def _place_tables(self, device: torch.device | None) -> None:
+        for name, table in self.host_tables.items():
+            self.register_buffer(name, torch.tensor(table, dtype=torch.float32, device=device), False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._place_tables(fn(self.betas).device)
+        return self
+
+    def sample_random_times(self, batch: int) -> Tensor:
+        return torch.randint(self.num_timesteps, (batch,), device=self.betas.device)
+
+    def q_sample(self, x_start: Tensor, t: Tensor, noise: Tensor | None = None) -> Tensor:
+        noise = torch.randn_like(x_start) if noise is None else noise
+        return at(self.alpha, t, x_start) * x_start + at(self.sigma, t, x_start) * noise
+
+    def q_posterior(self, x_start: Tensor, x_t: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Mean, variance and log variance of q(x_{t-1} | x_t, x_0): Ho et al. (2020), equation 7."""
+        clean_share, noisy_share = self.posterior_clean_share, self.posterior_noisy_share
+        mean = at(clean_share, t, x_t) * x_start + at(noisy_share, t, x_t) * x_t
+        return mean, at(self.posterior_variance, t, x_t), at(self.posterior_log_variance, t, x_t)
+
+    def calculate_v(self, x_start: Tensor, t: Tensor, noise: Tensor) -> Tensor:
+        return at(self.alpha, t, x_start) * noise - at(self.sigma, t, x_start) * x_start
+
+    def predict_start_from_v(self, x_t: Tensor, t: Tensor, v: Tensor) -> Tensor:
+        return at(self.alpha, t, x_t) * x_t - at(self.sigma, t, x_t) * v
+
+    def predict_start_from_noise(self, x_t: Tensor, t: Tensor, noise: Tensor) -> Tensor:
+        return (x_t - at(self.sigma, t, x_t) * noise) / at(self.alpha, t, x_t)
+
+    def predict_noise_from_start(self, x_t: Tensor, t: Tensor, x0: Tensor) -> Tensor:
+        return (x_t - at(self.alpha, t, x_t) * x0) / at(self.sigma, t, x_t)
+
+
+def _tables(config: NoiseSchedulerConfig) -> dict[str, np.ndarray]:
+    betas = beta_schedule(config.beta_schedule, config.timesteps)
+    signal = np.cumprod(1 - betas)
+    signal_before = np.append(1.0, signal[:-1])
+    variance = betas * (1 - signal_before) / (1 - signal)
+    # The variance is zero at t = 0, so its logarithm takes the value at t = 1.
+    positive_variance = np.append(variance[1], variance[1:]) if len(betas) > 1 else betas
+    return {
+        "betas": betas,
+        "alphas_cumprod": signal,
+        "alpha": np.sqrt(signal),
+        "sigma": np.sqrt(1 - signal),
+        "snr": signal / (1 - signal),
+        "posterior_variance": variance,
+        "posterior_log_variance": np.log(positive_variance),
+        "posterior_clean_share": betas * np.sqrt(signal_before) / (1 - signal),
+        "posterior_noisy_share": (1 - signal_before) * np.sqrt(1 - betas) / (1 - signal),
+    }

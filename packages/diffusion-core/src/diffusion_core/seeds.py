@@ -1,0 +1,36 @@
+"""Noise with a random stream per item, so that an item never depends on its batch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .errors import InputError
+
+Generators = torch.Generator | Sequence[torch.Generator] | None
+
+
+def item_generators(generator: Generators, batch: int, device: torch.device) -> list[torch.Generator]:
+    """One fresh generator per item, seeded from the given ones in turn, or from the global one.
+
+    They live on `device`, so that drawing from them costs no transfer.
+    """
+    sources = list(generator) if isinstance(generator, Sequence) else [generator] * batch
+    if len(sources) != batch:
+        raise InputError(f"generator holds {len(sources)} generators, but the batch has {batch} items.")
+    home = "cpu" if device.type == "meta" else device
+    return [torch.Generator(home).manual_seed(_draw_seed(source)) for source in sources]
+
+
+def _draw_seed(source: object) -> int:
+    if source is not None and not isinstance(source, torch.Generator):
+        raise InputError(f"generator is {source!r}, but should be like torch.Generator().manual_seed(0).")
+    return int(torch.randint(2**62, (), generator=source, device=source.device if source else "cpu"))
+
+
+def randn(shape: Sequence[int], generators: Sequence[torch.Generator], device: torch.device) -> Tensor:
+    """Standard normal fp32 noise of `shape`, each item from its own generator."""
+    items = [
+        torch.randn(tuple(shape[1:]), generator=g, device=g.device, dtype=torch.float32) for g in generators
+    ]
+    return torch.stack(items).to(device)

@@ -1,3 +1,36 @@
 """A trainable CLIP, and adapters for pretrained ones."""
 
+from typing import TYPE_CHECKING
+
+from diffusion_core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .adapters.coca import CoCaAdapter
+    from .adapters.open_clip import OpenAIClipAdapter, OpenClipAdapter
+    from .adapters.x_clip import XClipAdapter
+    from .loading import load_clip
+    from .trainable.config import CLIPConfig
+    from .trainable.model import CLIP
+
 __version__ = "0.1.0"
+__all__ = [
+    "CLIP",
+    "CLIPConfig",
+    "CoCaAdapter",
+    "OpenAIClipAdapter",
+    "OpenClipAdapter",
+    "XClipAdapter",
+    "load_clip",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "CLIP": ".trainable.model",
+        "CLIPConfig": ".trainable.config",
+        "CoCaAdapter": ".adapters.coca",
+        "OpenAIClipAdapter": ".adapters.open_clip",
+        "OpenClipAdapter": ".adapters.open_clip",
+        "XClipAdapter": ".adapters.x_clip",
+        "load_clip": ".loading",
+    },
+)

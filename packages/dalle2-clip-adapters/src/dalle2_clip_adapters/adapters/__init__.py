@@ -1,0 +1,1 @@
+"""Other libraries' models behind the CLIP protocol, one file per library."""

@@ -1,0 +1,198 @@
+"""Pretrained models of open_clip, OpenAI's among them."""
+
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from diffusion_core.clip import Text
+from diffusion_core.config import Config
+from diffusion_core.errors import CheckpointError, InputError, unknown_name
+from diffusion_core.files import PathLike, atomic_path, read_json, write_json
+from diffusion_core.pretrained import CONFIG_FILE, locate, write_tensors
+from diffusion_core.versions import check_stamp, stamp
+
+from ..base import ClipModel
+from ..token_ids import between, frame, unpadded
+
+FORMAT_VERSION = 1
+DEFAULT_WEIGHTS = "laion400m_e32"
+HUB, LOCAL = "hf-hub:", "local-dir:"
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+SUBFOLDER = "open_clip"
+
+
+class OpenClipConfig(Config):
+    name: str = "ViT-B/32"
+    """An architecture of open_clip, `hf-hub:` and a Hub id, or a folder in open_clip's layout."""
+    pretrained: str | None = DEFAULT_WEIGHTS
+    """For an architecture: one of its tags, or a file of weights."""
+
+
+class OpenClipAdapter(ClipModel):
+    """A frozen open_clip model with its own tokenizer and normalisation."""
+
+    config_class = OpenClipConfig
+    config: OpenClipConfig
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, name: PathLike = "ViT-B/32", pretrained: PathLike | None = DEFAULT_WEIGHTS) -> None:
+        super().__init__()
+        import open_clip
+
+        self.config = OpenClipConfig(
+            name=str(name), pretrained=None if pretrained is None else str(pretrained)
+        )
+        source, weights = _resolve(self.config)
+        # open_clip only warns when weights that need QuickGELU meet an architecture without it.
+        quick_gelu = bool(weights and open_clip.get_pretrained_cfg(source, weights).get("quick_gelu"))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                model = open_clip.create_model(
+                    source, weights, force_quick_gelu=quick_gelu, require_pretrained=True
+                )
+            self._architecture = open_clip.get_model_config(source) | (
+                {"quick_gelu": True} if quick_gelu else {}
+            )
+            self._tokenizer = open_clip.get_tokenizer(source)
+        except ImportError as error:
+            raise InputError(f"The CLIP {name} needs {error.name}. Run: pip install {error.name}") from error
+        except Exception as error:  # open_clip, torch, safetensors and the Hub client each have their own.
+            raise CheckpointError(
+                f"Cannot load the CLIP {source} {weights or ''}".strip() + f" ({str(error):.300}). "
+                "Check the name, the files and your connection."
+            ) from error
+        self.model: Any = model.eval().requires_grad_(False)
+
+        self._preprocess = open_clip.get_model_preprocess_cfg(model)
+        size = self._preprocess["size"]
+        sides = set(size) if isinstance(size, Sequence) else {size}
+        if len(sides) > 1:
+            raise InputError(f"The CLIP {name} takes pictures of size {size}. Choose one that takes squares.")
+        self.image_size, self.image_channels = sides.pop(), 3
+        self.dim_latent = self._architecture["embed_dim"]
+        self.max_text_len = self._tokenizer.context_length
+        self._squashes_images = self._preprocess.get("resize_mode") == "squash"
+        self._has_clip_tokenizer = isinstance(self._tokenizer, open_clip.SimpleTokenizer)
+        if self._has_clip_tokenizer:
+            self._vocabulary_size = self._tokenizer.vocab_size
+        else:
+            self._vocabulary_size = len(self._tokenizer.tokenizer)
+            self._pad_id = self._tokenizer.tokenizer.pad_token_id or 0
+        for statistic in ("mean", "std"):
+            values = torch.tensor(self._preprocess[statistic]).view(-1, 1, 1)
+            self.register_buffer(f"pixel_{statistic}", values, persistent=False)
+        self.eval()
+
+    @cached_property
+    def identity(self) -> str:
+        """Worked out once, since the weights are frozen and may fill gigabytes."""
+        return self._fingerprint()
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write the weights too, so that the folder loads offline. open_clip itself can open its subfolder."""
+        target = Path(folder, SUBFOLDER)
+        with atomic_path(target / "open_clip_model.safetensors") as draft:
+            write_tensors(draft, self.model.state_dict())
+        write_json(
+            target / OPEN_CLIP_CONFIG, {"model_cfg": self._architecture, "preprocess_cfg": self._preprocess}
+        )
+        if not self._has_clip_tokenizer:
+            with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as drafts:
+                self._tokenizer.save_pretrained(drafts)
+                for file in Path(drafts).iterdir():
+                    file.replace(target / file.name)
+        record = {"model": self._kind(), "config": self.config.model_dump(), "identity": self.identity}
+        write_json(Path(folder, CONFIG_FILE), stamp(FORMAT_VERSION, "dalle2_clip_adapters") | record)
+
+    @classmethod
+    def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
+        folder = locate(source, subfolder)
+        record = read_json(folder / CONFIG_FILE)
+        check_stamp(record, FORMAT_VERSION, folder)
+        if record.get("model") != cls._kind() or not isinstance(record.get("identity"), str):
+            raise CheckpointError(
+                f"{folder} holds a {record.get('model')}, not a whole {cls._kind()}. Try load_clip."
+            )
+        adapter = cls.__new__(cls)
+        OpenClipAdapter.__init__(adapter, f"{LOCAL}{folder / SUBFOLDER}")
+        adapter.config = OpenClipConfig.model_validate(record.get("config"))
+        adapter.identity = record["identity"]
+        return adapter
+
+    def _tokenize(self, texts: list[str]) -> Tensor:
+        ids = self._tokenizer(texts)
+        # A cut text has something else in its last place once there is more room.
+        roomy = self._tokenizer(texts, context_length=self.max_text_len + 1)
+        if not torch.equal(ids, roomy[:, :-1]):
+            self._warn_cut()
+        return ids
+
+    def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
+        ids = self._ids(text).to(self.device)
+        if self._has_clip_tokenizer:  # These models read the embedding at the end token, so it must be there.
+            markers = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
+            ids = frame(ids, between(ids, *markers), *markers, self.max_text_len)
+        if "hf_model_name" in self._architecture.get("text_cfg", {}):
+            self.model.text.output_tokens = True
+            embed, encodings = self.model.text(ids)
+            ids = ids[:, -encodings.shape[1] :]  # A pooled first token is not among the encodings.
+        else:
+            output = self.model.forward_intermediates(text=ids, text_indices=1, normalize_intermediates=True)
+            embed, encodings = output["text_features"], output["text_intermediates"][0]
+        return embed, encodings * unpadded(ids, self._pad_id)[..., None]
+
+    def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = (pixels - self.pixel_mean) / self.pixel_std
+        output = self.model.forward_intermediates(image=pixels, image_indices=1)
+        return output["image_features"], output["image_intermediates"][0].flatten(2).transpose(1, 2)
+
+
+class OpenAIClipAdapter(OpenClipAdapter):
+    """OpenAI's weights by OpenAI's names, through open_clip."""
+
+    def __init__(self, name: str = "ViT-B/32") -> None:
+        super().__init__(name, "openai")
+
+    @classmethod
+    def from_config(cls, config: Any, **parts: Any) -> Self:
+        return cls(config.name, **parts)
+
+
+def architecture_name(name: str) -> str:
+    """open_clip's spelling of a name such as OpenAI's `ViT-L/14@336px`."""
+    return name.replace("/", "-").replace("@", "-").removesuffix("px")
+
+
+def _resolve(config: OpenClipConfig) -> tuple[str, str | None]:
+    """The model's name and weights as open_clip takes them."""
+    import open_clip
+
+    name, weights = config.name, config.pretrained
+    if Path(name, OPEN_CLIP_CONFIG).is_file():
+        name = LOCAL + name
+    if name.startswith((HUB, LOCAL)):
+        if weights not in (None, DEFAULT_WEIGHTS):
+            raise InputError(
+                f"pretrained is {weights!r}, but {config.name} brings its own weights. Leave it out."
+            )
+        return name, None
+
+    name = architecture_name(name)
+    if name not in open_clip.list_models():
+        raise InputError(
+            f"{config.name} is neither a folder with {OPEN_CLIP_CONFIG} nor {HUB}ID: "
+            + unknown_name("open_clip model", name, open_clip.list_models())
+        )
+    if not weights or not (open_clip.get_pretrained_cfg(name, weights) or Path(weights).is_file()):
+        tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "it has none"
+        raise InputError(
+            f"pretrained is {weights!r}, but should be a file of weights or a tag of {name}: {tags}."
+        )
+    return name, weights

@@ -1,0 +1,127 @@
+"""What every CLIP here does alike: checking inputs, eval mode, unit length and identity."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from diffusion_core.checks import check_tensor, warn_once
+from diffusion_core.clip import EmbeddedImage, EmbeddedText, Text, fingerprint
+from diffusion_core.errors import InputError
+from diffusion_core.pretrained import Pretrained, evaluating
+
+from .images import convert_channels, resize
+from .token_ids import unpadded
+from .tokenizer import encode, special_tokens
+
+
+class ClipModel(Pretrained):
+    """The CLIP protocol, given a subclass's sizes and its `_encode_text` and `_encode_image`."""
+
+    dim_latent: int
+    image_size: int
+    image_channels: int
+    max_text_len: int
+    cast_record: Tensor
+
+    _vocabulary_size: int
+    _pad_id = 0
+    _squashes_images = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The weights' fingerprint just after the last cast, and their identity just before it.
+        self.register_buffer("cast_record", torch.zeros(2, 8, dtype=torch.uint8))
+
+    @property
+    def identity(self) -> str:
+        """A fingerprint of the weights. Training changes it; casts, saving and loading do not."""
+        after_cast, before_cast = (bytes(row).hex() for row in self.cast_record.tolist())
+        current = self._fingerprint()
+        return before_cast if current == after_cast else current
+
+    def tokenize(self, text: str | Sequence[str]) -> Tensor:
+        """(batch, max_text_len) ids, on the host. What does not fit is cut, with one warning."""
+        return self._tokenize(as_strings(text))
+
+    def embed_text(self, text: Text) -> EmbeddedText:
+        """Unit-length embeddings, and (batch, max_text_len, width) encodings that are zero at padding."""
+        with evaluating(self):
+            embed, encodings = self._encode_text(text)
+        padding = self.max_text_len - encodings.shape[1]
+        return EmbeddedText(F.normalize(embed, dim=-1), F.pad(encodings, (0, 0, 0, padding)))
+
+    def embed_image(self, image: Tensor) -> EmbeddedImage:
+        """Unit-length embeddings of pictures in [0, 1], of any size, and their patches' encodings."""
+        with evaluating(self):
+            embed, encodings = self._encode_image(self._pixels(image))
+        return EmbeddedImage(F.normalize(embed, dim=-1), encodings)
+
+    def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        raise NotImplementedError
+
+    def _markers(self) -> tuple[list[int], list[int]]:
+        """The ids that go before and after a text."""
+        start, end = special_tokens(self._vocabulary_size)
+        return [start], [end]
+
+    def _tokenize(self, texts: list[str]) -> Tensor:
+        before, after = self._markers()
+        room = self.max_text_len - len(before) - len(after)
+        bodies = [encode(text, self._vocabulary_size, room) for text in texts]
+        if max(map(len, bodies)) > room:
+            self._warn_cut()
+        rows = [[*before, *body[:room], *after] for body in bodies]
+        width = max(map(len, rows))
+        ids = torch.tensor([row + [self._pad_id] * (width - len(row)) for row in rows], dtype=torch.long)
+        return F.pad(ids, (0, self.max_text_len - width), value=self._pad_id)
+
+    def _ids(self, text: Text) -> Tensor:
+        """(batch, max_text_len) ids, where they were. Values are checked only on the host, where that is free."""
+        if not isinstance(text, Tensor):
+            return self.tokenize(text)
+        ids = check_tensor("text", text, ("batch", "tokens"), "integer").long()
+        if ids.is_cpu and ids.numel() and not 0 <= ids.min() <= ids.max() < self._vocabulary_size:
+            raise InputError(
+                f"text has ids from {ids.min()} to {ids.max()}, but should have ids from 0 to "
+                f"{self._vocabulary_size - 1}. Pass strings, or the ids of this CLIP's tokenize()."
+            )
+        excess = ids[:, self.max_text_len :]
+        if excess.numel() and (not ids.is_cpu or unpadded(excess, self._pad_id).any()):
+            self._warn_cut()
+        return F.pad(ids, (0, self.max_text_len - ids.shape[1]), value=self._pad_id)
+
+    def _pixels(self, images: Tensor | None) -> Tensor:
+        images = check_tensor("images", images, ("batch", "channels", "height", "width")).to(self.device)
+        images = convert_channels(images, self.image_channels)
+        return resize(images, self.image_size, self._squashes_images).to(self.dtype)
+
+    def _warn_cut(self) -> None:
+        warn_once(self, f"A text is longer than this CLIP's {self.max_text_len} tokens; its end is cut off.")
+
+    def _fingerprint(self) -> str:
+        return fingerprint(nn.ModuleList(self.children()))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probe = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if probe.dtype == self.dtype or probe.is_meta or self.cast_record.is_meta:
+            return super()._apply(fn, recurse)
+        identity = self.identity
+        super()._apply(fn, recurse)
+        record = [list(bytes.fromhex(digest)) for digest in (self._fingerprint(), identity)]
+        self.cast_record = self.cast_record.new_tensor(record)
+        return self
+
+
+def as_strings(text: object) -> list[str]:
+    texts = [text] if isinstance(text, str) else text
+    if not isinstance(texts, Sequence) or not texts or not all(isinstance(item, str) for item in texts):
+        raise InputError(
+            f"text is {text!r:.60}, but should be a string, a list of strings or a tensor of ids."
+        )
+    return list(texts)

@@ -1,0 +1,84 @@
+"""CLIP's byte-pair encoding.
+
+It reads the merge list that ships with open_clip and gives the same ids, without importing that package,
+which takes seconds. Merges are ordered by frequency, so the first few thousand are a smaller vocabulary.
+"""
+
+import gzip
+import html
+import importlib.util
+import itertools
+from functools import cache, lru_cache
+from pathlib import Path
+
+from diffusion_core.errors import InputError
+
+FULL_VOCABULARY = 49408
+SMALLEST_VOCABULARY = 2 * 256 + 2  # each byte inside a word and at its end; the start and end tokens
+WORD_END = "</w>"
+WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+LONGEST_TOKEN = 32
+
+# The merge list spells each byte as one printable character.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_SYMBOLS = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(0x100 + index) for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def special_tokens(vocabulary_size: int) -> tuple[int, int]:
+    """The start and end tokens' ids."""
+    size = min(vocabulary_size, FULL_VOCABULARY)
+    return size - 2, size - 1
+
+
+def encode(text: str, vocabulary_size: int, limit: int) -> tuple[int, ...]:
+    """The ids of `text`, without start and end tokens. Far past `limit` tokens, the rest is not read."""
+    if vocabulary_size < SMALLEST_VOCABULARY:
+        raise InputError(
+            f"text is a string, but this model's {vocabulary_size} tokens cannot spell one "
+            f"({SMALLEST_VOCABULARY} can). Pass token ids, or raise num_text_tokens."
+        )
+    budget = (limit + 1) * (LONGEST_TOKEN + 1)
+    if len(text) > budget:
+        text = " ".join(text.split())[:budget]
+    return _encode_text(text, min(vocabulary_size, FULL_VOCABULARY))
+
+
+@lru_cache(maxsize=2**16)
+def _encode_text(text: str, size: int) -> tuple[int, ...]:
+    import ftfy
+    import regex
+
+    cleaned = html.unescape(html.unescape(ftfy.fix_text(text))).lower()
+    return tuple(token for word in regex.findall(WORD, cleaned) for token in _encode_word(word, size))
+
+
+@lru_cache(maxsize=2**16)
+def _encode_word(word: str, size: int) -> tuple[int, ...]:
+    ids, ranks = _vocabulary(size)
+    pieces = [_SYMBOLS[byte] for byte in word.encode()]
+    pieces[-1] += WORD_END
+    while mergers := [
+        (ranks[pair], at) for at, pair in enumerate(itertools.pairwise(pieces)) if pair in ranks
+    ]:
+        _, at = min(mergers)
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+    return tuple(ids[piece] for piece in pieces)
+
+
+@cache
+def _vocabulary(size: int) -> tuple[dict[str, int], dict[tuple[str, ...], int]]:
+    """Each piece's id, and each merge's rank."""
+    spec = importlib.util.find_spec("open_clip")
+    if spec is None or spec.origin is None:
+        raise InputError("The tokenizer's vocabulary comes with open_clip: pip install open-clip-torch")
+    with gzip.open(
+        Path(spec.origin).with_name("bpe_simple_vocab_16e6.txt.gz"), "rt", encoding="utf-8"
+    ) as lines:
+        merges = [tuple(line.split()) for line in itertools.islice(lines, 1, 1 + size - SMALLEST_VOCABULARY)]
+    symbols = list(_SYMBOLS.values())
+    pieces = symbols + [symbol + WORD_END for symbol in symbols] + ["".join(merge) for merge in merges]
+    return {piece: id_ for id_, piece in enumerate(pieces)}, {
+        merge: rank for rank, merge in enumerate(merges)
+    }

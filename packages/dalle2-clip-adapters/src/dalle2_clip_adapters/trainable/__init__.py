@@ -1,0 +1,1 @@
+"""Our own CLIP, with its encoders and losses."""

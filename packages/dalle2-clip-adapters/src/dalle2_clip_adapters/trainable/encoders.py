@@ -1,0 +1,138 @@
+"""The encoders. Each returns one pooled vector per item, and its per-token encodings."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+INIT_STD = 0.02
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, dim: int, heads: int, dim_head: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.to_qkv = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * heads * dim_head, bias=False))
+        self.to_out = nn.Linear(heads * dim_head, dim, bias=False)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim)
+        )
+
+    def forward(self, x: Tensor, key_mask: Tensor | None) -> Tensor:
+        q, k, v = self.to_qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=key_mask)
+        x = x + self.to_out(attended.transpose(1, 2).flatten(2))
+        return x + self.feed_forward(x)
+
+
+class Transformer(nn.Module):
+    """Bidirectional, with learned positions."""
+
+    def __init__(
+        self, dim: int, length: int, depth: int, heads: int, dim_head: int, position_std: float
+    ) -> None:
+        super().__init__()
+        self.positions = nn.Embedding(length, dim)
+        nn.init.normal_(self.positions.weight, std=position_std)
+        self.norm_in = nn.LayerNorm(dim)
+        self.layers = nn.ModuleList(TransformerLayer(dim, heads, dim_head) for _ in range(depth))
+        self.norm_out = nn.LayerNorm(dim)
+
+    def forward(self, x: Tensor, key_mask: Tensor | None = None) -> Tensor:
+        x = self.norm_in(x + self.positions.weight[: x.shape[1]])
+        for layer in self.layers:
+            x = layer(x, key_mask)
+        return self.norm_out(x)
+
+
+class TextEncoder(nn.Module):
+    """Starts near a bag of words (faint positions, mean pooling), which carries over to new phrases."""
+
+    seen: Tensor
+
+    def __init__(self, dim: int, num_tokens: int, length: int, depth: int, heads: int, dim_head: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(num_tokens, dim)
+        nn.init.normal_(self.tokens.weight, std=INIT_STD)
+        self.transformer = Transformer(dim, length, depth, heads, dim_head, position_std=INIT_STD / 4)
+        # Above zero for tokens met in training. A float, because moving averages pass over other buffers.
+        self.register_buffer("seen", torch.zeros(num_tokens))
+
+    def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        encodings = self.contextualize(self.tokens(ids), mask)
+        return encodings.sum(1) / mask.sum(1, keepdim=True), encodings
+
+    def contextualize(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        """(batch, length, dim) to the same, with zeros where `mask` is False."""
+        return self.transformer(vectors, mask[:, None, None]) * mask[..., None]
+
+    def note_seen(self, ids: Tensor) -> None:
+        self.seen.index_fill_(0, ids.flatten(), 1)
+
+    def known(self, ids: Tensor, words: Tensor) -> Tensor:
+        """The mask `words` without tokens never trained, whose vectors are noise, unless that leaves none."""
+        known = words & (self.seen[ids] > 0)
+        return torch.where(known.any(1, keepdim=True), known, words)
+
+
+class VisionTransformer(nn.Module):
+    def __init__(
+        self, dim: int, image_size: int, channels: int, depth: int, patch_size: int, heads: int, dim_head: int
+    ) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.to_tokens = nn.Linear(channels * patch_size**2, dim)
+        # Positions start as strong as the patches: the mean would otherwise forget where things are.
+        self.transformer = Transformer(
+            dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=0.3
+        )
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        patches = rearrange(
+            images, "b c (h p) (w q) -> b (h w) (p q c)", p=self.patch_size, q=self.patch_size
+        )
+        encodings = self.transformer(self.to_tokens(patches * 2 - 1))
+        return encodings.mean(1), encodings
+
+
+def conv_layer(dim_in: int, dim_out: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(dim_in, dim_out, 3, stride, padding=1, bias=False),
+        nn.BatchNorm2d(dim_out),
+        nn.ReLU(inplace=True),
+    )
+
+
+class ConvEncoder(nn.Module):
+    """Halves the picture until its side is at most 4 cells, doubling the width up to `dim`.
+
+    The pooled vector is the cells' mean, which says what is in the picture wherever it is, plus a linear
+    map of all the cells, which says where.
+    """
+
+    def __init__(self, dim: int, image_size: int, channels: int, depth: int) -> None:
+        super().__init__()
+        halvings = max(1, math.ceil(math.log2(image_size / 4)))
+        widths = [channels, *(max(dim >> level, min(dim, 16)) for level in reversed(range(halvings)))]
+        self.early = nn.Sequential(*(conv_layer(widths[i], widths[i + 1], 2) for i in range(halvings - 1)))
+        # A picture too small to halve twice has its residual layers after one layer at full size.
+        if halvings == 1:
+            self.early.append(conv_layer(channels, dim, 1))
+            widths[0] = dim
+        self.residuals = nn.ModuleList(conv_layer(widths[-2], widths[-2], 1) for _ in range(depth))
+        self.last = conv_layer(widths[-2], dim, 2)
+        cells = math.ceil(image_size / 2**halvings) ** 2
+        self.positions = nn.Embedding(cells, dim)
+        nn.init.normal_(self.positions.weight, std=INIT_STD)
+        self.layout = nn.Linear(cells * dim, dim)
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.early((images * 2 - 1).to(memory_format=torch.channels_last))
+        for layer in self.residuals:
+            x = x + layer(x)
+        encodings = rearrange(self.last(x), "b c h w -> b (h w) c") + self.positions.weight
+        layout = self.layout(encodings.flatten(1)) / encodings.shape[1] ** 0.5
+        return self.norm(encodings.mean(1) + layout), encodings

@@ -1,0 +1,190 @@
+"""The trainable CLIP (Radford et al., 2021)."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diffusion_core.checks import warn_once
+from diffusion_core.clip import Text
+from diffusion_core.errors import InputError
+
+from ..base import ClipModel, as_strings
+from ..token_ids import between, frame, unpadded
+from ..tokenizer import special_tokens
+from .config import CLIPConfig
+from .contrastive import Peers, caption_keys, contrastive_loss, token_similarity
+from .encoders import ConvEncoder, TextEncoder, VisionTransformer
+from .self_supervised import MaskedLanguageModel, SimCLR, SimSiam, random_views
+
+INITIAL_TEMPERATURE = 0.07
+MAX_LOGIT_SCALE = 100
+
+
+class Encoded(NamedTuple):
+    pooled: Tensor  # (batch, width)
+    tokens: Tensor  # (batch, tokens, width)
+    mask: Tensor | None = None  # (batch, tokens), False at padding
+
+
+class CLIP(ClipModel):
+    """`clip(text, images, return_loss=True)` trains it. The keywords are those of `CLIPConfig`."""
+
+    config_class = CLIPConfig
+    config: CLIPConfig
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self.config = config = CLIPConfig(**options)
+        self.dim_latent = config.dim_latent
+        self.image_size = config.visual_image_size
+        self.image_channels = config.channels
+        self.max_text_len = config.text_seq_len
+        self._vocabulary_size = config.num_text_tokens
+
+        self.text_encoder = TextEncoder(
+            config.dim_text,
+            config.num_text_tokens,
+            config.text_seq_len,
+            config.text_enc_depth,
+            config.text_heads,
+            config.text_dim_head,
+        )
+        shape = (config.dim_image, config.visual_image_size, config.channels, config.visual_enc_depth)
+        self.image_encoder = (
+            ConvEncoder(*shape)
+            if config.visual_type == "conv"
+            else VisionTransformer(
+                *shape, config.visual_patch_size, config.visual_heads, config.visual_dim_head
+            )
+        )
+        # The first of each gives the embeddings; the second, if any, serves the image-to-text loss alone.
+        self.text_projections, self.image_projections = (
+            nn.ModuleList(
+                nn.Linear(dim, config.dim_latent, bias=False)
+                for _ in range(1 + config.extra_latent_projection)
+            )
+            for dim in (config.dim_text, config.dim_image)
+        )
+        self.log_logit_scale = nn.Parameter(torch.tensor(-math.log(INITIAL_TEMPERATURE)))
+
+        visual_ssl = SimCLR if config.visual_ssl_type == "simclr" else SimSiam
+        self.visual_ssl = visual_ssl(config.dim_image) if config.use_visual_ssl else None
+        self.mlm = MaskedLanguageModel(config.dim_text) if config.use_mlm else None
+
+    def forward(
+        self,
+        text: Text,
+        images: Tensor | None = None,
+        return_loss: bool = False,
+        *,
+        image: Tensor | None = None,
+    ) -> Tensor:
+        """The loss, or else each pair's cosine over the learned temperature. `image` is `images`.
+
+        In training mode under torch.distributed, all processes must ask for the loss of equally many pairs.
+        """
+        pixels = self._pixels(image if images is None else images)
+        ids, rows = self._distinct_texts(text)
+        if len(rows) != len(pixels):
+            raise InputError(f"text has {len(rows)} items, but should have one per image: {len(pixels)}.")
+        if return_loss:
+            if pixels.is_cpu and not 0 <= pixels.min() <= pixels.max() <= 1:
+                warn_once(self, "images has values outside [0, 1], the range that CLIP expects.")
+            return self._loss(ids, rows, pixels)
+        text_embed = self.text_projections[0](self.text_encoder(ids, unpadded(ids))[0])[rows]
+        return F.cosine_similarity(text_embed, self._encode_image(pixels)[0]) * self._logit_scale()
+
+    def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
+        ids, rows = self._distinct_texts(text)
+        pooled, encodings = self.text_encoder(ids, unpadded(ids))
+        return self.text_projections[0](pooled)[rows], encodings[rows]
+
+    def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        pooled, encodings = self.image_encoder(pixels)
+        return self.image_projections[0](pooled), encodings
+
+    def _distinct_texts(self, text: Text) -> tuple[Tensor, Tensor]:
+        """The ids to encode, and each item's row among them. Repeats and padding are dropped on the host."""
+        if isinstance(text, Tensor):
+            ids = self._ids(text)
+            rows, width = torch.arange(len(ids), device=ids.device), text.shape[1]
+        else:
+            distinct: dict[str, int] = {}
+            rows = torch.tensor([distinct.setdefault(item, len(distinct)) for item in as_strings(text)])
+            ids, width = self.tokenize(list(distinct)), self.max_text_len
+
+        start, end = special_tokens(self._vocabulary_size)
+        words = between(ids, start, end)
+        if ids.is_cpu and len(ids):
+            width = int(words.sum(1).max())
+        ids, words, rows = (tensor.to(self.device, non_blocking=True) for tensor in (ids, words, rows))
+        if not self.training:
+            words = self.text_encoder.known(ids, words)
+        return frame(ids, words, start, end, min(width + 2, self.max_text_len)), rows
+
+    def _loss(self, ids: Tensor, rows: Tensor, pixels: Tensor) -> Tensor:
+        config, peers, batch = self.config, Peers(self.training), len(pixels)
+        if peers.several and config.use_all_token_embeds:
+            ids = F.pad(ids, (0, self.max_text_len - ids.shape[1]))  # All must send as many tokens.
+        mask = unpadded(ids)
+        texts = Encoded(*(tensor[rows] for tensor in (*self.text_encoder(ids, mask), mask)))
+        if self.visual_ssl is not None:
+            # One pass, so that batch norm trains on the statistics that it keeps.
+            pixels = torch.cat([pixels, random_views(pixels), random_views(pixels)])
+        pooled, patches = self.image_encoder(pixels)
+        images = Encoded(pooled[:batch], patches[:batch])
+
+        all_ids = peers.gather(F.pad(ids, (0, self.max_text_len - ids.shape[1]))[rows])
+        if self.training:
+            self.text_encoder.note_seen(all_ids)
+        keys, matches = caption_keys(all_ids), peers.own_rows(rows)
+        negatives = keys[matches, None] != keys
+
+        similarities = [
+            *self._similarities(texts, images, self.text_projections[0], self.image_projections[0], peers),
+            *self._similarities(images, texts, self.image_projections[-1], self.text_projections[-1], peers),
+        ]
+        losses = [
+            contrastive_loss(
+                cosines * self._logit_scale(), matches, negatives, config.decoupled_contrastive_learning
+            )
+            for cosines in similarities
+        ]
+        loss = config.contrastive_loss_weight * torch.stack(losses).mean()
+        if self.visual_ssl is not None:
+            loss = loss + config.image_ssl_loss_weight * self.visual_ssl(pooled[batch:])
+        if self.mlm is not None:
+            loss = loss + config.text_ssl_loss_weight * self.mlm(self.text_encoder, ids, mask)
+        return loss
+
+    def _similarities(
+        self,
+        anchors: Encoded,
+        others: Encoded,
+        project_anchor: nn.Module,
+        project_other: nn.Module,
+        peers: Peers,
+    ) -> list[Tensor]:
+        """Each anchor against the other side of all processes: pooled, and with FILIP also token by token.
+
+        FILIP keeps the pooled term, because the prior and the decoder use the pooled embeddings.
+        """
+
+        def latents(anchor: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+            return F.normalize(project_anchor(anchor), dim=-1), peers.gather(
+                F.normalize(project_other(other), dim=-1)
+            )
+
+        similarities = [F.linear(*latents(anchors.pooled, others.pooled))]
+        if self.config.use_all_token_embeds:
+            other_mask = None if others.mask is None else peers.gather(others.mask)
+            similarities.append(
+                token_similarity(*latents(anchors.tokens, others.tokens), anchors.mask, other_mask)
+            )
+        return similarities
+
+    def _logit_scale(self) -> Tensor:
+        return self.log_logit_scale.exp().clamp(max=MAX_LOGIT_SCALE)

@@ -1,0 +1,100 @@
+"""One checkpoint: a safetensors file with a JSON record and checksums in its header."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from diffusion_core.errors import CheckpointError
+from diffusion_core.files import PathLike, atomic_path
+from diffusion_core.versions import stamp
+
+from .record import FORMAT_VERSION, DamagedCheckpoint, Record, header_of, read_record
+
+
+def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Record) -> None:
+    """Writes all of the file or none of it."""
+    stored, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory, such as tied weights.
+        storage = tensor.untyped_storage().data_ptr()
+        stored[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    checksum = _checksum((name, stored[name]) for name in sorted(stored))
+    header = header_of({**stamp(FORMAT_VERSION), **record, "tensors_crc32": checksum})
+    try:
+        with atomic_path(path) as draft:
+            save_file(stored, draft, header)
+    except (OSError, SafetensorError) as error:
+        megabytes = sum(tensor.nbytes for tensor in stored.values()) / 1e6
+        raise CheckpointError(
+            f"Cannot write {path} ({megabytes:,.1f} MB): {error}. What was saved before is intact. "
+            "Free some space or mend the folder's permissions, then start again."
+        ) from error
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A checkpoint whose checksums hold. Its tensors are read one at a time, when asked for."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = path
+        self.record = read_record(path)
+        self._file = safe_open(path, "pt")
+        self._names = dict.fromkeys(sorted(self._file.keys()))
+        if _checksum(self.items()) != self.record["tensors_crc32"]:
+            raise DamagedCheckpoint(path, "its tensors fail their checksum")
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._file.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def part(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors under `prefix`, named without it. They are mapped from the file, not copied."""
+        return {name.removeprefix(prefix): self[name] for name in self if name.startswith(prefix)}
+
+
+def check_fit(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: object) -> None:
+    """Refuses, naming the first mismatch, tensors that are not exactly those wanted."""
+    for name in (*wanted, *stored):
+        if name not in stored:
+            problem = f"it lacks {name}"
+        elif name not in wanted:
+            problem = f"there is no place for its {name}"
+        elif stored[name].shape != wanted[name].shape:
+            problem = f"its {name} has shape {list(stored[name].shape)}, not {list(wanted[name].shape)}"
+        else:
+            continue
+        raise CheckpointError(f"{source} does not fit: {problem}. Use the settings that it was saved with.")
+
+
+def load_weights(module: nn.Module, path: PathLike, ema: bool = True) -> Record:
+    """Fills `module` from a checkpoint of `fit`, with the averaged weights if wanted and stored."""
+    checkpoint = Checkpoint(path)
+    weights = (checkpoint.part("ema/") if ema else {}) or checkpoint.part("model/")
+    check_fit(weights, module.state_dict(), path)
+    module.load_state_dict(weights)
+    return checkpoint.record
+
+
+def _checksum(tensors: Iterable[tuple[str, Tensor]]) -> int:
+    checksum = 0
+    for name, tensor in tensors:
+        checksum = zlib.crc32(name.encode(), checksum)
+        if tensor.numel():
+            flat = tensor.as_strided((tensor.numel(),), (1,))
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -1,0 +1,86 @@
+"""A stage's folder of checkpoints. Latest and best are worked out from the files, so no index can go stale."""
+
+import logging
+import math
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from diffusion_core.errors import CheckpointError
+from diffusion_core.files import PathLike
+
+from .record import SUFFIX, DamagedCheckpoint, read_record
+
+if TYPE_CHECKING:
+    from .file import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self._losses: dict[Path, float] = {}
+
+    def path_of(self, step: int) -> Path:
+        return self.path / f"step-{step:09d}{SUFFIX}"
+
+    def paths(self) -> list[Path]:
+        """The checkpoints, oldest first."""
+        return sorted(p for p in self.path.glob(f"step-*{SUFFIX}") if re.fullmatch(r"step-\d{9}", p.stem))
+
+    def latest(self) -> Path | None:
+        return max(self.paths(), default=None)
+
+    def best(self) -> Path | None:
+        """The one with the lowest validation loss, if any was validated."""
+        self._losses = {path: self._loss(path) for path in self.paths()}
+        validated = [path for path, loss in self._losses.items() if math.isfinite(loss)]
+        return min(reversed(validated), key=self._losses.__getitem__, default=None)
+
+    def open_latest(self) -> "Checkpoint | None":
+        """The newest whole checkpoint. Damaged ones after it are named and set aside, never deleted."""
+        from .file import Checkpoint
+
+        damaged: list[DamagedCheckpoint] = []
+        for path in reversed(self.paths()):
+            try:
+                checkpoint = Checkpoint(path)
+            except DamagedCheckpoint as error:
+                damaged.append(error)
+                continue
+            for each in damaged:
+                log.warning("%s is damaged (%s). Using %s instead.", each.path, each.cause, path.name)
+                Path(each.path).replace(f"{each.path}.damaged")
+            return checkpoint
+        if damaged:
+            raise CheckpointError(
+                f"Every checkpoint in {self.path} is damaged ({Path(damaged[0].path).name}: "
+                f"{damaged[0].cause}). Restore one from a copy, or move the folder away to train anew."
+            )
+        return None
+
+    def prune(self, keep_last: int | None, in_use: Collection[Path] = ()) -> None:
+        if keep_last is not None:
+            kept = {self.best(), *in_use}
+            for path in self.paths()[:-keep_last]:
+                if path not in kept:
+                    path.unlink()
+
+    def remove_drafts(self) -> None:
+        """Removes what a process that was killed while saving left behind: ours, and safetensors' own."""
+        for draft in (*self.path.glob(".partial-*"), *self.path.glob(".tmp??????")):
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            else:
+                draft.unlink()
+
+    def _loss(self, path: Path) -> float:
+        if path in self._losses:
+            return self._losses[path]
+        try:
+            return read_record(path).get("validation", {}).get("loss", math.inf)
+        except DamagedCheckpoint:
+            return math.inf

@@ -1,0 +1,53 @@
+"""The moving average of a model's weights."""
+
+import copy
+from itertools import chain
+
+import torch
+from ema_pytorch import EMA
+from torch import nn
+
+from .config import EngineConfig
+
+
+class Average:
+    """An fp32 average whose length grows with the run: the power function of Karras et al., 2024.
+
+    ema-pytorch does the arithmetic. The decay is ours: its own needs a million steps to reach 0.9999 and
+    reads counters from the device. Buffers, such as batch-norm statistics, are copied.
+    """
+
+    def __init__(self, online: nn.Module, config: EngineConfig) -> None:
+        self.online, self.config = online, config
+        self.step = 0
+        self.decay = 0.0
+        self.module = copy.deepcopy(online).eval()
+        # Tensor by tensor, because `.float()` would also cast a frozen CLIP that both copies share.
+        for tensor in chain(self.module.parameters(), self.module.buffers()):
+            if tensor.dtype in (torch.bfloat16, torch.float16):
+                tensor.data = tensor.data.float()
+        self._ema = EMA(online, self.module, include_online_model=False, use_foreach=True, coerce_dtype=True)
+        self._ema.buffer_names = set()
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Takes in the weights after update number `step`, if that is due."""
+        start = self.config.ema_update_after_step
+        if step > start and self.step > 0 and step - self.step < self._spacing(step - start):
+            return
+        kept = max(self.step - start, 0) / max(step - start, 1)
+        self.decay = kept ** (1 / self.config.ema_length - 1)
+        if self.config.ema_beta is not None:
+            self.decay = min(self.decay, self.config.ema_beta)
+        self.step = step
+        self._ema.update_moving_average(self.module, self.online, self.decay)
+        for own, buffer in zip(self.module.buffers(), self.online.buffers(), strict=True):
+            own.copy_(buffer)
+
+    def _spacing(self, age: int) -> int:
+        if self.config.ema_update_every is not None:
+            return self.config.ema_update_every
+        if self.config.ema_beta is not None:
+            return 1
+        # Ten updates within the average's length describe it as well as hundreds do.
+        return min(max(int(age * self.config.ema_length / 10), 1), 10)

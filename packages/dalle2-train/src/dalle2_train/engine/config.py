@@ -1,0 +1,85 @@
+"""How one model is optimised, and for how long."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from diffusion_core.config import Config
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class EngineConfig(Config):
+    """The optimizer, learning-rate schedule and weight average of one model."""
+
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """With `muon`, hidden matrices and kernels get orthogonalised updates and the rest keeps AdamW."""
+    lr: NonNegative = 3e-4
+    """The peak learning rate, for both optimizers."""
+    wd: NonNegative = 0.01
+    """Decoupled weight decay."""
+    group_wd_params: bool = True
+    """Whether gains and biases are spared the weight decay."""
+    betas: tuple[Momentum, Momentum] = (0.9, 0.99)
+    """AdamW's two momenta."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    muon_momentum: Momentum = 0.95
+    """Muon's Nesterov momentum."""
+    max_grad_norm: Positive | None = 1.0
+    """The gradient is scaled down to this norm; none leaves it alone."""
+
+    warmup_share: Share = 0.03
+    """The share of the budget over which the learning rate rises."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """The warm-up in steps, in place of `warmup_share`."""
+    decay: Literal["constant", "cosine", "linear"] = "linear"
+    """How the learning rate falls."""
+    decay_share: float = Field(0.5, gt=0, le=1)
+    """The last share of the budget, over which the learning rate falls."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The fall runs from the first step to this one, in place of `decay_share`."""
+    final_lr_share: Share = 0.0
+    """Where the fall ends, as a share of `lr`."""
+
+    use_ema: bool = True
+    """Whether to keep a moving average of the weights, which is what gets sampled."""
+    ema_length: float = Field(0.05, gt=0, le=0.5)
+    """The mean age of the averaged weights, as a share of the steps so far."""
+    ema_beta: Momentum | None = None
+    """A fixed decay per update: the average lengthens until it reaches this, and no further."""
+    ema_update_after_step: int = Field(0, ge=0)
+    """Up to this step the average is a copy of the weights."""
+    ema_update_every: int | None = Field(None, ge=1)
+    """Steps between updates; by default 1 with `ema_beta`, else growing from 1 to 10."""
+
+    max_batch_size: int | None = Field(None, ge=1)
+    """Larger batches are taken in chunks of this size, and their gradients added."""
+    max_skipped_steps: int = Field(50, ge=1)
+    """Training stops after this many steps in a row with a non-finite loss or gradient."""
+    compile: bool = False
+    """Whether the loss goes through `torch.compile`."""
+
+
+class Budget(Config):
+    """How long a model trains, over all resumptions. With both limits, the first one reached ends it."""
+
+    steps: int | None = Field(None, ge=0)
+    """Optimizer steps."""
+    seconds: NonNegative | None = None
+    """Wall-clock time, saving and validation included."""
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> "Budget":
+        if self.steps is None and self.seconds is None:
+            raise ValueError("a budget needs steps or seconds")
+        return self
+
+    def spent(self, steps: float, seconds: float) -> float:
+        """The share of the budget that is gone, from 0 to 1."""
+        pairs = ((steps, self.steps), (seconds, self.seconds))
+        return max(1.0 if used >= limit else used / limit for used, limit in pairs if limit is not None)

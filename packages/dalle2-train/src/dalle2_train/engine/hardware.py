@@ -1,0 +1,95 @@
+"""The device, the precision and the Accelerator that carries them."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator, PartialState
+
+from diffusion_core.errors import InputError
+
+from .config import Precision
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16 itself; emulation is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return False
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype of matrix products under one of our precisions, or Accelerate's `no`."""
+    if precision == "auto":
+        return torch.bfloat16 if has_fast_bf16(device) else torch.float32
+    if precision == "no":
+        return torch.float32
+    if precision not in _DTYPES:
+        raise InputError(f"Unknown precision {precision!r}. Use auto, fp32, bf16 or fp16.")
+    return _DTYPES[precision]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def plain_device(device: torch.device | str) -> torch.device:
+    """Accelerate calls the CPU of a distributed job `cpu:0`, which safetensors refuses."""
+    device = torch.device(device)
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+class _OwnAccelerator(Accelerator):
+    """Has its own device and precision: Accelerate's are shared by the process and fixed for good."""
+
+    _device: torch.device | None = None
+    _dtype = torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        return plain_device(self._device or self.state.device)
+
+    @property
+    def mixed_precision(self) -> str:
+        return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self._dtype, "no")
+
+    def autocast(self, autocast_handler: Any = None) -> AbstractContextManager[Any]:
+        return autocast(self.device, self._dtype)
+
+
+def make_accelerator(
+    precision: Precision = "auto", device: torch.device | str | None = None, **options: Any
+) -> Accelerator:
+    """An Accelerator for this process, alone or under `torchrun` or `accelerate launch`, on CPUs too."""
+    wanted = None if device is None else _usable(device)
+    launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if launched and not PartialState._shared_state:
+        # Without this flag, each CPU process believes that it is the only one.
+        gpus = torch.cuda.is_available() or torch.xpu.is_available()
+        options.setdefault("cpu", wanted.type == "cpu" if wanted else not gpus)
+    accelerator = _OwnAccelerator(**options)
+    if wanted and launched and wanted.type != "cpu":
+        if wanted.index is not None and wanted != accelerator.device:
+            raise InputError(f"Each process gets a GPU of its own: ask for {wanted.type!r}, not '{wanted}'.")
+    elif wanted:
+        accelerator._device = wanted
+        if wanted.type == "cuda" and wanted.index is not None:
+            torch.cuda.set_device(wanted)
+    accelerator._dtype = compute_dtype(precision, accelerator.device)
+    return accelerator
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise InputError(
+            f"The device '{device}' cannot be used here ({cause}). Name another, such as cpu."
+        ) from error
+    return plain_device(device)

@@ -1,0 +1,28 @@
+"""Turning SIGINT and SIGTERM into a request that the loop answers between two steps."""
+
+import signal
+import threading
+from typing import Any
+
+
+class StopRequest:
+    """While entered, `number` is the signal received, or 0. A second Ctrl-C does not wait."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = number

@@ -1,0 +1,37 @@
+"""Where training reports how it is going."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from diffusion_core.config import Config
+
+
+class WandbConfig(Config):
+    """A run in Weights & Biases. Unset options follow its own environment variables."""
+
+    project: str | None = None
+    """The project's name."""
+    entity: str | None = None
+    """The user or team."""
+    name: str | None = None
+    """The run's name."""
+    id: str | None = None
+    """An existing run to continue; by default the run folder remembers its own."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` keeps everything in the run folder, for `wandb sync`."""
+
+
+class TrackerConfig(Config):
+    """The trackers of a run."""
+
+    every_steps: int = Field(20, ge=1)
+    """Steps between rows of metrics. Slow steps also get a row every 10 seconds."""
+    console: bool = True
+    """Whether to show progress and time left."""
+    jsonl: bool = True
+    """Whether to write `metrics.jsonl`, from which the report draws its curves."""
+    tensorboard: bool = False
+    """Whether to write TensorBoard events to `tensorboard/` in the run folder."""
+    wandb: WandbConfig | None = None
+    """Weights & Biases, if given."""

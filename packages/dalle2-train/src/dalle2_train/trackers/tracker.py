@@ -1,0 +1,90 @@
+"""One front for all of a run's trackers, none of which can stop training."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from diffusion_core.files import PathLike
+
+from .config import TrackerConfig
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+log = logging.getLogger(__name__)
+
+
+class Sink:
+    """One destination for metrics. It overrides what it needs."""
+
+    def begin(self, stage: str, step: int) -> None:
+        """The stage goes on after `step`: rows beyond it come from work that was lost."""
+
+    def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
+        """Takes one row."""
+
+    def end(self, stage: str) -> None:
+        """The stage has stopped, finished or not."""
+
+    def close(self) -> None:
+        """The run has stopped."""
+
+
+class Tracker:
+    """Hands each call to every sink. A sink that fails is named once, and is tried again each time."""
+
+    def __init__(self, sinks: Iterable[Sink] = (), every_steps: int = 20) -> None:
+        self.sinks = list(sinks)
+        self.every_steps = every_steps
+        self._failed: set[Sink] = set()
+
+    def begin(self, stage: str, step: int) -> None:
+        self._tell("begin", stage, step)
+
+    def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
+        self._tell("log", stage, step, metrics)
+
+    def end(self, stage: str) -> None:
+        self._tell("end", stage)
+
+    def close(self) -> None:
+        self._tell("close")
+
+    def __enter__(self) -> "Tracker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        for sink in self.sinks:
+            try:
+                getattr(sink, method)(*arguments)
+            except Exception as error:
+                if sink not in self._failed:
+                    log.warning("%s failed: %s. Training goes on.", type(sink).__name__, error)
+                self._failed.add(sink)
+
+
+def open_tracker(
+    config: TrackerConfig, run_folder: PathLike, accelerator: "Accelerator | None" = None
+) -> Tracker:
+    """The trackers that `config` asks for. Only the main process writes; close it, or use it in `with`."""
+    from .console import ConsoleSink
+    from .jsonl import JsonlSink
+    from .tensorboard import TensorBoardSink
+    from .wandb import WandbSink
+
+    folder = Path(run_folder)
+    sinks: list[Sink] = []
+    if config.console:
+        sinks.append(ConsoleSink())
+    if config.jsonl:
+        sinks.append(JsonlSink(folder))
+    if config.tensorboard:
+        sinks.append(TensorBoardSink(folder))
+    if config.wandb:
+        sinks.append(WandbSink(folder, config.wandb))
+    # Sinks write nothing until they are called, so every process has now named a missing extra.
+    return Tracker(sinks if accelerator is None or accelerator.is_main_process else (), config.every_steps)

@@ -1,0 +1,1 @@
+"""Measuring each stage on held-out data."""

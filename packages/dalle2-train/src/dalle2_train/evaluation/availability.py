@@ -1,0 +1,38 @@
+"""Finding out, before training starts, which of the wanted metrics can be had."""
+
+from diffusion_core.errors import ConfigError, InputError
+
+from .config import EvaluationConfig
+
+_REMEDIES = {"dinov2": "Check the name and the connection, or give a folder that holds the model."}
+_HUB_CACHE = "Check the connection, or copy torch's hub cache (TORCH_HOME) from a machine that has them."
+
+
+def available_metrics(config: EvaluationConfig) -> tuple[EvaluationConfig, list[str]]:
+    """The config without the metrics whose weights cannot be had, and a line to print for each of those.
+
+    Weights that can be had are downloaded now. All processes of a job call this, and get the same answer.
+    """
+    if not config.downloaded_metrics:
+        return config, []
+    from ..engine.ranks import on_main
+
+    causes = on_main(lambda: {option: _obstacle(option, config) for option in config.downloaded_metrics})
+    missing = {option: cause for option, cause in causes.items() if cause}
+    notices = [f"The metric {option} is left out. {cause}" for option, cause in missing.items()]
+    return config.replace(**dict.fromkeys(missing)), notices
+
+
+def _obstacle(option: str, config: EvaluationConfig) -> str | None:
+    from .networks import load_metric
+
+    try:
+        load_metric(option, config)
+    except InputError as error:
+        return str(error)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"evaluation.{option} cannot be used: {error}. Correct it, or leave it out.") from error
+    except Exception as error:  # Each library has errors of its own for a failed download or a damaged file.
+        cause = str(error).partition("\n")[0][:160]
+        return f"Its weights cannot be had ({type(error).__name__}: {cause}). {_REMEDIES.get(option, _HUB_CACHE)}"
+    return None

@@ -1,0 +1,42 @@
+"""What to measure, and on how many samples."""
+
+from pydantic import Field, JsonValue, PositiveInt
+
+from diffusion_core.config import Config
+
+Keywords = dict[str, JsonValue]
+
+# The options that ask for a network with weights from elsewhere.
+DOWNLOADED_METRICS = ("fid", "kid", "inception_score", "lpips", "dinov2")
+
+
+class EvaluationConfig(Config):
+    """How held-out data is scored. The defaults download nothing."""
+
+    validation_samples: PositiveInt = 256
+    """The most held-out samples that each validation during training looks at."""
+    samples: PositiveInt = 1000
+    """The most held-out samples that the final evaluation looks at; the metrics below draw this many."""
+    pictures: PositiveInt = 24
+    """How many pictures the report shows from captions, and as many from real pictures' embeddings."""
+    batch_size: PositiveInt = 64
+    """The most samples that pass through a model at once."""
+    prior_timesteps: tuple[PositiveInt, ...] = ()
+    """Numbers of sampling steps at which the prior is also scored, beside its own."""
+    cond_scale: float | None = Field(None, ge=0)
+    """The decoder's guidance scale; by default the run's own."""
+
+    fid: Keywords | None = None
+    """Keywords of torchmetrics' `FrechetInceptionDistance`; `{}` turns it on with its defaults."""
+    kid: Keywords | None = None
+    """Keywords of torchmetrics' `KernelInceptionDistance`."""
+    inception_score: Keywords | None = None
+    """Keywords of torchmetrics' `InceptionScore`."""
+    lpips: Keywords | None = None
+    """Keywords of torchmetrics' `LearnedPerceptualImagePatchSimilarity`."""
+    dinov2: str | None = None
+    """A DINOv2 model for the Fréchet distance: a Hub id such as `facebook/dinov2-small`, or a folder."""
+
+    @property
+    def downloaded_metrics(self) -> list[str]:
+        return [name for name in DOWNLOADED_METRICS if getattr(self, name) is not None]

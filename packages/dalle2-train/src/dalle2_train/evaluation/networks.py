@@ -1,0 +1,187 @@
+"""The metrics that need a network with weights from elsewhere: FID, KID, IS, LPIPS and DINOv2's distance."""
+
+import os
+import socket
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dalle2_clip_adapters.images import convert_channels, resize
+from diffusion_core.errors import import_extra
+
+from .config import EvaluationConfig
+
+DOWNLOAD_TIMEOUT = 30
+LPIPS_SMALLEST_SIDE = 32
+DINOV2_SIZE = 224
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class NetworkMetric(nn.Module):
+    """Each process extracts `features` from its own pictures; `score` then sees those of all at once."""
+
+    name: str
+    lower_is_better = True
+    paired = False
+    """Whether it compares each picture with its own original, and so suits reconstructions alone."""
+
+    @torch.no_grad()
+    def features(self, drawn: Tensor, real: Tensor) -> Tensor:
+        """(pictures, 2, width): the features of the drawn and the real pictures."""
+        return torch.stack([self._extract(_rgb(drawn)), self._extract(_rgb(real))], dim=1)
+
+    def _extract(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def score(self, features: Tensor) -> float:
+        raise NotImplementedError
+
+
+class _OnInception(NetworkMetric):
+    title: str
+    class_name: str
+    default_layer: int | str = 2048
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__()
+        import_extra("torch_fidelity", "dalle2-train", "metrics")
+        metric = _torchmetric(self.class_name, keywords | {"normalize": False})
+        self.name = f"{self.title} (Inception v3, {keywords.get('feature', self.default_layer)} features)"
+        self.inception, metric.inception = metric.inception, nn.Identity()
+        self._fresh = metric.clone
+
+    def _extract(self, images: Tensor) -> Tensor:
+        return self.inception((images * 255).round().byte())
+
+    def _filled(self, features: Tensor) -> Any:
+        metric = self._fresh()
+        metric.update(features[:, 0].double(), real=False)
+        metric.update(features[:, 1].double(), real=True)
+        return metric
+
+
+class Fid(_OnInception):
+    title, class_name = "FID", "FrechetInceptionDistance"
+
+    def score(self, features: Tensor) -> float:
+        return self._filled(features).compute().item()
+
+
+class Kid(_OnInception):
+    title, class_name = "KID", "KernelInceptionDistance"
+
+    def score(self, features: Tensor) -> float:
+        metric = self._filled(features)
+        metric.subset_size = min(metric.subset_size, len(features))
+        return metric.compute()[0].item()
+
+
+class InceptionScore(_OnInception):
+    title, class_name, default_layer = "Inception Score", "InceptionScore", "logits_unbiased"
+    lower_is_better = False
+
+    @torch.no_grad()
+    def features(self, drawn: Tensor, real: Tensor) -> Tensor:
+        return self._extract(_rgb(drawn))
+
+    def score(self, features: Tensor) -> float:
+        metric = self._fresh()
+        metric.splits = min(metric.splits, len(features) // 2)  # A split of one picture always scores 1.
+        metric.update(features.double())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The spread over one split, which is not used, is undefined.
+            return metric.compute()[0].item()
+
+
+class Lpips(NetworkMetric):
+    paired = True
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__()
+        metric = _torchmetric("LearnedPerceptualImagePatchSimilarity", keywords)
+        if metric.reduction not in ("mean", "sum"):
+            raise ValueError(f"reduction is {metric.reduction!r}, but one figure needs 'mean' or 'sum'")
+        self.net, self.reduction = metric.net, metric.reduction
+        self.name = f"LPIPS ({keywords.get('net_type', 'alex')} features, {self.reduction})"
+
+    @torch.no_grad()
+    def features(self, drawn: Tensor, real: Tensor) -> Tensor:
+        pair = [_rgb(drawn), _rgb(real)]
+        if (factor := -(-LPIPS_SMALLEST_SIDE // min(real.shape[2:]))) > 1:
+            pair = [F.interpolate(images, scale_factor=factor) for images in pair]
+        return self.net(*pair, normalize=True).flatten()
+
+    def score(self, features: Tensor) -> float:
+        return getattr(features, self.reduction)().item()
+
+
+class Dinov2Distance(NetworkMetric):
+    """The Fréchet distance between class tokens, as in Stein et al. (2023)."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        transformers = import_extra("transformers", "dalle2-train", "metrics")
+        self.model = transformers.AutoModel.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
+        if not self.model.config.model_type.startswith("dinov2"):
+            raise ValueError(f"{source} is a {self.model.config.model_type} model, but should be a DINOv2")
+        self.name = f"Fréchet distance (DINOv2 features, {Path(source).name})"
+
+    def _extract(self, images: Tensor) -> Tensor:
+        mean, std = (images.new_tensor(values)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_STD))
+        return self.model((resize(images, DINOV2_SIZE, squash=True) - mean) / std).pooler_output
+
+    def score(self, features: Tensor) -> float:
+        return frechet_distance(features[:, 0], features[:, 1])
+
+
+def frechet_distance(first: Tensor, second: Tensor) -> float:
+    """Between Gaussians fitted to two sets of (samples, width) features; exact for singular covariances too."""
+    first, second = first.double(), second.double()
+    # With each covariance written as R'R, the trace of the root of their product is a nuclear norm.
+    a, b = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second))
+    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.matrix_norm(a @ b.T, "nuc")
+    return ((first.mean(0) - second.mean(0)).square().sum() + spread).clamp_min(0).item()
+
+
+def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:
+    """The metric that an option of `config` asks for; its weights are downloaded if need be."""
+    setting = getattr(config, option)
+    with _cautious_loading(), torch.random.fork_rng(devices=[]):
+        if option == "dinov2":
+            return Dinov2Distance(setting).eval()
+        return {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}[option](**setting).eval()
+
+
+def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:
+    metric_class = getattr(import_extra("torchmetrics.image", "dalle2-train", "metrics"), class_name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*will save all extracted features")
+        return metric_class(**keywords | {"sync_on_compute": False})
+
+
+@contextmanager
+def _cautious_loading() -> Iterator[None]:
+    """These libraries would unpickle anything, and wait for ever on a silent host."""
+    switch, timeout = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", socket.getdefaulttimeout()
+    before = os.environ.get(switch)
+    os.environ[switch] = "1"
+    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
+    try:
+        yield
+    finally:
+        socket.setdefaulttimeout(timeout)
+        if before is None:
+            del os.environ[switch]
+        else:
+            os.environ[switch] = before
+
+
+def _rgb(images: Tensor) -> Tensor:
+    # Clamped, because a pixel outside [0, 1] would wrap around as a byte.
+    return convert_channels(images.float().nan_to_num().clamp(0, 1), 3)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .layers import GainNorm
+from .linear import Linear
 
 COSINE_SCALE = 16.0
 
@@ -26,10 +27,10 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads, self.scale, self.cosine, self.dropout = heads, scale, cosine, dropout
         self.norm = GainNorm(dim)
-        self.to_q = nn.Linear(dim, heads * dim_head, bias=False)
-        self.to_kv = nn.Linear(dim, 2 * dim_head, bias=False)
+        self.to_q = Linear(dim, heads * dim_head, bias=False)
+        self.to_kv = Linear(dim, 2 * dim_head, bias=False)
         self.null_kv = nn.Parameter(torch.randn(2, dim_head))
-        self.to_out = nn.Linear(heads * dim_head, dim, bias=False)
+        self.to_out = Linear(heads * dim_head, dim, bias=False)
         self.out_norm = GainNorm(dim)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -40,14 +41,18 @@ class SelfAttention(nn.Module):
     def keys_values(
         self, normed: Tensor, rotate: Rotate | None = None, past: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each (batch, positions, dim_head): those of `past`, or else the null pair, then these tokens'."""
+        """Each (batch, positions, dim_head): those of `past`, or else the null pair, then these tokens'.
+
+        A `past` of one item serves the whole batch.
+        """
         keys, values = self.to_kv(normed).chunk(2, dim=-1)
         if rotate:
             keys = rotate(keys[:, :, None])[:, :, 0]
         if past is None:
-            null_key, null_value = self.null_kv.to(values.dtype)[:, None, None].expand(-1, len(keys), -1, -1)
+            null_key, null_value = self.null_kv.to(values.dtype)[:, None, None]
             past = self._unit(null_key), null_value
-        return torch.cat((past[0], self._unit(keys)), dim=1), torch.cat((past[1], values), dim=1)
+        past_keys, past_values = (x.expand(len(keys), -1, -1) for x in past)
+        return torch.cat((past_keys, self._unit(keys)), dim=1), torch.cat((past_values, values), dim=1)
 
     def attend(
         self,

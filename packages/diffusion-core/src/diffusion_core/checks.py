@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
 from .errors import InputError
 
 _warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+_seen_on_device: WeakSet[object] = WeakSet()
 
 
 def check_tensor(name: str, value: object, shape: Sequence[int | str], kind: str = "float") -> Tensor:
@@ -36,3 +37,13 @@ def warn_once(owner: object, message: str) -> None:
     if message not in said:
         said.add(message)
         warnings.warn(message, stacklevel=3)
+
+
+def check_pixel_range(owner: object, name: str, images: Tensor) -> None:
+    """Warn once of values outside [0, 1]. On a GPU, where looking means waiting, in the first batch only."""
+    if images.is_meta or not images.numel() or (not images.is_cpu and owner in _seen_on_device):
+        return
+    if not images.is_cpu:
+        _seen_on_device.add(owner)
+    if not 0 <= images.min() <= images.max() <= 1:
+        warn_once(owner, f"{name} has values outside [0, 1]. Scale pictures to that range.")

@@ -1,0 +1,62 @@
+"""A linear layer that takes the faster of torch's two CPU matrix products."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# In fp32 torch multiplies with MKL, which leaves AVX-512 unused on AMD processors; oneDNN uses it on all.
+_HAS_WIDE_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+# Below this many multiplications, the cost of calling oneDNN outweighs its speed.
+_SMALLEST_PRODUCT = 2**22
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """`rows @ weight.T + bias` for two-dimensional `rows`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
+        grad = grad.contiguous()
+        grad_weight = None
+        if wants_weight:
+            # The first operand is copied to transpose it, so the narrower one goes first.
+            narrow_output = grad.shape[1] <= rows.shape[1]
+            grad_weight = linear(grad.T, rows.T) if narrow_output else linear(rows.T, grad.T).T
+        return (
+            linear(grad, weight.T) if wants_rows else None,
+            grad_weight,
+            grad.sum(0) if wants_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, up to rounding."""
+    if (
+        not torch.compiler.is_compiling()
+        and _HAS_WIDE_ONEDNN
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, with the same tensors, computed by `linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

@@ -1,0 +1,159 @@
+"""The options of the prior and of its network."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import Self
+
+from diffusion_core.clip import ClipConditionedConfig
+from diffusion_core.config import Config
+from diffusion_core.losses import LossType
+from diffusion_core.objectives import ObjectiveName, objective_name
+from diffusion_core.samplers import SamplerName
+from diffusion_core.schedules import Schedule
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+ROTARY_FEATURES = 32
+
+
+class PriorNetworkConfig(Config):
+    dim: PositiveInt
+    """Width of the transformer."""
+    depth: PositiveInt
+    """Number of layers."""
+    image_embed_dim: PositiveInt | None = None
+    """Width of CLIP's image and text embeddings; `dim` if unset."""
+    text_encodings_dim: PositiveInt | None = None
+    """Width of CLIP's token encodings; that of the embeddings if unset."""
+    dim_head: PositiveInt = 64
+    """Width of one attention head."""
+    heads: PositiveInt = 8
+    """Number of attention heads."""
+    ff_mult: PositiveFloat = 4
+    """Hidden width of the feed-forward layers, as a multiple of `dim`."""
+    num_timesteps: PositiveInt | None = None
+    """Length of a learned table of timesteps; if unset, time is continuous."""
+    num_time_embeds: PositiveInt = 1
+    """Tokens for the timestep."""
+    num_image_embeds: PositiveInt = 1
+    """Tokens for the noisy image embedding."""
+    num_text_embeds: PositiveInt = 1
+    """Tokens for the text embedding."""
+    max_text_len: NonNegativeInt = 256
+    """Positions for token encodings, which are cut or padded to fit; 0 leaves them out."""
+    self_cond: bool = False
+    """Also read the previous estimate of the clean embedding."""
+    norm_in: bool = False
+    """Normalise the tokens before the first layer."""
+    norm_out: bool = True
+    """Normalise the last layer's output."""
+    attn_dropout: Probability = 0.0
+    """Dropout on the attention weights."""
+    ff_dropout: Probability = 0.0
+    """Dropout inside the feed-forward layers."""
+    final_proj: bool = True
+    """End with a linear map."""
+    normformer: bool = False
+    """Normalise inside the feed-forward layers too."""
+    rotary_emb: bool = True
+    """Turn queries and keys by their position."""
+    cosine_sim_attn: bool = True
+    """Attention logits are 16 times the cosine; if off, the dot product over the root of `dim_head`."""
+    divide_by_max: bool = False
+    """Divide the output by its largest feature before `norm_out`. Unstable: for imported weights only."""
+
+    @property
+    def embed_dim(self) -> int:
+        return self.image_embed_dim or self.dim
+
+    @property
+    def encodings_dim(self) -> int:
+        return self.text_encodings_dim or self.embed_dim
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.final_proj and self.embed_dim != self.dim:
+            raise ValueError(f"final_proj is off, but is needed to go from {self.dim} to {self.embed_dim}")
+        if self.rotary_emb and min(self.dim_head, ROTARY_FEATURES) % 2:
+            raise ValueError(f"dim_head is {self.dim_head}, but should be even for rotary_emb")
+        if self.divide_by_max and not self.norm_out:
+            raise ValueError("divide_by_max is on, but needs norm_out")
+        if self.dim * self.ff_mult < 1:
+            raise ValueError(f"ff_mult is {self.ff_mult}, but should be at least 1 / dim")
+        return self
+
+
+class PriorConfig(ClipConditionedConfig):
+    net: PriorNetworkConfig
+    """The network."""
+    image_embed_dim: PositiveInt | None = None
+    """Width of the embeddings; must agree with the network and the CLIP."""
+    image_size: PositiveInt | None = None
+    """Picture size of the intended CLIP; attaching one of another size warns."""
+    image_channels: PositiveInt | None = None
+    """Channels of the intended CLIP; attaching one with others warns."""
+    timesteps: PositiveInt = 1000
+    """Length of the noise schedule."""
+    sample_timesteps: PositiveInt | None = None
+    """Steps when sampling; all of `timesteps` if unset."""
+    sampler: SamplerName | None = None
+    """If unset, `ddpm` with all the steps and `ddim` with fewer."""
+    cond_drop_prob: Probability = 0.0
+    """Share of training items whose text is dropped, which guidance needs."""
+    text_cond_drop_prob: Probability | None = None
+    """Takes the place of `cond_drop_prob` when set."""
+    loss_type: LossType = "l2"
+    """Distance between the network's output and its target."""
+    min_snr_gamma: PositiveFloat | None = None
+    """Cap on the signal-to-noise ratio that weights the loss; if unset, all timesteps weigh the same."""
+    predict_x_start: bool = True
+    """Predict the clean embedding; if off, the noise."""
+    predict_v: bool = False
+    """Predict v, whatever `predict_x_start` says."""
+    beta_schedule: Schedule = "cosine"
+    """How noise grows with the timestep."""
+    condition_on_text_encodings: bool = True
+    """Read the token encodings as well as the text embedding, if the network has positions for them."""
+    standardize_embeds: bool = False
+    """Centre and scale each feature of both embeddings, with statistics from `fit_embed_statistics`."""
+    image_embed_scale: PositiveFloat | None = None
+    """Typical length of an embedding while it is diffused; the root of its width if unset."""
+    sampling_clamp_l2norm: bool = False
+    """Bring every estimate to unit length while sampling."""
+    sampling_final_clamp_l2norm: bool = False
+    """Bring the sample to unit length."""
+    training_clamp_l2norm: bool = False
+    """Bring the estimate to unit length before the loss."""
+    init_image_embed_l2norm: bool = False
+    """Start sampling from noise of length `image_embed_scale`."""
+
+    @property
+    def objective(self) -> ObjectiveName:
+        return objective_name(self.predict_x_start, self.predict_v)
+
+    @property
+    def drop_prob(self) -> float:
+        return self.cond_drop_prob if self.text_cond_drop_prob is None else self.text_cond_drop_prob
+
+    @property
+    def reads_text_encodings(self) -> bool:
+        return self.condition_on_text_encodings and self.net.max_text_len > 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.image_embed_dim not in (None, self.net.embed_dim):
+            raise ValueError(
+                f"image_embed_dim is {self.image_embed_dim}, but the network's is {self.net.embed_dim}. "
+                f"Build the network with image_embed_dim={self.image_embed_dim}"
+            )
+        if (self.sample_timesteps or 0) > self.timesteps:
+            raise ValueError(
+                f"sample_timesteps is {self.sample_timesteps}, but should be at most {self.timesteps}"
+            )
+        if self.net.num_timesteps and self.net.num_timesteps < self.timesteps:
+            raise ValueError(
+                f"timesteps is {self.timesteps}, but the network's num_timesteps is only "
+                f"{self.net.num_timesteps}. Make them equal"
+            )
+        return self

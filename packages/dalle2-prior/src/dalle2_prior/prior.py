@@ -1,0 +1,294 @@
+"""The diffusion prior: its loss, and sampling."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import Self
+
+from diffusion_core import sampling
+from diffusion_core.checks import check_pixel_range, check_tensor, warn_once
+from diffusion_core.chunks import in_chunks
+from diffusion_core.clip import Clip, ClipConditioned, ClipSize, Text
+from diffusion_core.diffusion import Diffusion
+from diffusion_core.errors import ConfigError, InputError, unknown_name
+from diffusion_core.guidance import Guidance
+from diffusion_core.objectives import OBJECTIVES
+from diffusion_core.pretrained import evaluating
+from diffusion_core.scheduler import NoiseScheduler
+from diffusion_core.seeds import Generators, item_generators, randn
+
+from .config import PriorConfig
+from .network import DiffusionPriorNetwork, Prefix
+from .scaling import EmbeddingScaling
+
+TEXT_COND_KEYS = ("text_embed", "text_encodings")
+
+
+class DiffusionPrior(ClipConditioned):
+    """Draws CLIP image embeddings for a text. Keywords: `PriorConfig`."""
+
+    config_class = PriorConfig
+    config: PriorConfig
+
+    def __init__(self, net: DiffusionPriorNetwork, *, clip: Clip | None = None, **options: Any) -> None:
+        super().__init__()
+        if not isinstance(net, DiffusionPriorNetwork):
+            raise ConfigError(f"net is a {type(net).__name__}, but should be a DiffusionPriorNetwork.")
+        if options.pop("image_cond_drop_prob", None):
+            warnings.warn(
+                "image_cond_drop_prob has no effect: the noisy input is never dropped.", stacklevel=2
+            )
+        self.config = config = PriorConfig(net=net.config, **options)
+        self.net = net
+        self.scaling = EmbeddingScaling(config)
+        scheduler = NoiseScheduler(
+            config.beta_schedule, config.timesteps, config.loss_type, min_snr_gamma=config.min_snr_gamma
+        )
+        self.diffusion = Diffusion(scheduler, config.objective, self_cond=net.config.self_cond)
+        for part in (self.scaling, self.diffusion):
+            part.to(net.device)
+        self.attach_clip(clip)
+
+    @classmethod
+    def from_config(cls, config: PriorConfig, **parts: Any) -> Self:
+        options = {name: getattr(config, name) for name in config.model_fields_set - {"net"}}
+        return cls(DiffusionPriorNetwork.from_config(config.net), **options, **parts)
+
+    @property
+    def noise_scheduler(self) -> NoiseScheduler:
+        return self.diffusion.scheduler
+
+    @property
+    def image_embed_dim(self) -> int:
+        return self.config.net.embed_dim
+
+    def attach_clip(self, clip: Clip | None) -> None:
+        def size(name: ClipSize) -> int | None:
+            return self.config.clip_adapter_overrides.get(name, getattr(clip, name, None))
+
+        width = size("dim_latent")
+        if width not in (None, self.image_embed_dim):
+            raise ConfigError(
+                f"clip has embeddings of width {width}, but the network's are {self.image_embed_dim}. "
+                f"Build the network with image_embed_dim={width}."
+            )
+        for name in ("image_size", "image_channels"):
+            stated = getattr(self.config, name)
+            if stated and size(name) not in (None, stated):
+                warn_once(
+                    self, f"{name} is {stated}, but pictures are converted to the CLIP's, {size(name)}."
+                )
+        super().attach_clip(clip)
+
+    def fit_embed_statistics(self, image_embed: Tensor, text_embed: Tensor) -> None:
+        """Measure each feature's mean and spread on training embeddings. Call it before training."""
+        if not (self.scaling.image and self.scaling.text):
+            raise InputError("This prior keeps no statistics. Build it with standardize_embeds=True.")
+        for name, embed in (("image_embed", image_embed), ("text_embed", text_embed)):
+            if (
+                not len(check_tensor(name, embed, ("count", self.image_embed_dim)))
+                or not embed.isfinite().all()
+            ):
+                raise InputError(f"{name} is empty or not finite, but should hold CLIP's embeddings.")
+        self.scaling.image.fit(image_embed)
+        self.scaling.text.fit(text_embed)
+
+    def forward(
+        self,
+        text: Text | None = None,
+        image: Tensor | None = None,
+        text_embed: Tensor | None = None,
+        image_embed: Tensor | None = None,
+        text_encodings: Tensor | None = None,
+        *,
+        times: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> Tensor:
+        """The loss, from texts and pictures or from their embeddings."""
+        text_embed, text_encodings = self._embed_text(text, text_embed, text_encodings)
+        batch = len(text_embed)
+        clean = self.scaling(self._embed_image(batch, image, image_embed))
+        if times is not None:
+            check_tensor("times", times, (batch,), "integer")
+        if noise is not None:
+            check_tensor("noise", noise, clean.shape)
+        prefix = self._prefix(text_embed, text_encodings, self.config.drop_prob)
+        predict = self._predict_unit_length if self.config.training_clamp_l2norm else self.net.predict
+        return self.diffusion.loss(partial(predict, prefix), clean, times=times, noise=noise)
+
+    def sample(
+        self,
+        text: Text | None = None,
+        num_samples_per_batch: int = 2,
+        cond_scale: float = 1.0,
+        timesteps: int | None = None,
+        *,
+        text_embed: Tensor | None = None,
+        text_encodings: Tensor | None = None,
+        negative_text: Text | None = None,
+        negative_text_embed: Tensor | None = None,
+        negative_text_encodings: Tensor | None = None,
+        guidance_rescale: float = 0.0,
+        generator: Generators = None,
+        sampler: str | None = None,
+        max_batch_size: int | None = None,
+        progress: bool = False,
+    ) -> Tensor:
+        """An image embedding per text, in CLIP's scale: of `num_samples_per_batch`, the nearest to the text.
+
+        Guidance steers away from the negative text (one, or one per item), or else from no text at all.
+        `max_batch_size` counts texts.
+        """
+        if not isinstance(num_samples_per_batch, int) or num_samples_per_batch < 1:
+            raise InputError(f"num_samples_per_batch is {num_samples_per_batch!r}, but should be 1 or more.")
+        guidance = Guidance(cond_scale, guidance_rescale)
+        text_embed, text_encodings = self._embed_text(text, text_embed, text_encodings)
+        batch = len(text_embed)
+        negative = self._negative(
+            batch, guidance, negative_text, negative_text_embed, negative_text_encodings
+        )
+        draw = partial(
+            self._best_candidates,
+            count=num_samples_per_batch,
+            guidance=guidance,
+            sampler=sampler or self.config.sampler,
+            timesteps=self.config.sample_timesteps if timesteps is None else timesteps,
+            progress=progress,
+        )
+        shared = all(x is None or len(x) == 1 for x in negative.values())
+        with evaluating(self):
+            return in_chunks(
+                partial(draw, **negative) if shared else draw,
+                batch,
+                max_batch_size,
+                text_embed=text_embed,
+                text_encodings=text_encodings,
+                generators=item_generators(generator, batch, self.device),
+                **({} if shared else negative),
+            )
+
+    def p_sample_loop(self, shape: Sequence[int], text_cond: Mapping[str, Tensor], **options: Any) -> Tensor:
+        """One sample per item of `text_cond`, without ranking. `options` are those of `sample`."""
+        for key in text_cond.keys() - TEXT_COND_KEYS:
+            raise InputError(f"text_cond has an {unknown_name('key', key, TEXT_COND_KEYS)}")
+        embed, encodings = text_cond.get("text_embed"), text_cond.get("text_encodings")
+        expected = tuple(check_tensor("text_embed", embed, ("batch", self.image_embed_dim)).shape)
+        if tuple(shape) != expected:
+            raise InputError(f"shape is {tuple(shape)}, but should be that of text_embed, {expected}.")
+        return self.sample(text_embed=embed, text_encodings=encodings, num_samples_per_batch=1, **options)
+
+    def _best_candidates(
+        self,
+        text_embed: Tensor,
+        text_encodings: Tensor | None,
+        generators: list[torch.Generator],
+        count: int,
+        guidance: Guidance,
+        negative_embed: Tensor | None = None,
+        negative_encodings: Tensor | None = None,
+        **loop: Any,
+    ) -> Tensor:
+        config, shape = self.config, (len(text_embed) * count, self.image_embed_dim)
+        prefixes = [self._prefix(text_embed, text_encodings)]
+        if negative_embed is not None:
+            prefixes.append(self._prefix(negative_embed, negative_encodings))
+        elif guidance.active:
+            prefixes.append(self.net.null_prefix())
+        network = partial(self.net.predict, self.net.cached(prefixes, shape[0]))
+        threshold = self.scaling.to_unit_length if config.sampling_clamp_l2norm else None
+
+        # The candidates of an item draw from its generator in turn, so they too depend on no other item.
+        generators = [generator for generator in generators for _ in range(count)]
+        start = randn(shape, generators, self.device)
+        if config.init_image_embed_l2norm:
+            start = F.normalize(start, dim=-1) * self.scaling.length
+        denoise = self.diffusion.denoiser(network, guidance, threshold)
+        scaled = sampling.sample(denoise, self.noise_scheduler, start, generator=generators, **loop)
+
+        candidates = self.scaling.undo(scaled).unflatten(0, (-1, count))
+        if config.sampling_final_clamp_l2norm:
+            candidates = F.normalize(candidates, dim=-1)
+        nearest = F.cosine_similarity(candidates, text_embed[:, None], dim=-1).argmax(dim=1)
+        return candidates.take_along_dim(nearest[:, None, None], dim=1)[:, 0].to(self.dtype)
+
+    def _prefix(self, text_embed: Tensor, text_encodings: Tensor | None, drop_prob: float = 0.0) -> Prefix:
+        return self.net.prefix(self.scaling.condition(text_embed), text_encodings, drop_prob)
+
+    def _predict_unit_length(
+        self, prefix: Prefix, noisy: Tensor, t: Tensor, previous: Tensor | None
+    ) -> Tensor:
+        """The output that would have given the network's own estimate at unit length."""
+        objective, scheduler = OBJECTIVES[self.config.objective], self.noise_scheduler
+        output = self.net.predict(prefix, noisy, t, previous).to(noisy.dtype)
+        clean = self.scaling.to_unit_length(objective.to_clean(scheduler, noisy, t, output))
+        return objective.target(scheduler, clean, t, scheduler.predict_noise_from_start(noisy, t, clean))
+
+    def _negative(
+        self,
+        batch: int,
+        guidance: Guidance,
+        text: Text | None,
+        embed: Tensor | None,
+        encodings: Tensor | None,
+    ) -> dict[str, Any]:
+        """The text that guidance steers away from, if there is one."""
+        if text is None and embed is None and encodings is None:
+            if guidance.active and not self.config.drop_prob:
+                raise InputError(
+                    f"cond_scale is {guidance.scale}, but should be 1: this prior never learned to predict "
+                    "without text. Train it with cond_drop_prob above 0, or give negative_text."
+                )
+            return {}
+        embed, encodings = self._embed_text(text, embed, encodings, "negative_text")
+        if len(embed) not in (1, batch):
+            raise InputError(f"negative_text has {len(embed)} items, but should have 1 or {batch}.")
+        if not guidance.active:
+            warn_once(self, "The prior's negative text has no effect while its cond_scale is 1.")
+            return {}
+        return {"negative_embed": embed, "negative_encodings": encodings}
+
+    def _embed_text(
+        self, text: Text | None, embed: Tensor | None, encodings: Tensor | None, role: str = "text"
+    ) -> tuple[Tensor, Tensor | None]:
+        reads_encodings = self.config.reads_text_encodings
+        if encodings is not None and not reads_encodings:
+            warn_once(self, f"{role}_encodings is not read: this prior has only the text embedding.")
+        _check_either(role, text, embed)
+        if text is not None:
+            with torch.no_grad():
+                embed, embedded = self._clip_for(role).embed_text(text)
+            encodings = embedded if encodings is None else encodings
+        if reads_encodings and encodings is None:
+            raise InputError(
+                f"{role}_encodings is missing, but this prior reads it. Pass it or {role}, or build the "
+                "prior with condition_on_text_encodings=False."
+            )
+        encodings = encodings if reads_encodings else None
+        return self.net.check_text("batch", embed, encodings, role), encodings
+
+    def _embed_image(self, batch: int, image: Tensor | None, embed: Tensor | None) -> Tensor:
+        _check_either("image", image, embed)
+        if image is not None:
+            check_tensor("image", image, (batch, "channels", "height", "width"))
+            check_pixel_range(self, "image", image)
+            with torch.no_grad():
+                embed, _ = self._clip_for("image").embed_image(image)
+        return check_tensor("image_embed", embed, (batch, self.image_embed_dim))
+
+    def _clip_for(self, name: str) -> Clip:
+        if (clip := self.clip) is None:
+            raise InputError(
+                f"{name} was given, but the prior has no CLIP. Pass clip=, or give {name}_embed."
+            )
+        return clip
+
+
+def _check_either(name: str, raw: object, embed: object) -> None:
+    if (raw is None) == (embed is None):
+        found = "neither was" if raw is None else "both were"
+        raise InputError(f"Give either {name} or {name}_embed: {found} given.")

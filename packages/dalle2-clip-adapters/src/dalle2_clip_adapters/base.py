@@ -82,7 +82,7 @@ class ClipModel(Pretrained):
         return F.pad(ids, (0, self.max_text_len - width), value=self._pad_id)
 
     def _ids(self, text: Text) -> Tensor:
-        """(batch, max_text_len) ids, where they were. Values are checked only on the host, where that is free."""
+        """(batch, max_text_len) ids, where they were. Values are checked on the host, where that is free."""
         if not isinstance(text, Tensor):
             return self.tokenize(text)
         ids = check_tensor("text", text, ("batch", "tokens"), "integer").long()

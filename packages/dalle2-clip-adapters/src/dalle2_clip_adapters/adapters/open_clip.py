@@ -65,7 +65,7 @@ class OpenClipAdapter(ClipModel):
             raise InputError(f"The CLIP {name} needs {error.name}. Run: pip install {error.name}") from error
         except Exception as error:  # open_clip, torch, safetensors and the Hub client each have their own.
             raise CheckpointError(
-                f"Cannot load the CLIP {source} {weights or ''}".strip() + f" ({str(error):.300}). "
+                f"Cannot load the CLIP {source} {weights or ''}".strip() + f" ({error!s:.300}). "
                 "Check the name, the files and your connection."
             ) from error
         self.model: Any = model.eval().requires_grad_(False)
@@ -96,7 +96,7 @@ class OpenClipAdapter(ClipModel):
         return self._fingerprint()
 
     def save_pretrained(self, folder: PathLike) -> None:
-        """Write the weights too, so that the folder loads offline. open_clip itself can open its subfolder."""
+        """Write the weights too, so that the folder loads offline. open_clip can open its subfolder."""
         target = Path(folder, SUBFOLDER)
         with atomic_path(target / "open_clip_model.safetensors") as draft:
             write_tensors(draft, self.model.state_dict())

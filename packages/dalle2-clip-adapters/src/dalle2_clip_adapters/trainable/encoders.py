@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from diffusion_core.linear import Linear
+
 INIT_STD = 0.02
 
 
@@ -14,10 +16,10 @@ class TransformerLayer(nn.Module):
     def __init__(self, dim: int, heads: int, dim_head: int) -> None:
         super().__init__()
         self.heads = heads
-        self.to_qkv = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * heads * dim_head, bias=False))
-        self.to_out = nn.Linear(heads * dim_head, dim, bias=False)
+        self.to_qkv = nn.Sequential(nn.LayerNorm(dim), Linear(dim, 3 * heads * dim_head, bias=False))
+        self.to_out = Linear(heads * dim_head, dim, bias=False)
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim)
+            nn.LayerNorm(dim), Linear(dim, 4 * dim), nn.GELU(), Linear(4 * dim, dim)
         )
 
     def forward(self, x: Tensor, key_mask: Tensor | None) -> Tensor:
@@ -83,7 +85,7 @@ class VisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.patch_size = patch_size
-        self.to_tokens = nn.Linear(channels * patch_size**2, dim)
+        self.to_tokens = Linear(channels * patch_size**2, dim)
         # Positions start as strong as the patches: the mean would otherwise forget where things are.
         self.transformer = Transformer(
             dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=0.3
@@ -126,7 +128,7 @@ class ConvEncoder(nn.Module):
         cells = math.ceil(image_size / 2**halvings) ** 2
         self.positions = nn.Embedding(cells, dim)
         nn.init.normal_(self.positions.weight, std=INIT_STD)
-        self.layout = nn.Linear(cells * dim, dim)
+        self.layout = Linear(cells * dim, dim)
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ SIMCLR_TEMPERATURE = 0.1
 
 
 def random_views(images: Tensor) -> Tensor:
-    """A crop and a change of light for each picture. No flips or new hues: captions name sides and colours."""
+    """Each picture cropped and relit. No flips or new hues: captions name sides and colours."""
 
     def uniform(low: float, high: float) -> Tensor:
         return torch.empty(len(images), device=images.device).uniform_(low, high)
@@ -82,7 +82,7 @@ class MaskedLanguageModel(nn.Module):
 
     def forward(self, encoder: TextEncoder, ids: Tensor, mask: Tensor) -> Tensor:
         words = F.pad(mask[:, 2:], (1, 1))  # neither start nor end
-        # A fixed number of draws per text keeps every shape independent of the data; spare ones weigh nothing.
+        # A fixed number of draws keeps every shape independent of the data; spare ones weigh nothing.
         draws = math.ceil(MASKED_SHARE * ids.shape[1])
         places = (torch.rand(ids.shape, device=ids.device) + 2 * words).topk(draws).indices
         used = torch.arange(draws, device=ids.device) < MASKED_SHARE * words.sum(1, keepdim=True)

@@ -1,0 +1,125 @@
+"""The two players' losses. Each is a module that holds only the weights which it trains.
+
+So one engine, with its optimizer, moving average and DistributedDataParallel wrapper, fits each.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+from typing_extensions import Self
+
+from diffusion_core.checks import check_tensor, warn_once
+from diffusion_core.errors import InputError
+from diffusion_core.pretrained import evaluating
+
+from .autoencoder import Autoencoder
+from .config import VQGanVAEConfig
+from .perceptual import PerceptualDistance
+
+GRADIENT_PENALTY_WEIGHT = 5.0
+MAX_ADAPTIVE_WEIGHT = 1e4
+
+M = TypeVar("M")
+
+
+@dataclass(frozen=True)
+class Borrowed(Generic[M]):
+    """The other player: used, but neither trained, stored nor copied."""
+
+    module: M
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class AutoencoderLoss(nn.Module):
+    """Pixels, commitment, likeness, and fooling the discriminator. Without gradients the last is left out."""
+
+    def __init__(
+        self,
+        config: VQGanVAEConfig,
+        autoencoder: Autoencoder,
+        discriminator: nn.Module | None,
+        perceptual: PerceptualDistance,
+    ) -> None:
+        super().__init__()
+        self.config, self.autoencoder, self.perceptual = config, autoencoder, perceptual
+        self.opponent = Borrowed(discriminator)
+        self.training = autoencoder.training
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.with_reconstructions(images)[0]
+
+    def with_reconstructions(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.config
+        images = check_images(images, config, self.autoencoder)
+        if images.is_cpu and not 0 <= images.min() <= images.max() <= 1:
+            warn_once(self.autoencoder, "images has values outside [0, 1], the range that the VAE expects.")
+        drawn, _, commitment = self.autoencoder(images)
+        loss = (F.mse_loss if config.l2_recon_loss else F.l1_loss)(drawn.float(), images.float())
+        if config.use_vgg_and_gan and config.perceptual_loss_weight:
+            loss = loss + config.perceptual_loss_weight * self.perceptual(drawn, images)
+
+        discriminator = self.opponent.module
+        if discriminator is not None and config.gan_loss_weight and loss.requires_grad:
+            frozen = {name: weight.detach() for name, weight in discriminator.named_parameters()}
+            logits = functional_call(discriminator, frozen, drawn * 2 - 1).float()
+            fooling = (-logits if config.use_hinge_loss else F.softplus(-logits)).mean()
+            last_layer = self.autoencoder.decoder[-1].get_parameter("weight")
+            loss = loss + config.gan_loss_weight * adaptive_weight(loss, fooling, last_layer) * fooling
+        return loss + commitment, drawn.detach().clamp(0, 1)
+
+
+class DiscriminatorLoss(nn.Module):
+    """Telling pictures from their reconstructions, with the R1 penalty of Mescheder et al. (2018)."""
+
+    def __init__(self, config: VQGanVAEConfig, autoencoder: Autoencoder, discriminator: nn.Module) -> None:
+        super().__init__()
+        self.config, self.discriminator = config, discriminator
+        self.opponent = Borrowed(autoencoder)
+        self.training = discriminator.training
+
+    def forward(self, images: Tensor, add_gradient_penalty: bool = True) -> Tensor:
+        return self.with_reconstructions(images, add_gradient_penalty)[0]
+
+    def with_reconstructions(self, images: Tensor, add_gradient_penalty: bool) -> tuple[Tensor, Tensor]:
+        autoencoder = self.opponent.module
+        images = check_images(images, self.config, autoencoder)
+        with evaluating(autoencoder):
+            drawn = autoencoder(images)[0]
+
+        penalized = add_gradient_penalty and torch.is_grad_enabled()
+        real = (images * 2 - 1).detach().requires_grad_(penalized)
+        real_logits, fake_logits = (self.discriminator(pixels).float() for pixels in (real, drawn * 2 - 1))
+        if self.config.use_hinge_loss:
+            loss = (F.relu(1 - real_logits) + F.relu(1 + fake_logits)).mean()
+        else:
+            loss = (F.softplus(-real_logits) + F.softplus(fake_logits)).mean()
+        if penalized:
+            (slope,) = torch.autograd.grad(real_logits.flatten(1).mean(1).sum(), real, create_graph=True)
+            loss = loss + GRADIENT_PENALTY_WEIGHT * slope.float().square().flatten(1).sum(1).mean()
+        return loss, drawn.clamp(0, 1)
+
+
+def adaptive_weight(reconstruction: Tensor, adversarial: Tensor, last_layer: Tensor) -> Tensor:
+    """Esser et al. (2021), eq. 7: the weight at which both losses pull equally hard on the last layer."""
+    wanted, found = (
+        torch.autograd.grad(loss, last_layer, retain_graph=True)[0].float().norm()
+        for loss in (reconstruction, adversarial)
+    )
+    return (wanted / (found + 1e-6)).clamp(max=MAX_ADAPTIVE_WEIGHT)
+
+
+def check_images(images: Tensor, config: VQGanVAEConfig, autoencoder: Autoencoder) -> Tensor:
+    """`images` in the autoencoder's dtype, if it can take them."""
+    check_tensor("images", images, ("batch", config.channels, "height", "width"))
+    if any(side % config.downscale for side in images.shape[-2:]):
+        raise InputError(
+            f"images has size {tuple(images.shape[-2:])}, but its sides should be multiples of "
+            f"{config.downscale}, the factor by which the VAE shrinks them."
+        )
+    return images.to(autoencoder.latent_mean.dtype)

@@ -1,0 +1,216 @@
+"""Finding the captions of the pictures in a folder."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from diffusion_core.errors import InputError
+
+from .listing import Listing
+from .problems import Problems
+from .tables import NotATable, read_table
+from .text import MAX_CAPTION_BYTES, decode_text, tidy_caption
+
+# Names that say nothing of what a picture shows: numbers, dates, camera folders, splits.
+PLAIN_FOLDER = re.compile(
+    r"[\d\W_]*|\d{3}[A-Z_][A-Z_\d]{4}|(?i:(dcim|camera|images?|imgs?|photos?|pictures?|data|train|training"
+    r"|test|testing|val|valid|validation|part|batch|shard|folder|new folder)[\d\W_]*)"
+)
+
+
+@dataclass
+class Captioned:
+    pairs: list[tuple[str, str]]
+    """(picture, caption); a picture may have several."""
+    origin: str
+    expected: int
+    """How many pairs there would be if nothing were wrong."""
+
+
+def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
+    """From metadata tables, sidecar files, other tables or folder names: the first that exists."""
+    metadata = [name for name in listing.tables if Path(name).stem.lower() == "metadata"]
+    if metadata:
+        return from_tables(listing, metadata, problems)
+    return (
+        from_sidecars(listing, problems)
+        or _from_other_tables(listing, problems)
+        or (from_folder_names(listing) if _folders_have_meaning(listing) else None)
+    )
+
+
+def from_sidecars(listing: Listing, problems: Problems) -> Captioned | None:
+    exact = {name.rpartition(".")[0]: name for name in listing.sidecars}
+    loose = _unique((_fold(stem), name) for stem, name in exact.items())
+    stems = {picture.rpartition(".")[0] for picture in listing.pictures}
+
+    def sidecar_of(picture: str) -> str | None:
+        stem = picture.rpartition(".")[0]
+        found = exact.get(picture) or exact.get(stem) or loose.get(_fold(picture)) or loose.get(_fold(stem))
+        belongs_to_another = found and (owner := found.rpartition(".")[0]) != stem and owner in stems
+        return None if belongs_to_another else found
+
+    sidecars = [sidecar_of(picture) for picture in listing.pictures]
+    if not any(sidecars):
+        return None
+    owners, pairs = Counter(sidecars), []
+    for picture, sidecar in zip(listing.pictures, sidecars, strict=True):
+        if sidecar is None:
+            problems.skip(picture, "has no caption file beside it")
+        elif owners[sidecar] > 1:
+            problems.skip(picture, f"shares {sidecar} with another picture; name its caption {picture}.txt")
+        else:
+            try:
+                pairs.append((picture, _read_caption(f"{listing.root}/{sidecar}")))
+            except (OSError, ValueError) as error:
+                problems.skip(picture, f"its caption file {sidecar} is unusable ({error})")
+    for sidecar in listing.sidecars:
+        if sidecar not in owners and not Path(sidecar).name.lower().startswith(("readme", "licen")):
+            problems.note(sidecar, "is the caption of no picture")
+    return Captioned(pairs, "the text files beside them", len(listing.pictures))
+
+
+def _read_caption(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib doubles the time to open a large folder)
+        data = file.read(4096)
+        if len(data) == 4096:
+            data += file.read(MAX_CAPTION_BYTES)
+    if len(data) > MAX_CAPTION_BYTES:
+        raise ValueError("it is larger than 1 MiB")
+    if caption := tidy_caption(decode_text(data)):
+        return caption
+    raise ValueError("it is empty")
+
+
+def from_folder_names(listing: Listing) -> Captioned:
+    def caption(picture: str) -> str:
+        folder = posixpath.basename(posixpath.dirname(picture)) or listing.root.name
+        return tidy_caption(folder.replace("_", " "))
+
+    return Captioned([(p, caption(p)) for p in listing.pictures], "folder names", len(listing.pictures))
+
+
+def _folders_have_meaning(listing: Listing) -> bool:
+    names = {posixpath.basename(posixpath.dirname(picture)) for picture in listing.pictures}
+    return len(names) > 1 and not any(PLAIN_FOLDER.fullmatch(name) for name in names)
+
+
+def _from_other_tables(listing: Listing, problems: Problems) -> Captioned | None:
+    stems = {picture.rpartition(".")[0] for picture in listing.pictures} | set(listing.pictures)
+    usable = []
+    for name in listing.tables:
+        if name.count("/") > 1 or name.rpartition(".")[0] in stems:
+            continue
+        try:
+            read_table(listing.root / name)
+            usable.append(name)
+        except InputError as error:
+            is_json = name.lower().endswith(".json")
+            if "caption" in name.lower() or not (is_json or isinstance(error, NotATable)):
+                raise
+            if not is_json:
+                problems.note(name, f"is not used: {error}")
+    return from_tables(listing, usable, problems) if usable else None
+
+
+def from_tables(listing: Listing, names: list[str], problems: Problems) -> Captioned:
+    pairs: dict[tuple[str, str], None] = {}
+    finder, listed, bad = _Finder(listing), set(), 0
+    for name in names:
+        rows = read_table(listing.root / name)
+        found = finder.find_all([file for file, _ in rows], posixpath.dirname(name))
+        if not any(found):
+            example = f", such as {rows[0][0]!r:.80}," if rows else ""
+            problems.note(name, f"none of the files that it lists{example} is under {listing.root}")
+            continue
+        listed.update(found)
+        for (file, caption), picture in zip(rows, found, strict=True):
+            if picture and caption:
+                pairs[picture, caption] = None
+                continue
+            bad += 1
+            if not file:
+                problems.skip(name, f"the caption {caption!r:.60} has no file name")
+            else:
+                problems.skip(
+                    file, f"has no caption in {name}" if picture else f"is in {name}, but not found"
+                )
+    for picture in listing.pictures if pairs else ():
+        if picture not in listed:
+            problems.note(picture, "is in no caption table, so it is left out")
+    return Captioned(sorted(pairs), ", ".join(names[:3]) + (", ..." if names[3:] else ""), len(pairs) + bad)
+
+
+class _Finder:
+    """Matches a table's file names to pictures.
+
+    One rule serves a whole table, so a row whose picture is missing cannot take a namesake from elsewhere.
+    """
+
+    def __init__(self, listing: Listing) -> None:
+        self.root, self.pictures = listing.root, listing.pictures
+        self.exact = set(listing.pictures)
+        self.loose = _unique((key, picture) for picture in listing.pictures for key in _spellings(picture))
+
+    def find_all(self, files: list[str], folder: str) -> list[str | None]:
+        paths = [posixpath.normpath(file.replace("\\", "/")) for file in files]
+        rules: list[Callable[[], list[str | None]]] = [
+            lambda: [self._at(posixpath.join(folder, path)) for path in paths],
+            lambda: [self._at(path) for path in paths],
+            lambda: self._by_ending(paths),
+        ]
+        return next((found for rule in rules if any(found := rule())), [None] * len(files))
+
+    def _at(self, path: str) -> str | None:
+        if path in self.exact:
+            return path
+        outside = self.root / path
+        path = os.path.relpath(outside, self.root).replace(os.sep, "/")
+        if path.startswith("../"):
+            return path if os.path.isfile(outside) else None  # noqa: PTH113 (Path.is_file raises on long names)
+        return path if path in self.exact else self.loose.get(_fold(path))
+
+    def _by_ending(self, paths: list[str]) -> list[str | None]:
+        """For bare names of pictures in a subfolder, and for full paths from another machine."""
+        by_ending = _unique(
+            (key, picture)
+            for picture in self.pictures
+            for end in _endings(picture)
+            for key in _spellings(end)
+        )
+
+        def find(path: str) -> str | None:
+            whole = (self.loose.get(ending) for ending in _endings(_fold(path)))
+            return by_ending.get(_fold(path)) or next(filter(None, whole), None)
+
+        found = [find(path) for path in paths]
+        claimed_by = _unique(
+            (picture, _fold(path)) for path, picture in zip(paths, found, strict=True) if picture
+        )
+        return [picture if picture in claimed_by else None for picture in found]
+
+
+def _fold(name: str) -> str:
+    return (name if name.isascii() else unicodedata.normalize("NFC", name)).casefold()
+
+
+def _spellings(picture: str) -> tuple[str, str]:
+    folded = _fold(picture)
+    return folded, folded.rpartition(".")[0]
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[i:]) for i in range(len(parts))]
+
+
+def _unique(items: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """A dictionary that leaves out keys with two different values."""
+    found: dict[str, str] = {}
+    ambiguous = {key for key, value in items if found.setdefault(key, value) != value}
+    return {key: value for key, value in found.items() if key not in ambiguous}

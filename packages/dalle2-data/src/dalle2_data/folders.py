@@ -1,0 +1,73 @@
+"""Pictures in a folder."""
+
+import hashlib
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from diffusion_core.errors import InputError
+
+from .captions import Captioned
+from .listing import Listing
+from .problems import Problems
+from .store import Block, Sample, Store
+
+HASHED_PICTURES = 256
+HASHED_BYTES = 1 << 16
+
+
+class Folder(Store):
+    """One row for each caption of each picture, or for each picture where there are no captions."""
+
+    def __init__(self, listing: Listing, captioned: Captioned | None, problems: Problems) -> None:
+        self.location, self.problems = str(listing.root), problems
+        self.keys = [picture for picture, _ in captioned.pairs] if captioned else listing.pictures
+        self.captions = [caption for _, caption in captioned.pairs] if captioned else None
+        for name in listing.unsupported:
+            problems.note(name, "has a format that is not supported; convert it to JPEG or PNG")
+        if not self.keys:
+            cause = f" ({problems.lines[0]})" if problems.lines else ""
+            raise InputError(
+                f"Found no usable pictures in {listing.root}{cause}. Give a folder of JPEG, PNG, WebP, BMP, "
+                "TIFF or GIF files, a caption table, .tar shards or stored embeddings."
+            )
+        problems.stop_if_many(captioned.expected if captioned else len(self.keys))
+        problems.start_reading()
+
+        numbers: dict[str, int] = {}
+        self.picture_of_row = np.array([numbers.setdefault(key, len(numbers)) for key in self.keys])
+        self.part_sizes = [len(self.keys)]
+        self.has_captions = captioned is not None
+        if captioned is None:
+            self.summary = "pictures with no captions"
+        elif len(numbers) < len(self.keys):
+            self.summary = f"captions of {len(numbers):,} pictures, from {captioned.origin}"
+        else:
+            self.summary = f"pictures with captions from {captioned.origin}"
+        self.fingerprint = self._fingerprint(list(numbers))
+
+    def blocks(self) -> list[Block]:
+        return [np.arange(self.count)]
+
+    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+        keys, captions = self.keys, self.captions
+        return [
+            Sample(keys[i], keys[i], captions[i] if captions else None, f"{self.location}/{keys[i]}")
+            for i in rows.tolist()
+        ]
+
+    def _fingerprint(self, pictures: list[str]) -> str:
+        """All names, captions and file sizes, and the bytes of some pictures: reading all would be slow."""
+        digest = hashlib.sha256()
+        for texts in self.keys, self.captions or []:
+            digest.update("\0".join(texts).encode(errors="backslashreplace"))
+        stride = -(-len(pictures) // HASHED_PICTURES)
+        for number, picture in enumerate(pictures):
+            path = f"{self.location}/{picture}"
+            with suppress(OSError):  # It is named when it is read.
+                digest.update(b"%d " % os.stat(path).st_size)  # noqa: PTH116
+                if number % stride == 0:
+                    with open(path, "rb") as file:  # noqa: PTH123
+                        digest.update(file.read(HASHED_BYTES))
+        return digest.hexdigest()[:16]

@@ -1,0 +1,133 @@
+"""Ways to give each sample its own stored embedding, and never another's."""
+
+import os
+import re
+import sqlite3
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diffusion_core.errors import InputError
+
+from .embeddings import KEY_COLUMN, StoredEmbeddings
+from .order import OPEN_PARTS
+from .pictures import EXTENSIONS
+from .store import Sample, Store
+
+EMBEDDING_BUDGET = 1 << 30
+
+
+class Join(ABC):
+    def __init__(self, stored: StoredEmbeddings) -> None:
+        self.stored = stored
+
+    @abstractmethod
+    def locate(self, row: int, sample: Sample) -> int | None:
+        """The sample's row among the stored embeddings."""
+
+    def attach(self, rows: np.ndarray, samples: Sequence[Sample | None]) -> list[Sample | None]:
+        joined: list[Sample | None] = [None] * len(samples)
+        found = [
+            (place, sample, stored_row)
+            for place, (row, sample) in enumerate(zip(rows.tolist(), samples, strict=True))
+            if sample is not None and (stored_row := self.locate(row, sample)) is not None
+        ]
+        vectors = self.stored.vectors(np.array([row for *_, row in found])) if found else []
+        for (place, sample, _), pair in zip(found, vectors, strict=True):
+            if pair is None:
+                self.stored.problems.note(
+                    sample.name, "has a gap in place of its embedding, so it is left out"
+                )
+            else:
+                sample.image_embed, sample.text_embed = pair
+                joined[place] = sample
+        return joined
+
+
+class JoinByRow(Join):
+    """For what `write_embeddings` wrote for this very data."""
+
+    def locate(self, row: int, sample: Sample) -> int | None:
+        return row
+
+
+class JoinByKey(Join):
+    """For clip-retrieval's output, whose order and file numbers say nothing: only `image_path` does."""
+
+    def __init__(self, stored: StoredEmbeddings) -> None:
+        if KEY_COLUMN not in stored.columns:
+            raise InputError(
+                f"{stored.location} has no metadata/*.parquet with an {KEY_COLUMN} column, so its rows cannot "
+                "be matched to pictures. Restore the metadata, or embed the data again."
+            )
+        super().__init__(stored)
+        self._lock = threading.Lock()
+        self._indexes: dict[int, sqlite3.Connection] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JoinByKey, (self.stored,)
+
+    def __del__(self) -> None:
+        if index := getattr(self, "_indexes", {}).get(os.getpid()):
+            index.close()
+
+    def locate(self, row: int, sample: Sample) -> int | None:
+        key = _plain(sample.key)
+        with self._lock:
+            query = "SELECT path, row FROM rows WHERE name = ?"
+            candidates = self._index().execute(query, [_name(key)]).fetchall()
+        rows = [row for path, row in candidates if _same_picture(path, key)]
+        if len(rows) == 1:
+            return rows[0]
+        self.stored.problems.skip(sample.name, f"has {len(rows) or 'no'} embeddings under its name")
+        return None
+
+    def _index(self) -> sqlite3.Connection:
+        """Keys in a temporary database on disk, so that memory does not grow with their number."""
+        if os.getpid() not in self._indexes:
+            index = sqlite3.connect("", check_same_thread=False)
+            index.execute("CREATE TABLE rows (name, path, row)")
+            paths = enumerate(map(_plain, self.stored.keys()))
+            index.executemany("INSERT INTO rows VALUES (?, ?, ?)", ((_name(p), p, row) for row, p in paths))
+            index.execute("CREATE INDEX names ON rows (name)")
+            self._indexes[os.getpid()] = index
+        return self._indexes[os.getpid()]
+
+
+def _plain(path: str) -> str:
+    return re.sub(r"^(\./)+", "", path.replace("\\", "/")).encode(errors="backslashreplace").decode()
+
+
+def _stem(path: str) -> str:
+    stem, _, extension = path.rpartition(".")
+    return stem if extension.lower() in EXTENSIONS else path
+
+
+def _name(path: str) -> str:
+    return _stem(path).rpartition("/")[2]
+
+
+def _same_picture(stored_path: str, key: str) -> bool:
+    """A stored path may begin with the folder where the pictures lay, and either may lack the extension."""
+    if _stem(stored_path) == stored_path or _stem(key) == key:
+        stored_path, key = _stem(stored_path), _stem(key)
+    return f"/{stored_path}".endswith(f"/{key}")
+
+
+def open_join(store: Store, folder: str) -> Join:
+    listed_in_memory = store.picture_of_row is not None
+    # A folder's batches draw on every file at once; a local file costs nothing to keep open.
+    stored = StoredEmbeddings(folder, store.problems, capacity=1 << 20 if listed_in_memory else OPEN_PARTS)
+    if listed_in_memory:
+        stored.keep_in_memory(EMBEDDING_BUDGET)
+    if stored.manifest is None:
+        return JoinByKey(stored)
+    if stored.manifest["data_fingerprint"] != store.fingerprint or stored.count != store.count:
+        raise InputError(
+            f"The embeddings in {folder} were made from other data than {store.location} now holds. "
+            "Embed it again into a new folder."
+        )
+    return JoinByRow(stored)

@@ -1,0 +1,59 @@
+"""The files under a folder, by kind."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import pictures, tables
+from .problems import Problems
+from .text import is_litter
+
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+SIDECAR_EXTENSIONS = ("txt", "caption")
+
+
+@dataclass
+class Listing:
+    """Sorted paths relative to `root`, with forward slashes."""
+
+    root: Path
+    pictures: list[str] = field(default_factory=list)
+    unsupported: list[str] = field(default_factory=list)
+    sidecars: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+    shards: list[str] = field(default_factory=list)
+
+
+def list_folder(root: Path, problems: Problems) -> Listing:
+    listing = Listing(root)
+    kinds = {
+        **dict.fromkeys(pictures.EXTENSIONS, listing.pictures),
+        **dict.fromkeys(pictures.UNSUPPORTED_EXTENSIONS, listing.unsupported),
+        **dict.fromkeys(SIDECAR_EXTENSIONS, listing.sidecars),
+        **dict.fromkeys(tables.EXTENSIONS, listing.tables),
+    }
+    visited: set[str] = set()
+
+    def unreadable(error: OSError) -> None:
+        problems.note(str(error.filename), f"cannot be listed ({error.strerror})")
+
+    for folder, subfolders, files in os.walk(root, onerror=unreadable, followlinks=True):
+        real = os.path.realpath(folder)
+        # Links may loop, and a run kept inside the data has pictures of its own.
+        if real in visited or (visited and "run.json" in files):
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
+        for name in files:
+            if is_litter(name):
+                continue
+            kind = kinds.get(name.rpartition(".")[2].lower())
+            if kind is not None:
+                kind.append(prefix + name)
+            elif name.lower().endswith(SHARD_SUFFIXES):
+                listing.shards.append(prefix + name)
+    for paths in listing.pictures, listing.unsupported, listing.sidecars, listing.tables:
+        paths.sort()
+    return listing

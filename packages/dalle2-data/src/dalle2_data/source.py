@@ -1,0 +1,133 @@
+"""A data set, or a split of one, whatever its kind."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike
+
+from .config import Augmentation
+from .joins import Join, open_join
+from .loading import Batch, Loader, PixelCache, collate, map_ahead
+from .order import Order, as_rows, even_batches, hold_out, hold_out_pictures
+from .pictures import Frame, ImageSize
+from .storage import as_url
+from .store import Store
+from .stream import Stream
+from .survey import Survey, take_survey
+
+
+def check_layout(batch_size: int, rank: int, world_size: int, workers: int = 0, seed: int = 0) -> None:
+    for name, value, least in ("batch_size", batch_size, 1), ("workers", workers, 0), ("seed", seed, 0):
+        if value < least:
+            raise InputError(f"{name} is {value}, but must be at least {least}.")
+    if not 0 <= rank < world_size:
+        raise InputError(f"rank is {rank}, but must be at least 0 and below world_size ({world_size}).")
+
+
+class Source:
+    """What `open_source` returns. Its splits share its cache and its list of problems."""
+
+    def __init__(self, store: Store, join: Join | None = None) -> None:
+        self._store, self._blocks, self._join = store, store.blocks(), join
+        self._joins: dict[str, Join] = {}
+        pictures = store.picture_of_row
+        self._cache = None if pictures is None else PixelCache(int(pictures.max()) + 1)
+        embedded = join.stored if join else store
+
+        self.fingerprint = store.fingerprint
+        """Changes with the data and the split, not with the data's place."""
+        self.has_images, self.has_captions = store.has_images, store.has_captions
+        self.has_image_embed, self.has_text_embed = embedded.has_image_embed, embedded.has_text_embed
+        self.clip_identity = embedded.clip_identity
+        """Of the CLIP that made the embeddings which come with the data, where it was recorded."""
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._blocks))
+
+    @property
+    def problems(self) -> list[str]:
+        """One line for each problem met so far, starting with the file's name."""
+        return self._store.problems.lines
+
+    def describe(self) -> str:
+        joined = ", and stored embeddings" if self._join else ""
+        return f"{self.count:,} {self._store.summary}{joined}"
+
+    def survey(
+        self, limit: int = 256, *, workers: int = 0, progress: Callable[[int, int], object] | None = None
+    ) -> Survey:
+        """Read a seeded sample of at most `limit`. `progress` is told (done, total)."""
+        return take_survey(self._loader(None, 3, None), self._blocks, limit, workers, progress)
+
+    def split(self, held_out_count: int) -> tuple["Source", "Source"]:
+        """(the rest, the held-out samples), always the same. All captions of a picture stay together."""
+        if not 0 <= held_out_count < self.count:
+            raise InputError(f"Cannot hold out {held_out_count} of {self.count} samples. Hold out fewer.")
+        rest, held = copy.copy(self), copy.copy(self)
+        if self._store.picture_of_row is None:
+            rest._blocks, held._blocks = hold_out(self._blocks, held_out_count)
+        else:
+            rows = hold_out_pictures(as_rows(self._blocks[0]), self._store.picture_of_row, held_out_count)
+            rest._blocks, held._blocks = [rows[0]], [rows[1]]
+        rest.fingerprint += f"-{held_out_count}"
+        held.fingerprint += f"+{held_out_count}"
+        return rest, held
+
+    def stream(
+        self,
+        batch_size: int,
+        *,
+        image_size: ImageSize | None = None,
+        channels: int = 3,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        workers: int = 0,
+        embeddings: PathLike | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> Stream:
+        """Endless full batches, in a new order each epoch. Give every rank the same `seed`.
+
+        `image_size=None` skips the pictures. `embeddings` is a folder of stored embeddings to join on.
+        """
+        check_layout(batch_size, rank, world_size, workers, seed)
+        if not self.count:
+            raise InputError("This split holds no samples to stream. Hold out more.")
+        loader = self._loader(image_size, channels, embeddings, augmentation)
+        return Stream(loader, self._blocks, self.fingerprint, batch_size, seed, rank, world_size, workers)
+
+    def scan(
+        self,
+        batch_size: int,
+        *,
+        image_size: ImageSize | None = None,
+        channels: int = 3,
+        rank: int = 0,
+        world_size: int = 1,
+        workers: int = 0,
+        embeddings: PathLike | None = None,
+    ) -> Iterator[Batch]:
+        """Every usable sample once across the ranks, in order. Batches may be short, but never empty."""
+        check_layout(batch_size, rank, world_size, workers)
+        loader, order = self._loader(image_size, channels, embeddings), Order(self._blocks)
+        rows = (order.rows([span]) for span in even_batches(self.count, batch_size, rank, world_size))
+        usable = (list(filter(None, samples)) for samples in map_ahead(loader.load, rows, workers))
+        return (collate(samples) for samples in usable if samples)
+
+    def _loader(
+        self,
+        image_size: ImageSize | None,
+        channels: int,
+        embeddings: PathLike | None,
+        augmentation: Augmentation | None = None,
+    ) -> Loader:
+        if image_size is not None and not self.has_images:
+            raise InputError(f"{self._store.location} holds embeddings and no pictures. Give the pictures.")
+        join = self._join
+        if embeddings is not None:
+            folder = as_url(embeddings)
+            join = self._joins[folder] = self._joins.get(folder) or open_join(self._store, folder)
+        frame = None if image_size is None else Frame.of(image_size, channels)
+        return Loader(self._store, frame, join, self._cache, augmentation)

@@ -1,0 +1,211 @@
+"""Caption tables: CSV, TSV, JSON Lines, JSON (COCO too) and Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from diffusion_core.errors import InputError
+
+from .text import MAX_CAPTION_BYTES, decode_text, tidy_caption
+
+EXTENSIONS = frozenset({"csv", "tsv", "jsonl", "ndjson", "json", "parquet"})
+# In order of preference; letter case, spaces and punctuation are ignored.
+FILE_COLUMNS = (
+    *("file_name", "file_path", "image_path", "image_file", "image_file_name", "image_name", "img_path"),
+    *("image", "img", "file", "path", "picture", "photo", "image_id", "name"),
+)
+CAPTION_COLUMNS = (
+    *("caption", "captions", "text", "prompt", "description", "image_caption", "caption_text", "alt_text"),
+    *("alt", "txt", "sentence", "comment", "title", "label"),
+)
+DELIMITERS = ",\t;|"
+MAX_TITLE_ROWS = 30
+MAX_TABLE_BYTES = 4 << 30
+
+Row = tuple[str, str]
+
+
+class NotATable(InputError):
+    """A file is sound, but does not pair pictures with captions."""
+
+
+def read_table(path: Path) -> list[Row]:
+    """(file name, caption) for each caption. A caption is "" where the cell is empty."""
+    suffix = path.suffix.lower()
+    try:
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise ValueError("it is larger than 4 GiB; data of that size belongs in shards")
+        if suffix == ".parquet":
+            cells = _parquet_cells(path)
+        elif suffix in (".csv", ".tsv"):
+            cells = _delimited_cells(decode_text(path.read_bytes()), path)
+        else:
+            cells = _json_cells(decode_text(path.read_bytes()), path)
+        return [row for name, captions in cells for row in _rows(name, captions)]
+    except InputError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read the table {path}: {error}. Mend it or save it again.") from error
+
+
+def _rows(name: Any, captions: Any) -> Iterator[Row]:
+    for caption in (captions or [""]) if isinstance(captions, list) else [captions]:
+        if isinstance(name, dict | list | bytes) or isinstance(caption, dict | list | bytes):
+            raise ValueError(
+                f"file names and captions must be text, but one row has {(name, caption)!r:.100}"
+            )
+        row = (
+            "" if name is None else str(name).strip(),
+            "" if caption is None else tidy_caption(str(caption)),
+        )
+        if any(row):
+            yield row
+
+
+def _plain(column: object) -> str:
+    return re.sub(r"[\W_]", "", str(column)).casefold()
+
+
+def _find_columns(names: Sequence[object]) -> tuple[int, int] | None:
+    plain = [_plain(name) for name in names]
+    files = [plain.index(name) for name in map(_plain, FILE_COLUMNS) if name in plain]
+    captions = [plain.index(name) for name in map(_plain, CAPTION_COLUMNS) if name in plain]
+    if not (files and captions):
+        return None
+    for column in files[0], captions[0]:
+        if plain.count(plain[column]) > 1:
+            raise ValueError(f"two columns are named {names[column]!r}")
+    return files[0], captions[0]
+
+
+def _no_columns(path: Path, names: Iterable[object]) -> NotATable:
+    found = ", ".join(f"{name!r:.40}" for name in islice(names, 8)) or "none"
+    return NotATable(
+        f"{path} needs a column of file names and one of captions, but its columns are: {found}. "
+        "Name them file_name and caption."
+    )
+
+
+def _named_columns(names: Sequence[str], path: Path) -> tuple[str, str]:
+    columns = _find_columns(names)
+    if columns is None:
+        raise _no_columns(path, names)
+    return names[columns[0]], names[columns[1]]
+
+
+def _parquet_cells(path: Path) -> Iterable[tuple[Any, Any]]:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(path) as file:
+        columns = _named_columns(file.schema_arrow.names, path)
+        table = file.read(list(columns))
+    return zip(table[columns[0]].to_pylist(), table[columns[1]].to_pylist(), strict=True)
+
+
+def _delimited_cells(text: str, path: Path) -> Iterator[tuple[str, str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CAPTION_BYTES))
+    lines = io.StringIO(text, newline=None).readlines()
+    for number, line in enumerate(lines[:MAX_TITLE_ROWS], 1):
+        for delimiter in DELIMITERS:
+            header = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+            if columns := _find_columns(header):
+                return _body_cells(lines[number:], number, header, columns, delimiter)
+    raise _no_columns(path, re.split(f"[{DELIMITERS}]", text.lstrip()[:1000].partition("\n")[0].strip()))
+
+
+def _body_cells(
+    lines: list[str], lines_before: int, header: list[str], columns: tuple[int, int], delimiter: str
+) -> Iterator[tuple[str, str]]:
+    width = max(i + 1 for i, name in enumerate(header) if name.strip())
+    for number, cells in _split_lines(lines, lines_before, delimiter):
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if len(cells) > width:
+            raise ValueError(
+                f"line {number} has {len(cells)} cells under {width} headings; "
+                f"put captions that contain {delimiter!r} in double quotes"
+            )
+        cells += [""] * (width - len(cells))
+        if any(cells[column] != header[column] for column in columns):  # Joined files repeat their header.
+            yield cells[columns[0]], cells[columns[1]]
+
+
+def _split_lines(lines: list[str], lines_before: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells. A stray quote never swallows the rows below it."""
+    start = 0
+    while start < len(lines):
+        rest = (lines[i].rstrip(" \n") + "\n" for i in range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader)
+            if reader.line_num > 1 and any(_holds_rows(cell, delimiter) for cell in cells):
+                raise csv.Error("a quote is never closed")
+        except csv.Error as error:
+            # Tab-separated files are often written with no quoting at all.
+            if delimiter != "\t" and reader.line_num > 1:
+                raise ValueError(f"line {lines_before + start + 1}: {error}; check its quotes") from None
+            if delimiter == "\t":
+                cells = lines[start].rstrip("\n").split("\t")
+            else:
+                cells = next(
+                    csv.reader([lines[start].rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
+                )
+            yield lines_before + start + 1, cells
+            start += 1
+        else:
+            yield lines_before + start + 1, cells
+            start += reader.line_num
+
+
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    picture_cell = rf"\.(jpe?g|png|webp|bmp|tiff?|gif) *({re.escape(delimiter)}|$)"
+    return "\n" in cell and re.search(picture_cell, cell, re.IGNORECASE | re.MULTILINE) is not None
+
+
+def _json_cells(text: str, path: Path) -> Iterator[tuple[Any, Any]]:
+    records = list(_json_values(text))
+    if len(records) == 1 and isinstance(records[0], list):
+        records = records[0]
+    elif len(records) == 1 and isinstance(records[0], dict) and {"images", "annotations"} <= set(records[0]):
+        yield from _coco_cells(records[0], path)
+        return
+    columns: dict[tuple[str, ...], tuple[int, int] | None] = {}
+    for record in records:
+        if not isinstance(record, dict):
+            raise _no_columns(path, [])
+        if tuple(record) not in columns:
+            columns[tuple(record)] = _find_columns(list(record))
+    if not any(columns.values()):
+        raise _no_columns(path, records[0] if records else [])
+    for record in records:
+        values = list(record.values())
+        if found := columns[tuple(record)]:
+            yield values[found[0]], values[found[1]]
+        elif found := _find_columns([*record, "label"]):  # A file with no caption, to be named later.
+            yield values[found[0]], None
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    """One value for a JSON file, and one for each line of JSON Lines."""
+    decoder, space = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff\x1a]*")
+    position = 0
+    while (gap := space.match(text, position)) and gap.end() < len(text):
+        value, position = decoder.raw_decode(text, gap.end())
+        yield value
+
+
+def _coco_cells(coco: dict[str, Any], path: Path) -> list[tuple[Any, Any]]:
+    try:
+        if not any("caption" in note for note in coco["annotations"]):
+            raise NotATable(f"{path} has COCO annotations with no captions. Use the captions file.")
+        names = {str(image["id"]): image["file_name"] for image in coco["images"]}
+        if len(names) < len({(str(image["id"]), image["file_name"]) for image in coco["images"]}):
+            raise ValueError("two of its images have the same id")
+        return [(names.get(str(note["image_id"])), note.get("caption")) for note in coco["annotations"]]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"an entry lacks the COCO field {error}") from None

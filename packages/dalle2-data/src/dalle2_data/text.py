@@ -1,0 +1,50 @@
+"""Text as editors and spreadsheets save it."""
+
+import codecs
+import re
+import unicodedata
+
+MAX_CAPTION_BYTES = 1 << 20
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32 with or without a byte order mark, or else Windows-1252."""
+    for marks, encoding in BYTE_ORDER_MARKS.items():
+        if data.startswith(marks):
+            return data.decode(encoding, errors="replace")
+    head = data[:4096]
+    if head.count(0) * 8 > len(head):
+        little_endian = head[1::2].count(0) >= head[::2].count(0)
+        return data.decode("utf-16-le" if little_endian else "utf-16-be", errors="replace")
+    # Byte by byte, so that a table with rows from both worlds keeps them all.
+    return data.decode("utf-8-sig", errors="dalle2_data.windows")
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+
+
+codecs.register_error("dalle2_data.windows", _as_windows_1252)
+
+
+def tidy_caption(text: str) -> str:
+    """One line, with single spaces, composed accents and no invisible marks."""
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFC", re.sub("[\ufeff\u200b\x00\x1a]", "", text))
+    return " ".join(text.split())
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is one that operating systems and tools leave behind."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key under which 2 comes before 10."""
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"(\d+)", name))]

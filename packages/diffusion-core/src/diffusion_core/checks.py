@@ -1,12 +1,13 @@
 """Checks on the tensors that users pass."""
 
+import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
-from .errors import InputError
+from .errors import InputError, unknown_name
 
 _warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 _seen_on_device: WeakSet[object] = WeakSet()
@@ -47,3 +48,12 @@ def check_pixel_range(owner: object, name: str, images: Tensor) -> None:
         _seen_on_device.add(owner)
     if not 0 <= images.min() <= images.max() <= 1:
         warn_once(owner, f"{name} has values outside [0, 1]. Scale pictures to that range.")
+
+
+def refuse_unknown(keywords: Iterable[str], function: Callable[..., object]) -> None:
+    """For the keywords that `function` caught without knowing them: name the first, and the nearest."""
+    for keyword in keywords:
+        parameters = inspect.signature(function).parameters.values()
+        raise InputError(
+            unknown_name("keyword", keyword, (p.name for p in parameters if p.kind != p.VAR_KEYWORD))
+        )

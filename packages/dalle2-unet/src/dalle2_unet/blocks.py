@@ -1,0 +1,93 @@
+"""The residual block, and the layers that change resolution."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .attention import CrossAttention
+from .conditioning import Context
+from .config.unet import COMBINER_GROUPS, UnetConfig
+from .convolution import Conv, CrossEmbed
+from .norm import NormAct
+
+
+class ResidualBlock(nn.Module):
+    """Two convolutions, with the modulation and any cross-attention between them."""
+
+    def __init__(
+        self, config: UnetConfig, width_in: int, width: int, groups: int, attends: bool = False
+    ) -> None:
+        super().__init__()
+        standardize, self.pre_norm = config.resnet_weight_standardization, config.resnet_pre_norm
+        self.conv1 = Conv(width_in, width, 3, standardize=standardize)
+        self.to_modulation = nn.Linear(config.modulation_dim, 2 * width)
+        self.modulated_norm = NormAct(groups, width)
+        self.cross_attention = CrossAttention(config, width) if attends and config.cross_attn else None
+        self.conv2 = Conv(width, width, 3, standardize=standardize)
+        self.norm = NormAct(math.gcd(groups, width_in), width_in) if self.pre_norm else NormAct(groups, width)
+        self.shortcut = nn.Identity() if width_in == width else Conv(width_in, width, 1)
+        if config.zero_init_residual and self.pre_norm:
+            self.conv2.zero_()
+        elif config.zero_init_residual:
+            nn.init.zeros_(self.norm.weight)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if context.recompute:
+            return checkpoint(self._run, x, context.modulation, context.tokens, use_reentrant=False)
+        return self._run(x, context.modulation, context.tokens)
+
+    def _run(self, x: Tensor, modulation: Tensor, tokens: Tensor | None) -> Tensor:
+        hidden = self.conv1(self.norm(x) if self.pre_norm else x)
+        hidden = self.modulated_norm(hidden, self.to_modulation(modulation))
+        if self.cross_attention:
+            hidden = self.cross_attention(hidden, tokens)
+        hidden = self.conv2(hidden)
+        return (hidden if self.pre_norm else self.norm(hidden)) + self.shortcut(x)
+
+
+def downsample(config: UnetConfig, width_in: int, width_out: int) -> nn.Module:
+    if config.cross_embed_downsample:
+        return CrossEmbed(width_in, width_out, config.cross_embed_downsample_kernel_sizes, stride=2)
+    # Pixel-unshuffle and a 1x1 convolution are one strided 2x2 convolution, without the copy.
+    return Conv(width_in, width_out, 2 if config.pixel_unshuffle_downsample else 4, stride=2)
+
+
+class Upsample(nn.Module):
+    def __init__(self, config: UnetConfig, width_in: int, width_out: int) -> None:
+        super().__init__()
+        self.shuffle = config.pixel_shuffle_upsample
+        self.conv = Conv(width_in, 4 * width_out, 1) if self.shuffle else Conv(width_in, width_out, 3)
+        if self.shuffle:
+            # The four pixels of a square start alike, against chequerboards (Aitken et al., 2017).
+            kernel = nn.init.kaiming_uniform_(torch.empty(width_out, width_in, 1, 1))
+            self.conv.zero_().weight.detach().copy_(kernel.repeat_interleave(4, dim=0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.shuffle:
+            return F.pixel_shuffle(F.silu(self.conv(x)), 2)
+        return self.conv(F.interpolate(x, scale_factor=2.0))
+
+
+class LevelReadout(nn.Module):
+    """Brings one level's output to the head's size and width."""
+
+    def __init__(self, width_in: int, width_out: int) -> None:
+        super().__init__()
+        self.conv = Conv(width_in, width_out, 3)
+        self.norm = NormAct(COMBINER_GROUPS, width_out)
+
+    def forward(self, x: Tensor, height: int, width: int) -> Tensor:
+        if x.shape[2] != height:
+            x = _cubic_weights(x, x.shape[2], height) @ x @ _cubic_weights(x, x.shape[3], width).T
+        return self.norm(self.conv(x.contiguous(memory_format=torch.channels_last)))
+
+
+def _cubic_weights(like: Tensor, size_in: int, size_out: int) -> Tensor:
+    """(size_out, size_in): Keys' cubic kernel with a = -1/2 and zeros outside, unlike torch's bicubic."""
+    centres = (torch.arange(size_out, device=like.device) + 0.5) * (size_in / size_out) - 0.5
+    gap = (centres[:, None] - torch.arange(size_in, device=like.device)).abs().clamp_max(2)
+    near, far = (1.5 * gap - 2.5) * gap**2 + 1, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2
+    return torch.where(gap <= 1, near, far).to(like.dtype)

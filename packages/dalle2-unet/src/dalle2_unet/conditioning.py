@@ -1,0 +1,179 @@
+"""What a Unet is told: the part that is prepared once, and the time that joins it at each step."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
+from diffusion_core.errors import InputError
+from diffusion_core.layers import keep_mask, sinusoidal_features
+
+from .config.unet import UnetConfig
+
+
+class Condition(NamedTuple):
+    """All that depends on neither the time nor the noisy picture. Absent parts are `None`."""
+
+    modulation: Tensor | None  # (batch, modulation_dim)
+    tokens: Tensor | None  # (batch, tokens, context_dim): the image's
+    middle_tokens: Tensor | None  # The image's, then the text's.
+    lowres: Tensor | None  # (batch, channels, height, width)
+
+    def followed_by(self, other: "Condition") -> "Condition":
+        """One batch of both, as guidance takes them."""
+        return Condition(*(_join([a, b], dim=0) for a, b in zip(self, other, strict=True)))
+
+
+class Context(NamedTuple):
+    """What the blocks read during one pass."""
+
+    modulation: Tensor  # (batch, modulation_dim), after its SiLU
+    tokens: Tensor | None
+    recompute: bool
+
+
+class ImageConditioner(nn.Module):
+    """An image embedding as context tokens and as modulation. A dropped one takes learned values."""
+
+    def __init__(self, config: UnetConfig, embed_dim: int) -> None:
+        super().__init__()
+        self.to_tokens = self.to_modulation = None
+        if config.cross_attn:
+            self.null_tokens = nn.Parameter(torch.randn(config.num_image_tokens, config.context_dim))
+            self.to_tokens = nn.Linear(embed_dim, self.null_tokens.numel())
+        if config.add_image_embeds_to_time:
+            width = config.modulation_dim
+            self.to_modulation = nn.Sequential(nn.Linear(embed_dim, width), nn.GELU())
+            if config.image_embed_mlp:
+                self.to_modulation.append(nn.Linear(width, width))
+            self.null_modulation = nn.Parameter(
+                (torch.zeros if config.image_embed_mlp else torch.randn)(width)
+            )
+
+    def forward(self, embed: Tensor, drop_prob: float) -> tuple[Tensor | None, Tensor | None]:
+        keep = keep_mask(len(embed), drop_prob, embed.device)[:, None]
+        tokens = modulation = None
+        if self.to_tokens:
+            tokens = self.to_tokens(embed).unflatten(1, self.null_tokens.shape)
+            tokens = torch.where(keep[..., None], tokens, self.null_tokens)
+        if self.to_modulation:
+            modulation = torch.where(keep, self.to_modulation(embed), self.null_modulation)
+        return tokens, modulation
+
+
+class TextConditioner(nn.Module):
+    """Token encodings as context. Padding, and all of a dropped text, take a learned token per position."""
+
+    def __init__(self, config: UnetConfig, encodings_dim: int) -> None:
+        super().__init__()
+        self.to_tokens = nn.Linear(encodings_dim, config.context_dim)
+        self.null_tokens = nn.Parameter(torch.randn(config.max_text_len, config.context_dim))
+
+    def forward(self, encodings: Tensor, drop_prob: float) -> Tensor:
+        positions = len(self.null_tokens)
+        if encodings.shape[1] > positions and not torch.compiler.is_compiling():
+            warn_once(
+                self, f"text_encodings has more positions than max_text_len, and is cut to {positions}."
+            )
+        encodings = encodings[:, :positions]
+        keep = (encodings != 0).any(-1) & keep_mask(len(encodings), drop_prob, encodings.device)[:, None]
+        padding = (0, 0, 0, positions - encodings.shape[1])
+        tokens = F.pad(self.to_tokens(encodings), padding)
+        return torch.where(F.pad(keep[..., None], padding), tokens, self.null_tokens)
+
+
+class Conditioner(nn.Module):
+    """Builds only the layers that the options use, so that every parameter gets a gradient."""
+
+    def __init__(self, config: UnetConfig, levels_attend: bool) -> None:
+        super().__init__()
+        self.config = config
+        width = config.modulation_dim
+        self.time = nn.Linear(config.dim, width)
+        self.time_to_modulation = nn.Linear(width, width)
+        self.time_to_tokens = self.norm = self.middle_norm = self.image = self.text = self.noise_level = None
+        if config.cross_attn:
+            self.time_to_tokens = nn.Linear(width, config.num_time_tokens * config.context_dim)
+            self.middle_norm = nn.LayerNorm(config.context_dim)
+        if levels_attend:
+            self.norm = nn.LayerNorm(config.context_dim)
+        if config.cond_on_image_embeds and config.image_embed_dim:
+            self.image = ImageConditioner(config, config.image_embed_dim)
+        if config.cond_on_text_encodings and config.text_embed_dim:
+            self.text = TextConditioner(config, config.text_embed_dim)
+        if config.lowres_noise_cond:
+            self.noise_level = nn.Sequential(nn.Linear(config.dim, width), nn.GELU(), nn.Linear(width, width))
+
+    def prepare(
+        self,
+        batch: int,
+        *,
+        image_embed: Tensor | None = None,
+        text_encodings: Tensor | None = None,
+        lowres_cond_img: Tensor | None = None,
+        lowres_noise_level: Tensor | None = None,
+        image_cond_drop_prob: float = 0.0,
+        text_cond_drop_prob: float = 0.0,
+        **unknown: object,
+    ) -> Condition:
+        """Embeddings that this Unet does not take are passed over, since a cascade shares them."""
+        refuse_unknown(unknown, self.prepare)
+        config, dtype = self.config, self.time.weight.dtype
+        for name, chance in (("image", image_cond_drop_prob), ("text", text_cond_drop_prob)):
+            if not 0 <= chance <= 1:
+                raise InputError(f"{name}_cond_drop_prob is {chance}, but should be from 0 to 1.")
+        image_tokens = text_tokens = modulation = lowres = None
+        if self.image:
+            image_embed = check_tensor("image_embed", image_embed, (batch, config.image_embed_dim or 0))
+            image_tokens, modulation = self.image(image_embed.to(dtype), image_cond_drop_prob)
+        if self.text:
+            shape = (batch, "tokens", config.text_embed_dim or 0)
+            text_encodings = check_tensor("text_encodings", text_encodings, shape)
+            text_tokens = self.text(text_encodings.to(dtype), text_cond_drop_prob)
+        if config.lowres_cond:
+            size = (batch, config.channels, "height", "width")
+            lowres = check_tensor("lowres_cond_img", lowres_cond_img, size).to(dtype)
+        elif lowres_cond_img is not None:
+            raise InputError("lowres_cond_img is given, but should be None for a Unet without lowres_cond.")
+        if self.noise_level:
+            noise = self.noise_level(self._features("lowres_noise_level", lowres_noise_level, batch))
+            modulation = noise if modulation is None else modulation + noise
+        elif lowres_noise_level is not None:
+            raise InputError("lowres_noise_level is given, but should be None without lowres_noise_cond.")
+        middle_tokens = _join([image_tokens, text_tokens])
+        return Condition(
+            modulation, _normed(self.norm, image_tokens), _normed(self.middle_norm, middle_tokens), lowres
+        )
+
+    def forward(
+        self, time: Tensor, batch: int, condition: Condition, recompute: bool
+    ) -> tuple[Context, Context]:
+        """The contexts of the levels and of the middle."""
+        hidden = F.gelu(self.time(self._features("time", time, batch)))
+        modulation = self.time_to_modulation(hidden)
+        modulation = F.silu(modulation if condition.modulation is None else modulation + condition.modulation)
+        tokens = None
+        if self.time_to_tokens:
+            tokens = self.time_to_tokens(hidden).unflatten(1, (self.config.num_time_tokens, -1))
+        return (
+            Context(modulation, _join([_normed(self.norm, tokens), condition.tokens]), recompute),
+            Context(
+                modulation, _join([_normed(self.middle_norm, tokens), condition.middle_tokens]), recompute
+            ),
+        )
+
+    def _features(self, name: str, times: Tensor | None, batch: int) -> Tensor:
+        kind = "float" if isinstance(times, Tensor) and times.is_floating_point() else "integer"
+        times = check_tensor(name, times, (batch,), kind)
+        return sinusoidal_features(times, self.config.dim).to(self.time.weight.dtype)
+
+
+def _normed(norm: nn.LayerNorm | None, tokens: Tensor | None) -> Tensor | None:
+    return None if norm is None or tokens is None else norm(tokens)
+
+
+def _join(parts: list[Tensor | None], dim: int = 1) -> Tensor | None:
+    present = [part for part in parts if part is not None]
+    return torch.cat(present, dim) if present else None

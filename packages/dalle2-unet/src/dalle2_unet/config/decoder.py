@@ -1,0 +1,218 @@
+"""The options of a cascade, and what they come to for each of its stages."""
+
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import Self
+
+from diffusion_core.clip import ClipConditionedConfig
+from diffusion_core.errors import ConfigError
+from diffusion_core.losses import LossType
+from diffusion_core.objectives import ObjectiveName, objective_name
+from diffusion_core.samplers import SamplerName
+from diffusion_core.schedules import Schedule
+
+from ..vqgan.config import VQGanVAEConfig
+from .unet import UnetConfig
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+Flags = bool | tuple[bool, ...]
+Counts = PositiveInt | tuple[PositiveInt | None, ...] | None
+
+
+class StagePlan(NamedTuple):
+    """The per-stage options of one stage."""
+
+    number: int  # Counted from 1.
+    size: tuple[int, int]
+    lowres_size: tuple[int, int] | None
+    vae: VQGanVAEConfig | None
+    beta_schedule: Schedule
+    objective: ObjectiveName
+    learned_variance: bool
+    p2_loss_weight_gamma: float
+    sample_timesteps: int | None
+    use_dynamic_thres: bool
+    crop_size: int | None
+    blur_lowres: bool
+    noise_lowres: bool
+
+
+class DecoderConfig(ClipConditionedConfig):
+    unets: tuple[UnetConfig, ...] = Field(min_length=1)
+    """The networks, from the smallest picture to the largest."""
+    image_size: Size | None = None
+    """The picture's size, for a single Unet; by default the CLIP's."""
+    image_sizes: tuple[Size, ...] | None = None
+    """Each Unet's picture size: a side, or (height, width)."""
+    channels: PositiveInt = 3
+    """Channels of the pictures."""
+    vae: VQGanVAEConfig | tuple[VQGanVAEConfig | None, ...] | None = None
+    """Per Unet, the autoencoder in whose latents it works. A lone one is the first Unet's."""
+    auto_normalize_img: bool = True
+    """Pictures are in [0, 1]; if off, they are given and returned in [-1, 1]."""
+
+    unconditional: bool = False
+    """Take neither image embeddings nor text."""
+    condition_on_text_encodings: bool | None = None
+    """If given, it must say whether any Unet has `cond_on_text_encodings`."""
+    standardize_embeds: bool = False
+    """Centre and scale each feature of the image embedding; see `Decoder.fit_embed_statistics`."""
+    image_cond_drop_prob: Share = 0.1
+    """How often training drops the image embedding, which makes guidance possible."""
+    text_cond_drop_prob: Share = 0.5
+    """How often training drops the text."""
+
+    timesteps: PositiveInt = 1000
+    """Length of the noise schedule."""
+    beta_schedule: Schedule | tuple[Schedule, ...] | None = None
+    """One, or one per Unet; by default cosine, and linear for the last Unet of a cascade."""
+    predict_x_start: Flags = False
+    """Predict the clean picture and not the noise: one value, or one per Unet."""
+    predict_v: Flags = False
+    """Predict v, which wins over `predict_x_start`: one value, or one per Unet."""
+    predict_x_start_for_latent_diffusion: bool = False
+    """`predict_x_start` for every Unet that has a `vae`."""
+    loss_type: LossType = "l2"
+    """The distance between prediction and target."""
+    p2_loss_weight_gamma: NonNegativeFloat | tuple[NonNegativeFloat, ...] = 0.0
+    """Weigh the loss by (k + SNR) to the minus gamma: one value, or one per Unet."""
+    p2_loss_weight_k: NonNegativeFloat = 1.0
+    """That k."""
+    min_snr_gamma: PositiveFloat | None = None
+    """Weigh the clean picture's error by the SNR, but by at most this."""
+    learned_variance: Flags = True
+    """Predict each step's variance too, per Unet. A lone value is the first Unet's."""
+    learned_variance_constrain_frac: bool = False
+    """Pass the variance's mixing share through a sigmoid."""
+    vb_loss_weight: NonNegativeFloat = 0.001
+    """Weight of the variational term, which trains that variance."""
+
+    random_crop_sizes: Counts = None
+    """Train upsamplers on squares of this side: one value, or one per Unet or per upsampler."""
+    use_blur_for_lowres_cond: Flags = True
+    """Blur the low-resolution picture in training: one value, or one per Unet or per upsampler."""
+    blur_prob: Share = 0.5
+    """The share of pictures that are blurred."""
+    blur_sigma: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 0.6
+    """The blur's deviation in pixels, or a range to draw it from."""
+    blur_kernel_size: PositiveInt = 3
+    """The blur's odd kernel size."""
+    lowres_downsample_first: bool = True
+    """Blur after shrinking to the low resolution; if off, before."""
+    use_noise_for_lowres_cond: Flags = False
+    """Add noise of a known level to that picture: one value, or one per Unet or per upsampler."""
+    lowres_noise_sample_level: Share = 0.2
+    """That level when sampling."""
+
+    sampler: SamplerName | None = None
+    """By default ddpm with all timesteps, and ddim with fewer."""
+    sample_timesteps: Counts = None
+    """Sampling steps: one number, or one per Unet; by default `timesteps`."""
+    ddim_sampling_eta: Share = 0.0
+    """How much fresh noise each ddim step adds."""
+    clip_denoised: bool = True
+    """Keep each estimate of the clean picture within the pixel range."""
+    use_dynamic_thres: Flags = False
+    """Do so by rescaling at a percentile, which suits strong guidance: one value, or one per Unet."""
+    dynamic_thres_percentile: Share = 0.95
+    """That percentile, as a share."""
+    clip_x_start: bool = True
+    """Has no effect, and warns if off: see `clip_denoised`."""
+
+    @property
+    def stages(self) -> list[StagePlan]:
+        count = len(self.unets)
+        given = self.image_sizes or ((self.image_size,) if self.image_size else ())
+        sizes = [size if isinstance(size, tuple) else (size, size) for size in given]
+        if len(sizes) != count:
+            raise ConfigError(
+                f"image_sizes is {given or None}, but should hold one size for each of the {count} Unets. "
+                "A single Unet may take image_size, or the size of a clip."
+            )
+        vaes = self._from_first("vae", None)
+        schedules = self._each("beta_schedule")
+        if self.beta_schedule is None:
+            schedules = ["linear" if 0 < i == count - 1 else "cosine" for i in range(count)]
+        latent_x0 = [self.predict_x_start_for_latent_diffusion and vae is not None for vae in vaes]
+        return [
+            StagePlan(
+                number=i + 1,
+                size=sizes[i],
+                lowres_size=sizes[i - 1] if i else None,
+                vae=vaes[i],
+                beta_schedule=schedules[i],
+                objective=objective_name(
+                    self._each("predict_x_start")[i] or latent_x0[i], self._each("predict_v")[i]
+                ),
+                learned_variance=self._from_first("learned_variance", False)[i],
+                p2_loss_weight_gamma=self._each("p2_loss_weight_gamma")[i],
+                sample_timesteps=self._each("sample_timesteps")[i],
+                use_dynamic_thres=self._each("use_dynamic_thres")[i],
+                crop_size=self._for_upsamplers("random_crop_sizes", None)[i],
+                blur_lowres=self._for_upsamplers("use_blur_for_lowres_cond", False)[i],
+                noise_lowres=self._for_upsamplers("use_noise_for_lowres_cond", False)[i],
+            )
+            for i in range(count)
+        ]
+
+    def _each(self, name: str) -> list[Any]:
+        return per_unet(name, getattr(self, name), len(self.unets))
+
+    def _from_first(self, name: str, off: Any) -> list[Any]:
+        value = getattr(self, name)
+        values = value if isinstance(value, tuple) else (value,)
+        return per_unet(name, (*values, *[off] * (len(self.unets) - len(values))), len(self.unets))
+
+    def _for_upsamplers(self, name: str, off: Any) -> list[Any]:
+        value, count = getattr(self, name), len(self.unets)
+        values = value if isinstance(value, tuple) else (value,) * (count - 1)
+        values = (off, *values) if len(values) == count - 1 else values
+        unused = (
+            count == 1 and not isinstance(value, tuple) and value != type(self).model_fields[name].default
+        )
+        if (values and values[0]) or (unused and value):
+            raise ConfigError(f"{name} is {value}, but is for upsamplers, and should be {off} for Unet 1.")
+        return per_unet(name, values, count)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        has_text = any(unet.cond_on_text_encodings for unet in self.unets)
+        if self.condition_on_text_encodings not in (None, has_text):
+            raise ValueError(
+                f"condition_on_text_encodings is {not has_text}, but {'a' if has_text else 'no'} Unet has "
+                "cond_on_text_encodings. Set it on the Unets alone."
+            )
+        if self.image_size and self.image_sizes and self.image_size != self.image_sizes[-1]:
+            raise ValueError(
+                f"image_size is {self.image_size}, but image_sizes is {self.image_sizes}. Keep one."
+            )
+        if self.blur_kernel_size % 2 == 0:
+            raise ValueError(f"blur_kernel_size is {self.blur_kernel_size}, but should be odd.")
+        if any(self._each("use_dynamic_thres")) and not self.clip_denoised:
+            raise ValueError("use_dynamic_thres needs clip_denoised, which is off. Turn it on.")
+        # Without a size, the stages are checked when a CLIP has given one.
+        for stage in self.stages if self.image_size or self.image_sizes else []:
+            if (stage.sample_timesteps or 0) > self.timesteps:
+                raise ValueError(
+                    f"sample_timesteps is {stage.sample_timesteps}, but should be at most {self.timesteps}."
+                )
+            if stage.lowres_size and any(a > b for a, b in zip(stage.lowres_size, stage.size, strict=True)):
+                raise ValueError(f"image_sizes is {self.image_sizes}, but should go from small to large.")
+            if (stage.crop_size or 0) > min(stage.size):
+                raise ValueError(
+                    f"random_crop_sizes is {stage.crop_size} for Unet {stage.number}, "
+                    f"but should be at most {min(stage.size)}."
+                )
+        return self
+
+
+def per_unet(name: str, value: Any, count: int) -> list[Any]:
+    """One value for each Unet, from one for all or a sequence."""
+    values = list(value) if isinstance(value, tuple | list) else [value] * count
+    if len(values) != count:
+        raise ConfigError(
+            f"{name} has {len(values)} values, but should have one for each of the {count} Unets."
+        )
+    return values

@@ -1,0 +1,213 @@
+"""The options of one Unet."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
+from typing_extensions import Self
+
+from diffusion_core.config import Config
+
+Numbers = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+
+COMBINER_GROUPS = 8
+_COMPLETED_BY_DECODER = ("channels", "cond_on_image_embeds", "lowres_cond", "lowres_noise_cond")
+_PER_LEVEL = ("self_attn", "resnet_groups", "num_resnet_blocks")
+
+
+class Level(NamedTuple):
+    """One resolution of a Unet."""
+
+    number: int  # 0 is the largest.
+    deepest: bool
+    outer_width: int  # What the level receives on the way down, and hands back on the way up.
+    down_width: int
+    up_width: int
+    blocks: int
+    groups: int
+    self_attn: bool
+
+
+class UnetConfig(Config):
+    dim: PositiveInt
+    """The base width."""
+    dim_mults: Numbers = (1, 2, 4, 8)
+    """Each level's width, in multiples of `dim`. Each level halves the resolution."""
+    channels: PositiveInt = 3
+    """Channels of the picture. A Decoder sets it, if left out."""
+    channels_out: PositiveInt | None = None
+    """Channels of the output; by default `channels`. A Decoder doubles it for a learned variance."""
+
+    cond_on_image_embeds: bool = False
+    """Take a CLIP image embedding. A Decoder turns it on for its first Unet."""
+    image_embed_dim: PositiveInt | None = None
+    """Width of that embedding."""
+    num_image_tokens: PositiveInt = 4
+    """Context tokens made from the image embedding."""
+    add_image_embeds_to_time: bool = True
+    """Let the image embedding modulate every block, as the time does."""
+    image_embed_mlp: bool = False
+    """Give the image embedding a second linear layer on its way to the modulation."""
+    cond_on_text_encodings: bool = False
+    """Let the middle blocks attend to the caption's token encodings."""
+    text_embed_dim: PositiveInt | None = None
+    """Width of those encodings."""
+    max_text_len: PositiveInt = 256
+    """Text positions; encodings are cut or padded to this length."""
+    cond_dim: PositiveInt | None = None
+    """Width of the context tokens; by default `dim`."""
+    num_time_tokens: PositiveInt = 2
+    """Context tokens made from the time."""
+    lowres_cond: bool = False
+    """Take a low-resolution picture. A Decoder turns it on for all but its first Unet."""
+    lowres_noise_cond: bool = False
+    """Take the level of the noise on that picture. A Decoder sets it from `use_noise_for_lowres_cond`."""
+    self_cond: bool = False
+    """Take the previous estimate of the clean picture (Chen et al., 2022)."""
+
+    cross_attn: bool = True
+    """Attend to context tokens inside the blocks. Without it, conditions act by modulation alone."""
+    self_attn: bool | tuple[bool, ...] = False
+    """Self-attention at the end of a level: one value, or one per level."""
+    sparse_attn: bool = False
+    """Linear attention at each level that has no self-attention."""
+    attend_at_middle: bool = True
+    """Self-attention between the two middle blocks."""
+    attn_dim_head: PositiveInt = 32
+    """Width of a head of self-attention or linear attention."""
+    attn_heads: PositiveInt = 16
+    """Heads of self-attention or linear attention."""
+    cosine_sim_cross_attn: bool = False
+    """Cross-attention's logits are 16 times the cosine."""
+    cosine_sim_self_attn: bool = False
+    """Self-attention's logits are 16 times the cosine."""
+    self_attn_scale: PositiveFloat | None = None
+    """Replaces the factor on self-attention's logits: 1 / `attn_dim_head`, or 16 for the cosine."""
+    sparse_attn_scale_values: bool = True
+    """Linear attention scales each value to a length of 1 over the number of positions."""
+
+    layout: Literal["classic", "lean"] = "classic"
+    """`classic` joins a skip to every block and has extra blocks at each level and in the head. `lean` has
+    `num_resnet_blocks` each way (the middle's count as the deepest level's) and adds one skip per level."""
+    num_resnet_blocks: PositiveInt | Numbers = 2
+    """Residual blocks: one number, or one per level."""
+    resnet_groups: PositiveInt | Numbers = 8
+    """Groups of the group norms: one number, or one per level."""
+    resnet_weight_standardization: bool = False
+    """Standardise the blocks' kernels (Qiao et al., 2019)."""
+    resnet_pre_norm: bool = False
+    """Blocks run norm, SiLU, convolution, and not convolution, norm, SiLU."""
+    zero_init_residual: bool = False
+    """Every residual branch starts at zero, which allows higher learning rates."""
+    memory_efficient: bool = False
+    """Each level halves the resolution before its blocks, and not after them."""
+    scale_skip_connection: bool = False
+    """Divide skips by the root of 2."""
+    patch_size: PositiveInt = 1
+    """Fold squares of this many pixels a side into channels before the stem, and unfold them at the end."""
+    init_dim: PositiveInt | None = None
+    """Width of the stem in the classic layout; by default `dim`."""
+    init_cross_embed: bool = True
+    """The stem is several convolutions side by side."""
+    init_cross_embed_kernel_sizes: Numbers = (3, 7, 15)
+    """Their kernel sizes, all odd."""
+    init_conv_kernel_size: PositiveInt = 7
+    """The stem's odd kernel size, without `init_cross_embed`."""
+    cross_embed_downsample: bool = False
+    """Downsample with several strided convolutions side by side."""
+    cross_embed_downsample_kernel_sizes: Numbers = (2, 4)
+    """Their kernel sizes, all even."""
+    pixel_unshuffle_downsample: bool = True
+    """Otherwise downsample by pixel-unshuffle and a 1x1 convolution; if off, by a strided 4x4 one."""
+    pixel_shuffle_upsample: bool = True
+    """Upsample by a 1x1 convolution and pixel-shuffle; if off, by doubling and a 3x3 convolution."""
+    combine_upsample_fmaps: bool = False
+    """The head also sees the output of every level."""
+    final_conv_kernel_size: PositiveInt = 1
+    """The odd kernel size of the last convolution."""
+    checkpoint_during_training: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+
+    @property
+    def stem_width(self) -> int:
+        return self.dim * self.dim_mults[0] if self.layout == "lean" else self.init_dim or self.dim
+
+    @property
+    def modulation_dim(self) -> int:
+        return 4 * self.dim
+
+    @property
+    def context_dim(self) -> int:
+        return self.cond_dim or self.dim
+
+    @property
+    def size_multiple(self) -> int:
+        """What a picture's height and width must be multiples of."""
+        return self.patch_size * 2 ** (len(self.dim_mults) - 1 + self.memory_efficient)
+
+    @property
+    def levels(self) -> list[Level]:
+        widths = [self.stem_width, *(self.dim * mult for mult in self.dim_mults)]
+        widens_first = self.memory_efficient or self.layout == "lean"
+
+        def at(option: Any, number: int) -> Any:
+            return option[number] if isinstance(option, tuple) else option
+
+        return [
+            Level(
+                number=number,
+                deepest=number == len(self.dim_mults) - 1,
+                outer_width=widths[number],
+                down_width=widths[number + widens_first],
+                up_width=widths[number + 1],
+                blocks=at(self.num_resnet_blocks, number),
+                groups=at(self.resnet_groups, number),
+                self_attn=at(self.self_attn, number),
+            )
+            for number in range(len(self.dim_mults))
+        ]
+
+    @model_serializer(mode="wrap")
+    def _leave_unset_options_unset(self, dump: Any) -> Any:
+        unset = set(_COMPLETED_BY_DECODER) - self.model_fields_set
+        return {name: value for name, value in dump(self).items() if name not in unset}
+
+    @model_validator(mode="after")
+    def _check_conditions(self) -> Self:
+        for option, needed in (
+            ("cond_on_image_embeds", "image_embed_dim"),
+            ("cond_on_text_encodings", "text_embed_dim"),
+            ("cond_on_text_encodings", "cross_attn"),
+        ):
+            if getattr(self, option) and not getattr(self, needed):
+                raise ValueError(f"{option} needs {needed}, which is {getattr(self, needed)}. Set it.")
+        if not self.add_image_embeds_to_time and (self.image_embed_mlp or not self.cross_attn):
+            raise ValueError("image_embed_mlp and cross_attn=False need add_image_embeds_to_time. Set it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        for name in _PER_LEVEL:
+            if isinstance(value := getattr(self, name), tuple) and len(value) != len(self.dim_mults):
+                raise ValueError(f"{name} is {value}, but should hold one value for each of dim_mults.")
+        if self.layout == "lean" and (self.memory_efficient or self.init_dim):
+            raise ValueError("the lean layout has no memory_efficient or init_dim. Use patch_size and dim.")
+        for name, parity in (
+            ("init_cross_embed_kernel_sizes", "odd"),
+            ("init_conv_kernel_size", "odd"),
+            ("final_conv_kernel_size", "odd"),
+            ("cross_embed_downsample_kernel_sizes", "even"),
+        ):
+            value = getattr(self, name)
+            if any(
+                size % 2 != (parity == "odd") for size in (value if isinstance(value, tuple) else [value])
+            ):
+                raise ValueError(f"{name} is {value}, but should be {parity}.")
+        normed = [(w, level.groups) for level in self.levels for w in (level.down_width, level.up_width)]
+        if self.layout == "classic":
+            normed += [(width, self.levels[0].groups) for width in (self.dim, self.stem_width)]
+        for width, groups in normed:
+            if width % groups:
+                raise ValueError(f"resnet_groups is {groups}, but should divide the width {width}.")
+        if self.combine_upsample_fmaps and self.dim % COMBINER_GROUPS:
+            raise ValueError(f"dim is {self.dim}, but combine_upsample_fmaps needs a multiple of 8.")
+        return self

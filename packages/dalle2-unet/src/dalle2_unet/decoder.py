@@ -1,0 +1,293 @@
+"""The cascade: from a CLIP image embedding to a picture, one Unet per resolution."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
+from diffusion_core.chunks import in_chunks
+from diffusion_core.clip import Clip, ClipConditioned, Text
+from diffusion_core.errors import ConfigError, InputError
+from diffusion_core.guidance import Guidance
+from diffusion_core.pretrained import evaluating
+from diffusion_core.seeds import Generators, item_generators
+
+from .completion import completed
+from .config.decoder import DecoderConfig, per_unet
+from .prompt import Prompt, batch_of
+from .stage import Stage
+from .unet import Unet
+
+if TYPE_CHECKING:
+    from .vqgan.vae import VQGanVAE
+
+
+class Decoder(ClipConditioned):
+    """Takes one Unet or several, and the options of `DecoderConfig`. Unets are counted from 1."""
+
+    config_class = DecoderConfig
+    config: DecoderConfig
+
+    def __init__(
+        self,
+        unet: Unet | Sequence[Unet],
+        *,
+        clip: Clip | None = None,
+        vae: "VQGanVAE | Sequence[VQGanVAE | None] | None" = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        unets = list(unet) if isinstance(unet, Sequence | nn.ModuleList) else [unet]
+        if not all(isinstance(net, Unet) for net in unets) or len(set(unets)) < len(unets):
+            raise ConfigError(f"unet is {unet!r:.60}, but should be a Unet or a tuple of different Unets.")
+        vaes = [part and part.copy_for_eval() for part in (vae if isinstance(vae, Sequence) else [vae])]
+        self.config = DecoderConfig(
+            unets=[net.config for net in unets], vae=[part and part.config for part in vaes], **options
+        )
+        self.attach_clip(clip)
+        if not (self.config.image_size or self.config.image_sizes):
+            self.config = self.config.replace(image_size=self.clip_size("image_size"))
+        if not self.config.clip_x_start:
+            warn_once(
+                self, "clip_x_start has no effect. To leave estimates unclamped, turn off clip_denoised."
+            )
+        parts = list(zip(self.config.stages, unets, vaes + [None] * len(unets), strict=False))
+        # Every Unet is checked before any is changed.
+        configs = [
+            completed(net.config, self.config, plan, self.clip_size("dim_latent")) for plan, net, _ in parts
+        ]
+        self.config = self.config.replace(unets=configs)
+        for net, config in zip(unets, configs, strict=True):
+            net._complete(config)
+        self.stages = cast(Sequence[Stage], nn.ModuleList(Stage(self.config, *part) for part in parts))
+
+    @classmethod
+    def from_config(cls, config: DecoderConfig, **parts: Any) -> Self:
+        options = {name: getattr(config, name) for name in config.model_fields_set - {"unets", "vae"}}
+        vaes = config.vae if isinstance(config.vae, tuple) else (config.vae,)
+        if any(vaes) and "vae" not in parts:
+            from .vqgan.vae import VQGanVAE
+
+            parts["vae"] = [vae and VQGanVAE.from_config(vae) for vae in vaes]
+        return cls([Unet.from_config(unet) for unet in config.unets], **options, **parts)
+
+    @property
+    def unets(self) -> nn.ModuleList:
+        return nn.ModuleList(stage.unet for stage in self.stages)
+
+    @property
+    def condition_on_text_encodings(self) -> bool:
+        return any(unet.cond_on_text_encodings for unet in self.config.unets)
+
+    def fit_embed_statistics(self, image_embed: Tensor) -> None:
+        """Measure, before training, what `standardize_embeds` centres and scales by."""
+        standardizers = [stage.standardizer for stage in self.stages if stage.standardizer]
+        if not standardizers:
+            raise InputError("fit_embed_statistics needs a conditional Decoder with standardize_embeds=True.")
+        for standardizer in standardizers:
+            standardizer.fit(check_tensor("image_embed", image_embed, ("count", len(standardizer.mean))))
+
+    def forward(
+        self,
+        images: Tensor,
+        text: Text | None = None,
+        image_embed: Tensor | None = None,
+        text_encodings: Tensor | None = None,
+        unet_number: int | None = None,
+        *,
+        times: Tensor | None = None,
+        noise: Tensor | None = None,
+        **unknown: object,
+    ) -> Tensor:
+        """The loss of one Unet. The CLIP embeds `images` and `text` where their embeddings are not given."""
+        refuse_unknown(unknown, self.forward)
+        only = unet_number is None and len(self.stages) == 1
+        stage = self.stages[0 if only else self._index("unet_number", unet_number)]
+        check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
+        prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
+        return stage(images, prompt.image_embed, prompt.text_encodings, times=times, noise=noise)
+
+    def sample(
+        self,
+        image_embed: Tensor | None = None,
+        text: Text | None = None,
+        text_encodings: Tensor | None = None,
+        batch_size: int | None = None,
+        cond_scale: float | Sequence[float] = 1.0,
+        *,
+        negative_image_embed: Tensor | None = None,
+        negative_text: Text | None = None,
+        negative_text_encodings: Tensor | None = None,
+        guidance_rescale: float = 0.0,
+        image: Tensor | None = None,
+        start_at_unet_number: int = 1,
+        stop_at_unet_number: int | None = None,
+        inpaint_image: Tensor | None = None,
+        inpaint_mask: Tensor | None = None,
+        inpaint_resample_times: int = 5,
+        noise: Tensor | None = None,
+        generator: Generators = None,
+        sampler: str | None = None,
+        timesteps: int | Sequence[int | None] | None = None,
+        eta: float | None = None,
+        max_batch_size: int | None = None,
+        one_unet_in_gpu_at_time: bool = False,
+        progress: bool = False,
+        distributed: bool = False,
+        **unknown: object,
+    ) -> Tensor:
+        """Draw pictures, (batch, channels, height, width). `cond_scale` and `timesteps` may differ per Unet.
+
+        `image` stands in for the Unets before `start_at_unet_number`, and `noise` is where the first one
+        that runs starts from. `inpaint_mask`, (batch, height, width), is True where `inpaint_image` is kept.
+        A negative, one for all items or one each, is what guidance steers away from.
+        """
+        refuse_unknown(unknown, self.sample)
+        if distributed:
+            warn_once(self, "distributed has no effect. Give each process its own share of the batch.")
+        stages = self._stages_between(start_at_unet_number, stop_at_unet_number, image)
+        scales = per_unet("cond_scale", cond_scale, len(self.stages))
+        steps = per_unet("timesteps", timesteps, len(self.stages))
+        guidances = [Guidance(scales[stage.plan.number - 1], guidance_rescale) for stage in stages]
+        negative_text_encodings = self._encodings(
+            "negative_text", negative_text, negative_text_encodings, stages
+        )
+        prompt = self._prompt(stages, image_embed, text, text_encodings)
+        batch = batch_of(batch_size, *prompt, image, inpaint_image, noise)
+        prompt = prompt._replace(
+            negative_image_embed=negative_image_embed, negative_text_encodings=negative_text_encodings
+        ).checked([stage.unet.config for stage in stages], batch)
+        prompt.warn_if_unused(self, any(guidance.active for guidance in guidances), guidance_rescale)
+        shape = (batch, self.config.channels, "height", "width")
+        if image is not None:
+            check_tensor("image", image, shape)
+        if noise is not None:
+            check_tensor("noise", noise, (batch, *stages[0].sample_shape))
+        if inpaint_image is not None or inpaint_mask is not None:
+            inpaint_image = check_tensor("inpaint_image", inpaint_image, shape)
+            check_tensor("inpaint_mask", inpaint_mask, (batch, *inpaint_image.shape[2:]), "bool")
+
+        device = self.device
+        generators = item_generators(generator, batch, device)
+        given = prompt._asdict() | {"inpaint_image": inpaint_image, "inpaint_mask": inpaint_mask}
+        with evaluating(self):
+            for stage, guidance in zip(stages, guidances, strict=True):
+                draw = partial(
+                    stage.sample,
+                    guidance=guidance,
+                    inpaint_resample_times=inpaint_resample_times,
+                    sampler=sampler,
+                    timesteps=steps[stage.plan.number - 1],
+                    eta=eta,
+                    progress=progress,
+                )
+                tensors = _moved(given | {"lowres": image, "noise": noise}, device)
+                with self._parked([s for s in self.stages if s is not stage and one_unet_in_gpu_at_time]):
+                    pictures = in_chunks(draw, batch, max_batch_size, generators=generators, **tensors)
+                image, noise = pictures, None
+        return pictures
+
+    def invert(
+        self,
+        images: Tensor,
+        *,
+        image_embed: Tensor | None = None,
+        text: Text | None = None,
+        text_encodings: Tensor | None = None,
+        cond_scale: float | Sequence[float] = 1.0,
+        timesteps: int | Sequence[int | None] | None = None,
+        max_batch_size: int | None = None,
+        progress: bool = False,
+    ) -> Tensor:
+        """The `noise` from which `sample`, with ddim, no eta and these arguments, draws `images` again.
+
+        It holds what the first Unet draws and the embedding leaves open.
+        """
+        stage, count = self.stages[0], len(self.stages)
+        images = check_tensor("images", images, ("batch", self.config.channels, "height", "width")).to(
+            self.device
+        )
+        prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
+        tensors = _moved(prompt.checked([stage.unet.config], len(images))._asdict(), self.device)
+        run = partial(
+            stage.invert,
+            guidance=Guidance(per_unet("cond_scale", cond_scale, count)[0]),
+            timesteps=per_unet("timesteps", timesteps, count)[0],
+            progress=progress,
+        )
+        with evaluating(self):
+            return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
+
+    def _index(self, name: str, number: object) -> int:
+        if not isinstance(number, int) or not 1 <= number <= len(self.stages):
+            raise InputError(
+                f"{name} is {number!r}, but should be a whole number from 1 to {len(self.stages)}."
+            )
+        return number - 1
+
+    def _stages_between(self, start: int, stop: int | None, image: Tensor | None) -> list[Stage]:
+        first = self._index("start_at_unet_number", start)
+        last = len(self.stages) - 1 if stop is None else self._index("stop_at_unet_number", stop)
+        if last < first:
+            raise InputError(
+                f"stop_at_unet_number is {stop}, but should be at least start_at_unet_number, {start}."
+            )
+        if first and image is None:
+            raise InputError(f"image is missing, but should be the pictures for Unet {start} to enlarge.")
+        if image is not None and not first:
+            raise InputError("image is given, so start_at_unet_number should be 2 or more, but it is 1.")
+        return list(self.stages)[first : last + 1]
+
+    @torch.no_grad()
+    def _image_embed(self, stage: Stage, images: Tensor, given: Tensor | None) -> Tensor | None:
+        if given is not None or self.clip is None or not stage.unet.config.cond_on_image_embeds:
+            return given
+        return self.clip.embed_image(images if self.config.auto_normalize_img else (images + 1) / 2)[0]
+
+    def _prompt(
+        self, stages: list[Stage], image_embed: Tensor | None, text: Text | None, encodings: Tensor | None
+    ) -> Prompt:
+        if image_embed is not None and self.config.unconditional:
+            warn_once(self, "image_embed has no effect on an unconditional Decoder.")
+        if (text is not None or encodings is not None) and not self.condition_on_text_encodings:
+            warn_once(self, "text has no effect, since no Unet has cond_on_text_encodings.")
+        return Prompt(image_embed, self._encodings("text", text, encodings, stages))
+
+    @torch.no_grad()
+    def _encodings(
+        self, name: str, text: Text | None, given: Tensor | None, stages: list[Stage]
+    ) -> Tensor | None:
+        if text is None or given is not None:
+            return given
+        if not any(stage.unet.config.cond_on_text_encodings for stage in stages):
+            if name == "negative_text":
+                raise InputError(
+                    "negative_text needs a Unet with cond_on_text_encodings. Pass negative_image_embed."
+                )
+            return None
+        if self.clip is None:
+            raise InputError(
+                f"{name} is given, but this Decoder has no clip. Attach one, or pass {name}_encodings."
+            )
+        return self.clip.embed_text(text)[1]
+
+    @contextmanager
+    def _parked(self, stages: list[Stage]) -> Iterator[None]:
+        """Keep `stages` in host memory for a while."""
+        homes = [(stage, stage.unet.device) for stage in stages if stage.unet.device.type != "meta"]
+        try:
+            for stage, _ in homes:
+                stage.to("cpu")
+            yield
+        finally:
+            for stage, device in homes:
+                stage.to(device)
+
+
+def _moved(tensors: dict[str, Tensor | None], device: torch.device) -> dict[str, Tensor | None]:
+    return {name: None if tensor is None else tensor.to(device) for name, tensor in tensors.items()}

@@ -1,0 +1,59 @@
+"""The conditions that a user gives for sampling, checked before any Unet runs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from diffusion_core.checks import check_tensor, warn_once
+from diffusion_core.errors import InputError
+
+from .config.unet import UnetConfig
+
+
+class Prompt(NamedTuple):
+    """What to draw, and what guidance steers away from: a negative part, or else a dropped one."""
+
+    image_embed: Tensor | None = None
+    text_encodings: Tensor | None = None
+    negative_image_embed: Tensor | None = None
+    negative_text_encodings: Tensor | None = None
+
+    def checked(self, unets: Sequence[UnetConfig], batch: int) -> "Prompt":
+        """The parts that `unets` take, each with one row per item. A lone negative serves all items."""
+        shapes: list[tuple[str, tuple[int | str, ...]]] = []
+        for unet in unets:
+            if unet.cond_on_image_embeds:
+                shapes.append(("image_embed", (batch, unet.image_embed_dim or 0)))
+            if unet.cond_on_text_encodings:
+                shapes.append(("text_encodings", (batch, "tokens", unet.text_embed_dim or 0)))
+        parts = {}
+        for name, shape in shapes:
+            parts[name] = check_tensor(name, getattr(self, name), shape)
+            negative = getattr(self, f"negative_{name}")
+            if isinstance(negative, Tensor) and negative.shape[:1] == (1,):
+                negative = negative.expand(batch, *negative.shape[1:])
+            if negative is not None:
+                parts[f"negative_{name}"] = check_tensor(f"negative_{name}", negative, shape)
+        for name in ("image_embed", "text_encodings"):
+            if name not in parts and getattr(self, f"negative_{name}") is not None:
+                raise InputError(f"negative_{name} is given, but should be None: no Unet here takes {name}.")
+        return Prompt(**parts)
+
+    def warn_if_unused(self, owner: object, guided: bool, rescale: float) -> None:
+        has_negative = self.negative_image_embed is not None or self.negative_text_encodings is not None
+        if guided and self.image_embed is None and self.text_encodings is None:
+            warn_once(owner, "cond_scale has no effect on Unets that take neither image_embed nor text.")
+        if not guided and (has_negative or rescale):
+            warn_once(owner, "Negatives and guidance_rescale have no effect while cond_scale is 1. Raise it.")
+
+
+def batch_of(batch_size: int | None, *per_item: object) -> int:
+    """The length of the first tensor, which `batch_size` must agree with; else `batch_size`; else 1."""
+    found = next((len(x) for x in per_item if isinstance(x, Tensor) and x.ndim > 1), None)
+    if batch_size is None:
+        return 1 if found is None else found
+    if not isinstance(batch_size, int) or batch_size < 1 or found not in (None, batch_size):
+        expected = "at least 1" if found is None else f"{found}, as the other arguments hold, or left out"
+        raise InputError(f"batch_size is {batch_size!r}, but should be {expected}.")
+    return batch_size

@@ -1,0 +1,274 @@
+"""One resolution of a cascade: a Unet with all that its loss and its sampling need."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from diffusion_core.checks import check_pixel_range, check_tensor
+from diffusion_core.diffusion import Diffusion, Network
+from diffusion_core.errors import InputError
+from diffusion_core.guidance import UNGUIDED, Guidance
+from diffusion_core.layers import Standardizer
+from diffusion_core.sampling import Denoiser, Inpainting, default_sampler, invert, sample
+from diffusion_core.scheduler import NoiseScheduler
+from diffusion_core.seeds import randn
+from diffusion_core.thresholds import dynamic_threshold, static_threshold
+
+from .conditioning import Condition
+from .config.decoder import DecoderConfig, StagePlan
+from .pictures import blur, enlarge, random_crop, resize, resize_mask
+from .prompt import Prompt
+from .unet import Unet
+
+if TYPE_CHECKING:
+    from .vqgan.vae import VQGanVAE
+
+
+class Stage(nn.Module):
+    """Pictures enter and leave in the user's range. Diffusion sees them in [-1, 1], or as latents."""
+
+    def __init__(self, config: DecoderConfig, plan: StagePlan, unet: Unet, vae: "VQGanVAE | None") -> None:
+        super().__init__()
+        self.config, self.plan, self.unet = config, plan, unet
+        self.vae = vae.requires_grad_(False).eval() if vae else None
+        scheduler = NoiseScheduler(
+            plan.beta_schedule,
+            config.timesteps,
+            config.loss_type,
+            plan.p2_loss_weight_gamma,
+            config.p2_loss_weight_k,
+            min_snr_gamma=config.min_snr_gamma,
+        )
+        self.diffusion = Diffusion(
+            scheduler,
+            plan.objective,
+            self_cond=unet.config.self_cond,
+            learned_variance=plan.learned_variance,
+            constrain_variance=config.learned_variance_constrain_frac,
+            vb_loss_weight=config.vb_loss_weight,
+            pixels=vae is None,
+        ).to(unet.device)
+        self.lowres_scheduler = NoiseScheduler("linear").to(unet.device) if plan.noise_lowres else None
+        self.standardizer = None
+        if config.standardize_embeds and unet.config.cond_on_image_embeds and unet.config.image_embed_dim:
+            self.standardizer = Standardizer(unet.config.image_embed_dim).to(unet.device)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.vae:
+            self.vae.eval()
+        return self
+
+    def forward(
+        self,
+        images: Tensor,
+        image_embed: Tensor | None = None,
+        text_encodings: Tensor | None = None,
+        *,
+        times: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> Tensor:
+        """The loss on `images`, which are at least as large as this stage's."""
+        self._check_images(images)
+        batch, lowres, level = len(images), None, None
+        target = resize(images, self.plan.size)
+        if self.plan.lowres_size:
+            lowres = enlarge(self._degrade(target, self.plan.lowres_size), self.plan.size)
+            if self.plan.crop_size:
+                target, lowres = random_crop(torch.cat((target, lowres), dim=1), self.plan.crop_size).chunk(
+                    2, 1
+                )
+            lowres = self._encode(lowres)
+            if self.lowres_scheduler:
+                level = self.lowres_scheduler.sample_random_times(batch)
+                lowres = self.lowres_scheduler.q_sample(lowres, level)
+        condition = self.unet.conditioner.prepare(
+            batch,
+            image_embed=self._standardize(image_embed, batch),
+            text_encodings=text_encodings,
+            lowres_cond_img=lowres,
+            lowres_noise_level=level,
+            image_cond_drop_prob=self.config.image_cond_drop_prob,
+            text_cond_drop_prob=self.config.text_cond_drop_prob,
+        )
+        clean = self._encode(target)
+        times = None if times is None else check_tensor("times", times, (batch,), "integer")
+        noise = None if noise is None else check_tensor("noise", noise, clean.shape)
+        return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        *,
+        generators: Sequence[torch.Generator],
+        guidance: Guidance = UNGUIDED,
+        lowres: Tensor | None = None,
+        noise: Tensor | None = None,
+        inpaint_image: Tensor | None = None,
+        inpaint_mask: Tensor | None = None,
+        inpaint_resample_times: int = 5,
+        sampler: str | None = None,
+        timesteps: int | None = None,
+        eta: float | None = None,
+        progress: bool = False,
+        **prompt: Tensor | None,
+    ) -> Tensor:
+        """One picture per generator. `prompt` holds the fields of a `Prompt`."""
+        scheduler, batch, level = self.diffusion.scheduler, len(generators), None
+        if lowres is not None and self.plan.lowres_size:
+            lowres = self._encode(enlarge(resize(lowres, self.plan.lowres_size), self.plan.size))
+            if self.lowres_scheduler:
+                steps = self.lowres_scheduler.num_timesteps
+                step = min(int(self.config.lowres_noise_sample_level * steps), steps - 1)
+                level = torch.full((batch,), step, device=lowres.device)
+                lowres = self.lowres_scheduler.q_sample(
+                    lowres, level, randn(lowres.shape, generators, level.device)
+                )
+        inpainting = None
+        if inpaint_image is not None and inpaint_mask is not None:
+            inpaint_image = resize(inpaint_image, self.plan.size)
+            inpaint_mask = resize_mask(inpaint_mask[:, None], self.plan.size)
+            keep = resize_mask(inpaint_mask, self.sample_shape[1:])
+            inpainting = Inpainting(self._encode(inpaint_image), keep, inpaint_resample_times)
+
+        timesteps = self.plan.sample_timesteps if timesteps is None else timesteps
+        sampler = (
+            sampler
+            or self.config.sampler
+            or (default_sampler(scheduler, timesteps) if eta is None else "ddim")
+        )
+        clean = sample(
+            self._denoiser(batch, Prompt(**prompt), guidance, lowres, level),
+            scheduler,
+            (batch, *self.sample_shape) if noise is None else noise,
+            sampler=sampler,
+            timesteps=timesteps,
+            eta=self.config.ddim_sampling_eta if eta is None and sampler == "ddim" else eta,
+            generator=generators,
+            inpainting=inpainting,
+            progress=progress,
+        )
+        pictures = self._decode(clean)
+        # Neither an autoencoder nor the change of range returns the kept pixels exactly.
+        if inpaint_image is None or inpaint_mask is None:
+            return pictures
+        return torch.where(inpaint_mask, inpaint_image, pictures)
+
+    def invert(
+        self,
+        *,
+        images: Tensor,
+        guidance: Guidance,
+        timesteps: int | None,
+        progress: bool,
+        **prompt: Tensor | None,
+    ) -> Tensor:
+        return invert(
+            self._denoiser(len(images), Prompt(**prompt), guidance),
+            self.diffusion.scheduler,
+            self._encode(resize(images, self.plan.size)),
+            timesteps=self.plan.sample_timesteps if timesteps is None else timesteps,
+            progress=progress,
+        )
+
+    @property
+    def sample_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width of what is diffused."""
+        height, width = map(self.vae.get_encoded_fmap_size, self.plan.size) if self.vae else self.plan.size
+        return self.unet.config.channels, height, width
+
+    def _check_images(self, images: Tensor) -> None:
+        check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
+        if not len(images) or images.shape[2] < self.plan.size[0] or images.shape[3] < self.plan.size[1]:
+            raise InputError(
+                f"images has shape {tuple(images.shape)}, but Unet {self.plan.number} needs one or more "
+                f"pictures of at least {self.plan.size[0]} by {self.plan.size[1]} pixels."
+            )
+        if not torch.compiler.is_compiling():
+            check_pixel_range(
+                self.unet, "images", images if self.config.auto_normalize_img else (images + 1) / 2
+            )
+
+    def _denoiser(
+        self,
+        batch: int,
+        prompt: Prompt,
+        guidance: Guidance,
+        lowres: Tensor | None = None,
+        level: Tensor | None = None,
+    ) -> Denoiser:
+        config, options = self.config, self.unet.config
+        prepare = partial(
+            self.unet.conditioner.prepare, batch, lowres_cond_img=lowres, lowres_noise_level=level
+        )
+        image, text, negative_image, negative_text = prompt
+        condition = prepare(image_embed=self._standardize(image, batch), text_encodings=text)
+        # A condition that training never dropped has no learned stand-in, and stays in both passes.
+        drops_image = negative_image is None and config.image_cond_drop_prob > 0
+        drops_text = negative_text is None and config.text_cond_drop_prob > 0
+        guides_image = options.cond_on_image_embeds and (drops_image or negative_image is not None)
+        guides_text = options.cond_on_text_encodings and (drops_text or negative_text is not None)
+        if guidance.active and (guides_image or guides_text):
+            away = prepare(
+                image_embed=self._standardize(image if negative_image is None else negative_image, batch),
+                text_encodings=text if negative_text is None else negative_text,
+                image_cond_drop_prob=float(drops_image),
+                text_cond_drop_prob=float(drops_text),
+            )
+            condition = condition.followed_by(away)
+        elif guidance.active and options.cond_on_image_embeds:
+            raise InputError(
+                f"cond_scale is {guidance.scale}, but should be 1: the training of Unet {self.plan.number} "
+                "never drops its conditions. Train with image_cond_drop_prob above 0, or give a negative."
+            )
+        else:
+            guidance = UNGUIDED
+        threshold = None
+        if config.clip_denoised and not self.vae:
+            dynamic = partial(dynamic_threshold, percentile=config.dynamic_thres_percentile)
+            threshold = dynamic if self.plan.use_dynamic_thres else static_threshold
+        return self.diffusion.denoiser(self._network(condition), guidance, threshold)
+
+    def _network(self, condition: Condition) -> Network:
+        return lambda noisy, times, previous: self.unet(noisy, times, self_cond=previous, condition=condition)
+
+    def _standardize(self, image_embed: Tensor | None, batch: int) -> Tensor | None:
+        if not self.standardizer:
+            return image_embed
+        return self.standardizer(
+            check_tensor("image_embed", image_embed, (batch, len(self.standardizer.mean)))
+        )
+
+    def _degrade(self, pictures: Tensor, size: tuple[int, int]) -> Tensor:
+        """The low-resolution picture for training, flawed as a generated one will be (Ho et al., 2021)."""
+        config = self.config
+        if config.lowres_downsample_first:
+            pictures = resize(pictures, size)
+        if self.plan.blur_lowres:
+            low, high = (
+                config.blur_sigma if isinstance(config.blur_sigma, tuple) else (config.blur_sigma,) * 2
+            )
+            place, chance = torch.rand(2, len(pictures), device=pictures.device)
+            blurred = blur(pictures, low + (high - low) * place, config.blur_kernel_size)
+            pictures = torch.where(chance[:, None, None, None] < config.blur_prob, blurred, pictures)
+        return resize(pictures, size)
+
+    def _encode(self, pictures: Tensor) -> Tensor:
+        unit_range = self.config.auto_normalize_img
+        if not self.vae:
+            return pictures.float() * 2 - 1 if unit_range else pictures.float()
+        with torch.no_grad():
+            return self.vae.encode(
+                (pictures if unit_range else (pictures + 1) / 2).to(self.vae.dtype)
+            ).float()
+
+    def _decode(self, clean: Tensor) -> Tensor:
+        unit_range = self.config.auto_normalize_img
+        if not self.vae:
+            return (clean + 1) / 2 if unit_range else clean
+        pictures = self.vae.decode(clean.to(self.vae.dtype)).float().clamp(0, 1)
+        return pictures if unit_range else pictures * 2 - 1

@@ -1,0 +1,164 @@
+"""The denoising network of one stage."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diffusion_core.checks import check_tensor
+from diffusion_core.errors import InputError
+from diffusion_core.guidance import Guidance
+from diffusion_core.pretrained import Pretrained
+
+from .attention import CrossAttention
+from .blocks import ResidualBlock
+from .conditioning import Condition, Conditioner
+from .config.unet import UnetConfig
+from .convolution import Conv, CrossEmbed
+from .levels import DownLevel, Head, Middle, UpLevel
+
+
+class Unet(Pretrained):
+    """Takes the options of `UnetConfig`. Feature maps are channels-last throughout."""
+
+    config_class = UnetConfig
+    config: UnetConfig
+
+    def __init__(self, dim: int, **options: Any) -> None:
+        super().__init__()
+        self.config = config = UnetConfig(dim=dim, **options)
+        levels, width = config.levels, config.stem_width
+        self.stem_block = (
+            ResidualBlock(config, width, width, levels[0].groups) if config.memory_efficient else None
+        )
+        self.down = nn.ModuleList(DownLevel(config, level) for level in levels)
+        self.middle = Middle(config, levels[-1])
+        self.up = nn.ModuleList(UpLevel(config, level) for level in reversed(levels))
+        self._build_ends()
+
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        *,
+        self_cond: Tensor | None = None,
+        disable_checkpoint: bool = False,
+        condition: Condition | None = None,
+        **conditions: Any,
+    ) -> Tensor:
+        """(batch, channels, height, width) -> (batch, channels_out, height, width).
+
+        `conditions` are `image_embed`, `text_encodings`, `lowres_cond_img`, `lowres_noise_level`,
+        `image_cond_drop_prob` and `text_cond_drop_prob`. A caller that makes many steps passes them once to
+        `conditioner.prepare`, and the result as `condition`.
+        """
+        config = self.config
+        self._check_picture(x)
+        if condition is None:
+            condition = self.conditioner.prepare(len(x), **conditions)
+        elif conditions:
+            raise InputError(f"condition is given, and so is {', '.join(conditions)}. Pass only one of them.")
+        recompute = config.checkpoint_during_training and self.training and not disable_checkpoint
+        context, middle_context = self.conditioner(
+            time, len(x), condition, recompute and torch.is_grad_enabled()
+        )
+
+        pictures, lowres = [self._to_patches(x)], None
+        if config.self_cond:
+            self_cond = torch.zeros_like(x) if self_cond is None else self_cond
+            pictures.append(self._to_patches(check_tensor("self_cond", self_cond, x.shape)))
+        elif self_cond is not None:
+            raise InputError("self_cond is given, but should be None for a Unet built without self_cond.")
+        if condition.lowres is not None:
+            lowres = self._to_patches(check_tensor("lowres_cond_img", condition.lowres, x.shape))
+            pictures.append(lowres)
+
+        # With one channel the two layouts look alike, and the stem may answer in the wrong one.
+        x = stem = self.stem(torch.cat(pictures, dim=1)).contiguous(memory_format=torch.channels_last)
+        if self.stem_block:
+            x = self.stem_block(x, context)
+        skips: list[Tensor] = []
+        for level in self.down:
+            x = level(x, context, skips)
+        x = self.middle(x, middle_context)
+        level_outputs = []
+        for level in self.up:
+            output, x = level(x, context, skips)
+            if config.combine_upsample_fmaps:
+                level_outputs.append(output)
+        return self.head(x, level_outputs, stem, lowres, context).contiguous()
+
+    def forward_with_cond_scale(
+        self,
+        x: Tensor,
+        time: Tensor,
+        *,
+        cond_scale: float = 1.0,
+        self_cond: Tensor | None = None,
+        disable_checkpoint: bool = False,
+        **conditions: Any,
+    ) -> Tensor:
+        """The output under classifier-free guidance. A learned variance comes from the conditional pass."""
+        guidance, config = Guidance(cond_scale), self.config
+        self._check_picture(x)
+        condition = self.conditioner.prepare(len(x), **conditions)
+        if guidance.active:
+            dropped = conditions | {"image_cond_drop_prob": 1.0, "text_cond_drop_prob": 1.0}
+            condition = condition.followed_by(self.conditioner.prepare(len(x), **dropped))
+        both = self(
+            guidance.repeat(x),
+            guidance.repeat(time),
+            self_cond=None if self_cond is None else guidance.repeat(self_cond),
+            disable_checkpoint=disable_checkpoint,
+            condition=condition,
+        )
+        guided = config.channels if config.channels_out == 2 * config.channels else both.shape[1]
+        return torch.cat((guidance.combine(both[:, :guided]), both[: len(x), guided:]), dim=1)
+
+    def _check_picture(self, x: Tensor) -> None:
+        check_tensor("x", x, ("batch", self.config.channels, "height", "width"))
+        multiple = self.config.size_multiple
+        if x.shape[2] % multiple or x.shape[3] % multiple:
+            raise InputError(
+                f"x is {x.shape[2]} by {x.shape[3]}, but both should be multiples of {multiple}."
+            )
+
+    def _to_patches(self, picture: Tensor) -> Tensor:
+        size = self.config.patch_size
+        patches = F.pixel_unshuffle(picture, size) if size > 1 else picture
+        return patches.to(self.dtype).contiguous(memory_format=torch.channels_last)
+
+    def _build_ends(self) -> None:
+        """The layers that depend on what goes in and what comes out."""
+        config = self.config
+        width_in = (1 + config.self_cond + config.lowres_cond) * config.channels * config.patch_size**2
+        self.stem = (
+            CrossEmbed(width_in, config.stem_width, config.init_cross_embed_kernel_sizes)
+            if config.init_cross_embed
+            else Conv(width_in, config.stem_width, config.init_conv_kernel_size)
+        )
+        self.head = Head(config)
+        levels_attend = any(isinstance(module, CrossAttention) for module in self.up.modules())
+        self.conditioner = Conditioner(config, levels_attend)
+
+    @torch.no_grad()
+    def _complete(self, config: UnetConfig) -> None:
+        """Take on the options that a Decoder filled in. Parameters keep their identity and their values.
+
+        The first and last kernels may change size, and then keep the channels that overlap.
+        """
+        unchanged, self.config = dict(config) == dict(self.config), config
+        if unchanged:
+            return
+        before, device, dtype = dict(self.named_parameters()), self.device, self.dtype
+        self._build_ends()
+        self.to(device, dtype).train(self.training)
+        for name, fresh in list(self.named_parameters()):
+            kept = before.get(name, fresh)
+            if kept.shape != fresh.shape:
+                overlap = tuple(slice(min(sizes)) for sizes in zip(kept.shape, fresh.shape, strict=True))
+                fresh[overlap] = kept[overlap]
+                kept.grad, kept.data = None, fresh.data
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.get_submodule(owner), attribute, kept)

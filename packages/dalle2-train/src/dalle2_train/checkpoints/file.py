@@ -29,6 +29,7 @@ def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Reco
     try:
         with atomic_path(path) as draft:
             save_file(stored, draft, header)
+            draft.chmod(draft.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone.
     except (OSError, SafetensorError) as error:
         megabytes = sum(tensor.nbytes for tensor in stored.values()) / 1e6
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""A stage's folder of checkpoints. Latest and best are worked out from the files, so no index can go stale."""
+"""A stage's checkpoints. Latest and best are worked out from the files, so no index can go stale."""
 
 import logging
 import math

@@ -11,13 +11,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from diffusion_core.errors import InputError
-
 from .average import Average
 from .batches import chunks
 from .config import EngineConfig, Precision
 from .errors import Diverged
-from .hardware import autocast, compute_dtype, make_accelerator, plain_device
+from .hardware import autocast, check_accelerator, compute_dtype, make_accelerator, plain_device
 from .optimizers import AdamW, Muon, make_optimizers
 from .schedule import learning_rate
 
@@ -55,11 +53,7 @@ class Engine:
     ) -> None:
         self.config = config or EngineConfig()
         self.accelerator = accelerator or make_accelerator("fp32")
-        sharding = self.accelerator.distributed_type.value
-        if sharding in ("FSDP", "DEEPSPEED", "MEGATRON_LM") or getattr(
-            self.accelerator.state, "fsdp_plugin", None
-        ):
-            raise InputError("Sharded training is not supported. Launch without FSDP or DeepSpeed, for DDP.")
+        check_accelerator(self.accelerator)
         self.device = plain_device(self.accelerator.device)
         self.dtype = compute_dtype(precision or self.accelerator.mixed_precision, self.device)
         self.module = module.to(self.device)
@@ -67,7 +61,7 @@ class Engine:
         self.average = Average(module, self.config) if self.config.use_ema else None
         self.step = 0
         self.lr = 0.0
-        self._accumulating = False
+        self.accumulating = False
         self._buffers_before: list[Tensor] = []
         self._counters = {
             name: torch.zeros((), dtype=torch.long, device=self.device)
@@ -87,7 +81,7 @@ class Engine:
 
     def backward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """Adds the gradient of the batch's mean loss, and returns that loss."""
-        if not self._accumulating:
+        if not self.accumulating:
             self._begin_step()
         total = torch.zeros((), device=self.device)
         limit = self.config.max_batch_size if max_batch_size is None else max_batch_size
@@ -121,13 +115,13 @@ class Engine:
             finite = norm.isfinite()
             for optimizer in self._optimizers:
                 optimizer.step(self.lr, finite)
-            if self._accumulating:
+            if self.accumulating:
                 for (owner, name), before in zip(self._buffer_slots, self._buffers_before, strict=True):
                     buffer = getattr(owner, name)
                     torch.where(finite, buffer, before, out=buffer)
             self._count(finite, norm)
         self._clear_gradients()
-        self._accumulating = False
+        self.accumulating = False
         self.step += 1
         if self.average:
             self.average.update(self.step)
@@ -171,7 +165,10 @@ class Engine:
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Copies in the tensors that `state` has; the caller has checked that they fit."""
-        own = self.state_dict(optimizer=any(name.startswith("optimizer/") for name in state))
+        has_optimizer = any(name.startswith("optimizer/") for name in state)
+        if "counters/step" in state and not has_optimizer:
+            vars(self).pop("_optimizers", None)
+        own = self.state_dict(optimizer=has_optimizer)
         for name, tensor in own.items():
             if name in state:
                 tensor.copy_(state[name])
@@ -179,16 +176,15 @@ class Engine:
         if self.average:
             self.average.step = int(own["counters/ema_step"])
         self._clear_gradients()
-        self._accumulating = False
+        self.accumulating = False
 
-    def reconfigure(self, config: EngineConfig) -> None:
-        """Takes new settings, and follows the module to another device or dtype, keeping all state."""
-        state = self.state_dict(optimizer="_optimizers" in vars(self))
+    def follow_module(self) -> None:
+        """Brings all state along after the module was moved, cast or laid out anew."""
+        state = self.state_dict(optimizer=self.step > 0)
         for cached in ("_parameters", "_optimizers", "_ddp", "_forward"):
             vars(self).pop(cached, None)
-        self.config = config
         self.device = next(self.module.parameters()).device
-        self.average = Average(self.module, config) if config.use_ema else None
+        self.average = Average(self.module, self.config) if self.average else None
         self._counters = {name: counter.to(self.device) for name, counter in self._counters.items()}
         self._loss_scale, self._window = self._loss_scale.to(self.device), self._window.to(self.device)
         self.load_state_dict(state)
@@ -228,7 +224,7 @@ class Engine:
         # Another engine's loss may have run through this module, as a generator's does through its critic.
         self._clear_gradients()
         self._buffers_before = [getattr(owner, name).clone() for owner, name in self._buffer_slots]
-        self._accumulating = True
+        self.accumulating = True
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:

@@ -12,6 +12,7 @@ from diffusion_core.errors import InputError
 from .config import Precision
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -82,6 +83,15 @@ def make_accelerator(
             torch.cuda.set_device(wanted)
     accelerator._dtype = compute_dtype(precision, accelerator.device)
     return accelerator
+
+
+def check_accelerator(accelerator: Accelerator) -> None:
+    """Refuses settings that the engine would otherwise pass over in silence."""
+    asked = (os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() for plugin in _SHARDING)
+    if accelerator.distributed_type.value in _SHARDING or "true" in asked:
+        raise InputError("Sharded training is not supported. Launch without FSDP, DeepSpeed or Megatron.")
+    if accelerator.gradient_accumulation_steps != 1:
+        raise InputError("Accelerate's gradient_accumulation_steps is not read. Set max_batch_size instead.")
 
 
 def _usable(device: torch.device | str) -> torch.device:

@@ -1,12 +1,10 @@
 """The training loop of one stage: resume, step until the budget is spent, report, validate and save."""
 
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import nn
 
 from diffusion_core.errors import InputError
@@ -73,9 +71,11 @@ def fit(
     """Trains `engine` until `budget` is spent, going on from the latest checkpoint in `folder`.
 
     `inputs_of` turns a batch into the keywords of the loss. `partners`, such as a GAN's critic, take their
-    own step on the same keywords, after `engine`. `validate` gets the averaged module at each checkpoint,
-    on every rank, and its "loss" picks the best. `metadata` is stored; `must_match` is stored too, and a
-    checkpoint that differs in it is refused. SIGINT and SIGTERM save, then raise `Interrupted`.
+    own step on the same keywords, after `engine`. At each checkpoint, on every rank, `validate` gets the
+    online and then the averaged module, whose "loss" picks the best. `metadata` is stored; so is
+    `must_match`, and a checkpoint that differs in it is refused.
+
+    SIGINT and SIGTERM save, then raise `Interrupted`.
     """
     engines = {"": engine} | {f"{role}/": partner for role, partner in (partners or {}).items()}
     identity = clip_identity or getattr(getattr(engine.module, "config", None), "clip_identity", None)
@@ -143,7 +143,7 @@ class _Loop:
         finished = False
         while not finished:
             self._step(batches)
-            # Every decision below rests on these two, so that all ranks make it at the same step.
+            # Every decision below rests on these two, so all ranks make it together.
             self.seconds, stopping = ranks.largest(time.monotonic() - self.started, stop.number)
             step = self.engine.step
             finished = self.budget.spent(step, self.seconds) >= 1
@@ -162,11 +162,7 @@ class _Loop:
                 self._healthy()
                 self._log({})
             if stopping:
-                raise Interrupted(
-                    f"Stopped by {signal.Signals(int(stopping)).name}. {self.name} is saved at step {step:,}; "
-                    "the same command goes on from there.",
-                    int(stopping),
-                )
+                raise Interrupted(self.name, step, int(stopping))
 
     def _step(self, batches: Iterator[Any]) -> None:
         try:
@@ -208,10 +204,14 @@ class _Loop:
     def _validate(self) -> dict[str, float]:
         if self.validate is None:
             return {}
-        # The same noise each time, so that losses of different steps compare.
-        seed = seed_from(self.seed, self.engine.accelerator.process_index)
-        with seeded(seed, self.engine.device), torch.no_grad(), evaluating(self.engine.averaged):
-            return {name: float(value) for name, value in self.validate(self.engine.averaged).items()}
+        modules = {"online/": self.engine.module} if self.engine.average else {}
+        metrics = {}
+        for prefix, module in (modules | {"": self.engine.averaged}).items():
+            # The same noise each time, so that the losses of different steps and weights compare.
+            seed = seed_from(self.seed, self.engine.accelerator.process_index)
+            with seeded(seed, self.engine.device), evaluating(module):
+                metrics |= {prefix + name: float(value) for name, value in self.validate(module).items()}
+        return metrics
 
     def _log(self, validation: dict[str, float]) -> None:
         metrics = {

@@ -1,0 +1,42 @@
+"""The start-up check that the installed sibling packages are releases that this one works with."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+from diffusion_core.errors import InputError
+from diffusion_core.versions import DISTRIBUTIONS
+
+from . import __version__
+
+# The ranges of pyproject.toml, which a test holds equal: installed metadata goes stale in editable installs.
+RANGES = {
+    "diffusion_core": ">=0.1,<0.2",
+    "dalle2_unet": ">=0.1,<0.2",
+    "dalle2_prior": ">=0.1,<0.2",
+    "dalle2_clip_adapters": ">=0.1,<0.2",
+    "dalle2_data": ">=0.1,<0.2",
+}
+
+
+def check_siblings() -> None:
+    """Raises `InputError` for a sibling that is missing or out of range. Imports none of them."""
+    for name, allowed in RANGES.items():
+        version = _version_of(name)
+        if version is None or not SpecifierSet(allowed).contains(version, prereleases=True):
+            found = f"{version} is installed" if version else "it is missing"
+            raise InputError(
+                f"dalle2-train {__version__} needs {DISTRIBUTIONS[name]}{allowed}, but {found}. "
+                "Install all packages from one clone of the project: pip install ./packages/*"
+            )
+
+
+def _version_of(name: str) -> str | None:
+    """The literal `__version__` in the package's source, because importing it may import torch."""
+    spec = find_spec(name)
+    if spec is None or spec.origin is None:
+        return None
+    match = re.search(rb'^__version__ = "(\d[^"]*)"', Path(spec.origin).read_bytes(), re.MULTILINE)
+    return match[1].decode() if match else None

@@ -1,0 +1,44 @@
+"""CLIP's trainer."""
+
+from typing import TYPE_CHECKING, Any
+
+from accelerate import Accelerator
+
+from diffusion_core.errors import InputError
+
+from ..engine.engine import Engine
+from .base import Averaged, EmbeddingTrainer
+from .options import read_options
+
+if TYPE_CHECKING:
+    from dalle2_clip_adapters import CLIP
+
+
+class ClipTrainer(EmbeddingTrainer):
+    """Takes the keywords of `DiffusionPriorTrainer`, and embeds with the averaged weights.
+
+    Under `max_batch_size`, a pair's negatives come from its own chunk only.
+    """
+
+    def __init__(self, clip: "CLIP", accelerator: Accelerator | None = None, **options: Any) -> None:
+        accelerator, precision, (config,) = read_options({"lr": 3e-4, "eps": 1e-6, **options}, accelerator)
+        super().__init__(clip, {"clip": Engine(clip, config, accelerator, precision=precision)})
+
+    @property
+    def clip(self) -> "CLIP":
+        return self.model
+
+    @property
+    def ema_clip(self) -> Averaged:
+        return Averaged(self._first.averaged)
+
+    def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
+        if not kwargs.setdefault("return_loss", True):
+            raise InputError("A trainer gives the loss. For similarities, call trainer.clip itself.")
+        return self._loss(self._first, *args, max_batch_size=max_batch_size, **kwargs)
+
+    def update(self) -> None:
+        self._first.update()
+
+    def _clip(self) -> Any:
+        return self._first.averaged

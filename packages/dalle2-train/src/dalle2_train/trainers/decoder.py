@@ -1,0 +1,76 @@
+"""The decoder's trainer: one engine per Unet."""
+
+import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike
+
+from ..engine.engine import Engine
+from .base import Averaged, EmbeddingTrainer
+from .options import read_options
+
+if TYPE_CHECKING:
+    from dalle2_unet import Decoder
+
+
+class DecoderTrainer(EmbeddingTrainer):
+    """Takes the keywords of `DiffusionPriorTrainer`; those of `EngineConfig` also as one value per Unet."""
+
+    def __init__(self, decoder: "Decoder", accelerator: Accelerator | None = None, **options: Any) -> None:
+        options = {"lr": 1e-4, "max_grad_norm": 0.5, **options}
+        accelerator, precision, configs = read_options(options, accelerator, len(decoder.stages))
+        engines = {
+            f"unet{number}": Engine(
+                stage, config, accelerator, loss_fn=partial(decoder, unet_number=number), precision=precision
+            )
+            for number, (stage, config) in enumerate(zip(decoder.stages, configs, strict=True), start=1)
+        }
+        super().__init__(decoder, engines)
+
+    @property
+    def decoder(self) -> "Decoder":
+        return self.model
+
+    @property
+    def ema_decoder(self) -> "Decoder":
+        """A decoder made of the averaged stages. Nothing is swapped, so nothing has to be swapped back."""
+        averaged = {id(engine.module): engine.averaged for engine in self._engines.values()}
+        return copy.deepcopy(self.model, averaged)
+
+    @property
+    def ema_unets(self) -> nn.ModuleList:
+        return nn.ModuleList(map(Averaged, self.ema_decoder.unets))
+
+    def forward(
+        self, *args: Any, unet_number: int | None = None, max_batch_size: int | None = None, **kwargs: Any
+    ) -> float:
+        engine = self._engines[self._part(unet_number)]
+        return self._loss(engine, *args, max_batch_size=max_batch_size, **kwargs)
+
+    def update(self, unet_number: int | None = None) -> None:
+        self._engines[self._part(unet_number)].update()
+
+    def num_steps_taken(self, unet_number: int | None = None) -> int:
+        return self._engines[self._part(unet_number)].step
+
+    def sample(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
+        return self._call((self.model if use_non_ema else self.ema_decoder).sample, *args, **kwargs)
+
+    def load(
+        self, path: PathLike, only_model: bool = False, strict: bool = True, *, unet_number: int | None = None
+    ) -> dict[str, Any]:
+        """As `Trainer.load`. `unet_number` takes that Unet alone, to assemble what separate jobs trained."""
+        parts = list(self._engines) if unet_number is None else [self._part(unet_number)]
+        return self._load(path, parts, only_model, strict)
+
+    def _part(self, unet_number: int | None) -> str:
+        count = len(self._engines)
+        part = f"unet{1 if unet_number is None and count == 1 else unet_number}"
+        if part not in self._engines:
+            raise InputError(f"unet_number is {unet_number}, but should be from 1 to {count}.")
+        return part

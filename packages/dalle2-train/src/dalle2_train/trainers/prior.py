@@ -1,0 +1,58 @@
+"""The prior's trainer."""
+
+from typing import TYPE_CHECKING, Any
+
+from accelerate import Accelerator
+from torch import Tensor
+
+from diffusion_core.files import PathLike
+
+from ..engine.engine import Engine
+from .base import Averaged, EmbeddingTrainer
+from .options import read_options
+
+if TYPE_CHECKING:
+    from dalle2_prior import DiffusionPrior
+
+
+class DiffusionPriorTrainer(EmbeddingTrainer):
+    """Keywords: those of `EngineConfig`, `cosine_decay_max_steps`, `amp`, `device` and `accelerator_*`."""
+
+    def __init__(
+        self, diffusion_prior: "DiffusionPrior", accelerator: Accelerator | None = None, **options: Any
+    ) -> None:
+        accelerator, precision, (config,) = read_options({"lr": 3e-4, "eps": 1e-6, **options}, accelerator)
+        engine = Engine(diffusion_prior, config, accelerator, precision=precision)
+        super().__init__(diffusion_prior, {"prior": engine})
+
+    @property
+    def diffusion_prior(self) -> "DiffusionPrior":
+        return self.model
+
+    @property
+    def ema_diffusion_prior(self) -> Averaged:
+        return Averaged(self._sampled(use_non_ema=False))
+
+    def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
+        return self._loss(self._first, *args, max_batch_size=max_batch_size, **kwargs)
+
+    def update(self) -> None:
+        self._first.update()
+
+    def sample(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
+        return self._call(self._sampled(use_non_ema).sample, *args, **kwargs)
+
+    def p_sample_loop(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
+        return self._call(self._sampled(use_non_ema).p_sample_loop, *args, **kwargs)
+
+    def load(
+        self, path: PathLike, only_model: bool = False, strict: bool = True, *, overwrite_lr: bool = True
+    ) -> dict[str, Any]:
+        """As `Trainer.load`. With `overwrite_lr=False`, the file's learning rate replaces this trainer's."""
+        return self._load(path, self._engines, only_model, strict, stored_lr=not overwrite_lr)
+
+    def _sampled(self, use_non_ema: bool) -> Any:
+        prior: Any = self.model if use_non_ema else self._first.averaged
+        if prior.clip is not self.model.clip:
+            prior.attach_clip(self.model.clip)
+        return prior

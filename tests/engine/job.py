@@ -1,0 +1,104 @@
+"""The program that test_processes.py starts, alone or under torchrun: `job.py FOLDER SCENE...`."""
+
+import json
+import math
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from dalle2_train.checkpoints import CheckpointConfig, file
+from dalle2_train.engine import Budget, Engine, EngineConfig, Interrupted, make_accelerator, ranks
+from dalle2_train.trackers import TrackerConfig, open_tracker
+from tests.engine.toy import Stream, toy, train
+from tests.trainers.models import cascade
+
+folder = Path(sys.argv[1])
+accelerator = make_accelerator("fp32")
+rank, size = accelerator.process_index, accelerator.num_processes
+
+
+def report(name, tensors, **facts):
+    dense = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+    save_file(dense, folder / f"{name}-{rank}.safetensors")
+    (folder / f"{name}-{rank}.json").write_text(json.dumps(facts))
+
+
+def run(name, on_batch=None, **options):
+    engine = Engine(toy(seed=rank), EngineConfig(lr=1e-2), accelerator)
+    stream = Stream(rank=rank, world_size=size, on_batch=on_batch)
+    with open_tracker(TrackerConfig(console=False, every_steps=1), folder / name, accelerator) as tracker:
+        _, result = train(folder / name, engine=engine, stream=stream, tracker=tracker, **options)
+    report(name, engine.state_dict(), steps=result.steps, position=stream.position, samples=result.samples)
+
+
+def gradient():
+    engine = Engine(toy(norm=False), EngineConfig(max_batch_size=2), accelerator)
+    images, noise = torch.randn(2, 10, 3, 4, 4)[:, rank * 5 : rank * 5 + 5]
+    engine.backward(images=images, noise=noise)
+    gradients = {name: p.grad for name, p in engine.module.named_parameters() if p.grad is not None}
+    means = ranks.mean_over_samples({"x": [1.0, 5.0][rank]}, [3, 1][rank])
+    lonely = ranks.mean_over_samples({"x": 2.0} if rank else {}, rank)
+    report("gradient", gradients, device=str(engine.device), size=size, means=means, lonely=lonely)
+
+
+def unbroken():
+    run("unbroken")
+
+
+def stopped():
+    try:
+        run("stopped", lambda n, _: os.kill(os.getpid(), signal.SIGTERM) if (n, rank) == (5, 1) else None)
+    except Interrupted:
+        run("stopped")
+    else:
+        sys.exit("the signal to the other rank went unheard")
+
+
+def timed():
+    run("timed", lambda *_: time.sleep(0.02 * rank), budget=Budget(seconds=0.2))
+
+
+def poisoned():
+    run("poisoned", lambda n, batch: batch * math.nan if (n, rank) == (3, 1) else None)
+
+
+def grown():
+    run("grown")
+
+
+def trainer():
+    from dalle2_train.trainers import DecoderTrainer
+
+    torch.manual_seed(0)
+    decoder, noise = cascade(), []
+    decoder.stages[0].register_forward_pre_hook(lambda *_: noise.append(torch.rand(1).item()))
+    trainer = DecoderTrainer(decoder, lr=1e-2, warmup_steps=10)
+    for number in (1, 2, 1, 2, 2, 1):
+        trainer(torch.rand(3, 3, 16, 16), image_embed=torch.randn(3, 8), unet_number=number, max_batch_size=2)
+        trainer.update(number)
+    trainer.save(folder / f"saved-by-{rank}")
+    report("trainer", decoder.state_dict(), noise=noise, lr=trainer._first.lr)
+
+
+def dying():
+    run("dying", lambda n, _: os.kill(os.getpid(), signal.SIGKILL) if (n, rank) == (3, 1) else None)
+
+
+def killed_while_saving():
+    def save_half(tensors, path, header):
+        save_file(tensors, path, header)
+        if tensors["counters/step"] == 8:
+            os.truncate(path, 5000)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    file.save_file = save_half
+    run("killed", checkpoints=CheckpointConfig(every_steps=4, keep_last=1))
+
+
+for scene in sys.argv[2:]:
+    globals()[scene]()

@@ -1,0 +1,88 @@
+"""The learning rate and the moving average, against closed forms."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from dalle2_train.engine import Budget, EngineConfig
+from dalle2_train.engine.average import Average
+from dalle2_train.engine.schedule import learning_rate
+from diffusion_core.errors import ConfigError
+
+from .toy import toy
+
+
+@pytest.mark.parametrize(
+    ("decay", "spent", "share"),
+    [
+        ("linear", 0.05, 0.5),
+        ("linear", 0.6, 1),
+        ("linear", 0.7, 0.75),
+        ("linear", 1, 0),
+        ("cosine", 0.7, (1 + 0.5**0.5) / 2),
+        ("constant", 1, 1),
+    ],
+)
+def test_the_rate_follows_the_share_of_the_budget(decay, spent, share):
+    config = EngineConfig(lr=2, warmup_share=0.1, decay=decay, decay_share=0.4)
+    assert learning_rate(config, 123, spent) == pytest.approx(2 * share)
+
+
+@given(st.sampled_from(["cosine", "linear"]), st.integers(1, 50), st.floats(0, 1))
+def test_a_decay_never_climbs_again(decay, steps, floor):
+    config = EngineConfig(lr=1, decay=decay, decay_steps=steps, final_lr_share=floor)
+    rates = [learning_rate(config, step, None) for step in range(3 * steps)]
+    assert rates == sorted(rates, reverse=True)
+    assert (rates[0], rates[steps], rates[-1]) == pytest.approx((1, floor, floor))
+
+
+def test_a_budget_ends_at_its_first_limit():
+    assert Budget(steps=10, seconds=100).spent(2, 50) == 0.5
+    assert Budget(steps=0).spent(0, 0) == 1
+    with pytest.raises(ConfigError, match="steps or seconds"):
+        Budget()
+
+
+def average_of_a_ramp(steps, **options):
+    """The weight at each step is that step's number, so the average tells its own age."""
+    layer = nn.Linear(1, 1, bias=False).requires_grad_(False)
+    average = Average(layer, EngineConfig(**options))
+    for step in range(1, steps + 1):
+        layer.weight.fill_(step)
+        average.update(step)
+    return average
+
+
+@pytest.mark.parametrize("steps", [500, 5000])
+@pytest.mark.parametrize("length", [0.05, 0.2])
+def test_the_averages_age_is_a_fixed_share_of_any_run(steps, length):
+    age = steps - average_of_a_ramp(steps, ema_length=length).module.weight.item()
+    assert age == pytest.approx(length * steps, rel=0.1)
+
+
+def test_a_fixed_beta_is_reached_early_and_held():
+    average = average_of_a_ramp(4000, ema_beta=0.99)
+    assert average.decay == 0.99
+    assert 4000 - average.module.weight.item() == pytest.approx(99, rel=0.01)
+    average.config, average.step = EngineConfig(ema_beta=0.9999), 200_000
+    average.update(200_001)
+    assert average.decay == 0.9999
+
+
+def test_the_average_is_a_copy_until_it_starts_and_then_keeps_its_spacing():
+    options = {"ema_update_after_step": 20, "ema_update_every": 10}
+    assert [average_of_a_ramp(steps, **options).module.weight.item() for steps in (7, 29, 30)] == [7, 20, 30]
+
+
+def test_the_average_of_bf16_weights_moves_and_copies_batch_norm_statistics():
+    model = toy().bfloat16().requires_grad_(False)
+    average = Average(model, EngineConfig(ema_beta=0.999))
+    average.step = 10**6
+    model.unused.fill_(2)
+    model(torch.randn(4, 3, 4, 4).bfloat16())
+    average.update(10**6 + 1)
+    torch.testing.assert_close(average.module.unused, torch.full((4, 4), 1.001))
+    assert torch.equal(average.module.norm.running_mean, model.norm.running_mean.float())
+    assert average.module.norm.num_batches_tracked == 1

@@ -1,0 +1,146 @@
+"""The prior's, CLIP's and the VQGAN's trainers."""
+
+import math
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+from dalle2_train.engine import Diverged
+from dalle2_train.trainers import ClipTrainer, DiffusionPriorTrainer, VQGanVAETrainer
+from dalle2_unet import VQGanVAE
+from diffusion_core.errors import InputError
+from tests.engine.toy import assert_same, snapshot
+
+from .models import clip, prior
+
+TEXT = torch.eye(8)
+PAIRS = {"text_embed": TEXT, "image_embed": TEXT.roll(1, dims=1)}
+
+
+def steps(trainer, count, *args, **kwargs):
+    losses = []
+    for _ in range(count):
+        losses.append(trainer(*args, **kwargs))
+        trainer.update()
+    return losses
+
+
+def test_the_prior_learns_to_sample_each_texts_image():
+    trainer = DiffusionPriorTrainer(prior(), lr=5e-3, warmup_steps=10, cosine_decay_max_steps=200)
+    steps(trainer, 200, **{name: embed.repeat(4, 1) for name, embed in PAIRS.items()})
+    assert trainer.step.item() == 200
+    drawn = (
+        trainer.sample(text_embed=TEXT, max_batch_size=3),
+        trainer.p_sample_loop((8, 8), {"text_embed": TEXT}),
+    )
+    for embeds in drawn:
+        assert torch.cosine_similarity(embeds, PAIRS["image_embed"]).mean() > 0.8
+
+
+def test_in_eval_mode_a_call_measures_the_online_weights_and_nothing_more():
+    trainer = DiffusionPriorTrainer(prior(), lr=1e-2, ema_update_after_step=0)
+    steps(trainer, 3, **PAIRS)
+    given = {**PAIRS, "times": torch.arange(8), "noise": torch.randn(8, 8)}
+    loss = trainer.eval()(**given, max_batch_size=3)
+    assert loss == pytest.approx(trainer.diffusion_prior(**given).item())
+    assert loss != pytest.approx(trainer.ema_diffusion_prior(**given).item())
+    assert all(parameter.grad is None for parameter in trainer.parameters())
+
+
+@pytest.mark.parametrize(("overwrite_lr", "moves"), [(True, False), (False, True)])
+def test_overwrite_lr_chooses_between_the_trainers_rate_and_the_files(tmp_path, overwrite_lr, moves):
+    DiffusionPriorTrainer(prior(), lr=1e-2).save(tmp_path / "a.pt")
+    trainer = DiffusionPriorTrainer(prior(), lr=0.0)
+    trainer.load(f"file://{tmp_path}/a.pt", overwrite_lr=overwrite_lr)
+    before = snapshot(trainer)
+    steps(trainer, 1, **PAIRS)
+    assert any(not torch.equal(tensor, before[name]) for name, tensor in snapshot(trainer).items()) == moves
+
+
+def test_a_loaded_average_outlives_the_next_update(tmp_path):
+    options = {"ema_update_after_step": 0, "ema_update_every": 1, "ema_length": 0.5, "lr": 1e-2}
+    source, trainer = (DiffusionPriorTrainer(prior(), **options) for _ in range(2))
+    steps(source, 9, **PAIRS)
+    source.save(tmp_path / "a.pt")
+    trainer.load(tmp_path / "a.pt")
+    steps(trainer, 1, **PAIRS)
+    models = source.ema_diffusion_prior, trainer.diffusion_prior, trainer.ema_diffusion_prior
+    for old, online, new in zip(*(model.parameters() for model in models), strict=True):
+        torch.testing.assert_close(new, 0.9 * old + 0.1 * online)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"amp": True}, torch.bfloat16),
+        ({"accelerator_mixed_precision": "fp16", "device": "cpu"}, torch.float16),
+        ({"accelerator": Accelerator(cpu=True)}, torch.float32),
+    ],
+)
+def test_each_trainer_has_a_precision_of_its_own(options, dtype):
+    model, seen = prior(), set()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    assert math.isfinite(DiffusionPriorTrainer(model, **options)(**PAIRS))
+    assert dtype in seen and seen <= {dtype, torch.float32}
+
+
+def test_accumulation_through_accelerate_is_refused_rather_than_ignored():
+    with pytest.raises(InputError, match="max_batch_size"):
+        DiffusionPriorTrainer(prior(), accelerator_gradient_accumulation_steps=2)
+
+
+def test_to_takes_the_optimizer_and_the_average_along():
+    losses = []
+    for dtype in (torch.float32, torch.float64):
+        torch.manual_seed(0)
+        trainer = DiffusionPriorTrainer(prior(), lr=1e-2)
+        given = {**PAIRS, "times": torch.arange(8), "noise": torch.randn(8, 8)}
+        steps(trainer, 2, **given)
+        losses.append(steps(trainer.to(dtype), 3, **given))
+        assert trainer.ema_diffusion_prior.dtype == dtype and trainer.step == 5
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert trainer.to("meta").device.type == trainer.ema_diffusion_prior.device.type == "meta"
+
+
+def test_a_loss_that_stays_non_finite_ends_in_an_error():
+    trainer = DiffusionPriorTrainer(prior(), max_skipped_steps=3)
+    with pytest.raises(Diverged):
+        steps(trainer, 4, **PAIRS, noise=torch.full((8, 8), math.nan))
+
+
+def test_clip_learns_to_match_captions_and_pictures():
+    captions = ("red", "green", "blue")
+    images = torch.eye(3)[:, :, None, None].expand(3, 3, 16, 16)
+    trainer = ClipTrainer(clip(), lr=3e-3)
+    losses = steps(trainer, 30, captions, images)
+    similarity = trainer.embed_text(captions)[0] @ trainer.embed_image(images)[0].T
+    assert losses[-1] < losses[0] / 5
+    assert similarity.argmax(dim=1).tolist() == [0, 1, 2]
+
+
+def test_the_vqgans_two_players_learn_alone_or_together_and_resume(tmp_path):
+    def new():
+        sizes = {"dim": 8, "image_size": 16, "layers": 1, "vq_codebook_size": 8, "vq_codebook_dim": 4}
+        vae = VQGanVAE(**sizes, use_attn=False, perceptual_loss_weight=0, gan_loss_weight=0.01)
+        return VQGanVAETrainer(vae, lr=(1e-2, 1e-3))
+
+    images = torch.rand(4, 3, 1, 1).expand(4, 3, 16, 16)
+    trainer = new()
+    for flag, idle in (("return_loss", "discriminator"), ("return_discr_loss", "autoencoder")):
+        before = snapshot(getattr(trainer.vae, idle))
+        steps(trainer, 1, images, **{flag: True})
+        assert_same(getattr(trainer.vae, idle).state_dict(), before)
+    error, critic = (trainer.ema_vae(images) - images).abs().mean(), snapshot(trainer.vae.discriminator)
+    steps(trainer, 30, images)
+    assert (trainer.ema_vae(images) - images).abs().mean() < error / 2
+    assert any(not torch.equal(critic[k], v) for k, v in trainer.vae.discriminator.state_dict().items())
+    trainer.save(tmp_path / "a.pt")
+    (resumed := new()).load(tmp_path / "a.pt")
+    for each in (trainer, resumed):
+        torch.manual_seed(0)
+        steps(each, 2, images)
+    assert_same(resumed.vae.state_dict(), trainer.vae.state_dict())

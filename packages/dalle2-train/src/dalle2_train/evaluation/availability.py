@@ -31,7 +31,9 @@ def _obstacle(option: str, config: EvaluationConfig) -> str | None:
     except InputError as error:
         return str(error)
     except (ValueError, TypeError) as error:
-        raise ConfigError(f"evaluation.{option} cannot be used: {error}. Correct it, or leave it out.") from error
+        raise ConfigError(
+            f"evaluation.{option} cannot be used: {error}. Correct it, or leave it out."
+        ) from error
     except Exception as error:  # Each library has errors of its own for a failed download or a damaged file.
         cause = str(error).partition("\n")[0][:160]
         return f"Its weights cannot be had ({type(error).__name__}: {cause}). {_REMEDIES.get(option, _HUB_CACHE)}"

@@ -18,13 +18,15 @@ class EvaluationConfig(Config):
     samples: PositiveInt = 1000
     """The most held-out samples that the final evaluation looks at; the metrics below draw this many."""
     pictures: PositiveInt = 24
-    """How many pictures the report shows from captions, and as many from real pictures' embeddings."""
+    """How many real pictures are redrawn from their embeddings and captions; the grid has as many."""
     batch_size: PositiveInt = 64
     """The most samples that pass through a model at once."""
     prior_timesteps: tuple[PositiveInt, ...] = ()
     """Numbers of sampling steps at which the prior is also scored, beside its own."""
     cond_scale: float | None = Field(None, ge=0)
     """The decoder's guidance scale; by default the run's own."""
+    online: bool = False
+    """Whether the final evaluation also scores the last checkpoints' online weights, beside their average."""
 
     fid: Keywords | None = None
     """Keywords of torchmetrics' `FrechetInceptionDistance`; `{}` turns it on with its defaults."""

@@ -1,111 +1,121 @@
-"""Whether embeddings find their partners. Samples with equal captions are never each other's rivals."""
+"""Scores of embeddings. Samples that share a caption or a picture are never each other's rivals."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .record import Scores
+
 RECALL_AT = (1, 5)
 
 
-class Estimate(NamedTuple):
-    """A mean over samples, and its standard error."""
+class Pairs:
+    """Real pictures with their captions: the (samples, width) embeddings of each, and what tells them apart."""
 
-    mean: float
-    error: float
+    def __init__(
+        self, image_embed: Tensor, text_embed: Tensor, keys: Sequence[str], captions: Sequence[str] | None
+    ) -> None:
+        self.image_embed, self.text_embed = image_embed, text_embed
+        self.caption = numbered(captions or [tuple(row) for row in text_embed.tolist()])
+        rows = {number: row for row, number in enumerate(self.caption.tolist())}
+        self.distinct_texts = text_embed[list(rows.values())]
+        picture = numbered(keys)
+        described = torch.zeros(len(picture), len(rows), dtype=torch.bool)
+        described[picture, self.caption] = True
+        self.fits = described[picture]
+        """(samples, distinct captions): whether the sample's picture has that caption."""
+
+    def match(self, embed: Tensor, name: str = "match") -> Scores:
+        """The match rate among the distinct captions of embeddings that stand for the first samples."""
+        count = len(embed)
+        return match_rate(name, cosines(embed, self.distinct_texts), self.caption[:count], ~self.fits[:count])
+
+    def retrieval(self) -> Scores:
+        """Recall of a caption of each picture among the distinct ones, and of a picture of each of those."""
+        similarity = cosines(self.image_embed, self.distinct_texts)
+        directions = {"image_to_text": (similarity, self.fits), "text_to_image": (similarity.T, self.fits.T)}
+        return {
+            f"{direction}_recall_at_{k}": _recall(similarity, fits, k)
+            for direction, (similarity, fits) in directions.items()
+            for k in RECALL_AT
+            if (~fits).sum(1).max() >= k  # With fewer rivals it could not fail.
+        }
+
+    def similarities(self, draws: Tensor) -> Scores:
+        """Mean cosines of the prior's `draws`, one per caption, beside the baseline and the control."""
+        to_images = cosines(draws, self.image_embed)
+        scores = {
+            "similarity_to_image": to_images.diagonal(),
+            "similarity_to_text": paired_cosines(draws, self.text_embed),
+            "baseline_similarity": paired_cosines(self.text_embed, self.image_embed),
+        }
+        unrelated = ~self.fits[:, self.caption].T
+        if unrelated.any():
+            # Each draw with every unrelated picture, and each picture with every unrelated caption's draw.
+            for name, axis in ("similarity_to_unrelated_image", 1), ("control_similarity", 0):
+                scores[name] = (to_images * unrelated).sum(axis) / unrelated.sum(axis)
+        return {name: values.nanmean().item() for name, values in scores.items()}
+
+    def spread(self, first: Tensor, second: Tensor) -> Scores:
+        """How two draws per caption compare with the text embedding itself, and with the true variety.
+
+        Cosines can favour the text, which may lie amid its pictures while a true draw is as far out as they.
+        The energy score (Gneiting and Raftery, 2007) is best for the true distribution, whatever the data.
+        """
+        to_truth = (_distance(first, self.image_embed) + _distance(second, self.image_embed)) / 2
+        apart, baseline = _distance(first, second), _distance(self.text_embed, self.image_embed)
+        gains = (baseline - (to_truth - apart / 2)) / baseline.mean()
+        return estimate("gain_over_text", gains) | {"variety": (apart.mean() / to_truth.mean()).item()}
 
 
-def estimate(values: Tensor, extremes: Sequence[float]) -> Estimate:
-    """The error also counts one sample at each of `extremes`, so that a few equal values prove little."""
+def estimate(name: str, values: Tensor, extremes: Sequence[float] = ()) -> Scores:
+    """The mean and its standard error, which also counts `extremes` so that a few equal values prove little."""
     padded = torch.cat([values, values.new_tensor(extremes)])
-    return Estimate(values.mean().item(), (padded.std() / len(padded) ** 0.5).item())
+    error = {f"{name}_error": padded.std().item() / len(padded) ** 0.5} if len(padded) > 1 else {}
+    return {name: values.mean().item(), **error}
 
 
-def groups_of(labels: Sequence[Hashable]) -> Tensor:
-    """A number per label, equal for equal labels."""
+def match_rate(name: str, similarity: Tensor, own: Tensor, rivals: Tensor) -> Scores:
+    """How often a row prefers its `own` column to one of its `rivals`: 1/2 by chance, however many there are."""
+    lead = similarity.take_along_dim(own[:, None], dim=1) - similarity
+    wins = ((lead.sign() + 1) / 2 * rivals).sum(1)
+    contested = rivals.any(1)
+    return estimate(name, (wins / rivals.sum(1))[contested], (0, 1)) if contested.any() else {}
+
+
+def numbered(labels: Sequence[Hashable]) -> Tensor:
+    """A number per label, from 0 in the order of first appearance, equal for equal labels."""
     numbers: dict[Hashable, int] = {}
     return torch.tensor([numbers.setdefault(label, len(numbers)) for label in labels], dtype=torch.long)
 
 
 def cosines(queries: Tensor, keys: Tensor) -> Tensor:
-    """(queries, keys). What is not finite is near to nothing, so a broken model scores as chance does."""
-    queries, keys = (F.normalize(x.double().flatten(1).nan_to_num(0, 0, 0), dim=1) for x in (queries, keys))
-    return (queries @ keys.T).round(decimals=12)  # Equal embeddings must tie, wherever they lie in memory.
+    # Rounded, so that equal embeddings tie wherever they lie in the matrix.
+    return (_unit(queries) @ _unit(keys).T).round(decimals=12)
 
 
-def match_rate(similarity: Tensor, own: Tensor, rivals: Tensor) -> Estimate | None:
-    """How often a row prefers its `own` column to one of its `rivals`: 1/2 by chance, however many there are.
-
-    `own` is (rows,) and `rivals` is a mask like `similarity`. With no rival anywhere there is no rate.
-    """
-    lead = similarity.take_along_dim(own[:, None], dim=1) - similarity
-    wins = ((lead.sign() + 1) / 2 * rivals).sum(1)
-    contested = rivals.any(1)
-    return estimate((wins / rivals.sum(1))[contested], (0, 1)) if contested.any() else None
+def paired_cosines(first: Tensor, second: Tensor) -> Tensor:
+    return (_unit(first) * _unit(second)).sum(1)
 
 
-def caption_match(embed: Tensor, groups: Tensor, caption_embed: Tensor) -> Estimate | None:
-    """The match rate of pictures' embeddings among the distinct captions, one row of `caption_embed` each."""
-    rivals = groups[:, None] != torch.arange(len(caption_embed))
-    return match_rate(cosines(embed, caption_embed), groups, rivals)
+def non_finite(items: Tensor) -> Scores:
+    """The share of items that hold an infinity or NaN, if any does."""
+    share = (~items.flatten(1).isfinite().all(1)).double().mean().item()
+    return {"non_finite": share} if share else {}
 
 
-def distinct(text_embed: Tensor, groups: Tensor) -> Tensor:
-    """One embedding per group."""
-    rows = {group: row for row, group in enumerate(groups.tolist())}
-    return text_embed[[rows[group] for group in range(len(rows))]]
+def _unit(rows: Tensor) -> Tensor:
+    """What is not finite is near to nothing, so that a broken model scores as chance does."""
+    return F.normalize(rows.double().flatten(1).nan_to_num(0, 0, 0), dim=1)
 
 
-def retrieval(image_embed: Tensor, text_embed: Tensor, groups: Tensor) -> dict[str, float]:
-    """Recall of each picture's caption among the distinct ones, and of any of each caption's pictures."""
-    similarity = cosines(image_embed, distinct(text_embed, groups))
-    right = groups[:, None] == torch.arange(similarity.shape[1])
-    directions = {"image_to_text": (similarity, right), "text_to_image": (similarity.T, right.T)}
-    return {
-        f"{direction}_recall_at_{k}": _recall(*matrices, k)
-        for direction, matrices in directions.items()
-        for k in RECALL_AT
-        if k < similarity.shape[1]  # With no more captions than k, it could not fail.
-    }
+def _distance(first: Tensor, second: Tensor) -> Tensor:
+    return (_unit(first) - _unit(second)).norm(dim=1)
 
 
-def _recall(similarity: Tensor, right: Tensor, k: int) -> float:
-    best = similarity.masked_fill(~right, -torch.inf).amax(1, keepdim=True)
+def _recall(similarity: Tensor, fits: Tensor, k: int) -> float:
+    best = similarity.masked_fill(~fits, -torch.inf).amax(1, keepdim=True)
     # A tie counts against the model, or one that embeds everything alike would be perfect.
-    return (((similarity >= best) & ~right).sum(1) < k).double().mean().item()
-
-
-def prior_similarities(draws: Tensor, image_embed: Tensor, text_embed: Tensor, groups: Tensor) -> dict[str, float]:
-    """Mean cosines of `draws`, the prior's embeddings for the captions, with the baseline and the control."""
-    to_images = cosines(draws, image_embed)
-    scores = {
-        "similarity_to_image": to_images.diagonal().mean().item(),
-        "similarity_to_text": cosines(draws, text_embed).diagonal().mean().item(),
-        "baseline_similarity": cosines(text_embed, image_embed).diagonal().mean().item(),
-    }
-    unrelated = groups[:, None] != groups
-    if unrelated.any():
-        # The same pairs, read by draw and by picture: they differ where some captions are more common.
-        related_to = (to_images * unrelated).sum(1) / unrelated.sum(1)
-        controls = (to_images * unrelated).sum(0) / unrelated.sum(0)
-        scores["similarity_to_unrelated_image"] = related_to.mean().item()
-        scores["control_similarity"] = controls.mean().item()
-    return scores
-
-
-def gain_over_text(first: Tensor, second: Tensor, image_embed: Tensor, text_embed: Tensor) -> Estimate:
-    """By what share two draws per caption improve on the text embedding itself, in energy score.
-
-    Cosines would favour the text: it may lie amid its pictures, while a true sample is as far out as they are.
-    The energy score (Gneiting and Raftery, 2007) is best for the true distribution, whatever the data.
-    """
-
-    def distance(a: Tensor, b: Tensor) -> Tensor:
-        a, b = (F.normalize(x.double().nan_to_num(0, 0, 0), dim=1) for x in (a, b))
-        return (a - b).norm(dim=1)
-
-    score = (distance(first, image_embed) + distance(second, image_embed) - distance(first, second)) / 2
-    baseline = distance(text_embed, image_embed)
-    return estimate((baseline - score) / baseline.mean().clamp_min(1e-6), ()) if len(score) > 1 else None
+    return (((similarity >= best) & ~fits).sum(1) < k).double().mean().item()

@@ -127,7 +127,9 @@ class Dinov2Distance(NetworkMetric):
     def __init__(self, source: str) -> None:
         super().__init__()
         transformers = import_extra("transformers", "dalle2-train", "metrics")
-        self.model = transformers.AutoModel.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
+        self.model = transformers.AutoModel.from_pretrained(
+            source, use_safetensors=True, trust_remote_code=False
+        )
         if not self.model.config.model_type.startswith("dinov2"):
             raise ValueError(f"{source} is a {self.model.config.model_type} model, but should be a DINOv2")
         self.name = f"Fréchet distance (DINOv2 features, {Path(source).name})"
@@ -155,7 +157,9 @@ def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:
     with _cautious_loading(), torch.random.fork_rng(devices=[]):
         if option == "dinov2":
             return Dinov2Distance(setting).eval()
-        return {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}[option](**setting).eval()
+        return {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}[option](
+            **setting
+        ).eval()
 
 
 def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:

@@ -1,0 +1,157 @@
+"""The final scores of the decoder and of the whole chain, and the pictures that they rest on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from dalle2_data import Batch, Source
+from dalle2_unet.pictures import resize
+
+from ..engine.seeds import seeded
+from .batches import at_most, gathered, identities, joined, own_share, take
+from .config import EvaluationConfig
+from .embeddings import compared, pairs_of
+from .matching import cosines, match_rate, non_finite, numbered, paired_cosines
+from .models import Models
+from .networks import NetworkMetric
+from .pixels import pixel_scores
+from .record import Parts, Scores
+
+PICTURES_PER_PROMPT = 4
+
+
+@dataclass(frozen=True)
+class Drawings:
+    """`samples` are those of `source`, embedded. Every process must make the same calls."""
+
+    models: Models
+    source: Source
+    samples: Batch
+    config: EvaluationConfig
+    _rows: dict[tuple[str, str | None], int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._rows.update((sample, row) for row, sample in enumerate(identities(self.samples)))
+
+    def redraw(self) -> tuple[Batch, dict[str, Tensor]] | None:
+        """A few real pictures, with what each Unet alone draws for them, and what the whole chain does."""
+        results = []
+        for batch in self._scan(at_most(self.source, self.config.pictures)):
+            cascade = self.models.from_embeddings(batch)
+            drawn = {"unet1": cascade[0], "decoder": cascade[-1]}
+            for stage in self.models.stages[1:]:
+                alone = self.models.draw(stage, batch, batch.image_embed, batch.images, "alone")
+                drawn[f"unet{stage.plan.number}"] = alone
+            if self.models.prior:
+                drawn["pipeline"] = self.models.from_captions(batch)
+            results.append((batch, drawn))
+        return gathered(results)
+
+    def scores(self, batch: Batch, drawn: dict[str, Tensor]) -> Parts:
+        """Of what `redraw` returned."""
+        assert batch.images is not None
+        parts = {}
+        for stage in self.models.stages:
+            name, real = f"unet{stage.plan.number}", resize(batch.images, stage.plan.size)
+            parts[name] = pixel_scores(drawn[name], real)
+            if self.models.conditional or stage.plan.lowres_size:
+                parts[name] |= self._picture_match(
+                    batch, drawn[name], real, by_clip=not stage.plan.lowres_size
+                )
+        for name in ("decoder", "pipeline"):
+            if name in drawn:
+                parts[name] = non_finite(drawn[name]) | self._caption_scores(batch, drawn[name])
+        return parts
+
+    def network_scores(self, metrics: list[NetworkMetric]) -> Parts:
+        """Over all the samples, of which only the features are kept."""
+        conditional, results = self.models.conditional, []
+        chosen = {
+            (part, metric.name): metric
+            for part in ("decoder", "pipeline")[: 1 + bool(self.models.prior)]
+            for metric in metrics
+            if not metric.paired or (part == "decoder" and conditional)
+        }
+        for batch in self._scan(self.source) if chosen else ():
+            assert batch.images is not None
+            drawn = {"decoder": self.models.from_embeddings(batch)[-1]}
+            if self.models.prior:
+                drawn["pipeline"] = self.models.from_captions(batch)
+            real = batch.images.to(self.models.accelerator.device)
+            features = {
+                str(key): metric.features(drawn[key[0]], real).cpu() for key, metric in chosen.items()
+            }
+            results.append((replace(batch, images=None), features))
+        parts: Parts = {}
+        if (everyone := gathered(results)) and len(everyone[0]) > 1:
+            with seeded(0, torch.device("cpu")):  # KID and the Inception Score draw subsets.
+                for (part, name), metric in chosen.items():
+                    parts.setdefault(part, {})[name] = metric.score(everyone[1][str((part, name))])
+        return parts
+
+    def galleries(self) -> list[tuple[str | None, Tensor]]:
+        """Several pictures for each of a few captions, or one set of pictures if the decoder takes none."""
+        count = self.config.pictures
+        if self.models.prior:
+            captions = self.samples.captions or self.samples.keys
+            rows = list({caption: row for row, caption in enumerate(captions)}.values())
+            rows = rows[: -(-count // PICTURES_PER_PROMPT)] * min(PICTURES_PER_PROMPT, count)
+            wanted = take(self.samples, rows)
+        elif self.models.conditional:
+            return []
+        else:
+            wanted = Batch(images=None, captions=None, image_embed=None, text_embed=None, keys=[""] * count)
+        wanted = replace(wanted, keys=[str(number) for number in range(len(wanted))])
+        share = own_share(wanted, self.config.batch_size, self.models.accelerator)
+        everyone = gathered([(batch, {"drawn": self.models.from_captions(batch)}) for batch in share])
+        assert everyone
+        prompts = [prompt for _, prompt in identities(everyone[0])]
+        drawn = everyone[1]["drawn"]
+        return [(prompt, drawn[[each == prompt for each in prompts]]) for prompt in dict.fromkeys(prompts)]
+
+    def _scan(self, source: Source) -> Iterator[Batch]:
+        """This process's share, with pictures of the decoder's size and the embeddings made before."""
+        accelerator, last = self.models.accelerator, self.models.stages[-1]
+        for batch in source.scan(
+            self.config.batch_size,
+            image_size=last.plan.size,
+            channels=last.config.channels,
+            rank=accelerator.process_index,
+            world_size=accelerator.num_processes,
+        ):
+            embedded = take(self.samples, [self._rows[sample] for sample in identities(batch)])
+            yield replace(embedded, images=batch.images)
+
+    def _embed(self, pictures: Tensor) -> Tensor:
+        assert self.models.clip
+        chunks = pictures.nan_to_num().clamp(0, 1).split(self.config.batch_size)
+        return torch.cat([self.models.clip.embed_image(chunk)[0].float().cpu() for chunk in chunks])
+
+    def _picture_match(self, batch: Batch, drawn: Tensor, real: Tensor, by_clip: bool) -> Scores:
+        """Whether each drawn picture is nearer to its real one than to the others."""
+        if by_clip and self.models.clip:
+            similarity = cosines(self._embed(drawn), self._embed(real))
+        else:
+            similarity = cosines(drawn - real.mean(0), real - real.mean(0))
+        pictures, captions = numbered(batch.keys), numbered(batch.captions or batch.keys)
+        rivals = pictures[:, None] != pictures
+        # Pictures with one caption may be all but alike, so they are rivals only if there are no others.
+        if captions.any():
+            rivals &= captions[:, None] != captions
+        return match_rate("match", similarity, torch.arange(len(batch)), rivals)
+
+    def _caption_scores(self, batch: Batch, drawn: Tensor) -> Scores:
+        """CLIP score as in Hessel et al. (2021), on torchmetrics' scale of 100, and the match rate."""
+        if not self.models.clip or batch.text_embed is None or batch.images is None:
+            return {}
+        pairs = pairs_of(joined([replace(batch, images=None), compared(self.samples)]))
+        assert pairs
+        scores: Scores = {}
+        for prefix, embed in ("", self._embed(drawn)), ("real_", self._embed(batch.images)):
+            scores[f"{prefix}clip_score"] = (
+                100 * paired_cosines(embed, batch.text_embed).clamp_min(0).mean().item()
+            )
+            scores |= pairs.match(embed, f"{prefix}match")
+        return scores

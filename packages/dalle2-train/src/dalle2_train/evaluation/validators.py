@@ -1,0 +1,178 @@
+"""Quick scores during training, for `fit(validate=...)`.
+
+`batches` yields this process's share of the held-out data, which may be empty. Every process must call the
+validator, and each gets the scores over the samples of all.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from dalle2_data import Batch
+from dalle2_unet.pictures import resize
+from diffusion_core.files import PathLike, atomic_path
+from diffusion_core.pretrained import evaluating
+
+from ..engine.batches import to_device
+from ..engine.engine import Engine
+from ..engine.loop import Validate
+from ..engine.ranks import mean_over_samples
+from ..engine.seeds import seed_from, seeded
+from .batches import cut_up, gathered, generators, joined, mixed_order, take
+from .config import EvaluationConfig
+from .matching import Pairs
+from .pictures import draw_stage, strip, to_unit_range
+from .record import REAL_PREVIEW, Scores
+
+Batches = Callable[[], Iterable[Batch]]
+InputsOf = Callable[[Batch], Mapping[str, Any]]
+
+PREVIEW_PICTURES = 8
+QUICK_STEPS = 12
+
+
+def clip_validator(
+    engine: Engine, batches: Batches, inputs_of: InputsOf, config: EvaluationConfig
+) -> Validate:
+    """Loss, retrieval recall and the match rate."""
+    held_out = _HeldOut(engine, batches, inputs_of, config)
+
+    def embed(clip: Any, batch: Batch, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        image_embed = clip.embed_image(inputs["images"] if "images" in inputs else inputs["image"])[0]
+        return {"image_embed": image_embed, "text_embed": clip.embed_text(inputs["text"])[0]}
+
+    def validate(clip: nn.Module) -> Scores:
+        loss, pairs, _ = held_out.embedded(clip, embed)
+        return loss | pairs.retrieval() | pairs.match(pairs.image_embed) if pairs else {}
+
+    return validate
+
+
+def prior_validator(
+    engine: Engine, batches: Batches, inputs_of: InputsOf, config: EvaluationConfig
+) -> Validate:
+    """Loss, and the cosines of embeddings drawn in a few steps."""
+    held_out = _HeldOut(engine, batches, inputs_of, config)
+
+    def draw(prior: Any, batch: Batch, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        draws = prior.sample(
+            text_embed=inputs["text_embed"],
+            text_encodings=inputs.get("text_encodings"),
+            num_samples_per_batch=1,
+            timesteps=min(QUICK_STEPS, prior.config.timesteps),
+            generator=generators(batch, "validation"),
+        )
+        return {"image_embed": inputs["image_embed"], "text_embed": inputs["text_embed"], "draws": draws}
+
+    def validate(prior: nn.Module) -> Scores:
+        loss, pairs, columns = held_out.embedded(prior, draw)
+        return loss | pairs.similarities(columns["draws"]) if pairs else {}
+
+    return validate
+
+
+def stage_validator(
+    engine: Engine,
+    batches: Batches,
+    inputs_of: InputsOf,
+    config: EvaluationConfig,
+    samples: PathLike | None = None,
+) -> Validate:
+    """Loss. The averaged weights also leave a row of pictures in the folder `samples`, named by the step."""
+    held_out = _HeldOut(engine, batches, inputs_of, config)
+
+    def validate(stage: nn.Module) -> Scores:
+        losses, shown = [], []
+        with held_out.fixed(stage):
+            for batch in held_out.read():
+                losses.append((stage(**held_out.inputs(batch)), len(batch)))
+                candidates = joined([*shown, batch])
+                shown = [take(candidates, mixed_order(candidates)[:PREVIEW_PICTURES])]
+            if samples and shown and stage is engine.averaged and engine.accelerator.is_main_process:
+                _write_preview(stage, shown[0], held_out.inputs(shown[0]), Path(samples), engine.step)
+        return _mean_loss(losses)
+
+    return validate
+
+
+@dataclass(frozen=True)
+class _HeldOut:
+    engine: Engine
+    batches: Batches
+    inputs_of: InputsOf
+    config: EvaluationConfig
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.config.batch_size, self.engine.config.max_batch_size or self.config.batch_size)
+
+    @contextmanager
+    def fixed(self, module: nn.Module) -> Iterator[None]:
+        """The same noise each time, and no trace in the training's generators or the module's mode."""
+        seed = seed_from("validation", self.engine.accelerator.process_index)
+        with seeded(seed, self.engine.device), evaluating(module), self.engine.autocast():
+            yield
+
+    def read(self) -> Iterator[Batch]:
+        left = -(-self.config.validation_samples // self.engine.accelerator.num_processes)
+        for batch in self.batches():
+            yield from cut_up(take(batch, range(min(left, len(batch)))), self.batch_size)
+            if (left := left - len(batch)) <= 0:
+                return
+
+    def read_mixed(self) -> Iterator[Batch]:
+        """A batch of sorted data may hold a single caption, and so a contrastive loss of nothing."""
+        if batches := list(self.read()):
+            own = joined(batches)
+            yield from cut_up(take(own, mixed_order(own)), self.batch_size)
+
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        return to_device(dict(self.inputs_of(batch)), self.engine.device)
+
+    def embedded(
+        self, module: nn.Module, embed: Callable[[Any, Batch, dict[str, Any]], dict[str, Tensor]]
+    ) -> tuple[Scores, Pairs | None, dict[str, Tensor]]:
+        """The loss, and the rows that `embed` gives for the samples of all processes."""
+        losses, results = [], []
+        with self.fixed(module):
+            for batch in self.read_mixed():
+                inputs = self.inputs(batch)
+                losses.append((module(**inputs), len(batch)))
+                results.append((replace(batch, images=None), embed(module, batch, inputs)))
+        loss, everyone = _mean_loss(losses), gathered(results)
+        if everyone is None:
+            return loss, None, {}
+        batch, columns = everyone
+        return loss, Pairs(columns["image_embed"], columns["text_embed"], batch.keys, batch.captions), columns
+
+
+def _mean_loss(losses: list[tuple[Tensor, int]]) -> Scores:
+    count = sum(size for _, size in losses)
+    return mean_over_samples(
+        {"loss": float(sum(loss.double() * size / count for loss, size in losses))}, count
+    )
+
+
+def _write_preview(stage: Any, batch: Batch, inputs: dict[str, Any], folder: Path, step: int) -> None:
+    real = to_unit_range(stage, inputs["images"])
+    drawn = draw_stage(
+        stage,
+        generators(batch, "validation"),
+        real,
+        image_embed=inputs.get("image_embed"),
+        text_encodings=inputs.get("text_encodings"),
+        sampler="ddim",
+        timesteps=min(QUICK_STEPS, stage.config.timesteps),
+    )
+    name = f"step-{step:09d}.png"
+    for file, images in (REAL_PREVIEW, resize(real, stage.plan.size)), (name, drawn):
+        with atomic_path(folder / file) as draft:
+            strip(images).save(draft, "PNG")
+    # Training that went back to an earlier checkpoint must not show the pictures of its lost steps.
+    for later in folder.glob("step-?????????.png"):
+        if later.name > name:
+            later.unlink()

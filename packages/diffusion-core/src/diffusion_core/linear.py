@@ -22,6 +22,8 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
+        if not weight.T.is_contiguous():
+            weight = weight.contiguous()  # Gaps in it would send oneDNN to a kernel hundreds of times slower.
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
     @staticmethod

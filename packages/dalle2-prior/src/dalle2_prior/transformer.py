@@ -31,14 +31,16 @@ class FeedForward(nn.Module):
         super().__init__()
         hidden = int(config.dim * config.ff_mult)
         self.norm = GainNorm(config.dim)
-        self.to_hidden = Linear(config.dim, 2 * hidden, bias=False)
+        self.to_value = Linear(config.dim, hidden, bias=False)
+        self.to_gate = Linear(config.dim, hidden, bias=False)
         self.hidden_norm = GainNorm(hidden) if config.normformer else nn.Identity()
         self.dropout = nn.Dropout(config.ff_dropout)
         self.to_out = Linear(hidden, config.dim, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        value, gate = self.to_hidden(self.norm(tokens)).chunk(2, dim=-1)
-        return self.to_out(self.dropout(self.hidden_norm(value * F.silu(gate))))
+        normed = self.norm(tokens)
+        hidden = self.to_value(normed) * F.silu(self.to_gate(normed))
+        return self.to_out(self.dropout(self.hidden_norm(hidden)))
 
 
 class Layer(nn.Module):

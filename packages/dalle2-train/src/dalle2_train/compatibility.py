@@ -1,13 +1,9 @@
 """The start-up check that the installed sibling packages are releases that this one works with."""
 
-import re
-from importlib.util import find_spec
-from pathlib import Path
-
 from packaging.specifiers import SpecifierSet
 
 from diffusion_core.errors import InputError
-from diffusion_core.versions import DISTRIBUTIONS
+from diffusion_core.versions import DISTRIBUTIONS, installed_version
 
 from . import __version__
 
@@ -24,19 +20,10 @@ RANGES = {
 def check_siblings() -> None:
     """Raises `InputError` for a sibling that is missing or out of range. Imports none of them."""
     for name, allowed in RANGES.items():
-        version = _version_of(name)
+        version = installed_version(name)
         if version is None or not SpecifierSet(allowed).contains(version, prereleases=True):
             found = f"{version} is installed" if version else "it is missing"
             raise InputError(
                 f"dalle2-train {__version__} needs {DISTRIBUTIONS[name]}{allowed}, but {found}. "
                 "Install all packages from one clone of the project: pip install ./packages/*"
             )
-
-
-def _version_of(name: str) -> str | None:
-    """The literal `__version__` in the package's source, because importing it may import torch."""
-    spec = find_spec(name)
-    if spec is None or spec.origin is None:
-        return None
-    match = re.search(rb'^__version__ = "(\d[^"]*)"', Path(spec.origin).read_bytes(), re.MULTILINE)
-    return match[1].decode() if match else None

@@ -1,9 +1,10 @@
 """The version stamp on everything stored."""
 
-import importlib
 import re
+import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from .errors import CheckpointError
@@ -21,7 +22,7 @@ DISTRIBUTIONS = {
 def stamp(format_version: int, *import_names: str) -> dict[str, Any]:
     """The format's version, and the versions of the core and the named packages (of all, by default)."""
     wanted = {"diffusion_core", *(import_names or DISTRIBUTIONS)}
-    packages = {DISTRIBUTIONS[name]: _installed(name) for name in DISTRIBUTIONS if name in wanted}
+    packages = {DISTRIBUTIONS[name]: installed_version(name) for name in DISTRIBUTIONS if name in wanted}
     return {"format_version": format_version, "packages": {k: v for k, v in packages.items() if v}}
 
 
@@ -38,7 +39,7 @@ def check_stamp(record: Mapping[str, Any], format_version: int, source: object) 
         )
     for name, distribution in DISTRIBUTIONS.items():
         written = packages.get(distribution)
-        installed = written and _installed(name)
+        installed = written and installed_version(name)
         if installed and _series(written) > _series(installed):
             raise CheckpointError(
                 f"{source} was written by {distribution} {written}, but {installed} is installed. "
@@ -46,9 +47,14 @@ def check_stamp(record: Mapping[str, Any], format_version: int, source: object) 
             )
 
 
-def _installed(import_name: str) -> str | None:
-    # Not importlib.metadata, which goes stale in editable installs.
-    return importlib.import_module(import_name).__version__ if find_spec(import_name) else None
+def installed_version(import_name: str) -> str | None:
+    """A package's `__version__`. Importing it may import torch, and its metadata goes stale when editable."""
+    if version := getattr(sys.modules.get(import_name), "__version__", None):
+        return version
+    spec = find_spec(import_name)
+    source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
+    literal = re.search(rb'^__version__ = "([^"]+)"', source, re.MULTILINE)
+    return literal[1].decode() if literal else None
 
 
 def _series(version: object) -> tuple[int, ...]:

@@ -1,3 +1,24 @@
 """One command from captioned pictures to a trained unCLIP."""
 
+from typing import TYPE_CHECKING
+
+from diffusion_core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .drawing.dalle2 import DALLE2
+    from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
+
 __version__ = "0.1.0"
+
+__all__ = ["DALLE2", "ClipTrainer", "DecoderTrainer", "DiffusionPriorTrainer", "VQGanVAETrainer"]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "DALLE2": ".drawing.dalle2",
+        "ClipTrainer": ".trainers",
+        "DecoderTrainer": ".trainers",
+        "DiffusionPriorTrainer": ".trainers",
+        "VQGanVAETrainer": ".trainers",
+    },
+)

@@ -1,0 +1,1 @@
+"""The whole workflow, from data to a run folder."""

@@ -1,0 +1,133 @@
+"""What the stages of one command share: the config, the data, the devices and the time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+
+from dalle2_data import Batch, Source
+from diffusion_core.errors import CheckpointError
+from diffusion_core.pretrained import Pretrained
+
+from ..engine import Budget, Engine, fit, ranks
+from ..engine.loop import Validate
+from ..evaluation.batches import at_most
+from ..trackers.tracker import Tracker
+from .config import RunConfig
+from .folder import RunFolder
+
+# However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
+_FEWEST_CAPPED_STEPS = 300
+
+
+@dataclass
+class Job:
+    config: RunConfig
+    folder: RunFolder
+    train: Source
+    held_out: Source
+    stages: list[str]
+    accelerator: Accelerator
+    tracker: Tracker
+
+    def say(self, message: str) -> None:
+        self.accelerator.print(message, flush=True)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """This process's part of the data, as keywords of the data's readers."""
+        return {
+            "rank": self.accelerator.process_index,
+            "world_size": self.accelerator.num_processes,
+            "workers": self.config.data.workers,
+        }
+
+    def budget(self, stage: str) -> Budget:
+        """Under `minutes`, a stage gets its share of what the stages before it left."""
+        config, own = self.config, self.config.stages[stage]
+        if config.minutes is None:
+            return Budget(steps=config.steps or own.steps)
+        place, finished = self.stages.index(stage), self.folder.finished
+        spent = sum(finished[name]["seconds"] for name in self.stages[:place] if name in finished)
+        share = own.share / sum(config.stages[name].share for name in self.stages[place:])
+        steps = None
+        if own.max_epochs:
+            per_epoch = self.train.count / (own.batch_size * self.accelerator.num_processes)
+            steps = max(round(own.max_epochs * per_epoch), _FEWEST_CAPPED_STEPS)
+        # The floor gives even a starved stage its first step, so that the run ends whole.
+        return Budget(steps=steps, seconds=max((config.minutes * 60 - spent) * share, 1e-3))
+
+    def needs(self, stage: str) -> bool:
+        """Whether this command has training left to do for `stage`."""
+        if stage not in self.stages:
+            return False
+        done = self.folder.finished.get(stage)
+        if done is None:
+            return True
+        if self.budget(stage).spent(done["steps"], done["seconds"]) >= 1:
+            self.say(f"{stage}: finished earlier, at step {done['steps']:,}.")
+            return False
+        if not any((self.folder.checkpoints / stage).glob("step-*")):
+            raise CheckpointError(
+                f"{stage} cannot be extended, because {self.folder.checkpoints / stage} holds no checkpoint. "
+                f"Restore it, or fine-tune with --from {self.folder.path} and a new --out."
+            )
+        return True
+
+    def engine(self, stage: str, module: nn.Module, **changes: Any) -> Engine:
+        own = self.config.stages[stage]
+        own = own.replace(compile=own.compile or self.config.compile, **changes)
+        return Engine(module, own, self.accelerator, precision=own.precision)
+
+    def held_out_batches(self, **reading: Any) -> Callable[[], Iterator[Batch]]:
+        """Without held-out data, validation falls back on the training data."""
+        evaluation = self.config.evaluation
+        source = at_most(self.held_out if self.held_out.count else self.train, evaluation.validation_samples)
+        return lambda: source.scan(evaluation.batch_size, **self.layout, **reading)
+
+    def fit(
+        self,
+        stage: str,
+        model: Pretrained,
+        engine: Engine,
+        inputs_of: Callable[[Batch], Mapping[str, Any]],
+        reading: Mapping[str, Any],
+        validate: Validate | None,
+        save: Callable[[], None],
+        partners: Mapping[str, Engine] | None = None,
+    ) -> None:
+        """Train `engine`'s module, which is `model` or a part of it; give it the averaged weights; `save`."""
+        config = self.config
+        augmentation = config.data.augmentation if reading.get("image_size") else None
+        stream = self.train.stream(
+            config.stages[stage].batch_size,
+            seed=config.seed,
+            augmentation=augmentation,
+            **self.layout,
+            **reading,
+        )
+        metadata = {"model": type(model).__name__, "config": model.config.model_dump(mode="json")}
+        if stage.startswith("unet"):
+            metadata["unet_number"] = int(stage.removeprefix("unet"))
+        result = fit(
+            engine,
+            stream,
+            inputs_of,
+            budget=self.budget(stage),
+            name=stage,
+            folder=self.folder.checkpoints / stage,
+            seed=config.seed,
+            tracker=self.tracker,
+            validate=validate,
+            checkpoints=config.checkpoints,
+            partners=partners,
+            clip_identity=getattr(model.config, "clip_identity", None),
+            must_match={"data": self.train.fingerprint},
+            metadata=metadata,
+        )
+        engine.module.load_state_dict(engine.averaged.state_dict())
+        engine.module.zero_grad()
+        ranks.on_main(save)
+        ranks.on_main(lambda: self.folder.finish(stage, result.steps, result.seconds))

@@ -1,0 +1,40 @@
+# About an hour on one GPU, or a night on a CPU.
+minutes: 60
+clip:
+  model: {visual_type: conv, visual_image_size: 64, dim_image: 256, visual_enc_depth: 2, dim_text: 192,
+          text_enc_depth: 3, text_heads: 6, text_dim_head: 32, text_seq_len: 77, dim_latent: 128}
+  train: {share: 1.2, max_epochs: 30, batch_size: 256, optimizer: muon, lr: 2.0e-3, wd: 0.05}
+prior:
+  model:
+    net: {dim: 256, depth: 6, heads: 4, dim_head: 64, max_text_len: 0}
+    standardize_embeds: true
+    predict_v: true
+    cond_drop_prob: 0.1
+    sampler: dpmpp_2m_sde
+    sample_timesteps: 64
+  train: {share: 0.8, max_epochs: 200, batch_size: 512, optimizer: muon, lr: 2.0e-3}
+vqgan:
+  model: {dim: 64, layers: 2, latent_dim: 4, vq_codebook_size: 4096, vq_codebook_dim: 4, perceptual_loss_weight: 0}
+  train: {share: 2, batch_size: 32, lr: 3.0e-4}
+decoder:
+  model:
+    image_sizes: [64]
+    unets:
+      - {dim: 96, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, cross_attn: false,
+         self_attn: [false, false, true], attn_heads: 8, cosine_sim_self_attn: true, image_embed_mlp: true,
+         resnet_pre_norm: true, zero_init_residual: true, init_cross_embed: false, init_conv_kernel_size: 3,
+         final_conv_kernel_size: 3}
+      - {dim: 64, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, cross_attn: false, attend_at_middle: false,
+         resnet_pre_norm: true, zero_init_residual: true, init_cross_embed: false, init_conv_kernel_size: 3,
+         final_conv_kernel_size: 3}
+    random_crop_sizes: [null, 64]
+    standardize_embeds: true
+    predict_v: true
+    beta_schedule: cosine
+    learned_variance: false
+    sampler: dpmpp_2m_sde
+    sample_timesteps: [32, 16]
+  train:
+    - {share: 8, batch_size: 64, optimizer: muon, lr: 2.0e-3}
+    - {share: 3, batch_size: 32, optimizer: muon, lr: 2.0e-3}
+drawing: {cond_scale: 1.5, prior_cond_scale: 1.0, prior_num_samples: 1}

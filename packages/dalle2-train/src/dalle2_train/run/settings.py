@@ -1,0 +1,105 @@
+"""Options as plain nested data, before they are checked: reading, merging and comparing them."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from diffusion_core.errors import ConfigError
+from diffusion_core.files import read_json
+
+Settings = dict[str, Any]
+
+MAX_FILE_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would keep the last in silence, and aliases, which can explode."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError(f"aliases are not supported {self.peek_event().start_mark}")
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"{key.value!r} is given twice {key.start_mark}")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: Path) -> Settings:
+    """A YAML or JSON file of options."""
+    if not path.is_file():
+        raise ConfigError(f"{path} is not a file. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, so it is no config. Check the path.")
+    if path.suffix.lower() == ".json":
+        return read_json(path)
+    settings = _parse(path.read_bytes(), path) or {}
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} should be YAML or JSON that holds keys and values, such as `seed: 1`.")
+    return settings
+
+
+def parse_assignment(text: str) -> Settings:
+    """`prior.train.lr=1e-3` as nested settings."""
+    path, equals, value = text.partition("=")
+    if not equals or not path.strip():
+        raise ConfigError(f"--set {text} should be KEY=VALUE, such as prior.train.lr=1e-3.")
+    return nested(path.strip(), _parse(value, f"--set {text}"))
+
+
+def nested(path: str, value: Any) -> Settings:
+    return reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), value)
+
+
+def lookup(settings: Any, path: str) -> Any:
+    """The value at a dotted path, or `None`."""
+    for key in path.split("."):
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings
+
+
+def merged(base: Any, *layers: Any) -> Any:
+    """`base` with each layer on top. Laid on a list, a number changes that entry, and a name every entry."""
+    result = copy.deepcopy(base)
+    for layer in layers:
+        if isinstance(layer, Mapping) and isinstance(result, dict):
+            result |= {key: merged(result.get(key), value) for key, value in layer.items()}
+        elif isinstance(layer, Mapping) and isinstance(result, list):
+            for key, value in layer.items():
+                if not str(key).isdecimal():
+                    result = [merged(entry, {key: value}) for entry in result]
+                elif int(key) < len(result):
+                    result[int(key)] = merged(result[int(key)], value)
+                else:
+                    raise ConfigError(
+                        f"An option names entry {key} of a list of {len(result)}. Count from 0."
+                    )
+        else:
+            result = copy.deepcopy(layer)
+    return result
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted path, old value and new value of each option that differs."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}" if path else key)
+    elif old != new:
+        yield path, old, new
+
+
+def _parse(text: str | bytes, source: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None

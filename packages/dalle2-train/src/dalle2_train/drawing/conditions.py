@@ -1,0 +1,130 @@
+"""What the decoder is told, made from texts by way of the prior or from pictures by way of the CLIP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dalle2_prior import DiffusionPrior
+from dalle2_unet import Decoder
+from diffusion_core.clip import Clip, EmbeddedText, Text, check_same_clip
+from diffusion_core.errors import InputError
+from diffusion_core.seeds import item_generators
+
+from .config import DALLE2Config
+from .options import HOST, batching, is_guided
+
+Conditions = dict[str, Tensor]  # Keywords of `Decoder.sample`.
+
+
+@dataclass(frozen=True)
+class Conditioner:
+    clip: Clip | None
+    prior: DiffusionPrior | None
+    decoder: Decoder
+    config: DALLE2Config
+
+    def from_text(
+        self,
+        text: EmbeddedText | None,
+        negative_text: Text | None,
+        scale: float | None,
+        options: dict[str, Any],
+    ) -> Conditions:
+        """`scale` is the prior's guidance. A negative text acts in whichever of the two models is guided."""
+        if text is None:
+            if negative_text is not None or scale is not None:
+                raise InputError("A negative prompt and the prior's guidance need a prompt. Give one too.")
+            return {}
+        batch = len(text.text_embed)
+        scale = self.config.prior_cond_scale if scale is None else scale
+        away = None if negative_text is None else self.embed_text("negative_text", negative_text, batch)
+        if away and scale == 1 and not is_guided(options):
+            raise InputError("A negative prompt acts through guidance, which is off. Set a scale above 1.")
+        # The prior has streams of its own, so that a negative text leaves the decoder's noise as it is.
+        streams = item_generators(options["generator"], batch, HOST)
+        image_embed = self.imagine(text, streams, options, scale, None if scale == 1 else away)
+        conditions = {"image_embed": image_embed, **self.encodings(text)}
+        if away and is_guided(options):
+            negatives = {"image_embed": self.imagine(away, streams, options), **self.encodings(away)}
+            conditions |= {f"negative_{name}": value for name, value in negatives.items()}
+        return conditions
+
+    def from_images(self, images: Tensor, text: Text | None) -> Conditions:
+        if self.decoder.config.unconditional and text is None:
+            return {}
+        encodings = self.encodings(self.embed_text("text", "" if text is None else text, len(images)))
+        if text is None:  # All padding is how a Unet sees a dropped text.
+            encodings = {name: torch.zeros_like(value) for name, value in encodings.items()}
+        return {
+            "image_embed": self._needed_clip().embed_image(images.to(self.decoder.device))[0],
+            **encodings,
+        }
+
+    def imagine(
+        self,
+        text: EmbeddedText,
+        generators: Sequence[torch.Generator],
+        options: dict[str, Any],
+        scale: float = 1.0,
+        away: EmbeddedText | None = None,
+    ) -> Tensor:
+        """An image embedding for each text."""
+        if self.prior is None:
+            raise InputError("Drawing from text needs a prior, and this model has none. Train or import one.")
+        reads = self.prior.config.reads_text_encodings
+        return self.prior.sample(
+            text_embed=text.text_embed,
+            text_encodings=text.text_encodings if reads else None,
+            negative_text_embed=away.text_embed if away else None,
+            negative_text_encodings=away.text_encodings if away and reads else None,
+            num_samples_per_batch=self.config.prior_num_samples,
+            cond_scale=scale,
+            generator=generators,
+            **batching(options),
+        )
+
+    def embed_text(self, name: str, text: Text, batch: int | None) -> EmbeddedText:
+        """`batch` rows, from one text for all or one for each."""
+        if self.decoder.config.unconditional:
+            raise InputError("This model was trained without captions, so it takes no prompt. Leave it out.")
+        text = text.to(self.decoder.device) if isinstance(text, Tensor) else text
+        embed, encodings = self._needed_clip().embed_text(text)
+        batch = batch or len(embed)
+        if len(embed) not in (1, batch):
+            raise InputError(f"{name} has {len(embed)} items, but should have 1 or {batch}.")
+        return EmbeddedText(embed.expand(batch, -1), encodings.expand(batch, -1, -1))
+
+    def encodings(self, text: EmbeddedText) -> Conditions:
+        return {"text_encodings": text.text_encodings} if self.decoder.condition_on_text_encodings else {}
+
+    def _needed_clip(self) -> Clip:
+        if self.clip is None:
+            raise InputError(
+                "This model has no CLIP. Name the one that it was trained with, such as ViT-L-14/openai: "
+                "--clip NAME, or clip= in Python."
+            )
+        return self.clip
+
+
+def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
+    """Refuse a prior whose embeddings the decoder cannot read."""
+    if not isinstance(decoder, Decoder):
+        raise InputError(f"decoder is a {type(decoder).__name__}, but should be a Decoder.")
+    if prior is None:
+        return
+    if not isinstance(prior, DiffusionPrior):
+        raise InputError(f"prior is a {type(prior).__name__}, but should be a DiffusionPrior.")
+    if decoder.config.unconditional:
+        raise InputError("prior is given, but should be None: an unconditional decoder takes no embedding.")
+    check_same_clip(
+        **{"prior's CLIP": prior.config.clip_identity, "decoder's CLIP": decoder.config.clip_identity}
+    )
+    first = decoder.config.unets[0]
+    if first.cond_on_image_embeds and first.image_embed_dim != prior.image_embed_dim:
+        raise InputError(
+            f"prior draws embeddings of width {prior.image_embed_dim}, but decoder takes "
+            f"{first.image_embed_dim}. Use a prior and a decoder that were trained with the same CLIP."
+        )

@@ -1,0 +1,50 @@
+"""How a pipeline draws unless told otherwise: the content of `pipeline.json`."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from diffusion_core.config import Config
+from diffusion_core.errors import CheckpointError, ConfigError
+from diffusion_core.files import PathLike, read_json, write_json
+from diffusion_core.versions import check_stamp, stamp
+
+FORMAT_VERSION = 1
+PIPELINE_FILE = "pipeline.json"
+
+VARIATION_ETA = 0.5
+EDIT_STRENGTH = 0.4
+
+
+class DALLE2Config(Config):
+    """The defaults for drawing. Each call can override them."""
+
+    cond_scale: float | tuple[float, ...] = 1.0
+    """The decoder's guidance scale, or one per Unet; 1 is no guidance."""
+    prior_cond_scale: float = 1.0
+    """The prior's guidance scale."""
+    prior_num_samples: int = Field(2, ge=1)
+    """Image embeddings drawn per picture, of which the one nearest to the text is kept."""
+    guidance_rescale: float = Field(0.0, ge=0, le=1)
+    """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
+
+
+def write_pipeline(folder: PathLike, config: DALLE2Config) -> None:
+    record = stamp(FORMAT_VERSION, "dalle2_train") | {
+        "model": "DALLE2",
+        "config": config.model_dump(mode="json"),
+    }
+    write_json(Path(folder, PIPELINE_FILE), record)
+
+
+def read_pipeline(folder: PathLike) -> DALLE2Config:
+    """The folder's defaults; the class's own if it states none, as with imported models."""
+    path = Path(folder, PIPELINE_FILE)
+    if not path.exists():
+        return DALLE2Config()
+    record = read_json(path)
+    check_stamp(record, FORMAT_VERSION, path)
+    try:
+        return DALLE2Config.model_validate(record.get("config"))
+    except ConfigError as error:
+        raise CheckpointError(f"{path} needs mending. {error}") from None

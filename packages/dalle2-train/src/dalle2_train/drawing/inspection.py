@@ -1,0 +1,117 @@
+"""What a stored model, checkpoint or run holds, read from headers alone and without torch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from diffusion_core.errors import CheckpointError
+from diffusion_core.files import read_json
+from diffusion_core.versions import check_stamp
+
+from ..checkpoints import CheckpointFolder, read_record
+from ..checkpoints.record import FORMAT_VERSION as CHECKPOINT_FORMAT
+from . import config, layout
+
+Facts = dict[str, Any]
+
+
+def describe(path: Path) -> Iterator[str]:
+    """Lines for the user. Inside a folder, what is damaged or too new is named and the rest still shown."""
+    if path.name == layout.WEIGHTS_FILE and (path.parent / layout.MODEL_FILE).is_file():
+        path = path.parent
+    if path.is_file():
+        yield from _section(path, _checkpoint(path))
+        return
+    if not path.is_dir():
+        raise CheckpointError(f"There is nothing at {path}. Give a run, a model's folder or a checkpoint.")
+    models = [folder for folder in (path, *sorted(path.glob("*"))) if (folder / layout.MODEL_FILE).is_file()]
+    stages = (path, *sorted(path.glob("*")), *sorted(path.glob(f"{layout.CHECKPOINTS}/*")))
+    readers = [(path, _run)] if layout.is_run(path) else []
+    readers += [(file, _pipeline) for file in path.glob(config.PIPELINE_FILE)]
+    readers += [(folder, _model) for folder in models]
+    readers += [(folder, _stage) for folder in stages if CheckpointFolder(folder).paths()]
+    if not readers:
+        raise CheckpointError(f"{path} holds no run, model or checkpoint. Check the path.")
+    for place, read in readers:
+        try:
+            facts = read(place)
+        except CheckpointError as error:
+            facts = {"problem": error}
+        yield from _section(place, facts)
+
+
+def _section(place: Path, facts: Facts) -> Iterator[str]:
+    yield str(place)
+    for name, value in facts.items():
+        if isinstance(value, Mapping):
+            value = ", ".join(
+                f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in value.items()
+            )
+        if value not in (None, ""):
+            yield f"  {name:<16}{value}"
+
+
+def _run(folder: Path) -> Facts:
+    state = "ready to draw" if layout.holds(folder, layout.DECODER) else "no finished decoder yet"
+    record = read_json(folder / layout.RUN_FILE) if (folder / layout.RUN_FILE).exists() else {}
+    return {"holds": f"a run, {state}", **(_versions(record, folder) if record else {})}
+
+
+def _pipeline(file: Path) -> Facts:
+    record = read_json(file)
+    return {"defaults": record.get("config"), **_versions(record, file, config.FORMAT_VERSION)}
+
+
+def _model(folder: Path) -> Facts:
+    record = read_json(folder / layout.MODEL_FILE)
+    versions = _versions(record, folder, layout.MODEL_FORMAT)
+    options = record.get("config") or {}
+    sizes = options.get("image_sizes") or [options.get("image_size")]
+    return {
+        "holds": record.get("model"),
+        "values": f"{_count(folder / layout.WEIGHTS_FILE):,}",
+        "picture sizes": ", ".join(str(size) for size in sizes if size),
+        "CLIP identity": options.get("clip_identity"),
+        **versions,
+    }
+
+
+def _stage(path: Path) -> Facts:
+    folder = CheckpointFolder(path)
+    paths = folder.paths()
+    facts = {"checkpoints": ", ".join(each.name for each in paths), **_checkpoint(paths[-1])}
+    best = None if "problem" in facts else folder.best()
+    return facts | {"holds": None, "best": best and best.name}
+
+
+def _checkpoint(file: Path) -> Facts:
+    record = read_record(file, check_versions=False)
+    return {
+        "holds": f"a checkpoint of {record.get('stage', 'a trainer')}",
+        "step": record.get("step"),
+        "samples seen": record.get("samples"),
+        "minutes": round(record["seconds"] / 60, 1) if "seconds" in record else None,
+        "validation": record.get("validation"),
+        "CLIP identity": record.get("clip_identity"),
+        **_versions(record, file, CHECKPOINT_FORMAT),
+    }
+
+
+def _versions(record: Mapping[str, Any], source: Path, readable: int | None = None) -> Facts:
+    facts = {"format version": record.get("format_version"), "written by": record.get("packages")}
+    try:
+        check_stamp(record, readable or facts["format version"], source)
+    except CheckpointError as error:
+        return facts | {"problem": error}
+    return facts
+
+
+def _count(file: Path) -> int:
+    try:
+        with safe_open(file, "numpy") as tensors:
+            return sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{file} is missing or damaged ({error}). Copy it again.") from error

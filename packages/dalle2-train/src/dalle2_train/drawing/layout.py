@@ -1,0 +1,37 @@
+"""Where a run, an export or an import keeps its models."""
+
+from pathlib import Path
+
+from diffusion_core.errors import CheckpointError
+
+CLIP, PRIOR, DECODER = PARTS = ("clip", "prior", "decoder")
+CHECKPOINTS = "checkpoints"
+RUN_FILE = "run.json"
+# What `diffusion_core.pretrained` writes, named here because importing it loads torch.
+MODEL_FILE, WEIGHTS_FILE, MODEL_FORMAT = "config.json", "model.safetensors", 1
+
+
+def holds(folder: Path, part: str) -> bool:
+    return (folder / part / MODEL_FILE).is_file()
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).is_file() or (folder / CHECKPOINTS).is_dir()
+
+
+def check_drawable(folder: Path) -> None:
+    """Refuse a folder without a decoder, saying what it is instead."""
+    if holds(folder, DECODER):
+        return
+    if is_run(folder):
+        raise CheckpointError(
+            f"{folder} is a run that has not finished its decoder. Repeat its training command to finish "
+            "it, or draw from its checkpoints as they are after: dalle2-train export RUN --out DIR"
+        )
+    if (folder / MODEL_FILE).is_file():
+        raise CheckpointError(
+            f"{folder} holds one model alone. Give the folder that has clip, prior and decoder in it."
+        )
+    raise CheckpointError(
+        f"{folder} holds no decoder. Give a folder that `dalle2-train run`, `export` or `import` wrote."
+    )

@@ -1,0 +1,50 @@
+"""The options that every way of drawing takes."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import torch
+
+from diffusion_core.errors import InputError, unknown_name
+from diffusion_core.seeds import Generators, item_generators
+
+from .config import DALLE2Config
+
+HOST = torch.device("cpu")
+
+
+class Options(TypedDict, total=False):
+    """Each is as in `Decoder.sample`. One that is left out or `None` takes the model's default."""
+
+    cond_scale: float | Sequence[float] | None
+    guidance_rescale: float | None
+    generator: Generators
+    sampler: str | None
+    timesteps: int | Sequence[int | None] | None
+    max_batch_size: int | None
+    one_unet_in_gpu_at_time: bool
+    progress: bool
+
+
+def resolve(
+    given: Mapping[str, Any], config: DALLE2Config, batch: int, method: Callable[..., Any]
+) -> dict[str, Any]:
+    """Keywords for `Decoder.sample`, with a generator per item, from those that `method` was given."""
+    for name in given.keys() - Options.__annotations__:
+        known = {*Options.__annotations__, *inspect.signature(method).parameters} - {"options"}
+        raise InputError(unknown_name("keyword", name, known))
+    options = {name: value for name, value in given.items() if value is not None}
+    options.setdefault("cond_scale", config.cond_scale)
+    options.setdefault("guidance_rescale", config.guidance_rescale if is_guided(options) else 0.0)
+    return options | {"generator": item_generators(options.get("generator"), batch, HOST)}
+
+
+def is_guided(options: Mapping[str, Any]) -> bool:
+    scale = options["cond_scale"]
+    return any(each != 1 for each in (scale if isinstance(scale, Sequence) else [scale]))
+
+
+def batching(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the prior and the inversion share with the decoder."""
+    return {name: options[name] for name in ("max_batch_size", "progress") if name in options}

@@ -32,6 +32,8 @@ MANIFEST = "embeddings.json"
 FORMAT_VERSION = 1
 KEY_COLUMN, CAPTION_COLUMN = "image_path", "caption"
 MAX_BLOCK_ROWS = 1 << 20
+MAX_FILE_ROWS = 16_384
+"""Of the files that we write."""
 
 
 def read_manifest(folder: str) -> dict[str, Any] | None:

@@ -32,8 +32,7 @@ class Folder(Store):
                 f"Found no usable pictures in {listing.root}{cause}. Give a folder of JPEG, PNG, WebP, BMP, "
                 "TIFF or GIF files, a caption table, .tar shards or stored embeddings."
             )
-        problems.stop_if_many(captioned.expected if captioned else len(self.keys))
-        problems.start_reading()
+        problems.finish_listing(captioned.expected if captioned else len(self.keys))
 
         numbers: dict[str, int] = {}
         self.picture_of_row = np.array([numbers.setdefault(key, len(numbers)) for key in self.keys])

@@ -12,7 +12,7 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from .embeddings import KEY_COLUMN, StoredEmbeddings
+from .embeddings import KEY_COLUMN, MAX_FILE_ROWS, StoredEmbeddings
 from .order import OPEN_PARTS
 from .pictures import EXTENSIONS
 from .store import Sample, Store
@@ -38,9 +38,7 @@ class Join(ABC):
         vectors = self.stored.vectors(np.array([row for *_, row in found])) if found else []
         for (place, sample, _), pair in zip(found, vectors, strict=True):
             if pair is None:
-                self.stored.problems.note(
-                    sample.name, "has a gap in place of its embedding, so it is left out"
-                )
+                self.stored.problems.gap(sample.name)
             else:
                 sample.image_embed, sample.text_embed = pair
                 joined[place] = sample
@@ -60,7 +58,7 @@ class JoinByKey(Join):
     def __init__(self, stored: StoredEmbeddings) -> None:
         if KEY_COLUMN not in stored.columns:
             raise InputError(
-                f"{stored.location} has no metadata/*.parquet with an {KEY_COLUMN} column, so its rows cannot "
+                f"{stored.location} has no metadata with an {KEY_COLUMN} column, so its rows cannot "
                 "be matched to pictures. Restore the metadata, or embed the data again."
             )
         super().__init__(stored)
@@ -120,7 +118,8 @@ def _same_picture(stored_path: str, key: str) -> bool:
 def open_join(store: Store, folder: str) -> Join:
     listed_in_memory = store.picture_of_row is not None
     # A folder's batches draw on every file at once; a local file costs nothing to keep open.
-    stored = StoredEmbeddings(folder, store.problems, capacity=1 << 20 if listed_in_memory else OPEN_PARTS)
+    files_per_part = store.count if listed_in_memory else -(-max(store.part_sizes) // MAX_FILE_ROWS)
+    stored = StoredEmbeddings(folder, store.problems, capacity=OPEN_PARTS * files_per_part)
     if listed_in_memory:
         stored.keep_in_memory(EMBEDDING_BUDGET)
     if stored.manifest is None:

@@ -9,6 +9,8 @@ from .problems import Problems
 from .text import is_litter
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+CONTACT_SHEET = "contact-sheet.png"
+"""What `dalle2-train check .` leaves among the pictures."""
 SIDECAR_EXTENSIONS = ("txt", "caption")
 
 
@@ -47,7 +49,7 @@ def list_folder(root: Path, problems: Problems) -> Listing:
         subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         for name in files:
-            if is_litter(name):
+            if is_litter(name) or name == CONTACT_SHEET:
                 continue
             kind = kinds.get(name.rpartition(".")[2].lower())
             if kind is not None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from .config import Augmentation
-from .joins import Join, JoinByRow
+from .joins import Join
 from .pictures import Frame, load_pixels
 from .problems import BadSample
 from .store import Sample, Store
@@ -70,8 +70,6 @@ class Loader:
         cache: PixelCache | None = None,
         augmentation: Augmentation | None = None,
     ) -> None:
-        if frame is None and isinstance(join, JoinByRow) and store.picture_of_row is None:
-            store, join = join.stored, None  # It holds the keys and captions too, so the shards stay shut.
         self.store, self.frame, self.join, self.augmentation = store, frame, join, augmentation
         crops = augmentation is not None and augmentation.crop_scale is not None
         self._cache = cache.of(frame) if cache and frame and not crops else None

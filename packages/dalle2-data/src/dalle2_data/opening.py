@@ -1,21 +1,203 @@
 """Telling the kinds of data apart."""
 
+import os
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Literal, get_args
 
-from diffusion_core.errors import InputError
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
-from .captions import find_captions
+from . import tables
+from .captions import find_captions, from_folder_names, from_tables
+from .embeddings import KEY_COLUMN, StoredEmbeddings, read_footer, read_manifest
 from .folders import Folder
-from .listing import list_folder
-from .problems import Problems
+from .joins import open_join
+from .listing import SHARD_SUFFIXES, Listing, list_folder
+from .problems import MAX_BAD_SHARE, Problems
+from .shard_arrays import ShardArrays
+from .shards import Shards
 from .source import Source
-from .storage import as_url
+from .storage import Missing, as_url, base_name, find, find_in, is_local, is_pipe
+from .store import Store
+from .text import natural_order
+
+Captions = Literal["auto", "folders", "none"]
+Data = PathLike | Sequence[PathLike]
+
+MAX_SHARDS = 1_000_000
 
 
-def open_source(data: PathLike) -> Source:
-    problems, root = Problems(), Path(as_url(data))
-    if not root.is_dir():
-        raise InputError(f"{root} does not exist. Check the path.")
+def open_source(
+    data: Data,
+    *,
+    captions: Captions = "auto",
+    image_embeddings: PathLike | None = None,
+    text_embeddings: PathLike | None = None,
+    index_width: int | None = None,
+    max_bad_share: float = MAX_BAD_SHARE,
+) -> Source:
+    """Open a folder of pictures, a caption table, WebDataset shards or stored embeddings.
+
+    `captions` overrides the search for captions: "folders" takes each picture's folder name, and "none"
+    ignores them. `image_embeddings` and `text_embeddings` are folders of one `.npy` file for each shard,
+    whose row is given by the last `index_width` digits of a key; or clip-retrieval's output. Reading stops
+    once more than `max_bad_share` of the samples are unusable.
+    """
+    if captions not in get_args(Captions):
+        raise InputError(unknown_name("captions mode", captions, get_args(Captions)))
+    if not 0 <= max_bad_share <= 1:
+        raise InputError(f"max_bad_share is {max_bad_share}, but must be from 0 to 1.")
+    problems = Problems(max_bad_share)
+    folders = [None if place is None else as_url(place) for place in (image_embeddings, text_embeddings)]
+    place = as_url(data) if isinstance(data, str | os.PathLike) else ""
+    found = _find(data, place, captions, problems)
+
+    if isinstance(found, Store):
+        store, joined = found, keyed_folder(*folders)
+        if any(folders) and not (joined and store.has_images):
+            raise InputError(
+                f"The embeddings in {folders[0] or folders[1]} cannot be matched to {place}. That takes "
+                f"pictures, and either shards or a metadata folder with an {KEY_COLUMN} column."
+            )
+    else:
+        if captions == "folders":
+            raise InputError("Shards have no folder names to take captions from. Leave that option out.")
+        if not any(folders) and place and not _names_shards(place):
+            folders = _embeddings_beside(place)
+        joined = keyed_folder(*folders)
+        arrays = (
+            ShardArrays(found, folders[0], folders[1], index_width) if any(folders) and not joined else None
+        )
+        store = Shards(found, problems, arrays, with_captions=captions == "auto")
+    if index_width is not None and not getattr(store, "arrays", None):
+        raise InputError("index_width applies only to shards with one embedding file each. Leave it out.")
+    return Source(store, open_join(store, joined) if joined else None)
+
+
+def find_shards(data: Data) -> list[str]:
+    """Each shard that a path, folder, glob, brace range, URL or `pipe:` command stands for."""
+    places = [as_url(place) for place in ([data] if isinstance(data, str | os.PathLike) else data)]
+    shards = [shard for place in places for pattern in _expand(place) for shard in _shards_at(pattern)]
+    if not shards:
+        raise InputError(
+            f"Found no .tar shards in {', '.join(places[:3]) or 'an empty list'}. Check the path."
+        )
+    return list(dict.fromkeys(shards))
+
+
+def keyed_folder(image_folder: str | None, text_folder: str | None) -> str | None:
+    """The clip-retrieval folder that these are, or lie in. Its file numbers are not those of shards."""
+
+    def root_of(folder: str) -> str | None:
+        root = folder.rpartition("/")[0] if base_name(folder) in ("img_emb", "text_emb") else folder
+        metadata = find_in(root, "metadata/*.parquet")
+        has_keys = metadata and KEY_COLUMN in read_footer(metadata[0])[1] and find_in(root, "img_emb/*.npy")
+        return root if has_keys else None
+
+    roots = {root_of(folder) for folder in (image_folder, text_folder) if folder}
+    if len(roots) > 1:
+        raise InputError(
+            f"{image_folder} and {text_folder} order their rows differently. "
+            "Give the img_emb and text_emb of one folder, or two folders of one file for each shard."
+        )
+    return roots.pop() if roots else None
+
+
+def _find(data: Data, place: str, captions: Captions, problems: Problems) -> Store | list[str]:
+    """A store, or else the shards to make one from."""
+    path = Path(place)
+    if not place or _names_shards(place):
+        return find_shards(data)
+    if is_local(place) and not path.exists():
+        raise InputError(f"{place} does not exist. Check the path.")
+    if is_local(place) and path.is_file():
+        return _open_table(path, captions, problems)
+    root = place.removesuffix("/img_emb")
+    if not _shards_in(root, "*") and (find_in(root, "img_emb/*.npy") or read_manifest(root)):
+        if captions != "auto":
+            raise InputError(
+                f"{root} holds stored embeddings, whose captions are fixed. Leave that option out."
+            )
+        return StoredEmbeddings(root, problems)
+    if not is_local(place):
+        return find_shards(place)
+
+    listing = list_folder(path, problems)
+    if len(listing.shards) >= max(1, len(listing.pictures)):
+        for name in listing.pictures:
+            problems.note(name, "lies beside the shards, so it is left out")
+        return [f"{place}/{name}" for name in sorted(listing.shards, key=natural_order)]
+    for name in listing.shards:
+        problems.note(name, "is an archive among loose pictures, so it is left out")
+    return _open_folder(listing, captions, problems)
+
+
+def _open_folder(listing: Listing, captions: Captions, problems: Problems) -> Folder:
+    if captions == "auto":
+        return Folder(listing, find_captions(listing, problems), problems)
+    return Folder(listing, from_folder_names(listing) if captions == "folders" else None, problems)
+
+
+def _open_table(path: Path, captions: Captions, problems: Problems) -> Folder:
+    if path.suffix[1:].lower() not in tables.EXTENSIONS:
+        raise InputError(f"{path} is neither a caption table nor a .tar shard. Give the folder of pictures.")
+    if captions != "auto":
+        raise InputError(f"{path} is a caption table. To take captions from elsewhere, give the folder.")
+    root = path.parent.parent if path.parent.name == "annotations" else path.parent  # COCO's layout
     listing = list_folder(root, problems)
-    return Source(Folder(listing, find_captions(listing, problems), problems))
+    return Folder(listing, from_tables(listing, [path.relative_to(root).as_posix()], problems), problems)
+
+
+def _embeddings_beside(folder: str) -> list[str | None]:
+    def holding(subfolder: str, *patterns: str) -> str | None:
+        if find_in(folder, f"{subfolder}/*.npy"):
+            return f"{folder}/{subfolder}"
+        return folder if any(find_in(folder, pattern) for pattern in patterns) else None
+
+    return [holding("img_emb", "img_emb_*.npy", "[0-9]*.npy"), holding("text_emb", "text_emb_*.npy")]
+
+
+def _is_literal(place: str) -> bool:
+    return is_local(place) and os.path.exists(place)  # noqa: PTH110 (Path.exists raises on long names)
+
+
+def _names_shards(place: str) -> bool:
+    """Whether `place` is a shard or a pattern of shards, rather than a folder or a table."""
+    if _is_literal(place):
+        return Path(place).is_file() and place.lower().endswith(SHARD_SUFFIXES)
+    return is_pipe(place) or _is_shard(place) or any(sign in place for sign in "*?[{")
+
+
+def _is_shard(url: str) -> bool:
+    return (url.partition("?")[0] if url.startswith("http") else url).lower().endswith(SHARD_SUFFIXES)
+
+
+def _expand(place: str) -> list[str]:
+    if _is_literal(place):
+        return [place]
+    try:
+        places = list(islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
+    except UnbalancedBracesError:
+        raise InputError(f"The braces in {place} do not match. Write a range like {{00..99}}.tar.") from None
+    if len(places) > MAX_SHARDS:
+        raise InputError(f"{place} stands for more than {MAX_SHARDS:,} shards. Narrow the range.")
+    return places
+
+
+def _shards_at(place: str) -> list[str]:
+    if _is_literal(place):
+        return _shards_in(place, "**/*") if Path(place).is_dir() else [place]
+    # In a web address a question mark starts the query.
+    if not is_pipe(place) and any(sign in place for sign in ("*" if place.startswith("http") else "*?[")):
+        return list(filter(_is_shard, find(place)))
+    if is_local(place):
+        raise Missing(f"{place} does not exist. Check the path.")
+    return [place] if is_pipe(place) or _is_shard(place) else _shards_in(place, "**/*")
+
+
+def _shards_in(folder: str, pattern: str) -> list[str]:
+    return list(filter(_is_shard, find_in(folder, f"{pattern}.[tT]*[rRzZ]")))

@@ -2,15 +2,21 @@
 
 import io
 import math
+import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike
 
 from .config import Augmentation
 from .problems import BadSample
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_PIXELS = 120_000_000
 EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif"})
@@ -68,6 +74,18 @@ def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None)
         orientation = 1
     converted.info["full_size"] = (width, height) if orientation in SIDEWAYS else (height, width)
     return converted
+
+
+def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: int = 3) -> "Tensor":
+    """One file as floats in [0, 1], shaped (channels, height, width), prepared as training pictures are."""
+    import torch
+
+    frame = Frame.of(image_size or 1, channels)
+    try:
+        image = decode(os.fspath(path), channels, max(frame.height, frame.width) if image_size else None)
+    except BadSample as error:
+        raise InputError(f"{path} {error}. Give another picture.") from None
+    return torch.tensor(fit(image, frame if image_size else Frame(channels, image.height, image.width))) / 255
 
 
 def load_pixels(

@@ -25,7 +25,7 @@ class Problems:
         self.max_bad_share = max_bad_share
         self.listener: Callable[[str], object] = self._log
         self._lines: dict[str, None] = {}
-        self._tried = self._bad = 0
+        self._tried = self._bad = self._unlisted = 0
         self._example = ""
 
     @property
@@ -42,28 +42,37 @@ class Problems:
             self.listener(line)
         return is_new
 
+    def gap(self, name: str) -> None:
+        """Record a sample with no embedding. Gaps are a part of the formats, so they stop nothing."""
+        self.note(name, "has a gap in place of its embedding, so it is left out")
+
     def skip(self, name: str, reason: str) -> None:
         """Record a sample that is left out."""
         if self.note(name, reason):
             self._bad += 1
             self._example = self._example or f"{name}: {reason}"
 
+    def finish_listing(self, expected: int) -> None:
+        """Judge the samples dropped while listing `expected` ones; `judge` does not count them again."""
+        self._stop_if_many(expected)
+        self._unlisted, self._bad, self._example = self._bad, 0, ""
+
     def judge(self, tried: int, count: int) -> None:
         """Count `tried` more reads from `count` samples, and stop if too many were bad."""
         self._tried += tried
-        self.stop_if_many(min(count, max(self._tried, ENOUGH_TO_JUDGE)))
+        self._stop_if_many(min(count, max(self._tried, ENOUGH_TO_JUDGE)))
 
-    def stop_if_many(self, among: int) -> None:
+    def bad_share(self, count: int) -> float:
+        """The larger of the two shares that are judged: while listing, and while reading."""
+        return max(self._unlisted / (self._unlisted + count), self._bad / max(1, min(count, self._tried)))
+
+    def _stop_if_many(self, among: int) -> None:
         if self.max_bad_share < 1 and self._bad > self.max_bad_share * among:
             raise InputError(
                 f"{self._bad:,} of {among:,} samples are unusable, past the limit of "
                 f"{self.max_bad_share:.0%}. The first is {self._example}. "
                 "Mend or remove them; `dalle2-train check` lists them all."
             )
-
-    def start_reading(self) -> None:
-        """Samples dropped while listing are no longer among those that `judge` counts."""
-        self._bad, self._example = 0, ""
 
     def _log(self, line: str) -> None:
         if len(self._lines) <= MAX_LOGGED:

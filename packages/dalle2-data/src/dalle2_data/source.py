@@ -7,7 +7,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
 from .config import Augmentation
-from .joins import Join, open_join
+from .joins import Join, JoinByRow, open_join
 from .loading import Batch, Loader, PixelCache, collate, map_ahead
 from .order import Order, as_rows, even_batches, hold_out, hold_out_pictures
 from .pictures import Frame, ImageSize
@@ -51,6 +51,11 @@ class Source:
         """One line for each problem met so far, starting with the file's name."""
         return self._store.problems.lines
 
+    @property
+    def bad_share(self) -> float:
+        """The share of unusable samples among those met so far."""
+        return self._store.problems.bad_share(self._store.count)
+
     def describe(self) -> str:
         joined = ", and stored embeddings" if self._join else ""
         return f"{self.count:,} {self._store.summary}{joined}"
@@ -59,7 +64,7 @@ class Source:
         self, limit: int = 256, *, workers: int = 0, progress: Callable[[int, int], object] | None = None
     ) -> Survey:
         """Read a seeded sample of at most `limit`. `progress` is told (done, total)."""
-        return take_survey(self._loader(None, 3, None), self._blocks, limit, workers, progress)
+        return take_survey(Loader(self._store, None, self._join), self._blocks, limit, workers, progress)
 
     def split(self, held_out_count: int) -> tuple["Source", "Source"]:
         """(the rest, the held-out samples), always the same. All captions of a picture stay together."""
@@ -129,5 +134,7 @@ class Source:
         if embeddings is not None:
             folder = as_url(embeddings)
             join = self._joins[folder] = self._joins.get(folder) or open_join(self._store, folder)
+        if image_size is None and isinstance(join, JoinByRow) and self._cache is None:
+            return Loader(join.stored, None)  # It holds the keys and captions too, so the shards stay shut.
         frame = None if image_size is None else Frame.of(image_size, channels)
         return Loader(self._store, frame, join, self._cache, augmentation)

@@ -12,7 +12,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.versions import stamp
 
-from .embeddings import CAPTION_COLUMN, FORMAT_VERSION, KEY_COLUMN, MANIFEST, read_manifest
+from .embeddings import CAPTION_COLUMN, FORMAT_VERSION, KEY_COLUMN, MANIFEST, MAX_FILE_ROWS, read_manifest
 from .loading import Batch, Loader, collate, map_ahead
 from .order import as_rows
 from .pictures import Frame, ImageSize
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Embed = Callable[[Batch], tuple["Tensor", "Tensor | None"]]
 
 KINDS = ("img_emb", "text_emb")
-MIN_FILE_ROWS, MAX_FILE_ROWS, FILES_PER_FOLDER = 256, 16_384, 64
+MIN_FILE_ROWS, FILES_PER_FOLDER = 256, 64
 
 
 def write_embeddings(
@@ -99,7 +99,7 @@ def write_embeddings(
 def _file_rows(store: Store) -> list[Block]:
     """The rows of each file. They depend on the data alone, so any number of processes can resume."""
     size = MAX_FILE_ROWS
-    if len(store.part_sizes) == 1:
+    if store.picture_of_row is not None:
         size = min(size, max(MIN_FILE_ROWS, -(-store.count // FILES_PER_FOLDER)))
     return [block[start : start + size] for block in store.blocks() for start in range(0, len(block), size)]
 

@@ -1,8 +1,15 @@
 """The unCLIP diffusion prior: from a CLIP text embedding to an image embedding."""
 
-from .network import DiffusionPriorNetwork
-from .prior import DiffusionPrior
+from typing import TYPE_CHECKING
+
+from diffusion_core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .network import DiffusionPriorNetwork
+    from .prior import DiffusionPrior
 
 __version__ = "0.1.0"
 
 __all__ = ["DiffusionPrior", "DiffusionPriorNetwork"]
+
+__getattr__ = lazy_exports(__name__, {"DiffusionPrior": ".prior", "DiffusionPriorNetwork": ".network"})

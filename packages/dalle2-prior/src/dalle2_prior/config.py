@@ -5,12 +5,15 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from diffusion_core.clip import ClipConditionedConfig
 from diffusion_core.config import Config
-from diffusion_core.losses import LossType
-from diffusion_core.objectives import ObjectiveName, objective_name
-from diffusion_core.samplers import SamplerName
-from diffusion_core.schedules import Schedule
+from diffusion_core.options import (
+    ClipConditionedConfig,
+    LossType,
+    ObjectiveName,
+    SamplerName,
+    Schedule,
+    objective_name,
+)
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 

@@ -2,18 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .config import Config
 from .errors import InputError
+from .options import ClipConditionedConfig as ClipConditionedConfig
+from .options import ClipSize as ClipSize
 from .pretrained import Pretrained
 
 Text = Tensor | str | Sequence[str]
-ClipSize = Literal["dim_latent", "image_size", "image_channels", "max_text_len"]
 
 
 class EmbeddedText(NamedTuple):
@@ -84,13 +84,6 @@ class FrozenClip:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
-
-
-class ClipConditionedConfig(Config):
-    clip_identity: str | None = None
-    """Fingerprint of the CLIP whose embeddings the model is trained on; recorded when one is attached."""
-    clip_adapter_overrides: dict[ClipSize, int] = {}  # noqa: RUF012
-    """Sizes of an outside CLIP, where it does not state them or states them wrongly."""
 
 
 class ClipConditioned(Pretrained):

@@ -1,13 +1,13 @@
 """What a network is trained to output: the noise, the clean sample, or v (Salimans and Ho, 2022)."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from .options import ObjectiveName as ObjectiveName
+from .options import objective_name as objective_name
 from .scheduler import NoiseScheduler
-
-ObjectiveName = Literal["noise", "x0", "v"]
 
 
 class Objective(NamedTuple):
@@ -23,8 +23,3 @@ OBJECTIVES: dict[str, Objective] = {
     "x0": Objective(lambda _, clean, t, noise: clean, lambda _, noisy, t, output: output, lambda snr: 1.0),
     "v": Objective(NoiseScheduler.calculate_v, NoiseScheduler.predict_start_from_v, lambda snr: snr + 1),
 }
-
-
-def objective_name(predict_x_start: bool, predict_v: bool) -> ObjectiveName:
-    """`predict_v` wins, because the prior has `predict_x_start` on by default."""
-    return "v" if predict_v else "x0" if predict_x_start else "noise"

@@ -1,11 +1,10 @@
 """Beta schedules: the variance added at each timestep, in float64 on the host."""
 
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
 
-Schedule = Literal["cosine", "linear", "quadratic", "sigmoid", "jsd"]
+from .options import Schedule as Schedule
 
 # A beta of 1 would leave no signal to divide by; short schedules reach it.
 MAX_BETA = 0.999

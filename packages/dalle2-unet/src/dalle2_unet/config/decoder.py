@@ -5,12 +5,15 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from diffusion_core.clip import ClipConditionedConfig
 from diffusion_core.errors import ConfigError
-from diffusion_core.losses import LossType
-from diffusion_core.objectives import ObjectiveName, objective_name
-from diffusion_core.samplers import SamplerName
-from diffusion_core.schedules import Schedule
+from diffusion_core.options import (
+    ClipConditionedConfig,
+    LossType,
+    ObjectiveName,
+    SamplerName,
+    Schedule,
+    objective_name,
+)
 
 from ..vqgan.config import VQGanVAEConfig
 from .unet import UnetConfig

@@ -109,8 +109,14 @@ def locate(source: PathLike, subfolder: str = "") -> Path:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     # safetensors takes neither channels-last nor shared storage.
-    dense = torch.contiguous_format
-    save_file({k: v.detach().to("cpu", memory_format=dense, copy=True) for k, v in tensors.items()}, path)
+    dense, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        whole = storage.nbytes() == tensor.nbytes and storage.data_ptr() not in storages
+        dense[name] = tensor if whole else tensor.clone()  # Copying all would double the memory.
+        storages.add(dense[name].untyped_storage().data_ptr())
+    save_file(dense, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # It may leave the file readable by its owner alone.
 
 

@@ -6,11 +6,19 @@ from diffusion_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .drawing.dalle2 import DALLE2
+    from .legacy.importing import import_checkpoint
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 
 __version__ = "0.1.0"
 
-__all__ = ["DALLE2", "ClipTrainer", "DecoderTrainer", "DiffusionPriorTrainer", "VQGanVAETrainer"]
+__all__ = [
+    "DALLE2",
+    "ClipTrainer",
+    "DecoderTrainer",
+    "DiffusionPriorTrainer",
+    "VQGanVAETrainer",
+    "import_checkpoint",
+]
 
 __getattr__ = lazy_exports(
     __name__,
@@ -20,5 +28,6 @@ __getattr__ = lazy_exports(
         "DecoderTrainer": ".trainers",
         "DiffusionPriorTrainer": ".trainers",
         "VQGanVAETrainer": ".trainers",
+        "import_checkpoint": ".legacy.importing",
     },
 )

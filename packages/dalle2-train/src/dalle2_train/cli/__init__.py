@@ -8,7 +8,7 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import drawing, evaluating, models, training
+from . import drawing, evaluating, importing, models, training
 
 _GROUPS = {
     "Train": (training.demo, training.run),
@@ -22,7 +22,7 @@ _GROUPS = {
         drawing.upscale,
     ),
     "Look": (evaluating.evaluate, evaluating.report, models.inspect),
-    "Move models": (models.export,),
+    "Move models": (importing.import_, models.export),
 }
 
 

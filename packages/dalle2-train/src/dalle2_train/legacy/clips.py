@@ -1,0 +1,78 @@
+"""The CLIP of a checkpoint: the one inside it, or else the one that its config names."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from dalle2_clip_adapters import OpenClipAdapter
+from dalle2_clip_adapters.adapters.open_clip import architecture_name
+from dalle2_clip_adapters.base import ClipModel
+from diffusion_core.errors import CheckpointError
+from diffusion_core.pretrained import write_tensors
+
+from .contents import Tensors
+from .sections import ClipSection
+
+# Sizes that OpenAI's files keep among the weights.
+_OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")
+
+
+def find_clip(section: ClipSection | None, embedded: Tensors) -> ClipModel | None:
+    """`None` comes with a warning, unless the model never had a CLIP."""
+    if embedded and section and section.make != "coca":
+        architecture = _architecture(section)
+        return _from_architecture(architecture, embedded) if architecture else _refilled(section, embedded)
+    if embedded:
+        reason = "JSON cannot describe a CoCa" if section else "the config has no clip section to describe it"
+        warnings.warn(f"Left out the {len(embedded)} tensors of the file's CLIP: {reason}.", stacklevel=1)
+    elif section and section.is_pretrained:
+        try:
+            return section.create()
+        except CheckpointError as error:
+            warnings.warn(f"The model comes without its CLIP. {error}", stacklevel=1)
+    elif section:
+        warnings.warn(
+            f"The model comes without its {section.make}: the file lacks its weights.", stacklevel=1
+        )
+    return None
+
+
+def _architecture(section: ClipSection) -> str | None:
+    """The model of open_clip that the section names, which needs no download."""
+    if not section.is_pretrained:
+        return None
+    import open_clip
+
+    activation = "-quickgelu" if section.make == "openai" else ""
+    names = (
+        architecture_name(name) + activation for name in (section.model, section.model.rpartition("/")[0])
+    )
+    return next((name for name in names if name in open_clip.list_models()), None)
+
+
+def _from_architecture(name: str, embedded: Tensors) -> ClipModel:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "embedded.safetensors")
+        write_tensors(file, {key: x.read() for key, x in embedded.items() if key not in _OPENAI_SIZES})
+        clip = OpenClipAdapter(name, file)
+    clip.config = clip.config.replace(pretrained=None)
+    return clip
+
+
+@torch.no_grad()
+def _refilled(section: ClipSection, embedded: Tensors) -> ClipModel:
+    with torch.random.fork_rng(devices=[]):
+        clip = section.create()
+    ours = getattr(clip, "model", clip).state_dict()
+    for name in [*embedded, *ours]:
+        stored, needed = (tuple(side[name].shape) if name in side else "absent" for side in (embedded, ours))
+        if stored != needed:
+            raise CheckpointError(
+                f"The clip section does not fit the file's CLIP: {name} is {stored} in the file and "
+                f"{needed} by the config. Give the config, and the library's version, that it was trained with."
+            )
+    for name, tensor in embedded.items():
+        ours[name].copy_(tensor.read())
+    return clip

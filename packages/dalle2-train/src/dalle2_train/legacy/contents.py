@@ -1,0 +1,92 @@
+"""What one of the predecessor's checkpoints holds, in whichever form it was saved."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from diffusion_core.errors import CheckpointError
+
+from .pickles import Inert, StoredTensor
+
+Tensors = dict[str, StoredTensor]
+OLD, LAST = "1.1.0", "1.15.6"
+
+# What DistributedDataParallel and torch.compile put into names.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+
+
+@dataclass(frozen=True)
+class Contents:
+    kind: Literal["decoder", "prior"]
+    online: Tensors
+    averaged: Tensors  # Named as in `online`. A decoder's EMA has only the Unets.
+    ema_steps: Tensors
+    config: Any
+    stated_version: str | None
+
+    @classmethod
+    def of(cls, saved: Any, path: Path) -> "Contents":
+        """From a trainer's save, the tracker's model-only form or a bare state dict."""
+        saved = saved if isinstance(saved, dict) else {}
+        ema = _tensors(saved.get("ema"))
+        averaged = _tensors(saved.get("ema_model")) or under("ema_model.", ema)
+        for name, tensor in ema.items():
+            if found := re.fullmatch(r"(\d+)\.ema_model\.(.+)", name):
+                averaged[f"unets.{found[1]}.{found[2]}"] = tensor
+        online = _tensors(saved.get("model")) or averaged or _tensors(saved)
+        if not under("unets.0.", online) and not under("net.", online):
+            found_names = ", ".join(f"{name!s:.40}" for name in list(online or saved)[:3]) or "no tensors"
+            raise CheckpointError(
+                f"{path} holds neither a decoder nor a prior of dalle2-pytorch, but {found_names}. "
+                "Give a trainer's save, or the state_dict() of a whole Decoder or DiffusionPrior."
+            )
+        return cls(
+            kind="prior" if under("net.", online) else "decoder",
+            online=online,
+            averaged=averaged,
+            ema_steps={name: tensor for name, tensor in ema.items() if re.fullmatch(r"(\d+\.)?step", name)},
+            config=saved.get("config"),
+            stated_version=_version(saved.get("version")),
+        )
+
+    @property
+    def version(self) -> str:
+        """The version whose layers the tensors have."""
+        old = "net.null_text_encodings" not in self.online
+        if self.kind == "decoder":
+            old = any(".cross_attn.fn." in name for name in self.online)
+        return OLD if old else LAST
+
+    def tensors(self, use_ema: bool) -> Tensors:
+        """One set of weights. A network that the EMA holds comes from it alone, so a gap in it shows."""
+        if not use_ema:
+            return self.online
+        replaced = {_network(name) for name in self.averaged}
+        return {name: x for name, x in self.online.items() if _network(name) not in replaced} | self.averaged
+
+
+def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _network(name: str) -> tuple[str, ...]:
+    return tuple(name.split(".")[: 2 if name.startswith("unets.") else 1])
+
+
+def _tensors(state: Any) -> Tensors:
+    items = state.items() if isinstance(state, dict) else ()
+    return {_WRAPPERS.sub("", str(name)): value for name, value in items if isinstance(value, StoredTensor)}
+
+
+def _version(value: Any, depth: int = 5) -> str | None:
+    """A string, or the release numbers inside a `packaging` object, whose state differs between releases."""
+    if isinstance(value, str):
+        return value if re.fullmatch(r"\d+\.\d+[\w.+]{0,20}", value) else None
+    if isinstance(value, tuple) and len(value) == 3 and all(type(number) is int for number in value):
+        return ".".join(map(str, value))
+    if isinstance(value, Inert):
+        value = (value.arguments, value.state)
+    parts = list(value.values()) if isinstance(value, dict) else value if isinstance(value, tuple) else ()
+    return next(filter(None, (_version(part, depth - 1) for part in parts[:8])), None) if depth else None

@@ -1,0 +1,84 @@
+"""From one of the predecessor's checkpoints to one of our models."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dalle2_prior import DiffusionPrior
+from dalle2_unet import Decoder
+from diffusion_core.clip import Clip
+from diffusion_core.config import Config
+from diffusion_core.errors import CheckpointError, ConfigError
+from diffusion_core.files import PathLike, read_json
+
+from .clips import find_clip
+from .contents import Contents, under
+from .pickles import open_pickle
+from .sections import DecoderSection, PriorSection, with_nested_unets
+from .weights import load_decoder, load_prior
+
+ConfigSource = PathLike | Mapping[str, Any] | Config | None
+
+
+def import_checkpoint(
+    path: PathLike, config: ConfigSource = None, *, use_ema: bool = True, clip: Clip | None = None
+) -> Decoder | DiffusionPrior:
+    """The decoder or prior in a file of dalle2-pytorch, in fp32 and eval mode. Nothing in the file is run.
+
+    `config` is the training config, as a path or already read; it replaces the file's own. `clip` replaces
+    the CLIP that the file holds or its config names. Warnings name whatever is left out.
+    """
+    path = Path(path)
+    with open_pickle(path) as saved:
+        contents = Contents.of(saved, path)
+        section = _model_section(contents, config, path)
+        _warn_of_doubts(contents, use_ema)
+        tensors = contents.tensors(use_ema)
+        embedded = under("clip.clip.", tensors) or under("clip.", tensors)
+        if clip is None:
+            clip = find_clip(section.clip, embedded)
+        elif embedded:
+            warnings.warn(f"Left out the {len(embedded)} tensors of the file's own CLIP.", stacklevel=2)
+        try:
+            if isinstance(section, PriorSection):
+                return load_prior(section.translated(), tensors, contents.version, clip)
+            return load_decoder(section.translated(), tensors, contents.version, clip)
+        except CheckpointError as error:
+            raise CheckpointError(f"{path}: {error}") from None
+
+
+def _model_section(contents: Contents, config: ConfigSource, path: Path) -> DecoderSection | PriorSection:
+    kind, wanted = contents.kind, PriorSection if contents.kind == "prior" else DecoderSection
+    if isinstance(config, Config):
+        if isinstance(section := getattr(config, kind, config), wanted):
+            return section
+        raise ConfigError(
+            f"{path} holds a {kind}, but config is a {type(config).__name__}. Give the {kind}'s."
+        )
+    if config is None and not isinstance(contents.config, dict):
+        raise CheckpointError(
+            f"{path} holds a {kind} but no config. Give the JSON that it was trained with, as --config FILE "
+            "(in Python, config=)."
+        )
+    source = contents.config if config is None else config
+    file = with_nested_unets(source if isinstance(source, Mapping) else read_json(source))
+    if not {kind, "net" if kind == "prior" else "unets"} & file.keys():
+        raise ConfigError(f"{path} holds a {kind}, but the config has no {kind} section. Give the {kind}'s.")
+    return wanted.model_validate(file.get(kind, file))
+
+
+def _warn_of_doubts(contents: Contents, use_ema: bool) -> None:
+    if contents.stated_version not in (None, contents.version):
+        warnings.warn(
+            f"The file says version {contents.stated_version}, and is read as {contents.version}, whose "
+            "layers it resembles. Other versions may have computed differently: look at its samples.",
+            stacklevel=3,
+        )
+    unmoved = [name for name, step in contents.ema_steps.items() if not step.read().any()]
+    if use_ema and unmoved:
+        warnings.warn(
+            f"The EMA never took a step (ema.{unmoved[0]} is 0), so its weights may be untrained. "
+            "For the online ones, add --no-ema (in Python, use_ema=False).",
+            stacklevel=3,
+        )

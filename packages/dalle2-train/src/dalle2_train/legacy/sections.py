@@ -1,0 +1,183 @@
+"""The model sections of the predecessor's JSON configs: `clip`, `decoder` and `prior`.
+
+Each extends our own config with the keys and habits of those files, and `translated()` gives ours back.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from pydantic import model_validator
+
+from dalle2_prior.config import PriorConfig, PriorNetworkConfig
+from dalle2_unet.config import DecoderConfig
+from diffusion_core.config import Config
+from diffusion_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from dalle2_clip_adapters.base import ClipModel
+    from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
+    from dalle2_unet import Decoder
+
+Ours = TypeVar("Ours", bound=Config)
+
+
+class ClipSection(Config):
+    make: Literal["openai", "open_clip", "x-clip", "coca"] = "openai"
+    """The library that the CLIP comes from."""
+    model: str = "ViT-L/14"
+    """For openai, a model's name; for open_clip, anything that `load_clip` takes."""
+    base_model_kwargs: dict[str, Any] | None = None
+    """For x-clip, the keywords of its constructor."""
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.make in ("openai", "open_clip")
+
+    def create(self) -> "ClipModel":
+        """The pretrained CLIP that the section names, or an x-clip with fresh weights."""
+        from dalle2_clip_adapters import OpenAIClipAdapter, XClipAdapter, load_clip
+        from dalle2_clip_adapters.adapters.open_clip import architecture_name
+
+        if self.make == "openai":
+            return OpenAIClipAdapter(self.model)
+        if self.make == "open_clip":
+            import open_clip
+
+            tags = open_clip.list_pretrained_tags_by_model(architecture_name(self.model))
+            if not tags:
+                return load_clip(self.model)
+            warnings.warn(
+                f"clip.model names no weights. dalle2-pytorch took the last that open_clip lists, today "
+                f"{tags[-1]}, and so do we. To choose, write {self.model}/TAG.",
+                stacklevel=2,
+            )
+            return load_clip(f"{self.model}/{tags[-1]}")
+        if self.make == "x-clip":
+            return XClipAdapter.from_config(
+                XClipAdapter.config_class(base_model_kwargs=self.base_model_kwargs or {})
+            )
+        raise ConfigError(
+            "clip.make is 'coca', but JSON cannot describe a CoCa's image encoder. Build the model in "
+            "Python, and pass clip=CoCaAdapter(model, image_size=...)."
+        )
+
+    @model_validator(mode="after")
+    def _check(self) -> "ClipSection":
+        if self.is_pretrained and self.base_model_kwargs:
+            warnings.warn(f"clip.base_model_kwargs has no effect with make={self.make!r}.", stacklevel=1)
+        return self
+
+
+class DecoderSection(DecoderConfig):
+    clip: ClipSection | None = None
+    """The CLIP that embeds pictures and captions; none when the embeddings come with the data."""
+
+    def translated(self) -> DecoderConfig:
+        return _as(DecoderConfig, self)
+
+    def create(self) -> "Decoder":
+        from dalle2_unet import Decoder
+
+        return Decoder.from_config(self.translated(), clip=self.clip and self.clip.create())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_it_was_built(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        section = _without_nulls(section)
+        sizes, unets = section.get("image_sizes"), section.get("unets")
+        if isinstance(sizes, list | tuple) and all(isinstance(size, int) for size in sizes):
+            section["image_sizes"] = sorted(set(sizes))
+        if isinstance(unets, list | tuple):
+            section["unets"] = [
+                _unet_as_it_was_built(unet, index, section) if isinstance(unet, dict) else unet
+                for index, unet in enumerate(unets)
+            ]
+        return section
+
+
+class NetworkSection(PriorNetworkConfig):
+    def create(self) -> "DiffusionPriorNetwork":
+        from dalle2_prior import DiffusionPriorNetwork
+
+        return DiffusionPriorNetwork.from_config(self)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, section: Any) -> Any:
+        return _without_nulls(section) if isinstance(section, dict) else section
+
+
+class PriorSection(PriorConfig):
+    net: NetworkSection
+    """The network."""
+    clip: ClipSection | None = None
+    """The CLIP that embeds captions; none when text embeddings come with the data."""
+
+    def translated(self) -> PriorConfig:
+        return _as(PriorConfig, self).replace(net=_as(PriorNetworkConfig, self.net))
+
+    def create(self) -> "DiffusionPrior":
+        from dalle2_prior import DiffusionPrior
+
+        return DiffusionPrior.from_config(self.translated(), clip=self.clip and self.clip.create())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_conditions_only(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        section = _without_nulls(section)
+        if section.pop("image_cond_drop_prob", None):
+            warnings.warn(
+                "image_cond_drop_prob has no effect: the noisy input is never dropped.", stacklevel=1
+            )
+        return section
+
+
+def with_nested_unets(file: Mapping[str, Any]) -> dict[str, Any]:
+    """A config file in the latest layout: older ones have `unets` beside `decoder`, not inside it."""
+    decoder = file.get("decoder")
+    if "unets" not in file or not isinstance(decoder, dict):
+        return dict(file)
+    if "unets" in decoder:
+        raise ConfigError("The config has unets both at its top and inside decoder. Keep one.")
+    return {key: file[key] for key in file if key != "unets"} | {
+        "decoder": decoder | {"unets": file["unets"]}
+    }
+
+
+def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, Any]) -> dict[str, Any]:
+    unet = _without_nulls(unet)
+    conditional = not decoder.get("unconditional")
+    actual = {
+        "out_dim": None,
+        "attend_at_middle": True,
+        "channels": decoder.get("channels", 3),
+        "lowres_cond": index > 0,
+        "cond_on_image_embeds": conditional and index == 0,
+    } | ({} if conditional else {"cond_on_text_encodings": False})
+    for name, value in actual.items():
+        if (stated := unet.pop(name, value)) != value:
+            warnings.warn(
+                f"unets.{index}.{name} is {stated!r}, but has no effect: dalle2-pytorch built it with {value}.",
+                stacklevel=1,
+            )
+    for name, source in (
+        ("channels_out", "learned_variance"),
+        ("lowres_noise_cond", "use_noise_for_lowres_cond"),
+    ):
+        if unet.pop(name, None):
+            warnings.warn(f"unets.{index}.{name} has no effect: it follows from {source}.", stacklevel=1)
+    return unet
+
+
+def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
+    """Its saved configs hold null for what was left unset."""
+    return {key: value for key, value in section.items() if value is not None}
+
+
+def _as(ours: type[Ours], section: Config) -> Ours:
+    return ours(**{name: getattr(section, name) for name in section.model_fields_set - {"clip"}})

@@ -1,0 +1,139 @@
+"""Our models, filled with the predecessor's tensors.
+
+Each is checked against the file's shapes before it takes any memory, then filled one tensor at a time.
+"""
+
+import re
+import warnings
+
+import torch
+from torch import nn
+
+from dalle2_prior import DiffusionPrior
+from dalle2_prior.config import PriorConfig
+from dalle2_unet import Decoder
+from dalle2_unet.config import DecoderConfig
+from diffusion_core.clip import Clip
+from diffusion_core.errors import CheckpointError
+from diffusion_core.scheduler import NoiseScheduler
+from diffusion_core.schedules import MAX_BETA, SCHEDULES
+
+from .contents import OLD, Tensors, under
+from .prior_keys import prior_tensors, with_arithmetic
+from .unet_keys import arithmetic_options, unet_key, unet_state
+
+# Tables that follow from the config: they are computed anew, after a check of the betas.
+_SCHEDULE = r"(noise_scheduler|noise_schedulers\.\d+|lowres_conds\.\d+\.noise_scheduler)\.\w+"
+_ROTARY = "rotary_emb.freqs"
+
+
+@torch.no_grad()
+def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Clip | None) -> Decoder:
+    unets = [unet.replace(**arithmetic_options(version, unet.attn_dim_head)) for unet in config.unets]
+    with torch.device("meta"):
+        decoder = Decoder.from_config(config.replace(unets=unets), clip=clip)
+    if under("vaes.", tensors):
+        raise CheckpointError("The decoder works in the latents of a VQGanVAE, which cannot be imported.")
+    _refuse_others(tensors, rf"unets\.({'|'.join(map(str, range(len(unets))))})\..+")
+
+    plans = []
+    for index, stage in enumerate(decoder.stages):
+        stored = under(f"unets.{index}.", tensors)
+        try:
+            state = unet_state({name: tensor.outline() for name, tensor in stored.items()}, stage.unet.config)
+        except CheckpointError as error:
+            raise CheckpointError(f"Unet {index + 1}: {error}") from None
+        _check_schedule(stage.diffusion.scheduler, f"noise_schedulers.{index}.betas", tensors)
+        plans.append((stage.unet, stored, state))
+
+    _allocate(decoder)
+    unread = []
+    for index, (unet, stored, state) in enumerate(plans):
+        ours = unet.state_dict()
+        unet.load_state_dict({key: x for key, x in state.items() if not x.is_meta}, strict=False)
+        for name, tensor in stored.items():
+            if (key := unet_key(name)) in ours:
+                ours[key].copy_(tensor.read().reshape(ours[key].shape))
+            else:
+                unread.append(f"unets.{index}.{name}")
+    if unread:
+        warnings.warn(f"Left out, since dalle2-pytorch never read them: {', '.join(unread)}.", stacklevel=1)
+    return decoder.eval()
+
+
+@torch.no_grad()
+def load_prior(config: PriorConfig, tensors: Tensors, version: str, clip: Clip | None) -> DiffusionPrior:
+    with torch.device("meta"):
+        prior = DiffusionPrior.from_config(with_arithmetic(config, version), clip=clip)
+    _refuse_others(tensors, r"net\..+")
+    stored = {name: x for name, x in under("net.", tensors).items() if not name.endswith(_ROTARY)}
+    rotary = any(name.endswith(_ROTARY) for name in tensors)
+    if rotary != config.net.rotary_emb:
+        raise _misfit(_ROTARY, "present" if rotary else "absent", f"rotary_emb={config.net.rotary_emb}")
+    faulty_null = stored.pop("null_image_embed", None)
+    _check_prior_shapes(prior, stored, version)
+    _check_schedule(prior.noise_scheduler, "noise_scheduler.betas", tensors)
+
+    _allocate(prior)
+    prior.net.null_text_tokens.zero_()
+    for name, tensor in stored.items():
+        prior.net.load_state_dict(prior_tensors(name, tensor.read()), strict=False)
+    if faulty_null:
+        warnings.warn("Left out net.null_image_embed: guidance here keeps the noisy input.", stacklevel=1)
+    if version == OLD:
+        warnings.warn(
+            f"A prior of {OLD} never learned to predict without text, so it cannot be guided: "
+            "cond_drop_prob is set to 0, and the stand-in for a dropped text starts at zero.",
+            stacklevel=1,
+        )
+    return prior.eval()
+
+
+def _check_prior_shapes(prior: DiffusionPrior, stored: Tensors, version: str) -> None:
+    needed = {key: tuple(tensor.shape) for key, tensor in prior.net.state_dict().items()}
+    if version == OLD:
+        del needed["null_text_tokens"]
+    for name, tensor in stored.items():
+        parts = prior_tensors(name, tensor.outline())
+        for key, part in parts.items():
+            shape = needed.pop(key, None)
+            if shape != part.shape and (shape or part.numel()):
+                whole = (len(parts) * shape[0], *shape[1:]) if shape else "absent"
+                raise _misfit(f"net.{name}", tensor.shape, whole)
+    for key, shape in needed.items():
+        raise _misfit(key, "absent", shape)
+
+
+def _check_schedule(scheduler: NoiseScheduler, name: str, tensors: Tensors) -> None:
+    """A wrong schedule fits every weight and spoils every sample."""
+    if name not in tensors:
+        return
+    length, stated = scheduler.num_timesteps, scheduler.config.beta_schedule
+    if tensors[name].shape != (length,):
+        raise _misfit(name, tensors[name].shape, f"({length},), from timesteps,")
+    betas = tensors[name].read().double().clamp_max(MAX_BETA)
+    fitting = [
+        schedule
+        for schedule, make in SCHEDULES.items()
+        if torch.allclose(betas, torch.from_numpy(make(length)).clamp_max(MAX_BETA), rtol=0.01, atol=1e-7)
+    ]
+    if stated not in fitting:
+        raise _misfit(name, f"the {fitting[0] if fitting else 'unknown'} beta_schedule", stated)
+
+
+def _refuse_others(tensors: Tensors, networks: str) -> None:
+    for name, tensor in tensors.items():
+        if not re.fullmatch(rf"{networks}|{_SCHEDULE}|clip\..+", name):
+            raise _misfit(name, tensor.shape, "absent")
+
+
+def _allocate(model: nn.Module) -> None:
+    for child in model.children():  # Not the model as a whole, which would empty its CLIP too.
+        child.to_empty(device="cpu")
+
+
+def _misfit(name: str, stored: object, needed: object) -> CheckpointError:
+    return CheckpointError(
+        f"The config does not fit the tensors: {name} is {stored} in the file and {needed} by the config. "
+        "Give the config that it was trained with."
+    )

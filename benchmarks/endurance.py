@@ -1,4 +1,4 @@
-"""Trains a small Unet through `fit`, and measures memory growth, the cost of saving and the engine's overhead.
+"""Trains a small Unet through `fit`, and measures memory growth and the cost of saving and of updates.
 
     python -m benchmarks.endurance [--steps 2000] [--optimizer muon] [--device cuda]
 
@@ -26,6 +26,18 @@ from dalle2_unet import Decoder, Unet
 
 SETTLED_STEP = 200
 LIMIT = 0.02
+UNET: dict[str, Any] = {
+    "dim": 32,
+    "image_embed_dim": 64,
+    "dim_mults": (1, 2),
+    "layout": "lean",
+    "patch_size": 2,
+    "num_resnet_blocks": 1,
+    "cross_attn": False,
+    "attend_at_middle": False,
+    "init_cross_embed": False,
+    "init_conv_kernel_size": 3,
+}
 
 
 class RandomBatches:
@@ -69,7 +81,7 @@ def timed(function: Callable[..., Any], durations: list[float], device: torch.de
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--image-size", type=int, default=16)
     parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="fp32")
@@ -78,8 +90,7 @@ def main() -> None:
     if options.steps < 3 * SETTLED_STEP:
         parser.error(f"--steps must be at least {3 * SETTLED_STEP}")
 
-    unet = Unet(dim=32, image_embed_dim=64, cond_dim=32, dim_mults=(1, 2, 4))
-    stage = Decoder(unet, image_size=options.image_size).stages[0]
+    stage = Decoder(Unet(**UNET), image_size=options.image_size).stages[0]
     accelerator = make_accelerator(options.precision, options.device)
     engine = Engine(stage, EngineConfig(optimizer=options.optimizer), accelerator)
     durations: dict[str, list[float]] = defaultdict(list)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from dalle2_train.checkpoints import CheckpointConfig, file
 from dalle2_train.engine import Budget, Engine, EngineConfig, Interrupted, make_accelerator, ranks
@@ -39,11 +40,23 @@ def run(name, on_batch=None, **options):
 def gradient():
     engine = Engine(toy(norm=False), EngineConfig(max_batch_size=2), accelerator)
     images, noise = torch.randn(2, 10, 3, 4, 4)[:, rank * 5 : rank * 5 + 5]
+    exchanges = []
+    engine._ddp.register_comm_hook(
+        None, lambda _, bucket: exchanges.append(1) or allreduce_hook(None, bucket)
+    )
     engine.backward(images=images, noise=noise)
+    assert len(exchanges) == 1, "only the last chunk should be exchanged"
     gradients = {name: p.grad for name, p in engine.module.named_parameters() if p.grad is not None}
     means = ranks.mean_over_samples({"x": [1.0, 5.0][rank]}, [3, 1][rank])
     lonely = ranks.mean_over_samples({"x": 2.0} if rank else {}, rank)
     report("gradient", gradients, device=str(engine.device), size=size, means=means, lonely=lonely)
+
+
+def seeds():
+    model, noise = toy(), []
+    model.register_forward_pre_hook(lambda *_: noise.append(torch.rand(1).item()))
+    train(folder / "seeds", 3, engine=Engine(model, EngineConfig(), accelerator))
+    report("seeds", {}, noise=noise)
 
 
 def unbroken():

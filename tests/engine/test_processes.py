@@ -36,7 +36,7 @@ def job(tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
-    scenes = ("gradient", "unbroken", "stopped", "timed", "poisoned", "grown", "trainer", "dying")
+    scenes = ("gradient", "seeds", "unbroken", "stopped", "timed", "poisoned", "grown", "trainer", "dying")
     ended = start(torchrun.split(), folder, *scenes)
     assert (folder / "dying").exists(), ended.stderr
 
@@ -64,6 +64,10 @@ def test_both_ranks_end_at_the_same_step_with_the_same_state(job, scene):
     assert_same(first, second)
     assert facts == other_facts
     assert first["counters/skipped"] == (scene == "poisoned")
+
+
+def test_each_rank_and_step_has_its_own_noise(job):
+    assert len({*job("seeds", 0)[1]["noise"], *job("seeds", 1)[1]["noise"]}) == 6
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(job):

@@ -128,6 +128,13 @@ def test_a_slow_upload_holds_up_no_step_and_keeps_its_file(tmp_path, monkeypatch
     assert sent in ([1, 5], [1, 4, 5])
 
 
+def test_one_file_resumes_its_own_stage_only(tmp_path):
+    train(tmp_path / "old", 2)
+    config = CheckpointConfig(load_from=str(CheckpointFolder(tmp_path / "old").latest()))
+    assert not train(tmp_path / "same", 2, checkpoints=config)[1].trained
+    assert train(tmp_path / "other", 2, name="other", checkpoints=config)[1].trained
+
+
 def test_a_source_that_fails_is_no_reason_to_start_over(tmp_path, monkeypatch):
     with pytest.raises(CheckpointError, match="no checkpoint at memory://typo"):
         train(tmp_path, checkpoints=CheckpointConfig(load_from="memory://typo/a.safetensors"))

@@ -106,6 +106,10 @@ def test_to_takes_the_optimizer_and_the_average_along():
     assert trainer.to("meta").device.type == trainer.ema_diffusion_prior.device.type == "meta"
 
 
+def test_a_model_stays_on_the_device_that_it_was_given():
+    assert DiffusionPriorTrainer(prior().to("meta")).device.type == "meta"
+
+
 def test_a_loss_that_stays_non_finite_ends_in_an_error():
     trainer = DiffusionPriorTrainer(prior(), max_skipped_steps=3)
     with pytest.raises(Diverged):

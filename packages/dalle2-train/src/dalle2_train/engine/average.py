@@ -49,5 +49,5 @@ class Average:
             return self.config.ema_update_every
         if self.config.ema_beta is not None:
             return 1
-        # Ten updates within the average's length describe it as well as hundreds do.
-        return min(max(int(age * self.config.ema_length / 10), 1), 10)
+        # Four updates within the average's length describe it as well as hundreds do.
+        return min(max(int(age * self.config.ema_length / 4), 1), 10)

@@ -45,6 +45,11 @@ def plain_device(device: torch.device | str) -> torch.device:
     return torch.device("cpu") if device.type == "cpu" else device
 
 
+def launched() -> bool:
+    """Whether this process is one of several."""
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
 class _OwnAccelerator(Accelerator):
     """Has its own device and precision: Accelerate's are shared by the process and fixed for good."""
 
@@ -68,13 +73,12 @@ def make_accelerator(
 ) -> Accelerator:
     """An Accelerator for this process, alone or under `torchrun` or `accelerate launch`, on CPUs too."""
     wanted = None if device is None else _usable(device)
-    launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    if launched and not PartialState._shared_state:
+    if launched() and not PartialState._shared_state:
         # Without this flag, each CPU process believes that it is the only one.
         gpus = torch.cuda.is_available() or torch.xpu.is_available()
         options.setdefault("cpu", wanted.type == "cpu" if wanted else not gpus)
     accelerator = _OwnAccelerator(**options)
-    if wanted and launched and wanted.type != "cpu":
+    if wanted and launched() and wanted.type != "cpu":
         if wanted.index is not None and wanted != accelerator.device:
             raise InputError(f"Each process gets a GPU of its own: ask for {wanted.type!r}, not '{wanted}'.")
     elif wanted:

@@ -93,7 +93,7 @@ class StageStore:
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
             return None
-        one_file = source.partition("?")[0].endswith(SUFFIX)
+        one_file = source.partition("?")[0].endswith((SUFFIX, ".pt", ".pth"))
         url = source if one_file else remote.address(source, self.name, "latest")
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.folder.path) as scratch:
@@ -103,6 +103,9 @@ class StageStore:
                 if one_file:
                     raise
                 log.warning("There is no checkpoint at %s, so %s starts from its first step.", url, self.name)
+                return None
+            if (stage := checkpoint.record.get("stage", self.name)) != self.name:
+                log.warning("%s is of %s, so %s starts from its first step.", url, stage, self.name)
                 return None
             record = self._take(checkpoint, url)
             write_checkpoint(self.folder.path_of(self.engine.step), self._tensors(), record)

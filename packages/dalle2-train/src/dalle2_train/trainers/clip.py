@@ -21,7 +21,9 @@ class ClipTrainer(EmbeddingTrainer):
     """
 
     def __init__(self, clip: "CLIP", accelerator: Accelerator | None = None, **options: Any) -> None:
-        accelerator, precision, (config,) = read_options({"lr": 3e-4, "eps": 1e-6, **options}, accelerator)
+        accelerator, precision, (config,) = read_options(
+            {"lr": 3e-4, "eps": 1e-6, **options}, accelerator, clip.device
+        )
         super().__init__(clip, {"clip": Engine(clip, config, accelerator, precision=precision)})
 
     @property

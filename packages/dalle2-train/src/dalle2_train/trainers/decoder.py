@@ -23,7 +23,9 @@ class DecoderTrainer(EmbeddingTrainer):
 
     def __init__(self, decoder: "Decoder", accelerator: Accelerator | None = None, **options: Any) -> None:
         options = {"lr": 1e-4, "max_grad_norm": 0.5, **options}
-        accelerator, precision, configs = read_options(options, accelerator, len(decoder.stages))
+        accelerator, precision, configs = read_options(
+            options, accelerator, decoder.device, len(decoder.stages)
+        )
         engines = {
             f"unet{number}": Engine(
                 stage, config, accelerator, loss_fn=partial(decoder, unet_number=number), precision=precision

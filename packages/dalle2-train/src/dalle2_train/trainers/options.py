@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from diffusion_core.errors import ConfigError, unknown_name
 
 from ..engine.config import EngineConfig, Precision
-from ..engine.hardware import has_fast_bf16, make_accelerator
+from ..engine.hardware import has_fast_bf16, launched, make_accelerator
 
 # A trainer has no budget to take shares of: its schedule is in steps.
 _BUDGET_OPTIONS = {"warmup_share", "decay", "decay_share", "decay_steps"}
@@ -26,8 +26,13 @@ class Setup(NamedTuple):
     configs: list[EngineConfig]
 
 
-def read_options(options: Mapping[str, Any], accelerator: Accelerator | None, models: int = 1) -> Setup:
-    """With several models, each option of the engine is one value or one per model."""
+def read_options(
+    options: Mapping[str, Any], accelerator: Accelerator | None, placed: torch.device, models: int = 1
+) -> Setup:
+    """With several models, each option of the engine is one value or one per model.
+
+    `placed` is where the model is now. It stays there, unless that is the CPU or another device is named.
+    """
     own = {k.removeprefix("accelerator_"): v for k, v in options.items() if k.startswith("accelerator_")}
     rest = {**_DEFAULTS, **{k: v for k, v in options.items() if not k.startswith("accelerator_")}}
     for name in rest.keys() - _KEYWORDS:
@@ -38,7 +43,8 @@ def read_options(options: Mapping[str, Any], accelerator: Accelerator | None, mo
         for index in range(models)
     ]
     if accelerator is None:
-        accelerator = _own_accelerator(own, device)
+        stays = device is None and placed.type != "cpu" and not own.get("cpu") and not launched()
+        accelerator = _own_accelerator(own, placed if stays else device)
     elif own or (device is not None and torch.device(device).type != accelerator.device.type):
         raise ConfigError("Give either accelerator, or device and accelerator_* options, not both.")
     return Setup(accelerator, _precision(amp, accelerator), configs)

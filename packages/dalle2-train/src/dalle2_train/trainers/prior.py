@@ -21,7 +21,9 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
     def __init__(
         self, diffusion_prior: "DiffusionPrior", accelerator: Accelerator | None = None, **options: Any
     ) -> None:
-        accelerator, precision, (config,) = read_options({"lr": 3e-4, "eps": 1e-6, **options}, accelerator)
+        accelerator, precision, (config,) = read_options(
+            {"lr": 3e-4, "eps": 1e-6, **options}, accelerator, diffusion_prior.device
+        )
         engine = Engine(diffusion_prior, config, accelerator, precision=precision)
         super().__init__(diffusion_prior, {"prior": engine})
 

@@ -41,7 +41,9 @@ class VQGanVAETrainer(Trainer):
                 f"apply_grad_penalty_every is {apply_grad_penalty_every}, but should be 1 or more."
             )
         options = {"lr": 3e-4, "wd": 0.0, "ema_beta": 0.995, "ema_update_after_step": 500, **options}
-        accelerator, precision, configs = read_options(options, accelerator, 1 + vae.config.use_vgg_and_gan)
+        accelerator, precision, configs = read_options(
+            options, accelerator, vae.device, 1 + vae.config.use_vgg_and_gan
+        )
         engines = {"vqgan": Engine(vae.autoencoder_loss(), configs[0], accelerator, precision=precision)}
         if vae.config.use_vgg_and_gan:
             config = configs[1].replace(use_ema=False)

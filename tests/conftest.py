@@ -1,8 +1,13 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+# The test models are too small to gain from threads, and the tests run in several processes.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -91,11 +91,28 @@ class StoredEmbeddings(Store):
     has_images = False
     has_image_embed = True
 
-    def __init__(self, folder: str, problems: Problems, capacity: int = OPEN_PARTS) -> None:
+    def __init__(
+        self,
+        folder: str,
+        problems: Problems,
+        capacity: int = OPEN_PARTS,
+        apart: tuple[str | None, str | None] | None = None,
+    ) -> None:
+        """With `apart`, the folders of text embeddings and of metadata, `folder` is the img_emb itself."""
         self.location, self.problems = folder, problems
         self.manifest = read_manifest(folder)
-        image_urls, text_urls = find_in(folder, "img_emb/*.npy"), find_in(folder, "text_emb/*.npy")
-        self.metadata_urls = find_in(folder, "metadata/*.parquet")
+        places = (
+            (folder, *apart)
+            if apart
+            else [f"{folder}/{name}" for name in ("img_emb", "text_emb", "metadata")]
+        )
+        image_urls, text_urls, self.metadata_urls = (
+            find_in(place, pattern) if place else []
+            for place, pattern in zip(places, ("*.npy", "*.npy", "*.parquet"), strict=True)
+        )
+        for place, urls in zip(apart or (), (text_urls, self.metadata_urls), strict=False):
+            if place and not urls:
+                raise InputError(f"Found no embedding or metadata files in {place}. Check the path.")
         if self.manifest and len(self.metadata_urls) < self.manifest["files"]:
             raise InputError(
                 f"{folder} has {len(self.metadata_urls)} of its {self.manifest['files']} metadata files. "
@@ -104,7 +121,7 @@ class StoredEmbeddings(Store):
         self.images = ArrayFiles(image_urls, capacity)
         self.part_sizes = self.images.row_counts
         if not self.count:
-            raise InputError(f"Found no embeddings in {folder}/img_emb. Check the path.")
+            raise InputError(f"Found no embeddings in {places[0]}. Check the path.")
         self.texts = ArrayFiles(text_urls, capacity) if text_urls else None
         if self.texts:
             check_aligned(image_urls, self.part_sizes, text_urls, self.texts.row_counts)
@@ -127,7 +144,7 @@ class StoredEmbeddings(Store):
 
     def keep_in_memory(self, budget: int) -> None:
         """Load every row now, if they fit `budget` bytes as float32."""
-        kinds, parts = self._kinds(), np.flatnonzero(self.part_sizes)
+        kinds, parts = self._kinds(), np.flatnonzero(self.part_sizes).tolist()
         if 2 * sum(files.total_bytes for files in kinds) <= budget:
             self._in_memory = [np.concatenate([f.read(i) for i in parts], dtype=np.float32) for f in kinds]
 

@@ -131,7 +131,7 @@ class ImageEmbeddingDataset(IterableDataset):
 
     def _items(self, rows: np.ndarray) -> Iterator[tuple[Any, ...] | None]:
         for row, sample in zip(rows, self._loader.read(rows, pictures=True), strict=True):
-            yield sample and self._item(row, sample)
+            yield self._item(row, sample) if sample else None
         self._store.problems.judge(len(rows), self._store.count)
 
     def _stand_in(self, row: int, seed: Sequence[int]) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
@@ -37,6 +37,7 @@ def open_source(
     captions: Captions = "auto",
     image_embeddings: PathLike | None = None,
     text_embeddings: PathLike | None = None,
+    metadata: PathLike | None = None,
     index_width: int | None = None,
     max_bad_share: float = MAX_BAD_SHARE,
 ) -> Source:
@@ -44,8 +45,9 @@ def open_source(
 
     `captions` overrides the search for captions: "folders" takes each picture's folder name, and "none"
     ignores them. `image_embeddings` and `text_embeddings` are folders of one `.npy` file for each shard,
-    whose row is given by the last `index_width` digits of a key; or clip-retrieval's output. Reading stops
-    once more than `max_bad_share` of the samples are unusable.
+    whose row is given by the last `index_width` digits of a key; or clip-retrieval's output. When
+    `data` is a folder of `.npy` files, `metadata` (Parquet) and `text_embeddings` pair up with them file
+    for file. Reading stops once more than `max_bad_share` of the samples are unusable.
     """
     if captions not in get_args(Captions):
         raise InputError(unknown_name("captions mode", captions, get_args(Captions)))
@@ -54,6 +56,12 @@ def open_source(
     problems = Problems(max_bad_share)
     folders = [None if place is None else as_url(place) for place in (image_embeddings, text_embeddings)]
     place = as_url(data) if isinstance(data, str | os.PathLike) else ""
+    if metadata is not None or (folders[1] and not folders[0] and _holds_only_arrays(place)):
+        if folders[0] or index_width is not None or captions != "auto":
+            raise InputError("Stored embeddings take only metadata and text_embeddings. Leave the rest out.")
+        return Source(
+            StoredEmbeddings(place, problems, apart=(folders[1], as_url(metadata) if metadata else None))
+        )
     found = _find(data, place, captions, problems)
 
     if isinstance(found, Store):
@@ -161,6 +169,10 @@ def _embeddings_beside(folder: str) -> list[str | None]:
     return [holding("img_emb", "img_emb_*.npy", "[0-9]*.npy"), holding("text_emb", "text_emb_*.npy")]
 
 
+def _holds_only_arrays(place: str) -> bool:
+    return bool(place and not _names_shards(place) and find_in(place, "*.npy") and not _shards_in(place, "*"))
+
+
 def _is_literal(place: str) -> bool:
     return is_local(place) and os.path.exists(place)  # noqa: PTH110 (Path.exists raises on long names)
 
@@ -181,7 +193,7 @@ def _expand(place: str) -> list[str]:
         return [place]
     try:
         places = list(islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise InputError(f"The braces in {place} do not match. Write a range like {{00..99}}.tar.") from None
     if len(places) > MAX_SHARDS:
         raise InputError(f"{place} stands for more than {MAX_SHARDS:,} shards. Narrow the range.")

@@ -64,9 +64,7 @@ def get_reader(
 
 def _counting(reader: "EmbeddingReader", rows: list[int]) -> "EmbeddingReader":
     if reader.count != sum(rows):
-        raise InputError(
-            f"{reader.embeddings_folder} holds hidden .npy files. Delete them."
-        )
+        raise InputError(f"{reader.embeddings_folder} holds hidden .npy files. Delete them.")
     return reader
 
 

@@ -142,7 +142,9 @@ class Stream:
             if not missing:
                 return collate(samples), job.after
             # Blocks that are open already come first; the others serve when those are all bad.
-            blocks = job.neighbours if attempt < 20 else [self._blocks[random.integers(len(self._blocks))]]
+            blocks = (
+                job.neighbours if attempt < 20 else [self._blocks[int(random.integers(len(self._blocks)))]]
+            )
             sizes = np.array([len(block) for block in blocks])
             chosen = random.choice(len(blocks), missing, p=sizes / sizes.sum())
             rows = np.array([blocks[i][random.integers(sizes[i])] for i in chosen])

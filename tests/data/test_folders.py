@@ -1,0 +1,171 @@
+import json
+import shutil
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from dalle2_data import open_source
+from diffusion_core import InputError
+
+from .numbered import picture, scanned, spelled, write_files, write_folder
+
+NAMES = ["a.png", "sub dir/b.v2.PNG", "sub dir/café 猫.png", "d.png"]
+CAPTIONS = ["a café, at night", 'a "big" dog; wet', "NA", "007"]
+PICTURES = {name: picture(number) for number, name in enumerate(NAMES)}
+CLEAN = dict(enumerate(CAPTIONS))
+LITTER = {
+    ".DS_Store": b"\0",
+    "._a.png": b"\0\5",
+    "Thumbs.db": b"\0",
+    "__MACOSX/a.png": b"",
+    ".git/x.png": b"",
+}
+
+
+def pairs(source):
+    batches = source.scan(8, image_size=4)
+    return [pair for batch in batches for pair in zip(spelled(batch.images), batch.captions, strict=True)]
+
+
+def table(delimiter=",", header=("file_name", "text"), names=NAMES, end="\n"):
+    quoted = ['"' + caption.replace('"', '""') + '"' for caption in CAPTIONS]
+    return "".join(delimiter.join(row) + end for row in [header, *zip(names, quoted, strict=True)])
+
+
+RECORDS = [{"file_name": name, "text": text} for name, text in zip(NAMES, CAPTIONS, strict=True)]
+TABLES = {
+    "csv": ("metadata.csv", table()),
+    "semicolons and CRLF": ("Metadata.CSV", table(";", end="\r\n")),
+    "byte order mark": ("metadata.csv", table().encode("utf-8-sig")),
+    "UTF-16 TSV": ("captions.tsv", table("\t", ("filepath", "title")).encode("utf-16")),
+    "unquoted TSV": (
+        "x.tsv",
+        "image\tcaption\n" + "".join(f"{r['file_name']}\t{r['text']}\n" for r in RECORDS),
+    ),
+    "other names": ("list.csv", table(header=(" Image Path", "PROMPT "))),
+    "title and empty rows": ("metadata.csv", "My photos,\n\n" + table(end="\n,\n\n")),
+    "backslashes": ("metadata.csv", table(names=[".\\" + name.replace("/", "\\") for name in NAMES])),
+    "another machine": ("metadata.csv", table(names=[f"C:/Users/me/{name}" for name in NAMES])),
+    "decomposed": ("metadata.csv", table(names=[unicodedata.normalize("NFD", n).lower() for n in NAMES])),
+    "no extensions": ("metadata.csv", table(names=[name[:-4] for name in NAMES])),
+    "jsonl": ("metadata.jsonl", "\r\n\r\n".join(map(json.dumps, RECORDS))),
+    "json": ("captions.json", json.dumps(RECORDS, indent=2)),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_untidy_tables_give_the_clean_result(tmp_path, form):
+    name, content = TABLES[form]
+    write_files(tmp_path, PICTURES | LITTER | {name: content})
+    for data in tmp_path, tmp_path / name:
+        source = open_source(data)
+        assert dict(pairs(source)) == CLEAN and source.problems == []
+
+
+def test_parquet_metadata_is_relative_to_its_own_folder(tmp_path):
+    write_files(tmp_path / "train", PICTURES)
+    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "train/metadata.parquet")
+    write_files(tmp_path / "test", {"a.png": picture(9), "metadata.csv": "file_name,text\na.png,nine"})
+    assert dict(pairs(open_source(tmp_path))) == CLEAN | {9: "nine"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_sidecars_in_any_encoding(tmp_path, encoding):
+    sidecars = ["a.txt", "sub dir/b.v2.TXT", "sub dir/café 猫.png.txt", "D.caption"]
+    texts = [(caption.replace(" ", "\r\n", 1) + "\r\n").encode(encoding) for caption in CAPTIONS]
+    source = open_source(write_files(tmp_path, PICTURES | LITTER | dict(zip(sidecars, texts, strict=True))))
+    assert dict(pairs(source)) == CLEAN and source.problems == []
+
+
+def test_coco_keeps_every_caption_and_splits_by_picture(tmp_path):
+    images = [{"id": 50 - n, "file_name": f"{n}.png"} for n in range(10)]
+    notes = [{"image_id": 50 - n, "caption": f"view {view} of {n}"} for view in range(3) for n in range(10)]
+    files = {f"train2017/{n}.png": picture(n) for n in range(10)}
+    files["annotations/captions_train2017.json"] = json.dumps({"images": images, "annotations": notes})
+    files["annotations/instances_train2017.json"] = json.dumps({"images": images, "annotations": [{"id": 1}]})
+    write_files(tmp_path, files)
+    for data in tmp_path, tmp_path / "annotations/captions_train2017.json":
+        rest, held = map(scanned, open_source(data).split(5))
+        assert sorted(rest + held) == sorted([*range(10)] * 3)
+        assert len(held) == 6 and not set(rest) & set(held)
+
+
+def test_folder_names_are_captions_unless_they_say_nothing(tmp_path):
+    pets = write_files(
+        tmp_path / "pets", {"train/tabby_cat/1.png": picture(1), "train/dog/2.png": picture(2)}
+    )
+    assert dict(pairs(open_source(pets))) == {1: "tabby cat", 2: "dog"}
+    assert not open_source(pets, captions="none").has_captions
+    phone = write_files(tmp_path / "phone", {"100APPLE/1.png": picture(1), "2024-05/2.png": picture(2)})
+    assert open_source(phone).describe() == "2 pictures with no captions"
+    assert next(open_source(phone).scan(2)).captions is None
+    assert dict(pairs(open_source(phone, captions="folders"))) == {1: "100APPLE", 2: "2024-05"}
+
+
+def test_bad_files_are_skipped_and_named(tmp_path):
+    write_folder(tmp_path, 30)
+    (tmp_path / "0004.txt").unlink()
+    bad = {"0001.png": b"", "0002.png": picture(2)[:45], "0003.txt": " \n", "0005.jpg": picture(99)}
+    source = open_source(write_files(tmp_path, bad | {"phone.HEIC": b"?"}))
+    assert scanned(source) == [0, *range(6, 30)]
+    named = {line.split(":")[0] for line in source.problems}
+    assert named >= {"0001.png", "0002.png", "0003.png", "0004.png", "0005.png", "0005.jpg", "phone.HEIC"}
+
+
+@pytest.mark.parametrize("extension", ["png", "txt"])
+def test_too_many_bad_files_stop_the_run(tmp_path, extension):
+    write_files(write_folder(tmp_path, 20), {f"{n:04d}.{extension}": b"" for n in range(6)})
+    with pytest.raises(InputError, match="6 of 20 samples are unusable, past the limit of 25%"):
+        scanned(open_source(tmp_path))
+    assert len(scanned(open_source(tmp_path, max_bad_share=0.5))) == 14
+
+
+def test_a_missing_picture_never_takes_a_namesake(tmp_path):
+    files = {f"train/{n}.png": picture(n) for n in range(5)} | {"test/5.png": picture(77)}
+    files["train/metadata.csv"] = "file_name,text\n" + "".join(f"{n}.png,sample {n}\n" for n in range(6))
+    source = open_source(write_files(tmp_path, files))
+    assert scanned(source) == list(range(5))
+    assert source.problems[0] == "5.png: is in train/metadata.csv, but not found"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metadata.csv", "foo,bar\na.png,x", "columns are: 'foo', 'bar'"),
+        ("metadata.csv", "file,text\na.png,red, big", "line 2 has 3 cells"),
+        ("metadata.csv", 'file,text\na.png,"red\nd.png,blue"\n', "line 2: a quote is never closed"),
+        ("metadata.csv", "file,text,Text\na.png,x,y", "two columns"),
+        ("metadata.csv", "file,text\nz.png,x", "none of the files that it lists, such as 'z.png'"),
+        ("metadata.jsonl", '{"file": "a.png", "text": "x"}\n{"file"', "line 2"),
+        ("metadata.parquet", "not parquet", "Cannot read the table"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        open_source(write_files(tmp_path, PICTURES | {name: content}))
+
+
+def test_missing_and_empty_folders(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        open_source(tmp_path / "nowhere")
+    with pytest.raises(InputError, match="no usable pictures"):
+        open_source(write_files(tmp_path, LITTER))
+
+
+def test_odd_folder_names_link_loops_and_runs_inside_the_data(tmp_path):
+    folder = write_folder(tmp_path / "photos [2024] {a,b}", 3)
+    (folder / "loop").symlink_to(folder)
+    write_files(folder / "run", {"run.json": "{}", "samples/1.png": picture(9)})
+    source = open_source(folder)
+    assert scanned(source) == [0, 1, 2] and source.problems == []
+
+
+def test_the_fingerprint_follows_the_data_and_not_its_place(tmp_path):
+    original = open_source(write_folder(tmp_path / "a", 5)).fingerprint
+    moved = shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
+    assert open_source(moved).fingerprint == original
+    recaptioned = open_source(write_files(moved, {"0001.txt": "sample 2"})).fingerprint
+    redrawn = open_source(write_files(moved, {"0001.png": picture(2)})).fingerprint
+    assert len({original, recaptioned, redrawn}) == 3

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from diffusion_core.clip import Text
 from diffusion_core.config import Config
-from diffusion_core.errors import CheckpointError, InputError, unknown_name
+from diffusion_core.errors import CheckpointError, InputError, import_extra, unknown_name
 from diffusion_core.files import PathLike, atomic_path, read_json, write_json
 from diffusion_core.pretrained import CONFIG_FILE, locate, write_tensors
 from diffusion_core.versions import check_stamp, stamp
@@ -61,9 +61,9 @@ class OpenClipAdapter(ClipModel):
                 {"quick_gelu": True} if quick_gelu else {}
             )
             self._tokenizer = open_clip.get_tokenizer(source)
-        except ImportError as error:
-            raise InputError(f"The CLIP {name} needs {error.name}. Run: pip install {error.name}") from error
         except Exception as error:  # open_clip, torch, safetensors and the Hub client each have their own.
+            if "transformers" in str(error):  # SigLIP's tokenizer and some text encoders come from it.
+                import_extra("transformers", "dalle2-clip-adapters", "transformers")
             raise CheckpointError(
                 f"Cannot load the CLIP {source} {weights or ''}".strip() + f" ({error!s:.300}). "
                 "Check the name, the files and your connection."

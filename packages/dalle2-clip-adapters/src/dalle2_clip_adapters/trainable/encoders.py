@@ -85,10 +85,10 @@ class VisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.patch_size = patch_size
-        self.to_tokens = Linear(channels * patch_size**2, dim)
+        self.to_tokens = nn.Sequential(Linear(channels * patch_size**2, dim), nn.LayerNorm(dim))
         # Positions start as strong as the patches: the mean would otherwise forget where things are.
         self.transformer = Transformer(
-            dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=0.3
+            dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=1
         )
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:

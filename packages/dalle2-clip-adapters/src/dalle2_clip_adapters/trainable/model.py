@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.checks import warn_once
+from diffusion_core.checks import check_pixel_range
 from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
 
@@ -91,8 +91,7 @@ class CLIP(ClipModel):
         if len(rows) != len(pixels):
             raise InputError(f"text has {len(rows)} items, but should have one per image: {len(pixels)}.")
         if return_loss:
-            if pixels.is_cpu and not 0 <= pixels.min() <= pixels.max() <= 1:
-                warn_once(self, "images has values outside [0, 1], the range that CLIP expects.")
+            check_pixel_range(self, "images", pixels)
             return self._loss(ids, rows, pixels)
         text_embed = self.text_projections[0](self.text_encoder(ids, unpadded(ids))[0])[rows]
         return F.cosine_similarity(text_embed, self._encode_image(pixels)[0]) * self._logit_scale()

@@ -14,18 +14,16 @@ SIMCLR_TEMPERATURE = 0.1
 
 
 def random_views(images: Tensor) -> Tensor:
-    """Each picture cropped and relit. No flips or new hues: captions name sides and colours."""
+    """Square pictures, cropped and relit. No flips or new hues: captions name sides and colours."""
 
     def uniform(low: float, high: float) -> Tensor:
         return torch.empty(len(images), device=images.device).uniform_(low, high)
 
-    side = uniform(0.5, 1)
-    x, y = (uniform(-1, 1) * (1 - side) for _ in "xy")
-    zero = torch.zeros_like(side)
-    crop = torch.stack([side, zero, x, zero, side, y], dim=1).view(-1, 2, 3)
-    with torch.autocast(images.device.type, enabled=False):
-        grid = F.affine_grid(crop, list(images.shape), align_corners=False)
-        views = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+    side, pixels = uniform(0.5, 1), images.shape[-1]
+    centres = (torch.arange(pixels, device=images.device) * 2 + 1) / pixels - 1
+    x, y = (side[:, None] * centres + (uniform(-1, 1) * (1 - side))[:, None] for _ in "xy")
+    grid = torch.stack(torch.broadcast_tensors(x[:, None], y[..., None]), dim=-1)
+    views = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
 
     brightness, contrast, saturation = (uniform(0.6, 1.4).view(-1, 1, 1, 1) for _ in range(3))
     views = views.mean(1, keepdim=True).lerp(views, saturation)

@@ -33,7 +33,7 @@ class Attention(nn.Module):
 
 
 def resnet_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
-    """The encoder and the decoder of Esser et al. (2021), without norms on the main path: they lose colour."""
+    """Encoder and decoder after Esser et al. (2021). The main path has no norms, which lose colour."""
     levels = range(config.layers)
     widths = [config.dim, *(config.dim * mult for mult in config.layer_mults or [2**i for i in levels])]
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from typing_extensions import Self
 
-from diffusion_core.checks import check_tensor, warn_once
+from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import evaluating
 
@@ -57,8 +57,7 @@ class AutoencoderLoss(nn.Module):
     def with_reconstructions(self, images: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
         images = check_images(images, config, self.autoencoder)
-        if images.is_cpu and not 0 <= images.min() <= images.max() <= 1:
-            warn_once(self.autoencoder, "images has values outside [0, 1], the range that the VAE expects.")
+        check_pixel_range(self.autoencoder, "images", images)
         drawn, _, commitment = self.autoencoder(images)
         loss = (F.mse_loss if config.l2_recon_loss else F.l1_loss)(drawn.float(), images.float())
         if config.use_vgg_and_gan and config.perceptual_loss_weight:

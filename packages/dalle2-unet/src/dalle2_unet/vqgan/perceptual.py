@@ -51,8 +51,8 @@ class TimmFeatures(nn.Module):
             self.network = timm.create_model(source, pretrained=True, features_only=True)
         except Exception as error:  # timm, safetensors and the Hub client each have their own.
             raise CheckpointError(
-                f"Cannot load perceptual_model {name!r} ({error!s:.200}). Give the Hub id or the folder of a timm "
-                "model, pass a module as vgg=, or set perceptual_loss_weight=0."
+                f"Cannot load perceptual_model {name!r} ({error!s:.200}). Give the Hub id or the folder "
+                "of a timm model, pass a module as vgg=, or set perceptual_loss_weight=0."
             ) from error
         for statistic in ("mean", "std"):
             self.register_buffer(

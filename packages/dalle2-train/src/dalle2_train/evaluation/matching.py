@@ -9,10 +9,11 @@ from torch import Tensor
 from .record import Scores
 
 RECALL_AT = (1, 5)
+FEWEST_FOR_AN_ERROR = 4
 
 
 class Pairs:
-    """Real pictures with their captions: the (samples, width) embeddings of each, and what tells them apart."""
+    """The (samples, width) embeddings of real pictures and their captions, and which belong together."""
 
     def __init__(
         self, image_embed: Tensor, text_embed: Tensor, keys: Sequence[str], captions: Sequence[str] | None
@@ -71,14 +72,14 @@ class Pairs:
 
 
 def estimate(name: str, values: Tensor, extremes: Sequence[float] = ()) -> Scores:
-    """The mean and its standard error, which also counts `extremes` so that a few equal values prove little."""
+    """The mean and its standard error. That also counts `extremes`, so a few equal values prove little."""
     padded = torch.cat([values, values.new_tensor(extremes)])
-    error = {f"{name}_error": padded.std().item() / len(padded) ** 0.5} if len(padded) > 1 else {}
+    error = {f"{name}_error": padded.std().item() / len(padded) ** 0.5} if len(values) >= FEWEST_FOR_AN_ERROR else {}
     return {name: values.mean().item(), **error}
 
 
 def match_rate(name: str, similarity: Tensor, own: Tensor, rivals: Tensor) -> Scores:
-    """How often a row prefers its `own` column to one of its `rivals`: 1/2 by chance, however many there are."""
+    """How often a row prefers its `own` column to one of its `rivals`: by chance, half of the time."""
     lead = similarity.take_along_dim(own[:, None], dim=1) - similarity
     wins = ((lead.sign() + 1) / 2 * rivals).sum(1)
     contested = rivals.any(1)

@@ -73,7 +73,8 @@ def write_report(run_folder: PathLike) -> Path:
 def _content(run: Path) -> dict[str, Any]:
     evaluation, stages = read_evaluation(run), read_training(run)
     findings = diagnose(evaluation.scores.get("ema", {})) if evaluation else {}
-    settings = read_json(run / RUN_FILE) if (run / RUN_FILE).is_file() else None
+    # Not the whole record: a report is for passing on, and the data's address may hold a secret.
+    settings = read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None
     previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES_FOLDER}/*"))}
     return {
         "name": run.resolve().name,

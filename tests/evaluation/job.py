@@ -1,0 +1,59 @@
+"""Validates and evaluates a run, alone or under torchrun: `job.py RUN DATA`."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from dalle2_clip_adapters import load_clip
+from dalle2_data import open_source
+from dalle2_train.engine import Engine, make_accelerator
+from dalle2_train.evaluation import run as evaluation
+from dalle2_train.evaluation.batches import at_most
+from dalle2_train.evaluation.networks import NetworkMetric, frechet_distance
+from dalle2_train.evaluation.validators import clip_validator, stage_validator
+
+from .toy import CONFIG, SIZE, clip_inputs
+
+
+class ColourDistance(NetworkMetric):
+    name = "colour distance"
+
+    def _extract(self, images):
+        return images.mean((2, 3))
+
+    def score(self, features):
+        return frechet_distance(features[:, 0], features[:, 1])
+
+
+class Brightness(torch.nn.Linear):
+    def forward(self, images):
+        return images.mean()
+
+
+def measure(run, data, patch=setattr):
+    accelerator = make_accelerator("fp32", "cpu")
+    layout = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+    patch(evaluation, "available_metrics", lambda config: (config, []))
+    patch(evaluation, "load_metric", lambda option, config: ColourDistance())
+    clip, results = load_clip(Path(run, "clip")), {}
+    for count in 1, 41:  # With one sample, a process has none.
+        source = at_most(open_source(data), count)
+
+        def batches(source=source):
+            return source.scan(16, image_size=SIZE, **layout)
+
+        engine = Engine(Brightness(1, 1), accelerator=accelerator)
+        scores = {"validator": clip_validator(engine, batches, clip_inputs, CONFIG)(clip)}
+        del scores["validator"]["loss"]  # Its negatives are those of a process's own batches.
+        scores["stage"] = stage_validator(engine, batches, lambda b: {"images": b.images}, CONFIG)(engine.module)
+        config = CONFIG.replace(pictures=5, fid={})
+        scores |= evaluation.evaluate_run(run, source, config, accelerator).scores["ema"]
+        results |= {f"{count}/{part}/{name}": x for part, named in scores.items() for name, x in named.items()}
+    return results, layout["rank"]
+
+
+if __name__ == "__main__":
+    results, rank = measure(*sys.argv[1:])
+    Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(results))

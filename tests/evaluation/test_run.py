@@ -1,0 +1,197 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from dalle2_clip_adapters import load_clip
+from dalle2_data import open_source, write_embeddings
+from dalle2_prior import DiffusionPrior
+from dalle2_train.evaluation.record import read_evaluation
+from dalle2_train.evaluation.run import evaluate_run
+from dalle2_train.report import write_report
+from dalle2_train.report.diagnosis import diagnose, summary
+from dalle2_unet import Decoder
+from dalle2_unet.stage import Stage
+from diffusion_core import CheckpointError, InputError
+
+from .toy import CONFIG, SIZE, new_clip, new_decoder, write_bars
+
+
+@pytest.fixture
+def evaluate(run, splits, accelerator):
+    def evaluate(held_out=splits[1], train=splits[0], **options):
+        return evaluate_run(run, held_out, CONFIG.replace(**options), accelerator, train=train)
+
+    return evaluate
+
+
+def weak_parts(evaluation):
+    findings = diagnose(evaluation.scores["ema"])
+    return {title: finding.verdict for title, finding in findings.items() if finding.level == "weak"}
+
+
+def change(kind, folder, edit):
+    model = kind.from_pretrained(folder)
+    with torch.no_grad():
+        edit(model)
+    model.save_pretrained(folder)
+
+
+def test_a_sound_run_has_no_weak_stage(run, evaluate):
+    evaluation = evaluate(prior_timesteps=(1,))
+    assert read_evaluation(run) == evaluation
+    assert (evaluation.samples, evaluation.distinct_captions, evaluation.held_out) == (41, 8, True)
+    scores = evaluation.scores["ema"]
+    assert list(scores) == ["clip", "prior", "unet1", "unet2", "decoder", "pipeline"]
+    assert all(part["match"] > 0.9 for part in scores.values())
+    assert summary(diagnose(scores))[0] in ("good", "fair")
+    assert scores["prior"]["similarity_to_image_in_1_steps"] != scores["prior"]["similarity_to_image"]
+    assert len(evaluation.comparisons) == sum(len(gallery.pictures) for gallery in evaluation.galleries) == 16
+    assert all(len(set(gallery.pictures)) == 4 for gallery in evaluation.galleries)
+
+
+def test_a_prior_that_repeats_the_text_is_named(evaluate, monkeypatch):
+    monkeypatch.setattr(DiffusionPrior, "sample", lambda self, text_embed, **_: text_embed)
+    assert weak_parts(evaluate())["Prior"] == "is no better than the text baseline"
+
+
+def test_a_prior_that_ignores_the_caption_is_named_and_the_decoder_is_not(run, evaluate, monkeypatch):
+    sample = DiffusionPrior.sample
+
+    def deaf(self, text_embed, **options):
+        return sample(self, text_embed=text_embed.roll(len(text_embed) // 2, 0), **options)
+
+    monkeypatch.setattr(DiffusionPrior, "sample", deaf)
+    evaluation = evaluate()
+    assert set(weak_parts(evaluation)) == {"Prior", "Caption to picture"}
+    assert summary(diagnose(evaluation.scores["ema"]))[1].startswith("The weak link is the prior")
+
+
+def test_a_decoder_that_ignores_its_embedding_is_named(evaluate, monkeypatch):
+    sample = Stage.sample
+
+    def deaf(self, image_embed=None, **options):
+        return sample(self, image_embed=None if image_embed is None else image_embed.roll(1, 0), **options)
+
+    monkeypatch.setattr(Stage, "sample", deaf)
+    weak = weak_parts(evaluate())
+    assert weak.keys() == {"Unet 1", "Caption to picture"}
+    assert weak["Unet 1"] == "largely ignores its embedding"
+
+
+def test_the_unet_of_a_cascade_that_draws_noise_is_named(run, evaluate):
+    untrained = new_decoder((4, SIZE)).stages[1].state_dict()
+    change(Decoder, run / "decoder", lambda decoder: decoder.stages[1].load_state_dict(untrained))
+    weak = weak_parts(evaluate())
+    assert weak["Unet 2"] == "draws noise"
+    assert "Unet 1" not in weak
+
+
+def test_an_untrained_clip_is_named_first(run, evaluate):
+    new_clip().save_pretrained(run / "clip")
+    assert summary(diagnose(evaluate().scores["ema"]))[1].startswith("The weak link is CLIP")
+
+
+def test_non_finite_weights_are_named_in_strict_json(run, evaluate):
+    change(DiffusionPrior, run / "prior", lambda prior: [p.fill_(torch.nan) for p in prior.parameters()])
+    assert weak_parts(evaluate())["Prior"] == "gives non-finite values"
+    json.loads((run / "evaluation.json").read_text(), parse_constant=pytest.fail)
+    assert "gives non-finite values" in write_report(run).read_text()
+
+
+def test_online_weights_come_from_the_checkpoints(run, evaluate):
+    change(Decoder, run / "decoder", lambda decoder: decoder.stages[0].standardizer.deviation.fill_(1e6))
+    scores = evaluate(online=True).scores
+    assert list(scores["online"]) == list(scores["ema"])
+    assert scores["ema"]["unet1"]["match"] < 0.7 < 0.9 < scores["online"]["unet1"]["match"]
+    shutil.rmtree(run / "checkpoints")
+    assert "online weights are left out" in evaluate(online=True).notices[0]
+
+
+def test_evaluation_repeats_and_keeps_only_its_own_pictures(run, evaluate):
+    state = torch.get_rng_state()
+    first = evaluate(pictures=4)
+    assert torch.equal(torch.get_rng_state(), state)
+    files = set((run / "evaluation").iterdir())
+    assert evaluate(pictures=4, cond_scale=3).comparisons != first.comparisons
+    assert evaluate(pictures=4) == first
+    assert set((run / "evaluation").iterdir()) == files
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_training_data_stands_in_for_next_to_none_held_out(run, evaluate, splits, count):
+    train, held_out = splits[0].split(count)
+    evaluation = evaluate(held_out, train, samples=20, pictures=2)
+    assert (evaluation.held_out, evaluation.samples) == (False, 20)
+    assert "scores are of training data" in write_report(run).read_text()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_sample_or_two_convict_nobody(run, evaluate, splits, count):
+    findings = diagnose(evaluate(splits[1].split(count)[1], None).scores["ema"])
+    assert {finding.level for finding in findings.values()} == {"unclear"}
+    write_report(run)
+
+
+def test_no_data_and_no_models_are_errors(run, evaluate, splits):
+    with pytest.raises(InputError, match="no usable samples"):
+        evaluate(splits[1].split(0)[1], None)
+    for part in "clip", "prior", "decoder":
+        shutil.rmtree(run / part)
+    with pytest.raises(CheckpointError, match="no finished model"):
+        evaluate()
+
+
+@pytest.mark.parametrize(
+    ("missing", "parts"),
+    [
+        (["prior", "decoder"], ["clip"]),
+        (["decoder"], ["clip", "prior"]),
+        (["prior"], ["clip", "unet1", "unet2", "decoder"]),
+    ],
+)
+def test_an_unfinished_run_is_scored_as_far_as_it_goes(run, evaluate, missing, parts):
+    for part in missing:
+        shutil.rmtree(run / part)
+    evaluation = evaluate(pictures=4)
+    assert list(evaluation.scores["ema"]) == parts
+    assert not evaluation.galleries
+    assert ("Real and redrawn" in write_report(run).read_text()) == ("decoder" in parts)
+
+
+def test_a_prior_on_stored_embeddings_needs_no_clip(run, evaluate, splits, tmp_path):
+    clip = load_clip(run / "clip")
+
+    def embed(batch):
+        return clip.embed_image(batch.images)[0], clip.embed_text(batch.captions)[0]
+
+    write_embeddings(splits[0], tmp_path / "embeddings", embed, clip.identity, image_size=SIZE)
+    for part in "clip", "decoder":
+        shutil.rmtree(run / part)
+    scores = evaluate(open_source(tmp_path / "embeddings"), None).scores["ema"]
+    assert list(scores) == ["prior"]
+    assert scores["prior"]["match"] > 0.9
+
+
+@pytest.mark.parametrize("options", [{}, {"channels": 1, "auto_normalize_img": False}])
+def test_an_untrained_unconditional_decoder_draws_noise(tmp_path, accelerator, options):
+    run, source = tmp_path / "run", write_bars(tmp_path / "data", 12, captioned=False)
+    new_decoder([(SIZE, SIZE // 2)], unconditional=True, **options).save_pretrained(run / "decoder")
+    evaluation = evaluate_run(run, source, CONFIG, accelerator)
+    assert weak_parts(evaluation) == {"Unet 1": "draws noise"}
+    assert [(gallery.prompt, len(gallery.pictures)) for gallery in evaluation.galleries] == [(None, 16)]
+    assert "Real pictures" in write_report(run).read_text()
+
+
+def test_data_without_captions_is_refused_for_a_prior(evaluate, tmp_path):
+    with pytest.raises(InputError, match="captioned pictures"):
+        evaluate(write_bars(tmp_path / "plain", 8, captioned=False), None)
+
+
+def test_a_newer_format_is_refused(run, evaluate):
+    evaluate(pictures=1)
+    path = run / "evaluation.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(CheckpointError, match="format version 99"):
+        write_report(run)

@@ -1,0 +1,104 @@
+import random
+
+import pytest
+import torch
+from PIL import Image
+
+from dalle2_train.engine import Engine
+from dalle2_train.evaluation.batches import at_most
+from dalle2_train.evaluation.validators import clip_validator, prior_validator, stage_validator
+from dalle2_train.trackers import read_metrics
+
+from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_prior
+
+
+def fake_embeddings(batch):
+    return {"image_embed": batch.images.flatten(1)[:, :WIDTH], "text_embed": batch.images.flatten(1)[:, -WIDTH:]}
+
+
+KINDS = {
+    "clip": (new_clip, clip_inputs, clip_validator),
+    "prior": (lambda: new_prior(standardize_embeds=False), fake_embeddings, prior_validator),
+    "stage": (lambda: new_decoder(unconditional=True).stages[0], lambda b: {"images": b.images}, stage_validator),
+}
+
+
+def build(kind, batches, config=CONFIG, **options):
+    make, inputs_of, validator = KINDS[kind]
+    engine = Engine(make())
+    return engine, validator(engine, batches, inputs_of, config, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_validation_repeats_exactly_and_leaves_no_trace(kind, splits):
+    engine, validate = build(kind, lambda: splits[1].scan(16, image_size=SIZE))
+    weights = {name: tensor.clone() for name, tensor in engine.module.train().state_dict().items()}
+    states = torch.get_rng_state(), random.getstate()
+    first = validate(engine.module)
+    assert torch.equal(torch.get_rng_state(), states[0])
+    assert random.getstate() == states[1]
+    assert engine.module.training
+    torch.testing.assert_close(engine.module.state_dict(), weights, rtol=0, atol=0)
+    torch.rand(5)
+    assert validate(engine.module) == first
+    assert first["loss"] > 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_online_validation_does_not_use_the_average(kind, splits):
+    engine, validate = build(kind, lambda: splits[1].scan(16, image_size=SIZE))
+    before = validate(engine.module)
+    with torch.no_grad():
+        for parameter in engine.averaged.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    assert validate(engine.module) == before
+    assert validate(engine.averaged)["loss"] != before["loss"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_data_gives_no_scores(kind):
+    engine, validate = build(kind, list)
+    assert validate(engine.module) == {}
+
+
+def test_the_loss_is_a_mean_over_samples_up_to_the_limit(splits):
+    class Brightness(torch.nn.Linear):
+        def forward(self, images):
+            return images.mean()
+
+    engine, config = Engine(Brightness(1, 1)), CONFIG.replace(validation_samples=19)
+    validate = stage_validator(engine, lambda: splits[1].scan(16, image_size=SIZE), KINDS["stage"][1], config)
+    expected = next(splits[1].scan(19, image_size=SIZE)).images.mean().item()
+    assert validate(engine.module) == pytest.approx({"loss": expected})
+
+
+def test_sorted_data_is_mixed_for_the_contrastive_loss(splits):
+    config = CONFIG.replace(batch_size=8)
+    engine, validate = build("clip", lambda: splits[0].scan(8, image_size=SIZE), config)
+    assert validate(engine.module)["loss"] > 1.5  # In stored order most batches hold one caption, and score 0.
+
+
+def test_a_few_samples_come_from_all_over_sorted_data(splits):
+    assert len(set(next(at_most(splits[0], 24).scan(64)).captions)) >= 6
+
+
+def test_only_the_average_leaves_pictures_and_lost_steps_leave_none(splits, tmp_path):
+    folder = tmp_path / "samples"
+    engine, validate = build("stage", lambda: splits[1].scan(16, image_size=SIZE), samples=folder)
+    validate(engine.module)
+    assert not folder.exists()
+    for engine.step in 10, 30, 20:  # noqa: B020
+        validate(engine.averaged)
+    names = ["real.png", "step-000000010.png", "step-000000020.png"]
+    assert sorted(path.name for path in folder.iterdir()) == names
+    assert (folder / names[1]).read_bytes() == (folder / names[2]).read_bytes()
+    with Image.open(folder / names[1]) as row:
+        assert row.size == (8 * SIZE, SIZE)
+
+
+def test_training_logs_scores_that_show_learning(trained):
+    last = {row["stage"]: row for row in read_metrics(trained)}
+    for prefix in "validation/", "validation/online/":
+        assert last["clip"][f"{prefix}image_to_text_recall_at_1"] > 0.9
+        assert last["prior"][f"{prefix}similarity_to_image"] > last["prior"][f"{prefix}control_similarity"] + 0.3
+        assert last["unet1"][f"{prefix}loss"] < 0.3

@@ -1,0 +1,80 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from dalle2_train.report import write_report
+from dalle2_train.trackers.jsonl import JsonlSink
+from diffusion_core import CheckpointError
+
+
+def page(run):
+    return write_report(run).read_text(encoding="utf-8")
+
+
+def edit_evaluation(run, **changes):
+    path = run / "evaluation.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_moved_run_gives_the_same_page(run, tmp_path):
+    before = page(run)
+    assert page(shutil.copytree(run, tmp_path / "elsewhere" / run.name)) == before
+    assert "<script" not in before
+    assert "secret" not in before
+
+
+def test_samples_over_time_span_the_training(run):
+    text = page(run)
+    assert text.count("<small>step ") == 8
+    assert all(f"<small>{label}</small>" in text for label in ("step 5", "step 100", "real"))
+
+
+def test_a_run_that_has_only_begun_has_a_report(run):
+    (run / "evaluation.json").unlink()
+    JsonlSink(run).log("unet2", 1, {"loss": 1.0, "progress": 0.25})
+    assert all(words in page(run) for words in ("has not been evaluated", "Unet 2 is 25% trained", "<polyline"))
+    (run / "metrics.jsonl").unlink()
+    assert "nothing to judge yet" in page(run)
+
+
+def test_trouble_in_training_is_named(run):
+    troubles = "Training went on after this evaluation", "skipped 3 of its steps", "rose from 0.01 at step 100"
+    assert not any(words in page(run) for words in troubles)
+    JsonlSink(run).log("unet1", 200, {"loss": 0.001, "validation/loss": 0.04, "skipped_steps": 3})
+    assert all(words in page(run) for words in troubles)
+
+
+def test_lost_and_damaged_pictures_leave_the_rest(run):
+    shutil.rmtree(run / "evaluation")
+    (run / "samples/unet1/real.png").write_bytes(b"\x89PNG")
+    text = page(run)
+    assert "picture lost" in text
+    assert text.count("<img") == 8
+
+
+def test_pictures_outside_the_evaluations_folder_stay_out(run):
+    edit_evaluation(run, galleries=[{"prompt": None, "pictures": ["../samples/unet1/real.png"]}])
+    assert page(run).count("picture lost") == 1
+
+
+def test_a_damaged_evaluation_is_named_and_the_old_report_stays(run):
+    before = page(run)
+    edit_evaluation(run, scores=[])
+    with pytest.raises(CheckpointError, match=r"evaluation\.json is damaged"):
+        write_report(run)
+    assert (run / "report.html").read_text(encoding="utf-8") == before
+
+
+def test_the_report_and_the_config_need_no_torch(run):
+    script = """
+import sys
+from dalle2_train.evaluation.availability import EvaluationConfig, available_metrics
+from dalle2_train.report import write_report
+available_metrics(EvaluationConfig())
+write_report(sys.argv[1])
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, run], check=True)

@@ -73,6 +73,13 @@ def test_a_causal_x_clip_is_read_at_its_end_token():
         assert_close(XClipAdapter(model).embed_text(text)[0], wanted)
 
 
+def test_an_x_clip_built_from_its_keywords_loads_by_itself(tmp_path):
+    adapter = XClipAdapter.from_config(XClipAdapter.config_class(base_model_kwargs=SHARED | VIT))
+    adapter.save_pretrained(tmp_path)
+    loaded = load_clip(tmp_path)
+    assert (loaded.identity, loaded.config) == (adapter.identity, adapter.config)
+
+
 def test_our_clip_needs_no_adapter():
     clip = tiny_clip()
     assert XClipAdapter(clip) is clip

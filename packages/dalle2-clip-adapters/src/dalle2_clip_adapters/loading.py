@@ -6,6 +6,7 @@ from diffusion_core.errors import CheckpointError, InputError, unknown_name
 from diffusion_core.files import PathLike, read_json
 from diffusion_core.pretrained import CONFIG_FILE, locate
 
+from .adapters.coca import CoCaAdapter
 from .adapters.open_clip import (
     DEFAULT_WEIGHTS,
     HUB,
@@ -14,6 +15,7 @@ from .adapters.open_clip import (
     OpenClipAdapter,
     architecture_name,
 )
+from .adapters.x_clip import XClipAdapter
 from .base import ClipModel
 from .trainable.model import CLIP
 
@@ -21,7 +23,7 @@ from .trainable.model import CLIP
 def load_clip(source: PathLike) -> ClipModel:
     """A CLIP in eval mode, from any of:
 
-    - a folder, or a Hub id, that holds a saved `CLIP`, a saved `OpenClipAdapter` or an open_clip model;
+    - a folder, or a Hub id, that holds a saved `CLIP`, a saved adapter or an open_clip model;
     - an architecture of open_clip, with or without a tag: `ViT-B-32`, `ViT-B-32/laion2b_s34b_b79k`;
     - open_clip's `hf-hub:ID` or `local-dir:FOLDER`.
     """
@@ -50,14 +52,9 @@ def _from_folder(folder: Path) -> ClipModel:
     if (folder / OPEN_CLIP_CONFIG).is_file():
         return OpenClipAdapter(folder)
     kind = read_json(folder / CONFIG_FILE).get("model") if (folder / CONFIG_FILE).is_file() else None
-    if kind == "CLIP":
-        return CLIP.from_pretrained(folder)
-    if kind == "OpenClipAdapter":
-        return OpenClipAdapter.from_pretrained(folder)
-    if kind in ("XClipAdapter", "CoCaAdapter"):
-        raise CheckpointError(
-            f"{folder} holds weights without an architecture. Use {kind}.from_pretrained(folder, model=...)."
-        )
+    for model in (CLIP, OpenClipAdapter, XClipAdapter, CoCaAdapter):
+        if kind == model.__name__:
+            return model.from_pretrained(folder)
     raise CheckpointError(
         f"{folder} holds no CLIP. Give a folder that a CLIP's save_pretrained wrote, such as a run's clip "
         f"folder, or one with {OPEN_CLIP_CONFIG}."

@@ -28,7 +28,8 @@ class Wrapper(ClipModel):
     def from_config(cls, config: Any, **parts: Any) -> Self:
         if "model" not in parts:
             raise InputError(
-                f"{cls._kind()} stores weights alone. Pass model=, built like the one that was saved."
+                f"This {cls._kind()} holds weights without an architecture. Load it with "
+                f"{cls._kind()}.from_pretrained(folder, model=...), with a model built like the one saved."
             )
         return super().from_config(config, **parts)
 

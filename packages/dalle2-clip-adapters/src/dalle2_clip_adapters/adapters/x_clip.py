@@ -1,10 +1,12 @@
 """Models of x-clip."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from diffusion_core.clip import Text
 from diffusion_core.config import Config
@@ -17,7 +19,8 @@ from .wrapper import Wrapper
 
 
 class XClipConfig(Config):
-    """The model states all its sizes."""
+    base_model_kwargs: dict[str, Any] | None = None
+    """The keywords of `x_clip.CLIP`, where known. With them, a saved adapter loads without `model=`."""
 
 
 class XClipAdapter(Wrapper):
@@ -29,7 +32,7 @@ class XClipAdapter(Wrapper):
         return model if isinstance(model, CLIP) else super().__new__(cls)
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, import_extra("x_clip", "dalle2-clip-adapters", "x-clip").CLIP)
+        super().__init__(model, _library().CLIP)
         self.config = XClipConfig()
         self.dim_latent = self.model.dim_latent
         self.image_size = self.model.image_size
@@ -40,6 +43,14 @@ class XClipAdapter(Wrapper):
         self._vocabulary_size = (
             FULL_VOCABULARY if table is None else table.num_embeddings - self.model.use_mlm
         )
+
+    @classmethod
+    def from_config(cls, config: Any, **parts: Any) -> Self:
+        if "model" not in parts and config.base_model_kwargs is not None:
+            parts["model"] = _library().CLIP(**config.base_model_kwargs)
+        adapter = super().from_config(XClipConfig(), **parts)
+        adapter.config = config
+        return adapter
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
         model, ids = self.model, self._ids(text).to(self.device)
@@ -69,6 +80,10 @@ class XClipAdapter(Wrapper):
         if model.use_all_token_embeds:
             return _mean_direction(model.to_visual_latent(encodings)), encodings
         return model.to_visual_latent(output[:, 0]), encodings
+
+
+def _library() -> ModuleType:
+    return import_extra("x_clip", "dalle2-clip-adapters", "x-clip")
 
 
 def _mean_direction(latents: Tensor) -> Tensor:

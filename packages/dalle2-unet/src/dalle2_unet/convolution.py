@@ -1,12 +1,15 @@
 """The convolutions of a Unet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffusion_core.errors import ConfigError
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise")
 
 
 class Conv(nn.Conv2d):
@@ -17,6 +20,8 @@ class Conv(nn.Conv2d):
     ) -> None:
         super().__init__(width_in, width_out, kernel, stride, padding=(kernel - stride) // 2)
         self.standardize = standardize
+        self.fixed = False
+        self.packed: Tensor | None = None
 
     def zero_(self) -> "Conv":
         for parameter in self.parameters():
@@ -24,10 +29,34 @@ class Conv(nn.Conv2d):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        kernel: Tensor = self.weight
-        if self.standardize:
-            kernel = F.layer_norm(kernel, kernel.shape[1:])
-        return self._conv_forward(input, kernel, self.bias)
+        if torch.compiler.is_compiling() or not self.fixed or torch.is_grad_enabled():
+            return self._conv_forward(input, self._kernel(), self.bias)
+        geometry = self.padding, self.stride, self.dilation, self.groups
+        packed = self.packed
+        if packed is None:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(self._kernel(), *geometry, input.shape)
+        self.packed = packed
+        return torch.ops.mkldnn._convolution_pointwise(input, packed, self.bias, *geometry, "none", [], "")
+
+    def _kernel(self) -> Tensor:
+        return F.layer_norm(self.weight, self.weight.shape[1:]) if self.standardize else self.weight
+
+
+@contextmanager
+def fixed_kernels(module: nn.Module) -> Iterator[None]:
+    """While weights do not change, keep a copy of each kernel in the layout of the CPU's convolution library.
+
+    Torch otherwise makes that copy at every call, which for wide layers takes longer than convolving.
+    """
+    packable = _HAS_ONEDNN and not torch.is_autocast_enabled("cpu")
+    convs = [part for part in module.modules() if isinstance(part, Conv)]
+    try:
+        for conv in convs:
+            conv.fixed = packable and conv.weight.is_cpu and conv.weight.dtype == torch.float32
+        yield
+    finally:
+        for conv in convs:
+            conv.fixed, conv.packed = False, None
 
 
 class CrossEmbed(nn.Module):

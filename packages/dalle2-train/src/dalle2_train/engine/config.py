@@ -35,31 +35,31 @@ class EngineConfig(Config):
 
     warmup_share: Share = 0.03
     """The share of the budget over which the learning rate rises."""
-    warmup_steps: int | None = Field(None, ge=0)
+    warmup_steps: int | None = Field(default=None, ge=0)
     """The warm-up in steps, in place of `warmup_share`."""
     decay: Literal["constant", "cosine", "linear"] = "linear"
     """How the learning rate falls."""
-    decay_share: float = Field(0.5, gt=0, le=1)
+    decay_share: float = Field(default=0.5, gt=0, le=1)
     """The last share of the budget, over which the learning rate falls."""
-    decay_steps: int | None = Field(None, ge=1)
+    decay_steps: int | None = Field(default=None, ge=1)
     """The fall runs from the first step to this one, in place of `decay_share`."""
     final_lr_share: Share = 0.0
     """Where the fall ends, as a share of `lr`."""
 
     use_ema: bool = True
     """Whether to keep a moving average of the weights, which is what gets sampled."""
-    ema_length: float = Field(0.05, gt=0, le=0.5)
+    ema_length: float = Field(default=0.05, gt=0, le=0.5)
     """The mean age of the averaged weights, as a share of the steps so far."""
     ema_beta: Momentum | None = None
     """A fixed decay per update: the average lengthens until it reaches this, and no further."""
-    ema_update_after_step: int = Field(0, ge=0)
+    ema_update_after_step: int = Field(default=0, ge=0)
     """Up to this step the average is a copy of the weights."""
-    ema_update_every: int | None = Field(None, ge=1)
+    ema_update_every: int | None = Field(default=None, ge=1)
     """Steps between updates; by default 1 with `ema_beta`, else growing from 1 to 10."""
 
-    max_batch_size: int | None = Field(None, ge=1)
+    max_batch_size: int | None = Field(default=None, ge=1)
     """Larger batches are taken in chunks of this size, and their gradients added."""
-    max_skipped_steps: int = Field(50, ge=1)
+    max_skipped_steps: int = Field(default=50, ge=1)
     """Training stops after this many steps in a row with a non-finite loss or gradient."""
     compile: bool = False
     """Whether the loss goes through `torch.compile`."""
@@ -68,7 +68,7 @@ class EngineConfig(Config):
 class Budget(Config):
     """How long a model trains, over all resumptions. With both limits, the first one reached ends it."""
 
-    steps: int | None = Field(None, ge=0)
+    steps: int | None = Field(default=None, ge=0)
     """Optimizer steps."""
     seconds: NonNegative | None = None
     """Wall-clock time, saving and validation included."""

@@ -205,7 +205,7 @@ class _Loop:
         if self.validate is None:
             return {}
         modules = {"online/": self.engine.module} if self.engine.average else {}
-        metrics = {}
+        metrics: dict[str, float] = {}
         for prefix, module in (modules | {"": self.engine.averaged}).items():
             # The same noise each time, so that the losses of different steps and weights compare.
             seed = seed_from(self.seed, self.engine.accelerator.process_index)

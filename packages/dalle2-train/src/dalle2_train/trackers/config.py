@@ -25,7 +25,7 @@ class WandbConfig(Config):
 class TrackerConfig(Config):
     """The trackers of a run."""
 
-    every_steps: int = Field(20, ge=1)
+    every_steps: int = Field(default=20, ge=1)
     """Steps between rows of metrics. Slow steps also get a row every 10 seconds."""
     console: bool = True
     """Whether to show progress and time left."""

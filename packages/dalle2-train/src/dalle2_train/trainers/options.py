@@ -51,7 +51,7 @@ def read_options(
 
 
 def _own_accelerator(options: dict[str, Any], device: Any) -> Accelerator:
-    precision = options.pop("mixed_precision", None) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    precision: Any = options.pop("mixed_precision", None) or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
     known = inspect.signature(Accelerator).parameters
     for name in options.keys() - known.keys():
         choices = [f"accelerator_{each}" for each in known]

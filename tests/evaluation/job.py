@@ -47,10 +47,14 @@ def measure(run, data, patch=setattr):
         engine = Engine(Brightness(1, 1), accelerator=accelerator)
         scores = {"validator": clip_validator(engine, batches, clip_inputs, CONFIG)(clip)}
         del scores["validator"]["loss"]  # Its negatives are those of a process's own batches.
-        scores["stage"] = stage_validator(engine, batches, lambda b: {"images": b.images}, CONFIG)(engine.module)
+        scores["stage"] = stage_validator(engine, batches, lambda b: {"images": b.images}, CONFIG)(
+            engine.module
+        )
         config = CONFIG.replace(pictures=5, fid={})
         scores |= evaluation.evaluate_run(run, source, config, accelerator).scores["ema"]
-        results |= {f"{count}/{part}/{name}": x for part, named in scores.items() for name, x in named.items()}
+        results |= {
+            f"{count}/{part}/{name}": x for part, named in scores.items() for name, x in named.items()
+        }
     return results, layout["rank"]
 
 

@@ -59,7 +59,9 @@ def test_chance_is_a_half_for_any_number_of_samples_and_captions(count, kinds, s
 def test_recall_and_match_rate_by_hand():
     images = torch.tensor([[1.0, 0.5, 0.0], [0.9, 0.5, 0.0], [0.9, 0.5, 0.1]])
     three = pairs(images, torch.eye(3), ["a", "b", "c"])
-    assert three.retrieval() == pytest.approx({"image_to_text_recall_at_1": 1 / 3, "text_to_image_recall_at_1": 1})
+    assert three.retrieval() == pytest.approx(
+        {"image_to_text_recall_at_1": 1 / 3, "text_to_image_recall_at_1": 1}
+    )
     assert three.match(images)["match"] == pytest.approx((1 + 0.5 + 0) / 3)
 
 
@@ -85,4 +87,6 @@ def test_a_perfect_prior_beats_the_text_even_where_its_cosine_does_not():
     assert cosines["similarity_to_image"] < cosines["baseline_similarity"] - 0.1
     assert spread["gain_over_text"] > 0.25
     assert spread["variety"] == pytest.approx(1, abs=0.03)
-    assert amid.spread(text, text) == pytest.approx({"gain_over_text": 0, "gain_over_text_error": 0, "variety": 0})
+    assert amid.spread(text, text) == pytest.approx(
+        {"gain_over_text": 0, "gain_over_text_error": 0, "variety": 0}
+    )

@@ -82,7 +82,9 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch):
     assert "dalle2-train[metrics]" in available_metrics(CONFIG.replace(fid={}))[1][0]
 
 
-@pytest.mark.parametrize("options", [{"fid": {"featur": 64}}, {"kid": {"feature": 65}}, {"lpips": {"net_type": "x"}}])
+@pytest.mark.parametrize(
+    "options", [{"fid": {"featur": 64}}, {"kid": {"feature": 65}}, {"lpips": {"net_type": "x"}}]
+)
 def test_a_wrong_keyword_is_an_error_before_training(options):
     with pytest.raises(ConfigError, match=f"evaluation.{next(iter(options))}"):
         available_metrics(CONFIG.replace(**options))
@@ -133,7 +135,9 @@ def test_frechet_distance_in_closed_form():
         expected = (2 * x.mean(0) + 1).square().sum() + 4 * x.var(0).sum()
         assert frechet_distance(x, 3 * x + 1) == pytest.approx(expected.item())
     x, y = (torch.randn(99, 4).double() @ torch.randn(4, 4).double() for _ in range(2))
-    assert frechet_distance(x, y) == pytest.approx(image.fid._compute_fid(x.mean(0), x.T.cov(), y.mean(0), y.T.cov()).item())
+    assert frechet_distance(x, y) == pytest.approx(
+        image.fid._compute_fid(x.mean(0), x.T.cov(), y.mean(0), y.T.cov()).item()
+    )
 
 
 def test_a_run_reports_each_metric_under_the_name_of_its_features(cached, run, splits, accelerator, tmp_path):
@@ -141,7 +145,9 @@ def test_a_run_reports_each_metric_under_the_name_of_its_features(cached, run, s
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
     network = transformers.Dinov2Model(transformers.Dinov2Config(hidden_dropout_prob=0.5, **sizes))
     network.save_pretrained(tmp_path / "dinov2-toy")
-    config = ALL.replace(fid=None, inception_score=None, dinov2=str(tmp_path / "dinov2-toy"), samples=4, pictures=2)
+    config = ALL.replace(
+        fid=None, inception_score=None, dinov2=str(tmp_path / "dinov2-toy"), samples=4, pictures=2
+    )
     evaluation = evaluate_run(run, splits[1], config, accelerator)
     scores, page = evaluation.scores["ema"], write_report(run).read_text(encoding="utf-8")
     names = ["KID (Inception v3, 64 features)", "Fréchet distance (DINOv2 features, dinov2-toy)"]

@@ -39,12 +39,13 @@ def change(kind, folder, edit):
 
 
 def test_a_sound_run_has_no_weak_stage(run, evaluate):
-    evaluation = evaluate(prior_timesteps=(1,))
+    evaluation = evaluate(prior_timesteps=(1, 1001))
+    assert evaluation.notices == ["The prior is not scored at more steps than the 1,000 that it has."]
     assert read_evaluation(run) == evaluation
     assert (evaluation.samples, evaluation.distinct_captions, evaluation.held_out) == (41, 8, True)
     scores = evaluation.scores["ema"]
     assert list(scores) == ["clip", "prior", "unet1", "unet2", "decoder", "pipeline"]
-    assert all(part["match"] > 0.9 for part in scores.values())
+    assert all((part.get("match") or part["picture_match"]) > 0.9 for part in scores.values())
     assert summary(diagnose(scores))[0] in ("good", "fair")
     assert scores["prior"]["similarity_to_image_in_1_steps"] != scores["prior"]["similarity_to_image"]
     assert len(evaluation.comparisons) == sum(len(gallery.pictures) for gallery in evaluation.galleries) == 16
@@ -104,7 +105,7 @@ def test_online_weights_come_from_the_checkpoints(run, evaluate):
     change(Decoder, run / "decoder", lambda decoder: decoder.stages[0].standardizer.deviation.fill_(1e6))
     scores = evaluate(online=True).scores
     assert list(scores["online"]) == list(scores["ema"])
-    assert scores["ema"]["unet1"]["match"] < 0.7 < 0.9 < scores["online"]["unet1"]["match"]
+    assert scores["ema"]["unet1"]["picture_match"] < 0.7 < 0.9 < scores["online"]["unet1"]["picture_match"]
     shutil.rmtree(run / "checkpoints")
     assert "online weights are left out" in evaluate(online=True).notices[0]
 

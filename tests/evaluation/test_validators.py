@@ -13,13 +13,20 @@ from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_pr
 
 
 def fake_embeddings(batch):
-    return {"image_embed": batch.images.flatten(1)[:, :WIDTH], "text_embed": batch.images.flatten(1)[:, -WIDTH:]}
+    return {
+        "image_embed": batch.images.flatten(1)[:, :WIDTH],
+        "text_embed": batch.images.flatten(1)[:, -WIDTH:],
+    }
 
 
 KINDS = {
     "clip": (new_clip, clip_inputs, clip_validator),
     "prior": (lambda: new_prior(standardize_embeds=False), fake_embeddings, prior_validator),
-    "stage": (lambda: new_decoder(unconditional=True).stages[0], lambda b: {"images": b.images}, stage_validator),
+    "stage": (
+        lambda: new_decoder(unconditional=True).stages[0],
+        lambda b: {"images": b.images},
+        stage_validator,
+    ),
 }
 
 
@@ -75,7 +82,9 @@ def test_the_loss_is_a_mean_over_samples_up_to_the_limit(splits):
 def test_sorted_data_is_mixed_for_the_contrastive_loss(splits):
     config = CONFIG.replace(batch_size=8)
     engine, validate = build("clip", lambda: splits[0].scan(8, image_size=SIZE), config)
-    assert validate(engine.module)["loss"] > 1.5  # In stored order most batches hold one caption, and score 0.
+    assert (
+        validate(engine.module)["loss"] > 1.5
+    )  # In stored order most batches hold one caption, and score 0.
 
 
 def test_a_few_samples_come_from_all_over_sorted_data(splits):
@@ -87,7 +96,7 @@ def test_only_the_average_leaves_pictures_and_lost_steps_leave_none(splits, tmp_
     engine, validate = build("stage", lambda: splits[1].scan(16, image_size=SIZE), samples=folder)
     validate(engine.module)
     assert not folder.exists()
-    for engine.step in 10, 30, 20:  # noqa: B020
+    for engine.step in 10, 30, 20:
         validate(engine.averaged)
     names = ["real.png", "step-000000010.png", "step-000000020.png"]
     assert sorted(path.name for path in folder.iterdir()) == names
@@ -100,5 +109,7 @@ def test_training_logs_scores_that_show_learning(trained):
     last = {row["stage"]: row for row in read_metrics(trained)}
     for prefix in "validation/", "validation/online/":
         assert last["clip"][f"{prefix}image_to_text_recall_at_1"] > 0.9
-        assert last["prior"][f"{prefix}similarity_to_image"] > last["prior"][f"{prefix}control_similarity"] + 0.3
+        assert (
+            last["prior"][f"{prefix}similarity_to_image"] > last["prior"][f"{prefix}control_similarity"] + 0.3
+        )
         assert last["unet1"][f"{prefix}loss"] < 0.3

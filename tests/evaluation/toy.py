@@ -28,7 +28,9 @@ def write_bars(folder, count, captioned=True):
         kind = number * 8 // count
         colour, side = list(COLOURS)[kind // 2], ("left", "right")[kind % 2]
         pixels = np.full((SIZE, SIZE, 3), random.integers(0, 90), np.uint8)
-        pixels[:, slice(0, 4) if side == "left" else slice(4, 8)] = COLOURS[colour] + random.integers(-25, 25, 3)
+        pixels[:, slice(0, 4) if side == "left" else slice(4, 8)] = COLOURS[colour] + random.integers(
+            -25, 25, 3
+        )
         Image.fromarray(pixels).save(folder / f"{number:03d}.png")
         if captioned:
             (folder / f"{number:03d}.txt").write_text(f"{colour} {side}")
@@ -48,10 +50,21 @@ def new_prior(**options):
 
 def new_decoder(sizes=(SIZE,), **options):
     lean = {"layout": "lean", "cross_attn": False, "attend_at_middle": False, "init_cross_embed": False}
-    shape = {"dim": 16, "dim_mults": (1,), "num_resnet_blocks": 1, "init_conv_kernel_size": 3, "resnet_groups": 2}
+    shape = {
+        "dim": 16,
+        "dim_mults": (1,),
+        "num_resnet_blocks": 1,
+        "init_conv_kernel_size": 3,
+        "resnet_groups": 2,
+    }
     embed = {} if options.get("unconditional") else {"image_embed_dim": WIDTH}
     unets = [Unet(**shape, **lean, **({} if number else embed)) for number in range(len(sizes))]
-    settings = {"predict_v": True, "learned_variance": False, "sample_timesteps": 6, "beta_schedule": "cosine"}
+    settings = {
+        "predict_v": True,
+        "learned_variance": False,
+        "sample_timesteps": 6,
+        "beta_schedule": "cosine",
+    }
     return Decoder(unets, image_sizes=sizes, **settings | options)
 
 
@@ -82,7 +95,10 @@ def train_run(run, train, held_out):
         module.load_state_dict(engine.averaged.state_dict())
 
     def embeddings(batch):
-        return {"image_embed": clip.embed_image(batch.images)[0], "text_embed": clip.embed_text(batch.captions)[0]}
+        return {
+            "image_embed": clip.embed_image(batch.images)[0],
+            "text_embed": clip.embed_text(batch.captions)[0],
+        }
 
     clip, prior, decoder = new_clip(), new_prior(), new_decoder((4, SIZE), standardize_embeds=True)
     learn("clip", clip, clip_inputs, clip_validator, 60)

@@ -9,7 +9,7 @@ from diffusion_core.files import write_json
 
 CAPTIONS = [
     "<script>document.title = 'ran'</script>",
-    "\"><img src=x onerror=\"document.title = 'ran'\">",
+    '"><img src=x onerror="document.title = \'ran\'">',
     "{{ 7 * 7 }} &amp; </figcaption></svg><!--",
     "ein Kätzchen, 小猫, قطة",
     "W" * 3000,
@@ -20,10 +20,19 @@ CAPTIONS = [
 def run(tmp_path):
     """What training and evaluation leave behind, with markup wherever a user's text can get in."""
     run = tmp_path / "<i>run"
-    write_json(run / "run.json", {"data": "https://example.org/0.tar?token=secret", "config": {"preset": CAPTIONS[0]}})
+    write_json(
+        run / "run.json",
+        {"data": "https://example.org/0.tar?token=secret", "config": {"preset": CAPTIONS[0]}},
+    )
     for stage in "clip", "unet1":
         for step in range(10, 101, 10):
-            row = {"loss": 50 / step**2, "lr": 1e-3, "grad_norm": math.nan, "seconds": step, "progress": step / 100}
+            row = {
+                "loss": 50 / step**2,
+                "lr": 1e-3,
+                "grad_norm": math.nan,
+                "seconds": step,
+                "progress": step / 100,
+            }
             JsonlSink(run).log(stage, step, row | {"validation/loss": 1 / step})
     (run / "samples/unet1").mkdir(parents=True)
     for name in "real", *(f"step-{step:09d}" for step in range(5, 101, 5)):
@@ -36,7 +45,9 @@ def run(tmp_path):
         steps={"clip": 100, "unet1": 100},
         notices=[CAPTIONS[0]],
         scores={"ema": {"clip": {"match": 0.5, "match_error": 0.01}, "decoder": {CAPTIONS[1]: 12.5}}},
-        comparisons=[Comparison(caption=text, real=file, reconstruction=file, drawn=file) for text in CAPTIONS],
+        comparisons=[
+            Comparison(caption=text, real=file, reconstruction=file, drawn=file) for text in CAPTIONS
+        ],
         galleries=[Gallery(prompt=text, pictures=[file] * 4) for text in CAPTIONS],
     )
     write_evaluation(run, evaluation)

@@ -4,7 +4,9 @@ from hypothesis import strategies as st
 from dalle2_train.report import charts
 from dalle2_train.report.charts import line_chart
 
-POINTS = st.lists(st.tuples(st.integers(0, 10**8), st.floats(width=32, allow_nan=False, allow_infinity=False)), min_size=1)
+POINTS = st.lists(
+    st.tuples(st.integers(0, 10**8), st.floats(width=32, allow_nan=False, allow_infinity=False)), min_size=1
+)
 
 
 @settings(max_examples=200)
@@ -28,5 +30,7 @@ def test_points_lie_on_their_ticks():
 
 
 def test_a_long_log_makes_a_short_line_and_no_log_none():
-    assert len(line_chart("loss", {"": [(step, 1 / step) for step in range(1, 20_000)]}).lines[0].points) <= 200
+    assert (
+        len(line_chart("loss", {"": [(step, 1 / step) for step in range(1, 20_000)]}).lines[0].points) <= 200
+    )
     assert line_chart("loss", {"training": []}) is None

@@ -15,7 +15,7 @@ DATA = pytest.mark.parametrize(("count", "captions"), [(10, 3), (10, 10), (300, 
 
 
 def world(count, captions, gap):
-    """Real pairs, and the true prior. With a `gap`, texts and images fill two narrow cones, as in a large CLIP."""
+    """Real pairs, and the true prior. With a `gap`, texts and images fill two cones, as in a large CLIP."""
     labels = torch.arange(count) % captions
     meanings, cones = torch.randn(captions, WIDTH), gap * torch.randn(2, WIDTH)
 

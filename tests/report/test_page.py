@@ -35,16 +35,29 @@ def test_samples_over_time_span_the_training(run):
 def test_a_run_that_has_only_begun_has_a_report(run):
     (run / "evaluation.json").unlink()
     JsonlSink(run).log("unet2", 1, {"loss": 1.0, "progress": 0.25})
-    assert all(words in page(run) for words in ("has not been evaluated", "Unet 2 is 25% trained", "<polyline"))
+    assert all(
+        words in page(run) for words in ("has not been evaluated", "Unet 2 is 25% trained", "<polyline")
+    )
     (run / "metrics.jsonl").unlink()
     assert "nothing to judge yet" in page(run)
 
 
 def test_trouble_in_training_is_named(run):
-    troubles = "Training went on after this evaluation", "skipped 3 of its steps", "rose from 0.01 at step 100"
+    troubles = (
+        "Training went on after this evaluation",
+        "skipped 3 of its steps",
+        "rose from 0.01 at step 100",
+    )
     assert not any(words in page(run) for words in troubles)
     JsonlSink(run).log("unet1", 200, {"loss": 0.001, "validation/loss": 0.04, "skipped_steps": 3})
     assert all(words in page(run) for words in troubles)
+
+
+def test_a_single_validation_far_above_the_training_loss_is_named(run):
+    JsonlSink(run).log("prior", 50, {"loss": 0.1, "validation/loss": 0.2})
+    assert "by heart" not in page(run)
+    JsonlSink(run).log("unet2", 50, {"loss": 0.1, "validation/loss": 0.9})
+    assert "is 0.9, against 0.1 in training: it is learning its data by heart" in page(run)
 
 
 def test_lost_and_damaged_pictures_leave_the_rest(run):

@@ -36,5 +36,6 @@ def _obstacle(option: str, config: EvaluationConfig) -> str | None:
         ) from error
     except Exception as error:  # Each library has errors of its own for a failed download or a damaged file.
         cause = str(error).partition("\n")[0][:160]
-        return f"Its weights cannot be had ({type(error).__name__}: {cause}). {_REMEDIES.get(option, _HUB_CACHE)}"
+        remedy = _REMEDIES.get(option, _HUB_CACHE)
+        return f"Its weights cannot be had ({type(error).__name__}: {cause}). {remedy}"
     return None

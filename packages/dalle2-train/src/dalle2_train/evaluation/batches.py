@@ -17,7 +17,7 @@ _FIELDS = [field.name for field in fields(Batch)]
 
 
 def at_most(source: Source, count: int) -> Source:
-    """About `count` samples from all over `source`, always the same. Its first ones may all be of one kind."""
+    """About `count` samples from all over `source`, always the same. Its first ones may be of one kind."""
     return source.split(count)[1] if source.count > count else source
 
 

@@ -140,7 +140,7 @@ class Drawings:
         # Pictures with one caption may be all but alike, so they are rivals only if there are no others.
         if captions.any():
             rivals &= captions[:, None] != captions
-        return match_rate("match", similarity, torch.arange(len(batch)), rivals)
+        return match_rate("picture_match", similarity, torch.arange(len(batch)), rivals)
 
     def _caption_scores(self, batch: Batch, drawn: Tensor) -> Scores:
         """CLIP score as in Hessel et al. (2021), on torchmetrics' scale of 100, and the match rate."""

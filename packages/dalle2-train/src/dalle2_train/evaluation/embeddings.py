@@ -49,7 +49,7 @@ def clip_scores(samples: Batch | None, name: str = "match") -> Scores:
 
 
 def prior_scores(models: Models, samples: Batch, config: EvaluationConfig) -> Scores:
-    """Of single unguided draws: guidance and picking the best of several would hide what the prior learned."""
+    """Of single unguided draws: guidance, or the best of several, would hide what the prior learned."""
     prior, samples = models.prior, compared(samples)
     pairs = pairs_of(samples)
     if prior is None or pairs is None:

@@ -74,7 +74,11 @@ class Pairs:
 def estimate(name: str, values: Tensor, extremes: Sequence[float] = ()) -> Scores:
     """The mean and its standard error. That also counts `extremes`, so a few equal values prove little."""
     padded = torch.cat([values, values.new_tensor(extremes)])
-    error = {f"{name}_error": padded.std().item() / len(padded) ** 0.5} if len(values) >= FEWEST_FOR_AN_ERROR else {}
+    error = (
+        {f"{name}_error": padded.std().item() / len(padded) ** 0.5}
+        if len(values) >= FEWEST_FOR_AN_ERROR
+        else {}
+    )
     return {name: values.mean().item(), **error}
 
 

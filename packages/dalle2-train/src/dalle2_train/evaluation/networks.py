@@ -143,7 +143,7 @@ class Dinov2Distance(NetworkMetric):
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Between Gaussians fitted to two sets of (samples, width) features; exact for singular covariances too."""
+    """Between Gaussians fitted to two sets of (samples, width) features, however few they are."""
     first, second = first.double(), second.double()
     # With each covariance written as R'R, the trace of the root of their product is a nuclear norm.
     a, b = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second))

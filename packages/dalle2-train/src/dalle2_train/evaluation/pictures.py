@@ -22,7 +22,7 @@ def to_unit_range(stage: Stage, images: Tensor) -> Tensor:
 def draw_stage(
     stage: Stage, generators: Sequence[torch.Generator], lowres: Tensor | None, **options: Any
 ) -> Tensor:
-    """As `Stage.sample`, with pictures in [0, 1] whatever the decoder's range. Only an upsampler sees `lowres`."""
+    """As `Stage.sample`, but always with pictures in [0, 1]. Only an upsampler sees `lowres`."""
     lowres = lowres if stage.plan.lowres_size else None
     if lowres is not None and not stage.config.auto_normalize_img:
         lowres = lowres * 2 - 1

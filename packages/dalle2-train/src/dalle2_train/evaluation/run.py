@@ -43,6 +43,9 @@ def evaluate_run(
     run = Path(run_folder)
     config, notices = available_metrics(config)
     models = Models.load(run, accelerator, config.cond_scale)
+    if models.prior and max(config.prior_timesteps, default=0) > (most := models.prior.config.timesteps):
+        notices.append(f"The prior is not scored at more steps than the {most:,} that it has.")
+        config = config.replace(prior_timesteps=[steps for steps in config.prior_timesteps if steps <= most])
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
     source = train if stand_in else held_out
     source = source and at_most(source, config.samples)
@@ -70,7 +73,7 @@ def evaluate_run(
             notices.append("The online weights are left out: the run holds no checkpoints.")
     scored = {name for part in judged.parts.values() for name in part}
     notices += [
-        f"{metric.name} is left out: it needs {'a conditional' if metric.paired else 'a'} decoder and two pictures."
+        f"{metric.name} is left out: it needs two samples and a{' conditional' * metric.paired} decoder."
         for metric in metrics
         if metric.name not in scored
     ]

@@ -13,7 +13,7 @@ LEVELS: tuple[Level, ...] = ("weak", "unclear", "fair", "good")
 CHANCE = 0.5
 STANDARD_ERRORS = 1.65  # A one-sided bound of 95%.
 FEWEST_PICTURES = 4
-TRAIN_LONGER = "Run the same command with more --minutes or --steps."
+TRAIN_LONGER = "Unless it is learning its data by heart, train on with more --minutes or --steps."
 MORE_DATA = "More pictures would settle it."
 
 
@@ -63,20 +63,20 @@ def _bounds(scores: Scores, name: str) -> tuple[float, float]:
     return scores[name] - margin, scores[name] + margin
 
 
-def _match_level(scores: Scores, weak_below: float, good_from: float) -> Level:
-    low, high = _bounds(scores, "match")
+def _match_level(scores: Scores, name: str, weak_below: float, good_from: float) -> Level:
+    low, high = _bounds(scores, name)
     if high < weak_below:
         return "weak"
-    if scores["match"] < weak_below or low <= CHANCE:
+    if scores[name] < weak_below or low <= CHANCE:
         return "unclear"
-    return "good" if scores["match"] >= good_from else "fair"
+    return "good" if scores[name] >= good_from else "fair"
 
 
 def _clip(scores: Scores) -> Iterator[Finding]:
     if "match" not in scores:
         yield Finding("unclear", "cannot be judged", "That takes at least two different captions.")
         return
-    level = _match_level(scores, weak_below=0.8, good_from=0.95)
+    level = _match_level(scores, "match", weak_below=0.8, good_from=0.95)
     evidence = (
         f"A real picture is nearer to its own caption than to another {scores['match']:.0%} of the time; "
         "chance is 50%."
@@ -89,13 +89,13 @@ def _clip(scores: Scores) -> Iterator[Finding]:
             "weak" if level == "weak" else "fair" if level == "good" else level,
             "knows its training pictures far better than new ones",
             f"{evidence} On training pictures it is {scores['training_match']:.0%}.",
-            "Longer training will not help. Add pictures, or start a new run on a pretrained CLIP with --clip.",
+            "More time will not help. Add pictures, or start a new run on a pretrained CLIP with --clip.",
         )
     new_run = "Start a new run with more time, or on a pretrained CLIP with --clip."
     verdict, remedy = {
         "weak": ("hardly tells which caption belongs to a picture", new_run),
         "unclear": ("cannot be judged on so few samples", MORE_DATA),
-        "fair": ("confuses some captions", f"If the captions tell the pictures apart: {new_run.lower()}"),
+        "fair": ("confuses some captions", f"{new_run} Or write captions that tell the pictures apart."),
         "good": ("matches pictures with their captions", ""),
     }[level]
     yield Finding(level, verdict, evidence, remedy)
@@ -112,7 +112,7 @@ def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
     )
     if _bounds(scores, "real_match")[0] < 0.6:
         return Finding("unclear", "cannot be judged until CLIP clearly matches the real pictures", evidence)
-    level = _match_level(scores, weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead)
+    level = _match_level(scores, "match", weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead)
     verdict, remedy = {
         "weak": ("largely ignores the caption", remedy),
         "unclear": ("cannot be judged on so few samples", MORE_DATA),
@@ -127,8 +127,8 @@ def _prior(scores: Scores) -> Iterator[Finding]:
         yield _non_finite(scores)
     if "gain_over_text" in scores and _bounds(scores, "gain_over_text")[1] < 0.05:
         evidence = (
-            f"Its embeddings have a cosine of {scores['similarity_to_image']:.2f} to the true image's, and the "
-            f"text's own embedding has {scores['baseline_similarity']:.2f}. Allowing for their variety, the "
+            f"Its embeddings have a cosine of {scores['similarity_to_image']:.2f} to the true image's, and "
+            f"the text's own has {scores['baseline_similarity']:.2f}. Allowing for their variety, the "
             f"gain is {scores['gain_over_text']:.0%}."
         )
         yield Finding("weak", "is no better than the text baseline", evidence, TRAIN_LONGER)
@@ -137,7 +137,9 @@ def _prior(scores: Scores) -> Iterator[Finding]:
         evidence = (
             f"Two draws for one caption differ {scores['variety']:.0%} as much as a draw and the truth."
         )
-        remedy = "If the held-out loss rose, add pictures; if not, sample the prior with more steps."
+        remedy = (
+            "If it is learning its data by heart, add pictures; if not, sample the prior with more steps."
+        )
         yield Finding("fair", "draws nearly the same embedding for a caption every time", evidence, remedy)
 
 
@@ -148,11 +150,11 @@ def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
         yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_PICTURES} real pictures.")
         return
     yield from _texture(scores)
-    if "match" in scores:
-        level = _match_level(scores, weak_below=0.75, good_from=0.93)
+    if "picture_match" in scores:
+        level = _match_level(scores, "picture_match", weak_below=0.75, good_from=0.93)
         evidence = (
             f"Given a real picture's {condition}, it draws something nearer to that picture than to another "
-            f"{scores['match']:.0%} of the time; chance is 50%."
+            f"{scores['picture_match']:.0%} of the time; chance is 50%."
         )
         verdict, remedy = {
             "weak": (f"largely ignores its {condition}", TRAIN_LONGER),

@@ -13,7 +13,8 @@ _PARTS = {
 
 # In the order of the tables. A metric that is not listed, such as an FID, is named in full where it is made.
 METRICS = {
-    "match": "Match rate (50% is chance)",
+    "match": "Match rate among captions",
+    "picture_match": "Match rate among the real pictures",
     "training_match": "Match rate on training data",
     "real_match": "Match rate of the real pictures",
     "image_to_text_recall_at_1": "Recall at 1, picture to caption",
@@ -54,6 +55,8 @@ def figure(metric: str, scores: Mapping[str, float]) -> str:
     value, error = scores[metric], scores.get(f"{metric}_error")
     if re.search(r"match$|_recall_at_|^gain_over_text|^variety|^non_finite", metric):
         return f"{value:.1%}" + ("" if error is None else f" ± {100 * error:.1f}")
+    if "similarity" in metric:
+        return f"{value:.3f}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 

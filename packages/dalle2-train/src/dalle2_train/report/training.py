@@ -17,23 +17,18 @@ _LOSSES = {
     "validation": "validation/loss",
     "validation, no EMA": "validation/online/loss",
 }
-_CHARTS = {
-    "Recall at 1, in validation": {
+_SCORES = {
+    "recall at 1": {
         "picture to caption": "validation/image_to_text_recall_at_1",
         "caption to picture": "validation/text_to_image_recall_at_1",
         "picture to caption, no EMA": "validation/online/image_to_text_recall_at_1",
     },
-    "Cosine to the true image, in validation": {
+    "cosine to the true image": {
         "prior": "validation/similarity_to_image",
         "text baseline": "validation/baseline_similarity",
         "prior, no EMA": "validation/online/similarity_to_image",
         "unrelated captions": "validation/control_similarity",
     },
-}
-_OPTIMIZER_CHARTS = {
-    "Learning rate": "lr",
-    "Gradient norm": "grad_norm",
-    "Samples per second": "samples_per_second",
 }
 
 
@@ -48,38 +43,47 @@ class Training:
 
     def series(self, metric: str) -> list[Point]:
         values = ((row["step"], row.get(metric)) for row in self.rows)
-        return [
-            (step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)
-        ]
+        return [(step, x) for step, x in values if isinstance(x, int | float) and math.isfinite(x)]
 
     def last(self, metric: str) -> float:
         return next((value for _, value in reversed(self.series(metric))), 0)
 
-    def charts(self) -> list[Chart]:
-        wanted = {"Loss": _LOSSES, **_CHARTS} | {title: {"": key} for title, key in _OPTIMIZER_CHARTS.items()}
-        charts = (
-            line_chart(
-                title,
-                {label: self.series(metric) for label, metric in lines.items()},
-                allow_log=title in ("Loss", "Gradient norm"),
-            )
-            for title, lines in wanted.items()
-        )
-        return [chart for chart in charts if chart]
+    def score_charts(self) -> Iterator[Chart]:
+        yield from self._chart("loss", _LOSSES, allow_log=True)
+        if len(self.series("validation/loss")) > 1:
+            for title, lines in _SCORES.items():
+                yield from self._chart(title, lines)
+
+    def optimizer_charts(self) -> Iterator[Chart]:
+        yield from self._chart("learning rate", {"": "lr"})
+        yield from self._chart("gradient norm", {"": "grad_norm"}, allow_log=True)
+        yield from self._chart("samples per second", {"": "samples_per_second"})
 
     def warnings(self) -> Iterator[str]:
-        if 0 < self.last("progress") < 1:
-            yield f"{self.title} is {math.floor(100 * self.last('progress'))}% trained. The same command goes on."
+        if 0 < (progress := self.last("progress")) < 1:
+            yield f"{self.title} is {math.floor(100 * progress)}% trained. Its training command goes on."
         if skipped := self.last("skipped_steps"):
-            yield f"{self.title} skipped {skipped:,.0f} of its steps, because a loss or gradient was not finite."
-        if losses := self.series("validation/loss"):
-            (step, best), last = min(losses, key=lambda point: point[1]), losses[-1][1]
-            # A loss that is all but zero rises by large shares that mean nothing.
-            if last - best > OVERFIT_RISE * max(best, losses[0][1] / 2, 0.01):
-                yield (
-                    f"{self.title}'s validation loss rose from {best:.3g} at step {step:,} to {last:.3g}: it is "
-                    "learning its training data by heart. More data helps; more time does not."
-                )
+            yield f"{self.title} skipped {skipped:,.0f} of its steps for a non-finite loss or gradient."
+        if sign := self._sign_of_overfitting():
+            yield (
+                f"{self.title}'s validation loss {sign}: it is learning its data by heart. "
+                "More data helps; more time does not."
+            )
+
+    def _sign_of_overfitting(self) -> str | None:
+        if not (losses := self.series("validation/loss")):
+            return None
+        (step, best), last = min(losses, key=lambda point: point[1]), losses[-1][1]
+        # The floors are for a loss that is all but zero, which changes by large shares that mean nothing.
+        if last - best > OVERFIT_RISE * max(best, losses[0][1] / 2, 0.01):
+            return f"rose from {best:.3g} at step {step:,} to {last:.3g}"
+        training = dict(self.series("loss")).get(losses[-1][0], math.inf)
+        return f"is {last:.3g}, against {training:.3g} in training" if last > 2 * training + 0.1 else None
+
+    def _chart(self, title: str, lines: dict[str, str], allow_log: bool = False) -> list[Chart]:
+        series = {label: self.series(metric) for label, metric in lines.items()}
+        chart = line_chart(f"{self.title}: {title}", series, allow_log)
+        return [chart] if chart else []
 
 
 def read_training(run: Path) -> list[Training]:

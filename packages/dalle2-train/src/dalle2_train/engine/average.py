@@ -7,7 +7,22 @@ import torch
 from ema_pytorch import EMA
 from torch import nn
 
+from .buffers import BufferSlot
 from .config import EngineConfig
+
+
+class _ListedEMA(EMA):
+    """Lists the parameters once: walking a Unet's modules takes longer than averaging them."""
+
+    def __init__(self, online: nn.Module, averaged: nn.Module) -> None:
+        super().__init__(online, averaged, include_online_model=False, use_foreach=True, coerce_dtype=True)
+        self._listed = {module: list(module.named_parameters()) for module in (online, averaged)}
+
+    def get_params_iter(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+        return self._listed[model]
+
+    def get_buffers_iter(self, model: nn.Module) -> tuple[()]:
+        return ()
 
 
 class Average:
@@ -26,8 +41,8 @@ class Average:
         for tensor in chain(self.module.parameters(), self.module.buffers()):
             if tensor.dtype in (torch.bfloat16, torch.float16):
                 tensor.data = tensor.data.float()
-        self._ema = EMA(online, self.module, include_online_model=False, use_foreach=True, coerce_dtype=True)
-        self._ema.buffer_names = set()
+        self._ema = _ListedEMA(online, self.module)
+        self._buffers = list(zip(BufferSlot.all_of(self.module), BufferSlot.all_of(online), strict=True))
 
     @torch.no_grad()
     def update(self, step: int) -> None:
@@ -41,8 +56,8 @@ class Average:
             self.decay = min(self.decay, self.config.ema_beta)
         self.step = step
         self._ema.update_moving_average(self.module, self.online, self.decay)
-        for own, buffer in zip(self.module.buffers(), self.online.buffers(), strict=True):
-            own.copy_(buffer)
+        for own, online in self._buffers:
+            own.tensor.copy_(online.tensor)
 
     def _spacing(self, age: int) -> int:
         if self.config.ema_update_every is not None:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .average import Average
 from .batches import chunks
+from .buffers import BufferSlot
 from .config import EngineConfig, Precision
 from .errors import Diverged
 from .hardware import autocast, check_accelerator, compute_dtype, make_accelerator, plain_device
@@ -62,6 +63,7 @@ class Engine:
         self.step = 0
         self.lr = 0.0
         self.accumulating = False
+        self._buffers = BufferSlot.all_of(module)
         self._buffers_before: list[Tensor] = []
         self._counters = {
             name: torch.zeros((), dtype=torch.long, device=self.device)
@@ -116,9 +118,8 @@ class Engine:
             for optimizer in self._optimizers:
                 optimizer.step(self.lr, finite)
             if self.accumulating:
-                for (owner, name), before in zip(self._buffer_slots, self._buffers_before, strict=True):
-                    buffer = getattr(owner, name)
-                    torch.where(finite, buffer, before, out=buffer)
+                for slot, before in zip(self._buffers, self._buffers_before, strict=True):
+                    torch.where(finite, slot.tensor, before, out=slot.tensor)
             self._count(finite, norm)
         self._clear_gradients()
         self.accumulating = False
@@ -213,17 +214,10 @@ class Engine:
         forward = self._ddp or self.loss_fn
         return torch.compile(forward) if self.config.compile else forward
 
-    @cached_property
-    def _buffer_slots(self) -> list[tuple[nn.Module, str]]:
-        """Where the saved buffers live: a forward pass may change them, or even replace them."""
-        saved = self.module.state_dict()
-        paths = [name.rpartition(".") for name, _ in self.module.named_buffers() if name in saved]
-        return [(self.module.get_submodule(owner), name) for owner, _, name in paths]
-
     def _begin_step(self) -> None:
         # Another engine's loss may have run through this module, as a generator's does through its critic.
         self._clear_gradients()
-        self._buffers_before = [getattr(owner, name).clone() for owner, name in self._buffer_slots]
+        self._buffers_before = [slot.tensor.clone() for slot in self._buffers]
         self.accumulating = True
 
     def _clear_gradients(self) -> None:

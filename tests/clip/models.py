@@ -44,7 +44,7 @@ def draw(scenes):
 
 
 def train(clip, scenes, steps):
-    optimizer = torch.optim.Adam(clip.parameters(), 5e-3)
+    optimizer = torch.optim.Adam(clip.parameters(), 2e-3, fused=True)
     for _ in range(steps):
         optimizer.zero_grad()
         clip(*draw(scenes * 2), return_loss=True).backward()

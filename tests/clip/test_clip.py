@@ -67,7 +67,7 @@ def test_each_keyword_changes_the_loss_and_leaves_no_weight_idle(keyword):
     ids=["conv", "vit", "filip", "conv with everything", "vit with everything"],
 )
 def test_the_pooled_embeddings_learn_colour_and_place(options):
-    clip = train(tiny_clip(dim_image=32, **options), SCENES, steps=80)
+    clip = train(tiny_clip(dim_image=32, **options), SCENES, steps=80 if "visual_type" in options else 150)
     captions, images = draw(SCENES * 5)
     similarity = clip.embed_image(images).image_embed @ clip.embed_text(captions[:12]).text_embed.T
     assert (similarity.argmax(1) == torch.arange(60) % 12).float().mean() > 0.9

@@ -116,10 +116,10 @@ def test_ids_without_markers_are_read_to_their_end(vit):
 
 def test_an_exclamation_mark_is_no_padding(vit):
     adapter = load_clip(vit)
-    ids = adapter.tokenize("wow!@x")[0]
+    ids = adapter.tokenize("a!{b")[0]
     length = int(ids.argmax()) + 1
     assert 0 in ids[:length]
-    assert adapter.embed_text("wow!@x").text_encodings[0].any(-1).sum() == length
+    assert adapter.embed_text("a!{b").text_encodings[0].any(-1).sum() == length
 
 
 @pytest.mark.filterwarnings("error:A text is longer")

@@ -85,17 +85,20 @@ class VisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.patch_size = patch_size
-        self.to_tokens = nn.Sequential(Linear(channels * patch_size**2, dim), nn.LayerNorm(dim))
+        self.from_colour = Linear(channels, dim)
+        self.from_texture = Linear(channels * patch_size**2, dim, bias=False)
         # Positions start as strong as the patches: the mean would otherwise forget where things are.
         self.transformer = Transformer(
-            dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=1
+            dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=0.3
         )
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        patches = rearrange(
-            images, "b c (h p) (w q) -> b (h w) (p q c)", p=self.patch_size, q=self.patch_size
-        )
-        encodings = self.transformer(self.to_tokens(patches * 2 - 1))
+        side = self.patch_size
+        patches = rearrange(images * 2 - 1, "b c (h p) (w q) -> b (h w) (p q) c", p=side, q=side)
+        # Left in every pixel, a flat background moves all of a patch's weights in step, and drowns the rest.
+        colour = patches.mean(2)
+        texture = (patches - colour[:, :, None]).flatten(2)
+        encodings = self.transformer(self.from_colour(colour) + self.from_texture(texture))
         return encodings.mean(1), encodings
 
 

@@ -72,7 +72,6 @@ def test_an_edit_grows_with_its_strength_from_nothing(model, images):
     ]
     assert changes[0] < 0.005
     assert changes[0] < changes[1] < changes[2]
-    assert distance(model.edit(images, "a cat", "a cat", **FINE), images) < 0.005
 
 
 def test_inpainting_changes_the_hole_alone_and_follows_its_options(model, images):
@@ -107,6 +106,7 @@ def test_wrong_arguments_are_named(model, cascade, images):
         (lambda: model.interpolate(images, images[0]), "start is float32"),
         (lambda: model.interpolate(*images, frames=1), "frames is 1"),
         (lambda: model.edit(images, "a", ["a", "b", "c"]), "target_text has 3 items"),
+        (lambda: model.edit(images, "a cat", "A  cat"), "cannot tell the two texts apart"),
         (lambda: model.edit(images, "a", "b", strength=-1), "strength is -1"),
         (lambda: model.inpaint(images, keep.float()), "mask is float32.*bool"),
         (lambda: model.inpaint(images, keep, negative_text="a"), "need a prompt"),

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from dalle2_data import read_picture
 from dalle2_train.drawing.grid import GAP, picture_grid
-from dalle2_train.drawing.picture_files import PictureFolder, open_picture, read_mask, to_pil, to_tensor
+from dalle2_train.drawing.picture_files import PictureFolder, read_mask, to_pil
 from diffusion_core import InputError
 
 DOT = Image.new("RGB", (1, 1))
@@ -16,7 +17,7 @@ DOT = Image.new("RGB", (1, 1))
 def test_a_saved_picture_reads_back_exactly(tmp_path, channels):
     image = torch.randint(256, (1, channels, 5, 7)) / 255
     path = PictureFolder(tmp_path, 1).save(to_pil(image)[0], "noise", 0, {})
-    assert torch.equal(to_tensor(open_picture(path, channels), (5, 7)), image)
+    assert torch.equal(read_picture(path, None, channels), image[0])
 
 
 @given(prompt=st.text() | st.sampled_from(["../../x", "CON", "a\nb\0", "猫" * 500, "-rf *", "."]))
@@ -63,32 +64,34 @@ def test_every_form_of_a_mask_marks_the_same_hole(tmp_path, form):
     elif form != "jpeg":
         mask = mask.convert(form)
     mask.save(path)
-    keep = read_mask(path, Image.new("RGB", (24, 16)), (16, 16))
+    Image.new("RGB", (24, 16)).save(tmp_path / "picture.png")
+    keep = read_mask(path, tmp_path / "picture.png", (16, 16))
     assert np.array_equal(keep[0].numpy(), ~hole[:, 4:20])
 
 
-def test_a_useless_mask_or_picture_is_explained(tmp_path):
-    picture, path = Image.new("RGB", (8, 8)), tmp_path / "mask.png"
+def test_a_useless_mask_is_explained(tmp_path):
+    picture, path = tmp_path / "picture.png", tmp_path / "mask.png"
+    Image.new("RGB", (8, 8)).save(picture)
     for size, colour, message in [((8, 8), 0, "nothing"), ((8, 8), 255, "all of"), ((8, 4), 0, "8 by 4")]:
         Image.new("L", size, colour).save(path)
         with pytest.raises(InputError, match=message):
             read_mask(path, picture, (8, 8))
     path.write_text("words")
     with pytest.raises(InputError, match=r"mask\.png is not a JPEG"):
-        open_picture(path, 3)
+        read_mask(path, picture, (8, 8))
 
 
 def test_a_grid_enlarges_crisply_and_writes_under_the_pictures():
     images = torch.randint(256, (3, 3, 8, 8)) / 255
     grid = np.asarray(picture_grid(images, ["a cat", "a cat", ""], 2))
-    first = grid[GAP : GAP + 96, GAP : GAP + 96]
-    assert np.array_equal(first, np.asarray(to_pil(images)[0]).repeat(12, 0).repeat(12, 1))
-    ink = np.nonzero(grid[GAP + 98 : GAP + 118].min(2) < 100)[1]
+    first = grid[GAP : GAP + 128, GAP : GAP + 128]
+    assert np.array_equal(first, np.asarray(to_pil(images)[0]).repeat(16, 0).repeat(16, 1))
+    ink = np.nonzero(grid[GAP + 130 : GAP + 148].min(2) < 100)[1]
     assert abs(ink.mean() - grid.shape[1] / 2) < 6, "one label, centred under both pictures"
 
 
 @pytest.mark.parametrize("caption", ["w" * 100_000, "a b " * 50, "a\nb\0c", "猫\udce9"])
 def test_a_grid_stays_small_whatever_the_caption(caption):
     grid = picture_grid(torch.rand(1, 1, 32, 32), [caption], 4)
-    assert grid.width == 96 + 2 * GAP
-    assert 96 + 2 * GAP < grid.height < 200
+    assert grid.width == 128 + 2 * GAP
+    assert 128 + 2 * GAP < grid.height < 270

@@ -134,8 +134,8 @@ def interpolate(
     job = Job(run, out, seed, batch_size, device, clip)
     folder, options = PictureFolder(out, frames), _given(timesteps=steps, cond_scale=guidance)
     call: dict[str, Any] = {"generator": torch.Generator().manual_seed(job.seed), "progress": job.progress}
-    ends = job.read(start), job.read(end)
-    images = job.model.interpolate(*ends, frames, max_batch_size=job.batch_size, **options, **call)
+    first, last = job.read(start), job.read(end)
+    images = job.model.interpolate(first, last, frames, max_batch_size=job.batch_size, **options, **call)
     record = {"start": start.name, "end": end.name, "frames": frames, **options}
     _show(folder.save(picture, f"{start.stem} to {end.stem}", job.seed, record) for picture in to_pil(images))
 
@@ -146,7 +146,7 @@ def edit(
     source: Annotated[str, Argument(help="What the picture shows.")],
     target: Annotated[str, Argument(help="What it should show.")],
     out: Out,
-    strength: Annotated[float, Option(min=0, help="How far to go; 0 is no change.")] = EDIT_STRENGTH,
+    strength: Annotated[float, Option(min=0, max=1, help="How far to go; 0 is no change.")] = EDIT_STRENGTH,
     seed: Seed = None,
     steps: Steps = None,
     guidance: Guidance = None,
@@ -188,7 +188,7 @@ def inpaint(
     from ..drawing.picture_files import read_mask
 
     job = Job(run, out, seed, batch_size, device, clip)
-    keep = read_mask(mask, job.open(picture), job.size)
+    keep = read_mask(mask, picture, job.size)
     options = _given(
         resample_times=resample, timesteps=steps, cond_scale=guidance, negative_text=negative, sampler=sampler
     )

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 PIPELINE_FILE = "pipeline.json"
 
 VARIATION_ETA = 0.5
-EDIT_STRENGTH = 0.4
+EDIT_STRENGTH = 0.5
 
 
 class DALLE2Config(Config):
@@ -23,9 +23,9 @@ class DALLE2Config(Config):
     """The decoder's guidance scale, or one per Unet; 1 is no guidance."""
     prior_cond_scale: float = 1.0
     """The prior's guidance scale."""
-    prior_num_samples: int = Field(2, ge=1)
+    prior_num_samples: int = Field(default=2, ge=1)
     """Image embeddings drawn per picture, of which the one nearest to the text is kept."""
-    guidance_rescale: float = Field(0.0, ge=0, le=1)
+    guidance_rescale: float = Field(default=0.0, ge=0, le=1)
     """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
 
 

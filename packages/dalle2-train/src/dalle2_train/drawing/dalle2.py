@@ -159,10 +159,13 @@ class DALLE2(nn.Module):
         before = self._conditioner.from_images(images, source_text)
         source = self._conditioner.embed_text("source_text", source_text, len(images))
         target = self._conditioner.embed_text("target_text", target_text, len(images))
-        difference = F.normalize(target.text_embed - source.text_embed, dim=-1)
-        after = self._conditioner.encodings(target) | {
-            "image_embed": slerp(before["image_embed"], difference, strength)
-        }
+        difference = target.text_embed - source.text_embed
+        if (difference.norm(dim=-1) < 1e-4).any():
+            raise InputError(
+                "The CLIP cannot tell the two texts apart. Let them differ in words that it knows."
+            )
+        turned = slerp(before["image_embed"], F.normalize(difference, dim=-1), strength)
+        after = self._conditioner.encodings(target) | {"image_embed": turned}
         settings = self._ddim(resolve(options, self.config, len(images), self.edit))
         return self._sample(noise=self._invert(images, before, settings), eta=0.0, **after, **settings)
 
@@ -240,7 +243,7 @@ class DALLE2(nn.Module):
 
     def _invert(self, images: Tensor, conditions: Conditions, options: dict[str, Any]) -> Tensor:
         shared = {name: options[name] for name in ("cond_scale", "timesteps")} | batching(options)
-        return self.decoder.invert(self._to_decoder(images), **conditions, **shared)
+        return self.decoder.invert(self._to_decoder(images), **shared | conditions)
 
     def _to_decoder(self, images: Tensor) -> Tensor:
         return images if self.decoder.config.auto_normalize_img else images * 2 - 1

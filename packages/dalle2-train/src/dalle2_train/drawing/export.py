@@ -51,7 +51,8 @@ def export_runs(runs: Sequence[Path], out: Path) -> list[str]:
     if clip_folders:
         parts.pop(layout.CLIP, None)
         models[layout.CLIP] = load_clip(clip_folders[-1])
-    for name, kind in ((layout.CLIP, CLIP), (layout.PRIOR, DiffusionPrior)):
+    kinds: dict[str, type[Pretrained]] = {layout.CLIP: CLIP, layout.PRIOR: DiffusionPrior}
+    for name, kind in kinds.items():
         if part := parts.get(name):
             models[name] = kind.from_config(kind.config_class.model_validate(part.config))
             load_weights(models[name], part.weights(), part.source)

@@ -12,11 +12,11 @@ from diffusion_core.errors import InputError
 
 from .picture_files import to_pil
 
-SMALLEST_SIDE = 96
+SMALLEST_SIDE = 128
 GAP = 6
-FONT_SIZE = 14
-LINE_HEIGHT = 18
-MOST_LINES = 4
+FONT_SIZE = 13
+LINE_HEIGHT = 16
+MOST_LINES = 7
 
 
 def picture_grid(images: Tensor, captions: Sequence[str] | None, columns: int) -> Image.Image:
@@ -48,7 +48,7 @@ def _row(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Imag
     labels, left = [], GAP
     for caption, sharers in groupby(captions):
         span = len(list(sharers)) * (width + GAP)
-        labels.append((left + (span - GAP) / 2, _wrap(caption, span - GAP)))
+        labels.append((left + (span - GAP) / 2, _wrap(caption, span - 2 * GAP)))
         left += span
     most_lines = max(len(lines) for _, lines in labels)
     row = Image.new("RGB", (left, height + GAP + most_lines * LINE_HEIGHT + bool(most_lines) * GAP), "white")

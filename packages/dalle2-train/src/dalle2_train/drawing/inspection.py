@@ -1,7 +1,7 @@
 """What a stored model, checkpoint or run holds, read from headers alone and without torch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def describe(path: Path) -> Iterator[str]:
         raise CheckpointError(f"There is nothing at {path}. Give a run, a model's folder or a checkpoint.")
     models = [folder for folder in (path, *sorted(path.glob("*"))) if (folder / layout.MODEL_FILE).is_file()]
     stages = (path, *sorted(path.glob("*")), *sorted(path.glob(f"{layout.CHECKPOINTS}/*")))
-    readers = [(path, _run)] if layout.is_run(path) else []
+    readers: list[tuple[Path, Callable[[Path], Facts]]] = [(path, _run)] if layout.is_run(path) else []
     readers += [(file, _pipeline) for file in path.glob(config.PIPELINE_FILE)]
     readers += [(folder, _model) for folder in models]
     readers += [(folder, _stage) for folder in stages if CheckpointFolder(folder).paths()]
@@ -94,7 +94,7 @@ def _checkpoint(file: Path) -> Facts:
         "step": record.get("step"),
         "samples seen": record.get("samples"),
         "minutes": round(record["seconds"] / 60, 1) if "seconds" in record else None,
-        "validation": record.get("validation"),
+        "validation": {k: v for k, v in record.get("validation", {}).items() if not k.startswith("online/")},
         "CLIP identity": record.get("clip_identity"),
         **_versions(record, file, CHECKPOINT_FORMAT),
     }
@@ -103,7 +103,7 @@ def _checkpoint(file: Path) -> Facts:
 def _versions(record: Mapping[str, Any], source: Path, readable: int | None = None) -> Facts:
     facts = {"format version": record.get("format_version"), "written by": record.get("packages")}
     try:
-        check_stamp(record, readable or facts["format version"], source)
+        check_stamp(record, readable or record.get("format_version", 0), source)
     except CheckpointError as error:
         return facts | {"problem": error}
     return facts

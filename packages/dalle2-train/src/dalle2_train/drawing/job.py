@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
+
+from dalle2_data import read_picture
 
 from ..engine.hardware import make_accelerator
 from .dalle2 import DALLE2
-from .picture_files import PictureFolder, open_picture, to_pil, to_tensor
+from .picture_files import PictureFolder, to_pil
 
 LARGEST_BATCH = 64
 BATCH_PIXELS_CPU, BATCH_PIXELS_GPU = 2**16, 2**20
@@ -43,18 +44,14 @@ class Job:
         self.seed = secrets.randbelow(10**6) if seed is None else seed
         self.out, self.progress = out, sys.stderr.isatty()
 
-    def open(self, path: Path) -> Image.Image:
-        return open_picture(path, self.model.decoder.config.channels)
-
     def read(self, path: Path, own_size: bool = False) -> Tensor:
         """The picture as a batch of one: at the model's size, or with `own_size` at its own."""
-        picture = self.open(path)
-        return to_tensor(picture, (picture.height, picture.width) if own_size else self.size)
+        return read_picture(path, None if own_size else self.size, self.model.decoder.config.channels)[None]
 
     def items(self, paths: Sequence[Path], prompt: str | None = None) -> list[Item]:
         """An item per file. A bad one is refused now, before any picture is drawn."""
         for path in paths:
-            self.open(path)
+            self.read(path)
         return [Item(prompt, path) for path in paths]
 
     def stack(self, items: Sequence[Item], own_size: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""The pictures and masks that users give, and the PNG files that they get."""
+"""The masks that users give, and the PNG files that they get."""
 
 import json
 import re
@@ -34,36 +34,21 @@ def to_pil(images: Tensor) -> list[Image.Image]:
     return [Image.fromarray(each) for each in pixels.cpu().numpy()]
 
 
-def open_picture(path: Path, channels: int) -> Image.Image:
-    """The upright picture, as training would read it."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a picture.")
-    try:
-        return decode(str(path), channels)
-    except BadSample as error:
-        raise InputError(f"{path} {error}. Give another picture.") from None
-
-
-def to_tensor(picture: Image.Image, size: tuple[int, int]) -> Tensor:
-    """The picture's middle at `size`, as (1, channels, height, width) in [0, 1]."""
-    return torch.tensor(fit(picture, Frame.of(size, len(picture.getbands()))))[None] / 255
-
-
-def read_mask(path: Path, picture: Image.Image, size: tuple[int, int]) -> Tensor:
-    """(1, height, width), True where `picture` is kept.
+def read_mask(path: Path, picture: Path, size: tuple[int, int]) -> Tensor:
+    """(1, height, width), True where `picture` is kept, cropped and scaled as that is.
 
     The file marks what to draw anew by transparency or, if it has none, by white on black.
     """
-    mask = open_picture(path, 4)
-    if abs(mask.width * picture.height / (mask.height * picture.width) - 1) > 0.02:
+    mask, (width, height) = _open(path), _open(picture).size
+    if abs(mask.width * height / (mask.height * width) - 1) > 0.02:
         raise InputError(
             f"The mask {path} is {mask.width} by {mask.height} pixels, but should have the shape of its "
-            f"picture, {picture.width} by {picture.height}."
+            f"picture, {width} by {height}."
         )
     alpha, grey = np.asarray(mask.getchannel("A")), np.asarray(mask.convert("L"))
     hole = alpha < 128 if (alpha < 128).any() else grey >= 128
     # A pixel that is partly in the hole is drawn anew, so that no rim of the old content stays.
-    keep = to_tensor(Image.fromarray(hole).convert("L"), size)[0] < 0.1
+    keep = torch.tensor(fit(Image.fromarray(hole).convert("L"), Frame.of(size, 1))) < 0.1 * 255
     if keep.all() or not keep.any():
         raise InputError(
             f"The mask {path} marks {'nothing' if keep.all() else 'all'} of the picture's middle, which the "
@@ -104,6 +89,13 @@ class PictureFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Choose another folder."
             ) from error
         return path
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        return decode(str(path), 4)
+    except BadSample as error:
+        raise InputError(f"{path} {error}. Give another picture.") from None
 
 
 def _safe_name(title: str) -> str:

@@ -1,6 +1,7 @@
 """Building a Decoder, and its loss."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -211,15 +212,12 @@ def test_any_stage_may_work_in_frozen_latents(latent, tmp_path):
     assert torch.equal(drawn[..., :8], pictures()[..., :8])
 
 
-def test_it_learns_to_draw_what_the_embedding_says():
-    model = Decoder(Unet(**SMALL | LEAN | {"dim": 16}), image_size=4, predict_v=True, learned_variance=False)
-    colours, codes = 0.2 + 0.6 * torch.eye(3)[..., None, None].expand(3, 3, 4, 4), embeds(3)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for _ in range(150):
-        optimizer.zero_grad()
-        model(colours.repeat(8, 1, 1, 1), image_embed=codes.repeat(8, 1)).backward()
-        optimizer.step()
-    assert (model.sample(codes, timesteps=10) - colours).abs().mean() < 0.08
+def test_the_readme_example_learns_its_colours(tmp_path, monkeypatch):
+    readme = (Path(__file__).parents[2] / "packages/dalle2-unet/README.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(readme.split("```python")[1].split("```")[0], names)
+    assert (names["drawn"] - names["images"]).abs().mean() < 0.08
 
 
 def test_no_tensor_strays_from_the_device():

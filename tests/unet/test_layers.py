@@ -11,6 +11,7 @@ from dalle2_unet.config import UnetConfig
 from dalle2_unet.convolution import Conv, fixed_kernels
 from dalle2_unet.norm import NormAct
 from dalle2_unet.pictures import blur, random_crop, resize, resize_mask
+from dalle2_unet.winograd import tile_side
 
 from .tiny import SMALL, pictures
 
@@ -59,6 +60,19 @@ def test_fixed_kernels_give_the_same_and_are_forgotten(width, kernel, stride):
         with torch.no_grad(), fixed_kernels(conv):
             fixed = [conv(x) for x in inputs]
         assert_close(fixed, [conv(x) for x in inputs], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "side"),
+    [((8, 128, 16, 20), 4), ((2, 128, 26, 36), 2), ((2, 128, 40, 64), 4), ((1, 128, 4, 4), None)],
+)
+def test_winograd_is_the_plain_convolution(shape, side):
+    conv, x = Conv(128, 136, 3), torch.randn(shape).to(memory_format=torch.channels_last)
+    assert tile_side(x, conv.weight) == side
+    with torch.no_grad():
+        with fixed_kernels(conv):
+            fast = conv(x)
+        assert_close(fast, conv(x), atol=1e-4, rtol=0)
 
 
 def test_the_cubic_kernel_is_keys_with_zeros_outside():

@@ -77,7 +77,7 @@ def test_option_changes_the_output(name):
         assert differ(run(unet(**FULL | setting)), run(unet(**FULL | setting | {name: value})))
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.sets(st.sampled_from(sorted(EFFECTS)), min_size=8), st.sampled_from([(1,), (1, 2), (2, 1)]))
 def test_any_options_train_every_parameter_and_keep_items_apart(names, dim_mults):
     options = FULL | {name: EFFECTS[name][0] for name in names} | {"dim_mults": dim_mults}

@@ -45,7 +45,7 @@ class ResidualBlock(nn.Module):
         if self.cross_attention:
             hidden = self.cross_attention(hidden, tokens)
         hidden = self.conv2(hidden)
-        return (hidden if self.pre_norm else self.norm(hidden)) + self.shortcut(x)
+        return (hidden if self.pre_norm else self.norm(hidden)).add_(self.shortcut(x))
 
 
 def downsample(config: UnetConfig, width_in: int, width_out: int) -> nn.Module:

@@ -1,13 +1,18 @@
 """The convolutions of a Unet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffusion_core.errors import ConfigError
+
+from .winograd import WinogradKernel, tile_side
+
+Convolve = Callable[[Tensor], Tensor]
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise")
 
@@ -20,8 +25,9 @@ class Conv(nn.Conv2d):
     ) -> None:
         super().__init__(width_in, width_out, kernel, stride, padding=(kernel - stride) // 2)
         self.standardize = standardize
-        self.fixed = False
-        self.packed: Tensor | None = None
+        self.prepared: dict[torch.Size, Convolve] | None = (
+            None  # For one input shape, within `fixed_kernels`.
+        )
 
     def zero_(self) -> "Conv":
         for parameter in self.parameters():
@@ -29,14 +35,20 @@ class Conv(nn.Conv2d):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not self.fixed or torch.is_grad_enabled():
+        prepared = None if torch.compiler.is_compiling() else self.prepared
+        if prepared is None or torch.is_grad_enabled():
             return self._conv_forward(input, self._kernel(), self.bias)
+        if input.shape not in prepared:
+            prepared = self.prepared = {input.shape: self._prepare(input)}
+        return prepared[input.shape](input)
+
+    def _prepare(self, like: Tensor) -> Convolve:
+        kernel, bias = self._kernel(), cast(Tensor, self.bias)
+        if side := tile_side(like, kernel):
+            return WinogradKernel(kernel, bias, side, like.shape)
         geometry = self.padding, self.stride, self.dilation, self.groups
-        packed = self.packed
-        if packed is None:
-            packed = torch.ops.mkldnn._reorder_convolution_weight(self._kernel(), *geometry, input.shape)
-        self.packed = packed
-        return torch.ops.mkldnn._convolution_pointwise(input, packed, self.bias, *geometry, "none", [], "")
+        packed = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, like.shape)
+        return lambda x: torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
 
     def _kernel(self) -> Tensor:
         return F.layer_norm(self.weight, self.weight.shape[1:]) if self.standardize else self.weight
@@ -44,19 +56,20 @@ class Conv(nn.Conv2d):
 
 @contextmanager
 def fixed_kernels(module: nn.Module) -> Iterator[None]:
-    """While weights do not change, keep a copy of each kernel in the layout of the CPU's convolution library.
+    """While weights do not change, keep a copy of each kernel in the form that is fastest on a CPU.
 
-    Torch otherwise makes that copy at every call, which for wide layers takes longer than convolving.
+    Torch otherwise repacks a kernel at every call, which for wide layers takes longer than convolving.
     """
     packable = _HAS_ONEDNN and not torch.is_autocast_enabled("cpu")
     convs = [part for part in module.modules() if isinstance(part, Conv)]
     try:
         for conv in convs:
-            conv.fixed = packable and conv.weight.is_cpu and conv.weight.dtype == torch.float32
+            if packable and conv.weight.is_cpu and conv.weight.dtype == torch.float32:
+                conv.prepared = {}
         yield
     finally:
         for conv in convs:
-            conv.fixed, conv.packed = False, None
+            conv.prepared = None
 
 
 class CrossEmbed(nn.Module):

@@ -19,6 +19,7 @@ from diffusion_core.seeds import Generators, item_generators
 
 from .completion import completed
 from .config.decoder import DecoderConfig, per_unet
+from .convolution import fixed_kernels
 from .prompt import Prompt, batch_of
 from .stage import Stage
 from .unet import Unet
@@ -187,7 +188,8 @@ class Decoder(ClipConditioned):
                     progress=progress,
                 )
                 tensors = _moved(given | {"lowres": image, "noise": noise}, device)
-                with self._parked([s for s in self.stages if s is not stage and one_unet_in_gpu_at_time]):
+                idle = [other for other in self.stages if other is not stage and one_unet_in_gpu_at_time]
+                with self._parked(idle), fixed_kernels(stage.unet):
                     pictures = in_chunks(draw, batch, max_batch_size, generators=generators, **tensors)
                 image, noise = pictures, None
         return pictures
@@ -220,7 +222,7 @@ class Decoder(ClipConditioned):
             timesteps=per_unet("timesteps", timesteps, count)[0],
             progress=progress,
         )
-        with evaluating(self):
+        with evaluating(self), fixed_kernels(stage.unet):
             return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
 
     def _index(self, name: str, number: object) -> int:

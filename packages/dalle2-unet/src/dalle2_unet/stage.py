@@ -20,7 +20,6 @@ from diffusion_core.thresholds import dynamic_threshold, static_threshold
 
 from .conditioning import Condition
 from .config.decoder import DecoderConfig, StagePlan
-from .convolution import fixed_kernels
 from .pictures import blur, enlarge, random_crop, resize, resize_mask
 from .prompt import Prompt
 from .unet import Unet
@@ -142,18 +141,17 @@ class Stage(nn.Module):
             or self.config.sampler
             or (default_sampler(scheduler, timesteps) if eta is None else "ddim")
         )
-        with fixed_kernels(self.unet):
-            clean = sample(
-                self._denoiser(batch, Prompt(**prompt), guidance, lowres, level),
-                scheduler,
-                (batch, *self.sample_shape) if noise is None else noise,
-                sampler=sampler,
-                timesteps=timesteps,
-                eta=self.config.ddim_sampling_eta if eta is None and sampler == "ddim" else eta,
-                generator=generators,
-                inpainting=inpainting,
-                progress=progress,
-            )
+        clean = sample(
+            self._denoiser(batch, Prompt(**prompt), guidance, lowres, level),
+            scheduler,
+            (batch, *self.sample_shape) if noise is None else noise,
+            sampler=sampler,
+            timesteps=timesteps,
+            eta=self.config.ddim_sampling_eta if eta is None and sampler == "ddim" else eta,
+            generator=generators,
+            inpainting=inpainting,
+            progress=progress,
+        )
         pictures = self._decode(clean)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.
         if inpaint_image is None or inpaint_mask is None:
@@ -169,14 +167,13 @@ class Stage(nn.Module):
         progress: bool,
         **prompt: Tensor | None,
     ) -> Tensor:
-        with fixed_kernels(self.unet):
-            return invert(
-                self._denoiser(len(images), Prompt(**prompt), guidance),
-                self.diffusion.scheduler,
-                self._encode(resize(images, self.plan.size)),
-                timesteps=self.plan.sample_timesteps if timesteps is None else timesteps,
-                progress=progress,
-            )
+        return invert(
+            self._denoiser(len(images), Prompt(**prompt), guidance),
+            self.diffusion.scheduler,
+            self._encode(resize(images, self.plan.size)),
+            timesteps=self.plan.sample_timesteps if timesteps is None else timesteps,
+            progress=progress,
+        )
 
     @property
     def sample_shape(self) -> tuple[int, int, int]:

@@ -169,3 +169,20 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(tmp_path):
     recaptioned = open_source(write_files(moved, {"0001.txt": "sample 2"})).fingerprint
     redrawn = open_source(write_files(moved, {"0001.png": picture(2)})).fingerprint
     assert len({original, recaptioned, redrawn}) == 3
+
+
+def test_rows_of_missing_pictures_take_no_other_picture(tmp_path):
+    files = {f"test/x{n}.png": picture(n) for n in range(5)}
+    files["test/metadata.csv"] = "file,text\nX0.png,sample 77\n" + "".join(
+        f"x{n}.png,{n}\n" for n in range(5)
+    )
+    files["train/metadata.csv"] = "file,text\nx1.png,sample 88"
+    assert scanned(open_source(write_files(tmp_path, files))) == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("собака", "cp1251"), ("ネコの写真", "shift_jis"), ("海滩上的狗", "gbk")]
+)
+def test_other_code_pages_are_refused_rather_than_misread(tmp_path, text, encoding):
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        open_source(write_files(tmp_path, {"a.png": picture(0), "a.txt": text.encode(encoding)}))

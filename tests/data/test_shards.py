@@ -216,5 +216,12 @@ def test_clip_retrieval_files_are_joined_on_their_keys(tmp_path):
     )
     source = open_source(tmp_path / "shards", image_embeddings=stored / "img_emb")
     assert source.has_text_embed and sorted(scanned(source)) == numbers[1:]
-    assert source.problems == ["00000.tar: 000000000: has no embeddings under its name"]
+    assert source.problems == ["00000.tar: 000000000: has no embeddings under its name and caption"]
     assert sorted(scanned(open_source(tmp_path / "shards"), embeddings=stored)) == numbers[1:]
+
+
+def test_a_key_that_repeats_across_shards_never_takes_the_other_row(tmp_path):
+    write_tar(tmp_path / "shards/a.tar", members({str(n): n for n in range(8)}))
+    write_tar(tmp_path / "shards/b.tar", members({"0": 100}))
+    stored = write_retrieval(tmp_path / "stored", [range(8)])
+    assert scanned(open_source(tmp_path / "shards"), embeddings=stored) == list(range(8))

@@ -5,7 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,7 +103,8 @@ def _folders_have_meaning(listing: Listing) -> bool:
 def _from_other_tables(listing: Listing, problems: Problems) -> Captioned | None:
     stems = {picture.rpartition(".")[0] for picture in listing.pictures} | set(listing.pictures)
     usable = []
-    for name in listing.tables:
+    # A name that says "caption" spares reading its neighbours, such as COCO's far larger files.
+    for name in [name for name in listing.tables if "caption" in Path(name).name.lower()] or listing.tables:
         if name.count("/") > 1 or name.rpartition(".")[0] in stems:
             continue
         try:
@@ -121,9 +122,16 @@ def _from_other_tables(listing: Listing, problems: Problems) -> Captioned | None
 def from_tables(listing: Listing, names: list[str], problems: Problems) -> Captioned:
     pairs: dict[tuple[str, str], None] = {}
     finder, listed, bad = _Finder(listing), set(), 0
-    for name in names:
-        rows = read_table(listing.root / name)
-        found = finder.find_all([file for file, _ in rows], posixpath.dirname(name))
+    tables = {name: read_table(listing.root / name) for name in names}
+    paths = {
+        name: [posixpath.normpath(file.replace("\\", "/")) for file, _ in tables[name]] for name in names
+    }
+    beside = {name: finder.under(posixpath.dirname(name), paths[name]) for name in names}
+    taken = {picture for found in beside.values() for picture in found}
+    for name, rows in tables.items():
+        found = beside[name]
+        if not any(found):
+            found = [None if picture in taken else picture for picture in finder.anywhere(paths[name])]
         if not any(found):
             example = f", such as {rows[0][0]!r:.80}," if rows else ""
             problems.note(name, f"none of the files that it lists{example} is under {listing.root}")
@@ -157,14 +165,15 @@ class _Finder:
         self.exact = set(listing.pictures)
         self.loose = _unique((key, picture) for picture in listing.pictures for key in _spellings(picture))
 
-    def find_all(self, files: list[str], folder: str) -> list[str | None]:
-        paths = [posixpath.normpath(file.replace("\\", "/")) for file in files]
-        rules: list[Callable[[], list[str | None]]] = [
-            lambda: [self._at(posixpath.join(folder, path)) for path in paths],
-            lambda: [self._at(path) for path in paths],
-            lambda: self._by_ending(paths),
-        ]
-        return next((found for rule in rules if any(found := rule())), [None] * len(files))
+    def under(self, folder: str, paths: list[str]) -> list[str | None]:
+        joined = [posixpath.normpath(posixpath.join(folder, path)) for path in paths]
+        found, spelled_out = [self._at(path) for path in joined], self.exact.intersection(joined)
+        # "A.png" may stand for a.png, but not when another row names that.
+        return [None if p in spelled_out and p != path else p for path, p in zip(joined, found, strict=True)]
+
+    def anywhere(self, paths: list[str]) -> list[str | None]:
+        found = self.under("", paths)
+        return found if any(found) else self._by_ending(paths)
 
     def _at(self, path: str) -> str | None:
         if path in self.exact:

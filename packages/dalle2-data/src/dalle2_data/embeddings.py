@@ -178,9 +178,13 @@ class StoredEmbeddings(Store):
                     samples[place] = Sample(key, key, caption, image_embed=pair[0], text_embed=pair[1])
         return samples
 
-    def keys(self) -> Iterator[str]:
-        for part in range(len(self.part_sizes)):
-            yield from map(str, self._read_metadata(part)[KEY_COLUMN].to_pylist())
+    def records(self) -> Iterator[tuple[str, str | None]]:
+        """Each row's key and caption."""
+        for part in np.flatnonzero(self.part_sizes).tolist():
+            for batch in self._read_metadata(part).to_batches(MAX_FILE_ROWS):
+                for record in batch.to_pylist():
+                    caption = record.get(CAPTION_COLUMN)
+                    yield str(record[KEY_COLUMN]), tidy_caption(str(caption)) if caption else None
 
     def _kinds(self) -> list[ArrayFiles]:
         return [self.images, self.texts] if self.texts else [self.images]

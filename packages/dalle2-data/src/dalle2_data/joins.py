@@ -75,21 +75,29 @@ class JoinByKey(Join):
     def locate(self, row: int, sample: Sample) -> int | None:
         key = _plain(sample.key)
         with self._lock:
-            query = "SELECT path, row FROM rows WHERE name = ?"
+            query = "SELECT path, caption, row FROM rows WHERE name = ?"
             candidates = self._index().execute(query, [_name(key)]).fetchall()
-        rows = [row for path, row in candidates if _same_picture(path, key)]
+        # Keys may repeat from shard to shard; a caption that differs shows that the row is another's.
+        rows = [
+            row
+            for path, caption, row in candidates
+            if _same_picture(path, key) and (None in (caption, sample.caption) or caption == sample.caption)
+        ]
         if len(rows) == 1:
             return rows[0]
-        self.stored.problems.skip(sample.name, f"has {len(rows) or 'no'} embeddings under its name")
+        self.stored.problems.skip(
+            sample.name, f"has {len(rows) or 'no'} embeddings under its name and caption"
+        )
         return None
 
     def _index(self) -> sqlite3.Connection:
         """Keys in a temporary database on disk, so that memory does not grow with their number."""
         if os.getpid() not in self._indexes:
             index = sqlite3.connect("", check_same_thread=False)
-            index.execute("CREATE TABLE rows (name, path, row)")
-            paths = enumerate(map(_plain, self.stored.keys()))
-            index.executemany("INSERT INTO rows VALUES (?, ?, ?)", ((_name(p), p, row) for row, p in paths))
+            index.execute("CREATE TABLE rows (name, path, caption, row)")
+            records = ((_plain(path), caption) for path, caption in self.stored.records())
+            rows = ((_name(path), path, caption, row) for row, (path, caption) in enumerate(records))
+            index.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
             index.execute("CREATE INDEX names ON rows (name)")
             self._indexes[os.getpid()] = index
         return self._indexes[os.getpid()]

@@ -53,7 +53,9 @@ def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None)
     `info["full_size"]` is the upright (height, width) in the file.
     """
     try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS) as image:
+        # Given a path, Pillow maps the file into memory, and then scrambles a rotated TIFF.
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as content:  # noqa: PTH123
+            image = Image.open(content, formats=FORMATS)
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError

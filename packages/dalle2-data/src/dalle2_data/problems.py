@@ -54,7 +54,7 @@ class Problems:
 
     def finish_listing(self, expected: int) -> None:
         """Judge the samples dropped while listing `expected` ones; `judge` does not count them again."""
-        self._stop_if_many(expected)
+        self._stop_if_many(expected, ', and captions="none" trains on the pictures alone')
         self._unlisted, self._bad, self._example = self._bad, 0, ""
 
     def judge(self, tried: int, count: int) -> None:
@@ -66,12 +66,12 @@ class Problems:
         """The larger of the two shares that are judged: while listing, and while reading."""
         return max(self._unlisted / (self._unlisted + count), self._bad / max(1, min(count, self._tried)))
 
-    def _stop_if_many(self, among: int) -> None:
+    def _stop_if_many(self, among: int, other_remedy: str = "") -> None:
         if self.max_bad_share < 1 and self._bad > self.max_bad_share * among:
             raise InputError(
                 f"{self._bad:,} of {among:,} samples are unusable, past the limit of "
                 f"{self.max_bad_share:.0%}. The first is {self._example}. "
-                "Mend or remove them; `dalle2-train check` lists them all."
+                f"Mend or remove them; `dalle2-train check` lists them all{other_remedy}."
             )
 
     def _log(self, line: str) -> None:

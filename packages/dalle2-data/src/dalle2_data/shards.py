@@ -211,7 +211,10 @@ def _json_field(tar: Tar) -> str | None:
 
 
 def _caption(data: bytes, field: str) -> str:
-    text: object = decode_text(data)
+    try:
+        text: object = decode_text(data)
+    except ValueError as error:
+        raise BadSample(f"its .{field} member is unusable ({error})") from None
     if field == "json":
         try:
             text = json.loads(str(text))["caption"]

@@ -49,7 +49,7 @@ def read_table(path: Path) -> list[Row]:
         return [row for name, captions in cells for row in _rows(name, captions)]
     except InputError:
         raise
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError, csv.Error) as error:
         raise InputError(f"Cannot read the table {path}: {error}. Mend it or save it again.") from error
 
 
@@ -109,7 +109,7 @@ def _parquet_cells(path: Path) -> Iterable[tuple[Any, Any]]:
 
 def _delimited_cells(text: str, path: Path) -> Iterator[tuple[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CAPTION_BYTES))
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = io.StringIO(text.replace("\0", ""), newline=None).readlines()
     for number, line in enumerate(lines[:MAX_TITLE_ROWS], 1):
         for delimiter in DELIMITERS:
             header = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import IO
 
+from diffusion_core.errors import InputError
+
 from .pictures import EXTENSIONS
 from .storage import Blob
 from .text import is_litter
@@ -50,6 +52,10 @@ class Tar:
         except (gzip.BadGzipFile, zlib.error) as error:
             self.damage = f"is damaged ({error})"
             target.truncate(0)  # Any byte may be wrong, those of captions too.
+        except OSError as error:
+            raise InputError(
+                f"Cannot unpack {self.blob.url}: {error}. Set TMPDIR to a larger disk."
+            ) from error
 
     def _list(self, file: IO[bytes]) -> list[tuple[str, Member]]:
         size, members, end = file.seek(0, io.SEEK_END), [], 0

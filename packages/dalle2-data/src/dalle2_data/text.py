@@ -21,16 +21,20 @@ def decode_text(data: bytes) -> str:
     if head.count(0) * 8 > len(head):
         little_endian = head[1::2].count(0) >= head[::2].count(0)
         return data.decode("utf-16-le" if little_endian else "utf-16-be", errors="replace")
-    # Byte by byte, so that a table with rows from both worlds keeps them all.
-    return data.decode("utf-8-sig", errors="dalle2_data.windows")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:  # Line by line, so that a table joined from two files keeps every row.
+        return "".join(map(_decode_line, data.splitlines(keepends=True)))
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error("dalle2_data.windows", _as_windows_1252)
+def _decode_line(line: bytes) -> str:
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        # Western words have few accents in a row; other alphabets' code pages have little else.
+        if re.search(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x84][\x40-\xfc]){3}", line):
+            raise ValueError("its encoding is neither Unicode nor Windows-1252; save it as UTF-8") from None
+        return line.decode("cp1252")
 
 
 def tidy_caption(text: str) -> str:

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shlex
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -225,3 +226,15 @@ def test_a_key_that_repeats_across_shards_never_takes_the_other_row(tmp_path):
     write_tar(tmp_path / "shards/b.tar", members({"0": 100}))
     stored = write_retrieval(tmp_path / "stored", [range(8)])
     assert scanned(open_source(tmp_path / "shards"), embeddings=stored) == list(range(8))
+
+
+@pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_long_names_folders_and_links_in_each_tar_dialect(tmp_path, dialect):
+    keys = {f"{'deep/' * 22}写真 {n}": n for n in range(3)} | {"short": 3}
+    folder = write_files(tmp_path / "files", members(keys))
+    (folder / "link.png").symlink_to("short.png")
+    with tarfile.open(tmp_path / "a.tar", "w", format=dialect) as archive:
+        archive.add(folder, ".")
+    source = open_source(tmp_path / "a.tar")
+    assert next(source.scan(9)).keys == list(keys) and scanned(source) == [0, 1, 2, 3]
+    assert source.problems == []

@@ -83,7 +83,8 @@ class ImageEmbeddingDataset(IterableDataset):
             shards = _with_embeddings(shards, image_folder, text_folder, handler) if handler else shards
             arrays = ShardArrays(shards, image_folder, text_folder, index_width, shard_width)
         members = [key for key in self.extra_keys if key not in ("__key__", "__url__")]
-        self._store = Shards(shards, Problems(), arrays, with_captions=False, extra_fields=members)
+        self._store = Shards(shards, Problems(), arrays, extra_fields=members)
+        self._store.has_captions = False  # Here a caption is an extra key, needed only when asked for.
         for key in set(members) - self._store.fields:
             raise InputError(unknown_name("extra key", key, self._store.fields))
         self._loader = Loader(self._store, None, open_join(self._store, joined) if joined else None)

@@ -2,9 +2,9 @@
 
 import gzip
 import io
-import tarfile
+import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -16,6 +16,8 @@ from .text import is_litter
 
 MAX_MEMBER_BYTES = 512 << 20
 PICTURE = "picture"
+BLOCK, MAX_NAME_BYTES = 512, 1 << 16
+PAX_PATH = re.compile(rb"^\d+ path=(.*)$", re.MULTILINE)
 
 Member = tuple[int, int]
 """Offset and size."""
@@ -58,21 +60,51 @@ class Tar:
             ) from error
 
     def _list(self, file: IO[bytes]) -> list[tuple[str, Member]]:
-        size, members, end = file.seek(0, io.SEEK_END), [], 0
-        file.seek(0)
+        members: list[tuple[str, Member]] = []
         try:
-            with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
-                while (member := archive.next()) and member.offset_data + member.size <= size:
-                    end = archive.offset
-                    if member.isfile() and not member.issparse():
-                        members.append((member.name, (member.offset_data, member.size)))
-        except (tarfile.TarError, ValueError):
-            pass
-        # tarfile stops as silently at a cut or a bad header as at the block of zeros that ends an archive.
-        file.seek(end)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            self.damage = self.damage or ("is cut short or damaged" if end else "is not a readable tar file")
+            for member in _members(file):
+                members.append(member)
+        except ValueError:
+            self.damage = self.damage or (
+                "is cut short or damaged" if members else "is not a readable tar file"
+            )
         return members
+
+
+def _members(file: IO[bytes]) -> Iterator[tuple[str, Member]]:
+    """The plain files of a ustar, pax or GNU archive. Raises ValueError unless it ends as an archive should.
+
+    Not `tarfile`, which ends silently at a cut, and spends as long on a sample's headers as on its decoding.
+    """
+    total, offset, long_name = file.seek(0, io.SEEK_END), 0, b""
+    while True:
+        file.seek(offset)
+        header = file.read(BLOCK)
+        if header == bytes(BLOCK):
+            return
+        if len(header) < BLOCK or _number(header[148:156]) != sum(header) - sum(header[148:156]) + 256:
+            raise ValueError("bad header")
+        start, size, kind = offset + BLOCK, _number(header[124:136]), header[156:157]
+        if not 0 <= size <= total - start:
+            raise ValueError("cut member")
+        offset = start + -(-size // BLOCK) * BLOCK
+        if kind == b"L":
+            long_name = file.read(min(size, MAX_NAME_BYTES)).rstrip(b"\0")
+        elif kind == b"x":
+            path = PAX_PATH.search(file.read(min(size, MAX_NAME_BYTES)))
+            long_name = path[1] if path else b""
+        else:
+            prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
+            name = long_name or (prefix and prefix + b"/") + header[:100].partition(b"\0")[0]
+            long_name = b""
+            if kind in b"07\0":
+                yield name.decode(errors="surrogateescape"), (start, size)
+
+
+def _number(digits: bytes) -> int:
+    if digits[0] == 0x80:  # GNU's form for sizes of 8 GiB and more
+        return int.from_bytes(digits[1:], "big")
+    return int(digits.strip(b"\0 ") or b"0", 8)
 
 
 def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
@@ -81,7 +113,7 @@ def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
     others = []
     for name, member in members:
         name = name.removeprefix("./")
-        if any(is_litter(part) for part in name.split("/")):
+        if any(map(is_litter, name.split("/"))):
             continue
         key, _, extension = name.rpartition(".")
         if extension.lower() in EXTENSIONS:

@@ -56,6 +56,7 @@ def output(net, **inputs):
         {"normformer": True},
         {"rotary_emb": False},
         {"cosine_sim_attn": False},
+        {"position_bias_scale": 128},
     ],
     ids=str,
 )

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -238,3 +239,10 @@ def test_learns_clusters_in_a_narrow_cone_with_their_spread():
 
     samples = prior.sample(text_embed=draw(200)[1], num_samples_per_batch=1)
     assert F.mse_loss(samples, centres.repeat(50, 1)).sqrt().item() == pytest.approx(spread, rel=0.4)
+
+
+def test_the_readme_example_learns():
+    readme = (Path(__file__).parents[2] / "packages" / "dalle2-prior" / "README.md").read_text()
+    names = {}
+    exec(readme.split("```python")[1].split("```")[0], names)
+    assert F.cosine_similarity(names["drawn"], names["image_embed"][:8]).mean() > 0.8

@@ -63,6 +63,8 @@ class PriorNetworkConfig(Config):
     """Turn queries and keys by their position."""
     cosine_sim_attn: bool = True
     """Attention logits are 16 times the cosine; if off, the dot product over the root of `dim_head`."""
+    position_bias_scale: PositiveFloat = 1.0
+    """Factor on the learned bias that attention gives to each distance."""
     divide_by_max: bool = False
     """Divide the output by its largest feature before `norm_out`. Unstable: for imported weights only."""
 

@@ -33,8 +33,9 @@ def rotation(positions: Tensor, dim_head: int) -> Rotate:
 class CausalBias(nn.Embedding):
     """A learned logit per head and bucket of distances, and minus infinity for later tokens."""
 
-    def __init__(self, heads: int) -> None:
+    def __init__(self, heads: int, scale: float = 1.0) -> None:
         super().__init__(BUCKETS, heads)
+        self.scale = scale
 
     def between(self, positions: Tensor, length: int) -> Tensor:
         """(tokens, heads, 1 + length), from the tokens at `positions` to the null key and all tokens."""
@@ -43,5 +44,5 @@ class CausalBias(nn.Embedding):
         exact = BUCKETS // 2
         far = torch.log(distance.clamp_min(exact) / exact) / math.log(MAX_DISTANCE / exact) * exact
         bucket = (distance.clamp(0, exact) + far.long()).clamp_max(BUCKETS - 1)
-        bias = F.embedding(bucket, self.weight).masked_fill(distance[..., None] < -1, -math.inf)
-        return bias.transpose(1, 2).contiguous()
+        bias = F.embedding(bucket, self.scale * self.weight)
+        return bias.masked_fill(distance[..., None] < -1, -math.inf).transpose(1, 2).contiguous()

@@ -80,7 +80,7 @@ class CausalTransformer(nn.Module):
         super().__init__()
         self.config = config
         self.norm_in = GainNorm(config.dim) if config.norm_in else nn.Identity()
-        self.position_bias = CausalBias(config.heads)
+        self.position_bias = CausalBias(config.heads, config.position_bias_scale)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.depth))
         self.norm_out = GainNorm(config.dim) if config.norm_out else nn.Identity()
         self.to_out = Linear(config.dim, config.embed_dim, bias=False) if config.final_proj else nn.Identity()

@@ -35,10 +35,12 @@ _JOINT_LAYER = ".feed_forward.1."
 
 def with_arithmetic(config: PriorConfig, version: str) -> PriorConfig:
     """`config` with the options that make our prior compute as that version did."""
-    net = config.net.replace(cosine_sim_attn=version != OLD, divide_by_max=config.net.norm_out)
-    # In the old version condition dropout did nothing, whatever the config said.
-    undropped = {"cond_drop_prob": 0, "text_cond_drop_prob": None} if version == OLD else {}
-    return config.replace(net=net, **undropped)
+    net = config.net.replace(divide_by_max=config.net.norm_out)
+    if version != OLD:
+        return config.replace(net=net)
+    # Its condition dropout did nothing, whatever the config said.
+    net = net.replace(cosine_sim_attn=False, position_bias_scale=128)
+    return config.replace(net=net, cond_drop_prob=0, text_cond_drop_prob=None)
 
 
 def prior_tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:

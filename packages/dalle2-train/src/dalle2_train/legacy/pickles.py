@@ -41,10 +41,13 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __call__(self, *arguments: Any, **_: Any) -> "Inert":
+        return Inert(*arguments)
+
     def _discard(self, *_: Any) -> None:
         pass
 
-    __call__ = __setitem__ = append = extend = add = _discard
+    __setitem__ = append = extend = add = _discard
 
 
 @dataclass(frozen=True)

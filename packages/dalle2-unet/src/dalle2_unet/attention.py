@@ -85,7 +85,8 @@ class CrossAttention(nn.Module):
         pairs = self.to_kv(context).unflatten(-1, (2, CROSS_HEADS, -1))
         null = self.null_kv.to(pairs.dtype)[:, None].expand(len(x), 1, -1, CROSS_HEADS, -1)
         keys, values = torch.cat((null, pairs), dim=1).unbind(2)  # (batch, tokens, heads, dim_head)
-        attend = self._folded if self._folding_pays(*normed.shape[1:], keys.shape[1]) else self._plain
+        _, positions, width = normed.shape
+        attend = self._folded if self._folding_pays(positions, width, keys.shape[1]) else self._plain
         return _add_tokens(x, self.out_norm(attend(normed, keys, values)))
 
     def _folding_pays(self, positions: int, width: int, tokens: int) -> bool:
@@ -97,9 +98,9 @@ class CrossAttention(nn.Module):
         queries = self.to_q(normed).unflatten(-1, (CROSS_HEADS, -1))
         if self.cosine:
             queries, keys = (F.normalize(x, dim=-1).to(values.dtype) for x in (queries, keys))
-        mixed = F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (queries, keys, values)), scale=COSINE_SCALE if self.cosine else None
-        )
+        queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
+        scale = COSINE_SCALE if self.cosine else CROSS_DIM_HEAD**-0.5
+        mixed = F.scaled_dot_product_attention(queries, keys, values, scale=scale)
         return self.to_out(mixed.transpose(1, 2).flatten(2))
 
     def _folded(self, normed: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -48,7 +48,9 @@ class Decoder(ClipConditioned):
             raise ConfigError(f"unet is {unet!r:.60}, but should be a Unet or a tuple of different Unets.")
         vaes = [part and part.copy_for_eval() for part in (vae if isinstance(vae, Sequence) else [vae])]
         self.config = DecoderConfig(
-            unets=[net.config for net in unets], vae=[part and part.config for part in vaes], **options
+            unets=tuple(net.config for net in unets),
+            vae=tuple(part.config if part else None for part in vaes),
+            **options,
         )
         self.attach_clip(clip)
         if not (self.config.image_size or self.config.image_sizes):

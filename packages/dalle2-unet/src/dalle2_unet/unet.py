@@ -104,7 +104,7 @@ class Unet(Pretrained):
         self._check_picture(x)
         condition = self.conditioner.prepare(len(x), **conditions)
         if guidance.active:
-            dropped = conditions | {"image_cond_drop_prob": 1.0, "text_cond_drop_prob": 1.0}
+            dropped: dict[str, Any] = conditions | {"image_cond_drop_prob": 1.0, "text_cond_drop_prob": 1.0}
             condition = condition.followed_by(self.conditioner.prepare(len(x), **dropped))
         both = self(
             guidance.repeat(x),

@@ -30,6 +30,7 @@ def test_weights(t):
     assert loss_with_error(1, t=t, p2_loss_weight_gamma=0.5, p2_loss_weight_k=2) == pytest.approx(
         (2 + snr) ** -0.5
     )
+    assert loss_with_error(1, "x0", t, min_snr_gamma=5, min_snr_offset=1) == pytest.approx(min(snr + 1, 5))
     for objective, gain in {"noise": snr, "x0": 1, "v": snr + 1}.items():
         assert loss_with_error(1, objective, t, min_snr_gamma=5) == pytest.approx(
             min(snr, 5) / gain, rel=1e-5

@@ -41,6 +41,7 @@ LOSS_EFFECTS = {
     "p2_loss_weight_gamma": ((0.0, 1.0), CASCADE),
     "p2_loss_weight_k": (3.0, {"p2_loss_weight_gamma": 1.0}),
     "min_snr_gamma": (0.01, {}),
+    "min_snr_offset": (1, {"min_snr_gamma": 5}),
     "learned_variance": ((True, True), CASCADE),
     "learned_variance_constrain_frac": (True, {"vb_loss_weight": 1.0}),
     "vb_loss_weight": (1.0, {}),

@@ -42,6 +42,7 @@ class Stage(nn.Module):
             plan.p2_loss_weight_gamma,
             config.p2_loss_weight_k,
             min_snr_gamma=config.min_snr_gamma,
+            min_snr_offset=config.min_snr_offset,
         )
         self.diffusion = Diffusion(
             scheduler,

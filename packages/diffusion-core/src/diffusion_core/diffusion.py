@@ -102,7 +102,8 @@ class Diffusion(nn.Module):
         weights = (config.p2_loss_weight_k + snr) ** -config.p2_loss_weight_gamma
         if config.min_snr_gamma is None:
             return weights
-        return weights * snr.clamp_max(config.min_snr_gamma) / OBJECTIVES[self.objective].gain(snr)
+        capped = (snr + config.min_snr_offset).clamp_max(config.min_snr_gamma)
+        return weights * capped / OBJECTIVES[self.objective].gain(snr)
 
     def _variational_bits(
         self, clean: Tensor, noisy: Tensor, t: Tensor, estimate: Tensor, variance_mix: Tensor

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 from typing_extensions import Self
 
@@ -21,6 +21,13 @@ class NoiseSchedulerConfig(Config):
     p2_loss_weight_gamma: NonNegativeFloat = 0.0
     p2_loss_weight_k: NonNegativeFloat = 1.0
     min_snr_gamma: PositiveFloat | None = None
+    min_snr_offset: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_snr_offset and self.min_snr_gamma is None:
+            raise ValueError("min_snr_offset needs min_snr_gamma. Set it.")
+        return self
 
 
 def at(table: Tensor, t: Tensor, like: Tensor) -> Tensor:

@@ -85,6 +85,8 @@ class DecoderConfig(ClipConditionedConfig):
     """That k."""
     min_snr_gamma: PositiveFloat | None = None
     """Weigh the clean picture's error by the SNR, but by at most this."""
+    min_snr_offset: NonNegativeFloat = 0.0
+    """Added to that SNR first. At 1, the noisiest steps, which follow the prompt, count as under v."""
     learned_variance: Flags = True
     """Predict each step's variance too, per Unet. A lone value is the first Unet's."""
     learned_variance_constrain_frac: bool = False

@@ -35,6 +35,12 @@ def test_a_run_is_evaluated_on_its_own_split_wherever_the_data_is(tmp_path, caps
     assert record(run)["scores"]["ema"] == first["scores"]["ema"]
     assert "<th>online</th>" in (run / "report.html").read_text(encoding="utf-8")
 
+    # A run from someone else must not get to run a command.
+    stored = json.loads((run / "run.json").read_text()) | {"data": f"pipe:touch {tmp_path / 'ran'}"}
+    (run / "run.json").write_text(json.dumps(stored))
+    status, said = command(capsys, "evaluate", run)
+    assert (status, "shell command" in said, (tmp_path / "ran").exists()) == (2, True, False)
+
 
 def test_a_folder_of_models_is_evaluated_on_given_data(run, data, capsys):
     assert "does not record its data" in command(capsys, "evaluate", run)[1]

@@ -71,6 +71,8 @@ def _splits(folder: "RunFolder", data: str | None) -> tuple["Source | None", "So
         return None, source
     if not folder.exists:
         raise InputError(f"{folder.path} does not record its data. Give some with --data.")
+    if str(folder.record["data"]).startswith("pipe:"):
+        raise InputError(f"{folder.path} names a shell command as its data. To run it, give it with --data.")
     try:
         return reopen(folder)
     except InputError as error:

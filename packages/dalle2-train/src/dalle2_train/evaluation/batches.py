@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def at_most(source: Source, count: int) -> Source:
 
 def identities(batch: Batch) -> list[tuple[str, str | None]]:
     """A picture with several captions is several samples with one key."""
-    return list(zip(batch.keys, batch.captions or [None] * len(batch), strict=True))
+    return list(zip_longest(batch.keys, batch.captions or ()))
 
 
 def generators(batch: Batch, purpose: object) -> list[torch.Generator]:

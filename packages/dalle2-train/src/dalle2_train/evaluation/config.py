@@ -23,7 +23,7 @@ class EvaluationConfig(Config):
     """The most samples that pass through a model at once."""
     prior_timesteps: tuple[PositiveInt, ...] = ()
     """Numbers of sampling steps at which the prior is also scored, beside its own."""
-    cond_scale: float | None = Field(None, ge=0)
+    cond_scale: float | None = Field(default=None, ge=0)
     """The decoder's guidance scale; by default the run's own."""
     online: bool = False
     """Whether the final evaluation also scores the last checkpoints' online weights, beside their average."""

@@ -65,7 +65,7 @@ class Models:
             path = CheckpointFolder(run / layout.CHECKPOINTS / name).latest()
             return bool(path and load_weights(module, path, ema=False))
 
-        clip, prior, decoder = map(copy.deepcopy, (self.clip, self.prior, self.decoder))
+        clip, prior, decoder = copy.deepcopy((self.clip, self.prior, self.decoder))
         if not (clip and restored(layout.CLIP, clip)):
             clip = None
         if not (prior and restored(layout.PRIOR, prior)):

@@ -93,7 +93,13 @@ def evaluate_run(
         write_evaluation(run, evaluation)
         return evaluation
 
-    return on_main(write)
+    def write_or_explain() -> Evaluation:
+        try:
+            return write()
+        except OSError as error:
+            raise InputError(f"Cannot write to {run}: {error.strerror}. Free space, or copy it.") from error
+
+    return on_main(write_or_explain)
 
 
 @dataclass

@@ -86,7 +86,8 @@ def stage_validator(
     held_out = _HeldOut(engine, batches, inputs_of, config)
 
     def validate(stage: nn.Module) -> Scores:
-        losses, shown = [], []
+        losses = []
+        shown: list[Batch] = []
         with held_out.fixed(stage):
             for batch in held_out.read():
                 losses.append((stage(**held_out.inputs(batch)), len(batch)))

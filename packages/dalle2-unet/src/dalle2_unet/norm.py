@@ -28,9 +28,13 @@ class _CpuNormAct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
+        # With few channels in a group, torch's half-precision kernel takes four times as long as fp32.
+        wide = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous(memory_format=torch.channels_last)
         batch, width, positions = *x.shape[:2], x.shape[2] * x.shape[3]
-        normed, _, inverse_std = torch.native_group_norm(x, None, None, batch, width, positions, groups, eps)
+        normed, _, inverse_std = torch.native_group_norm(
+            wide, None, None, batch, width, positions, groups, eps
+        )
+        normed, inverse_std = normed.to(x.dtype), inverse_std.to(x.dtype)
         if not any(ctx.needs_input_grad):
             return F.silu(torch.addcmul(bias, normed, gain, out=normed), inplace=True)
         ctx.save_for_backward(normed, inverse_std, gain, bias)

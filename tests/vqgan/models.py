@@ -31,7 +31,7 @@ def pictures(count=4, channels=3, size=(16, 16), seed=1):
 
 
 def train(players, steps):
-    optimizers = [torch.optim.Adam(player.parameters(), 4e-3, fused=True) for player in players]
+    optimizers = [torch.optim.Adam(player.parameters(), 2e-3, fused=True) for player in players]
     for step in range(steps):
         images = pictures(8, seed=100 + step)
         for player, optimizer in zip(players, optimizers, strict=True):

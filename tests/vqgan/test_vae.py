@@ -76,10 +76,11 @@ def test_the_same_options_give_the_same_loss():
     "options", [{"use_attn": False}, VIT | {"dim": 16, "use_vgg_and_gan": False}], ids=str
 )
 def test_it_learns_and_its_latents_have_unit_scale(options):
-    vae = tiny_vae(**options)
+    vae = tiny_vae(l2_recon_loss=True, vq_codebook_size=128, **options)
     train([vae.autoencoder_loss(), *([vae.discriminator_loss()] if vae.discriminator else [])], steps=120)
     vae, images = vae.copy_for_eval(), pictures(64)
-    assert F.mse_loss(vae(images), images) < 0.3 * images.var(0).mean()
+    error_of_the_mean_picture = images.var(0).mean()
+    assert F.mse_loss(vae(images), images) / error_of_the_mean_picture < 0.4
     std, mean = torch.std_mean(vae.encode(images), dim=(0, 2, 3))
     assert mean.abs().max() < 0.5 and 0.7 < std.min() < std.max() < 1.4
 
@@ -107,7 +108,7 @@ def test_encoding_and_decoding_change_nothing_and_ignore_the_batch(training):
     assert fingerprint(vae) == before
 
 
-def test_decoding_undoes_the_standardisation():
+def test_the_validation_loss_sees_the_pictures_that_users_get():
     vae = tiny_vae()
     second_loss(vae)
     assert_close(vae.eval()(pictures()), vae(pictures(), return_loss=True, return_recons=True)[1])

@@ -1,7 +1,7 @@
 """Encoder, codebook and decoder: the part of a VQGAN that remains after training."""
 
 import torch
-from einops import rearrange
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffusion_core.errors import import_extra
@@ -9,16 +9,11 @@ from diffusion_core.errors import import_extra
 from .bodies import resnet_body, vit_body
 from .config import VQGanVAEConfig
 
-STATISTICS_MOMENTUM = 0.05
 DEAD_CODE_SHARE = 0.05
 
 
 class Autoencoder(nn.Module):
     """Its latents come before the codebook, as in Rombach et al. (2022), standardised per channel."""
-
-    latent_mean: Tensor
-    latent_variance: Tensor
-    batches_seen: Tensor
 
     def __init__(self, config: VQGanVAEConfig) -> None:
         super().__init__()
@@ -35,47 +30,34 @@ class Autoencoder(nn.Module):
             rotation_trick=False,
             accept_image_fmap=True,
         )
-        self.register_buffer("latent_mean", torch.zeros(config.latent_dim, 1, 1))
-        self.register_buffer("latent_variance", torch.ones(config.latent_dim, 1, 1))
-        self.register_buffer("batches_seen", torch.zeros(()))
+        # Also keeps the encoder from meeting the commitment loss by sending every picture to one code.
+        self.standardize = nn.BatchNorm2d(config.latent_dim, affine=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
 
     def encode(self, images: Tensor) -> Tensor:
-        return (self._features(images) - self.latent_mean) / self._latent_std()
+        """By the statistics kept so far, in either mode."""
+        return F.batch_norm(
+            self._features(images), self.standardize.running_mean, self.standardize.running_var
+        )
 
-    def decode(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Unclamped pictures, the codes' indices, and the commitment loss. It changes nothing."""
-        return self._draw(latents * self._latent_std() + self.latent_mean, learn=False)
+    def decode(self, latents: Tensor, learn: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Unclamped pictures, the codes' indices, and the commitment loss."""
+        # Half precision cannot tell neighbouring codes apart.
+        with torch.autocast(latents.device.type, enabled=False):
+            codes, indices, commitment = self.quantizer(latents.to(self.dtype), freeze_codebook=not learn)
+        images = self.decoder(codes.to(self.dtype, memory_format=torch.channels_last))
+        return (images + 1) / 2, indices, commitment.sum()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `decode(encode(images))`; in training mode the codes and the latents' statistics also learn."""
-        features = self._features(images)
-        if self.training:
-            self._observe(features.detach())
-        return self._draw(features, learn=self.training)
+        # Asked for at construction, k-means would run on the first batch of any kind: in a moving average or
+        # in a frozen copy, it would overwrite the codes.
+        if self.training and self.kmeans_init and self.standardize.num_batches_tracked == 0:
+            self.quantizer._codebook.initted.fill_(False)
+        return self.decode(self.standardize(self._features(images)), learn=self.training)
 
     def _features(self, images: Tensor) -> Tensor:
         return self.encoder((images * 2 - 1).to(memory_format=torch.channels_last))
-
-    def _draw(self, features: Tensor, learn: bool) -> tuple[Tensor, Tensor, Tensor]:
-        dtype = self.latent_mean.dtype
-        # Half precision cannot tell neighbouring codes apart.
-        with torch.autocast(features.device.type, enabled=False):
-            codes, indices, commitment = self.quantizer(features.to(dtype), freeze_codebook=not learn)
-        images = self.decoder(codes.to(dtype, memory_format=torch.channels_last))
-        return (images + 1) / 2, indices, commitment.sum()
-
-    def _latent_std(self) -> Tensor:
-        return (self.latent_variance + 1e-8).sqrt()
-
-    def _observe(self, features: Tensor) -> None:
-        # Asked for at construction, k-means would run on the first batch of any kind: in a moving average or
-        # in a frozen copy, it would overwrite the codes.
-        if self.kmeans_init and self.batches_seen == 0:
-            self.quantizer._codebook.initted.fill_(False)
-        self.batches_seen += 1
-        weight = self.batches_seen.reciprocal().clamp(min=STATISTICS_MOMENTUM)
-        variance, mean = torch.var_mean(
-            rearrange(features.float(), "b c h w -> c 1 1 (b h w)"), -1, correction=0
-        )
-        self.latent_mean.lerp_(mean.to(self.latent_mean), weight)
-        self.latent_variance.lerp_(variance.to(self.latent_variance), weight)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
@@ -57,16 +58,14 @@ def resnet_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
         nn.Conv2d(config.channels, config.dim, config.first_conv_kernel_size, padding="same")
     )
     for level in levels:
-        encoder.extend([nn.SiLU(), nn.Conv2d(widths[level], widths[level + 1], 4, 2, 1), *blocks(level)])
+        encoder.extend([nn.Conv2d(widths[level], widths[level + 1], 4, 2, 1), *blocks(level)])
     encoder.append(nn.Conv2d(widths[-1], config.latent_dim, 1))
 
     decoder = nn.Sequential(nn.Conv2d(config.latent_dim, widths[-1], 3, 1, 1))
     for level in reversed(levels):
-        decoder.extend(
-            [*blocks(level), nn.ConvTranspose2d(widths[level + 1], widths[level], 4, 2, 1), nn.SiLU()]
-        )
-    decoder.append(nn.Conv2d(config.dim, config.channels, 3, 1, 1))
-    return encoder, decoder
+        decoder.extend([*blocks(level), nn.ConvTranspose2d(widths[level + 1], widths[level], 4, 2, 1)])
+    decoder.extend([nn.SiLU(), nn.Conv2d(config.dim, config.channels, 3, 1, 1)])
+    return _start_nearly_linear(encoder), _start_nearly_linear(decoder)
 
 
 def vit_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
@@ -93,7 +92,7 @@ def vit_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
         nn.GELU(),
         nn.ConvTranspose2d(hidden, config.channels, patch, patch),
     )
-    return encoder, decoder
+    return _start_nearly_linear(encoder), _start_nearly_linear(decoder)
 
 
 def patch_discriminator(config: VQGanVAEConfig) -> nn.Sequential:
@@ -105,3 +104,20 @@ def patch_discriminator(config: VQGanVAEConfig) -> nn.Sequential:
         layers.extend([nn.Conv2d(width, wider, 3 + halves, 1 + halves, 1), nn.LeakyReLU(0.2)])
         width = wider
     return layers.append(nn.Conv2d(width, 1, 1))
+
+
+@torch.no_grad()
+def _start_nearly_linear(body: nn.Sequential) -> nn.Sequential:
+    """A main path that keeps its signal's scale, and faint branches.
+
+    With torch's defaults, biases and padding drown the picture, and training stalls at a flat colour.
+    """
+    for layer in body:
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            taps = math.prod(layer.kernel_size) // (math.prod(layer.stride) if layer.transposed else 1)
+            layer.weight.normal_(std=(layer.in_channels * taps) ** -0.5)
+            layer.get_parameter("bias").zero_()
+        elif isinstance(layer, Residual | Attention):
+            for weight in (layer[-1] if isinstance(layer, Residual) else layer.to_out).parameters():
+                weight.mul_(0.1)
+    return body

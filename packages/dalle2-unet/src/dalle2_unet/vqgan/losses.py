@@ -121,4 +121,4 @@ def check_images(images: Tensor, config: VQGanVAEConfig, autoencoder: Autoencode
             f"images has size {tuple(images.shape[-2:])}, but its sides should be multiples of "
             f"{config.downscale}, the factor by which the VAE shrinks them."
         )
-    return images.to(autoencoder.latent_mean.dtype)
+    return images.to(autoencoder.dtype)

@@ -7,6 +7,7 @@ from diffusion_core.lazy import lazy_exports
 if TYPE_CHECKING:
     from .drawing.dalle2 import DALLE2
     from .legacy.importing import import_checkpoint
+    from .legacy.train_configs import TrainDecoderConfig, TrainDiffusionPriorConfig
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 
 __version__ = "0.1.0"
@@ -16,6 +17,8 @@ __all__ = [
     "ClipTrainer",
     "DecoderTrainer",
     "DiffusionPriorTrainer",
+    "TrainDecoderConfig",
+    "TrainDiffusionPriorConfig",
     "VQGanVAETrainer",
     "import_checkpoint",
 ]
@@ -28,6 +31,8 @@ __getattr__ = lazy_exports(
         "DecoderTrainer": ".trainers",
         "DiffusionPriorTrainer": ".trainers",
         "VQGanVAETrainer": ".trainers",
+        "TrainDecoderConfig": ".legacy.train_configs",
+        "TrainDiffusionPriorConfig": ".legacy.train_configs",
         "import_checkpoint": ".legacy.importing",
     },
 )

@@ -1,5 +1,6 @@
 """The `dalle2-train` and `dream` commands. Each imports torch only when it runs."""
 
+import errno
 import sys
 
 import typer
@@ -8,7 +9,7 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import drawing, evaluating, importing, models, training
+from . import check, drawing, evaluating, importing, models, training
 
 _GROUPS = {
     "Train": (training.demo, training.run),
@@ -21,9 +22,10 @@ _GROUPS = {
         drawing.inpaint,
         drawing.upscale,
     ),
-    "Look": (evaluating.evaluate, evaluating.report, models.inspect),
+    "Look": (check.check, evaluating.evaluate, evaluating.report, models.inspect),
     "Move models": (importing.import_, models.export),
 }
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 def _app(**options: object) -> typer.Typer:
@@ -53,6 +55,11 @@ def _run(commands: typer.Typer, name: str, arguments: list[str] | None) -> None:
         commands(arguments, prog_name=name)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS:
+            raise
+        print(f"Error: {error}. Make room or give access; the same command then goes on.", file=sys.stderr)
         sys.exit(2)
     except Interrupted as stop:
         print(stop, file=sys.stderr)

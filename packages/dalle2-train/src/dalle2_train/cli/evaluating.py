@@ -62,17 +62,15 @@ def report(run: Annotated[Path, Argument(help="A run's folder, finished or not."
 
 def _splits(folder: "RunFolder", data: str | None) -> tuple["Source | None", "Source"]:
     """The training data, if this is it, and the data to score."""
-    from ..run.data import open_data, reopen
+    from ..run.data import open_data, reopen, splits
 
     if data is not None:
-        source = open_data(data)
+        source = open_data(data, folder.config.data if folder.exists else None)
         if folder.exists and source.fingerprint == folder.record["data_fingerprint"]:
-            return source.split(folder.config.data.held_out)
+            return splits(source, folder.config.data)
         return None, source
     if not folder.exists:
         raise InputError(f"{folder.path} does not record its data. Give some with --data.")
-    if str(folder.record["data"]).startswith("pipe:"):
-        raise InputError(f"{folder.path} names a shell command as its data. To run it, give it with --data.")
     try:
         return reopen(folder)
     except InputError as error:

@@ -1,5 +1,6 @@
 """The commands that train: `run`, `demo`, and one stage at a time."""
 
+import inspect
 import os
 import shlex
 import shutil
@@ -16,11 +17,22 @@ if TYPE_CHECKING:
     from dalle2_data import Source
 
     from ..run.folder import RunFolder
+    from ..run.request import Request
 
 DEMO_PICTURES, DEMO_MINUTES = 12_000, 4.0
 
-Data = Annotated[str, Argument(help="A folder of pictures with captions, a table, shards or embeddings.")]
-Out = Annotated[Path, Option(help="The run's folder. The same command again resumes it.")]
+_DATA_HELP = "A folder of pictures with captions, a table, shards or embeddings."
+_OUT_HELP = "The run's folder. The same command again resumes it."
+
+Data = Annotated[str, Argument(help=_DATA_HELP)]
+Out = Annotated[Path, Option(help=_OUT_HELP)]
+TrainConfig = Annotated[
+    Path | None,
+    Option(
+        "--config_file", "--config_path", help="A JSON config of dalle2-pytorch; it gives DATA and --out."
+    ),
+]
+Captions = Annotated[str | None, Option(help="auto, folders (their names) or none.")]
 Preset = Annotated[
     str | None, Option(help="debug, tiny, small, base or paper; by default the one that fits.")
 ]
@@ -47,13 +59,15 @@ Compile = Annotated[
 Device = Annotated[str | None, Option(help="Such as cpu or cuda; by default the best there is.")]
 Unets = Annotated[list[int] | None, Option("--unet", min=1, help="Of the cascade, train only this Unet.")]
 
+_ONLY_FOR = {"unets": ["run", "decoder"], "config_file": ["prior", "decoder"]}
+
 
 def training_command(command: str, summary: str) -> Callable[..., None]:
     """`run` and the stage commands differ only in which stages they train."""
 
     def train(
-        data: Data,
-        out: Out,
+        data: Annotated[str | None, Argument(help=_DATA_HELP)] = None,
+        out: Annotated[Path | None, Option(help=_OUT_HELP)] = None,
         preset: Preset = None,
         config: ConfigFile = None,
         sets: Sets = None,
@@ -64,28 +78,33 @@ def training_command(command: str, summary: str) -> Callable[..., None]:
         seed: Seed = None,
         origin: Origin = None,
         unets: Unets = None,
+        captions: Captions = None,
         precision: Precision = None,
         compiled: Compile = None,
         device: Device = None,
+        config_file: TrainConfig = None,
     ) -> None:
-        from ..run.data import open_data
-        from ..run.folder import RunFolder
-        from ..run.plan import Request
+        from ..run.request import Request
 
-        if unets and command not in ("run", "decoder"):
-            raise InputError(f"--unet is for `run` and `decoder`, not `{command}`. Leave it out.")
         flags = {"preset": preset, "minutes": minutes, "steps": steps, "seed": seed, "precision": precision}
-        flags |= {"compile": compiled, "clip.pretrained": clip, "init_from": origin and str(origin.resolve())}
-        folder = RunFolder(out)
-        folder.check_usable()
-        request = Request(command, _options(config, sets, flags), image_size, tuple(unets or ()))
-        source = open_data(data)  # Before torch is imported, so that a wrong path is named at once.
+        flags |= {"compile": compiled, "clip.pretrained": clip, "init_from": origin and str(origin)}
+        options = _options(config, flags | {"data.captions": captions}, sets)
+        request = Request(command, data or "", options, image_size, tuple(unets or ()), device)
+        notices: list[str] = []
+        if config_file:
+            from ..legacy.translation import translate_file
 
-        from ..run import workflow
+            request, own_out, notices = translate_file(config_file, request)
+            out = out or own_out
+        if not (request.data and out):
+            raise InputError(f"Give the data and a folder: dalle2-train {command} DATA --out RUN")
+        _train(request, out, notices)
 
-        if workflow.train(request, source, data, folder, device):
-            _say_what_next(folder, source, data)
-
+    signature = inspect.signature(train)
+    kept = [p for name, p in signature.parameters.items() if command in _ONLY_FOR.get(name, [command])]
+    if command not in _ONLY_FOR["config_file"]:
+        kept[:2] = [parameter.replace(default=parameter.empty) for parameter in kept[:2]]
+    train.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
     train.__name__, train.__doc__ = command, summary
     return train
 
@@ -103,13 +122,25 @@ def embed(
     data: Data,
     out: Annotated[Path, Option(help="A run's folder, or with --clip a new folder for the embeddings.")],
     clip: Clip = None,
+    captions: Captions = None,
     workers: Annotated[int, Option(min=0, help="Readers per process.")] = 0,
     device: Device = None,
 ) -> None:
     """Embed pictures and captions once, in clip-retrieval's layout."""
+    from ..run.data import open_requested
+    from ..run.folder import RunFolder
+    from ..run.request import Request
+
+    folder = RunFolder(out)
+    if folder.exists == bool(clip):
+        raise InputError(
+            "Give either a run's folder as --out, to embed with its CLIP, or --clip and a new folder."
+        )
+    source = open_requested(Request("embed", data, _options(None, {"data.captions": captions})), folder)
+
     from ..run import workflow
 
-    if place := workflow.embed(data, out, clip, workers, device):
+    if place := workflow.embed(source, data, folder, clip, workers, device):
         print(f"The embeddings are in {place}.")
 
 
@@ -125,25 +156,27 @@ def demo(
 ) -> None:
     """Train on built-in drawn shapes, and score the pictures against their prompts."""
     from ..run.folder import RunFolder
-    from ..run.plan import Request
+    from ..run.request import Request
 
-    folder = RunFolder(out)
-    data = out / "shapes"
+    folder, data = RunFolder(out), out / "shapes"
     folder.check_usable(beside=data.name)
-    limit = {"minutes": minutes, "steps": steps} if minutes or steps else {"minutes": DEMO_MINUTES}
-    options = _options(None, sets, {"preset": preset or "tiny", "seed": seed} | limit)
+    if folder.exists and not data.exists():
+        raise InputError(f"{out} holds a run on other data. Give --out a new folder.")
+    own = {} if folder.begun else {"preset": "tiny", "minutes": DEMO_MINUTES}
+    options = _options(None, {"preset": preset, "seed": seed, "minutes": minutes, "steps": steps}, sets)
+    request = Request("run", str(data), (own, *options), image_size, device=device)
 
     from dalle2_data.shapes import write_shapes
 
     from ..engine import make_accelerator, ranks
     from ..run import workflow
-    from ..run.data import open_data
+    from ..run.data import open_requested
     from ..run.demo import score_run
 
     accelerator = make_accelerator(device=device)
     ranks.on_main(lambda: data.exists() or write_shapes(data, DEMO_PICTURES, image_size or 32))
-    source = open_data(str(data))
-    if workflow.train(Request("run", options, image_size), source, str(data), folder, device):
+    source = open_requested(request, folder)
+    if workflow.train(request, source, folder):
         print("Drawing every prompt, and scoring the pixels.", flush=True)
         scores = score_run(out, source, accelerator.device)
         print(
@@ -155,24 +188,52 @@ def demo(
         _say_what_next(folder, source, str(data))
 
 
-def _options(file: Path | None, sets: list[str] | None, flags: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-    """The file, then each --set, then the flags."""
-    from ..run.settings import merged, nested, parse_assignment, read_settings
+def _train(request: "Request", out: Path, notices: list[str]) -> None:
+    from ..run.data import open_requested
+    from ..run.folder import RunFolder
 
+    folder = RunFolder(out)
+    folder.check_usable()
+    source = open_requested(
+        request, folder
+    )  # Before torch is imported, so that a wrong path is named at once.
+
+    from ..run import workflow
+
+    if workflow.train(request, source, folder, notices):
+        _say_what_next(folder, source, request.data)
+
+
+def _options(
+    file: Path | None, flags: dict[str, Any], sets: list[str] | None = None
+) -> tuple[dict[str, Any], ...]:
+    """The file, then the flags, then each --set."""
+    from ..run.settings import lookup, merged, nested, parse_assignment, read_settings
+
+    written = read_settings(file) if file else {}
+    if any(lookup(written, path) for path in ("unets", "decoder.unets", "prior.net")):
+        raise InputError(
+            f"{file} is laid out as a config of dalle2-pytorch. Give such a file to `decoder` or `prior` as "
+            "--config_file; with --config, a model's options go under decoder.model or prior.model."
+        )
     given = merged({}, *(nested(path, value) for path, value in flags.items() if value is not None))
-    return *([read_settings(file)] if file else []), *map(parse_assignment, sets or []), given
+    return written, given, *map(parse_assignment, sets or [])
 
 
 def _say_what_next(folder: "RunFolder", source: "Source", data: str) -> None:
+    from ..drawing.layout import CLIP, DECODER, PARTS, PRIOR, holds
+
     config, run = folder.config, str(folder.path)
+    parts = {part for part in PARTS if holds(folder.path, part)}
+    commands = ["decoder" if s.startswith("unet") else s for s in config.stages if s not in folder.finished]
     print(f"\nThe report is {folder.path / 'report.html'}.")
-    if waiting := [stage for stage in config.stages if stage not in folder.finished]:
-        words = ["decoder" if waiting[0].startswith("unet") else waiting[0], data, "--out", run]
+    if waiting := [command for command in commands if command not in parts]:
+        words = [waiting[0], data, "--out", run]
     elif config.decoder and config.decoder.model.unconditional:
         words = ["generate", run, "--num", "4", "--out", "pictures"]
-    elif config.clip and config.prior and config.decoder:
-        caption = "".join(c if c.isprintable() else " " for c in source.survey(8).captions[0]).lstrip("- ")
-        words = ["generate", run, caption, "--num", "4", "--out", "pictures"]
+    elif parts == {CLIP, PRIOR, DECODER}:
+        caption = "".join(c if c.isprintable() else " " for c in "".join(source.survey(8).captions[:1]))
+        words = ["generate", run, caption.lstrip("- ") or "a picture", "--num", "4", "--out", "pictures"]
     else:
         words = ["inspect", run]
     print(f"Next, type:\n  {shlex.join([_own_name(), *words])}")

@@ -47,7 +47,7 @@ class Conditions:
     @torch.no_grad()
     def text(self, batch: Batch, encodings: bool) -> dict[str, Tensor | None]:
         """`text_embed` and, if asked for, `text_encodings`. Stored text embeddings can stand for either."""
-        stored = None if self.on_the_fly else batch.text_embed
+        stored = None if self.on_the_fly and batch.captions else batch.text_embed
         if self.clip and batch.captions and (encodings or stored is None):
             embed, tokens = self.clip.embed_text(batch.captions)
         elif stored is not None:

@@ -1,12 +1,13 @@
 """Everything that decides a run. A run folder keeps it, resolved, in `run.json`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
 from dalle2_clip_adapters import CLIPConfig
 from dalle2_data import Augmentation
+from dalle2_data.storage import is_pipe
 from dalle2_prior.config import PriorConfig
 from dalle2_unet.config import DecoderConfig
 from dalle2_unet.vqgan.config import VQGanVAEConfig
@@ -29,7 +30,9 @@ class Training(EngineConfig):
     max_epochs: PositiveFloat | None = None
     """Under `minutes`, stop after this many passes over the data and leave the time to later stages."""
     steps: PositiveInt | None = None
-    """Steps, when the run states neither `minutes` nor `steps`."""
+    """This stage's own steps, in place of the run's. Under `minutes`, the most that it takes."""
+    epochs: PositiveFloat | None = None
+    """The same, in passes over the training data. With both, the first reached ends the stage."""
     precision: Precision | None = None
     """Replaces the run's precision."""
 
@@ -37,14 +40,36 @@ class Training(EngineConfig):
 class DataSection(Config):
     """How the data is read."""
 
-    held_out: NonNegativeInt = 0
-    """Samples kept out of training, for evaluation; by default 5%, and at most 1,000."""
+    captions: Literal["auto", "folders", "none"] = "auto"
+    """Look for captions, take each picture's folder name as its caption, or leave captions out."""
+    image_embeddings: str | None = None
+    """A folder of one `.npy` file per shard, or one that `embed` or clip-retrieval wrote for these pictures."""
+    text_embeddings: str | None = None
+    """The same for the captions' embeddings."""
+    metadata: str | None = None
+    """Where DATA is a bare folder of image embeddings: the folder of Parquet files with their captions."""
+    index_width: PositiveInt | None = None
+    """The last digits of a sample's key, which give its row in its shard's `.npy` file."""
+    max_bad_share: float | None = Field(None, ge=0, le=1)
+    """Reading stops when more than this share of the samples is unusable; by default a quarter."""
+    max_samples: PositiveInt | None = None
+    """Use only this many samples, the held-out ones among them."""
+    held_out: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
+    """Samples kept for evaluation, as a number or a share; by default 5% and at most 1,000, or none of under 100."""
     embeddings: Literal["once", "stored", "on_the_fly"] = "once"
     """Embed the pictures once, use the embeddings that come with the data, or embed each batch."""
     augmentation: Augmentation | None = None
     """Random crops and flips of the training pictures."""
     workers: NonNegativeInt = 0
     """Readers per process; by default none on a CPU, whose cores are training."""
+
+    @model_validator(mode="after")
+    def _names_no_command(self) -> Self:
+        if any(
+            is_pipe(place or "") for place in (self.image_embeddings, self.text_embeddings, self.metadata)
+        ):
+            raise ValueError("embeddings cannot be read through pipe:. Give their folder's path or URL")
+        return self
 
 
 class ClipSection(Config):
@@ -105,7 +130,7 @@ class RunConfig(Config):
     """A preset, fitted to the data and the device, with the user's options on top."""
 
     preset: str
-    """The preset that gave the defaults."""
+    """The preset that gives the defaults; with `none`, the options describe the whole run."""
     seed: NonNegativeInt = 0
     """Seeds the first weights, the order of the data and the noise."""
     minutes: PositiveFloat | None = None
@@ -152,7 +177,7 @@ class RunConfig(Config):
     def _check(self) -> Self:
         if self.minutes and self.steps:
             raise ValueError("minutes and steps are both given. Keep one")
-        if not (self.minutes or self.steps or all(stage.steps for stage in self.stages.values())):
+        if not (self.minutes or self.steps or all(s.steps or s.epochs for s in self.stages.values())):
             raise ValueError("the training has no end. Give --minutes or --steps")
         count = len(self.decoder.train) if self.decoder else 0
         if self.vqgan and max(self.vqgan.unets) > count:

@@ -1,5 +1,7 @@
 """A run's folder: its layout, its record and its lock. Nothing in it depends on where it lies."""
 
+import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from dalle2_data.storage import as_url, is_local
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, read_json, write_json
 from diffusion_core.versions import check_stamp, stamp
@@ -14,6 +17,7 @@ from diffusion_core.versions import check_stamp, stamp
 from .config import RunConfig
 
 FORMAT_VERSION = 1
+_PATIENCE_SECONDS = 90
 _LOCK = ".lock"
 _LITTER = (_LOCK, ".partial-", ".DS_Store", "Thumbs.db", "desktop.ini")
 
@@ -34,6 +38,13 @@ class RunFolder:
     def exists(self) -> bool:
         return self.record_file.is_file()
 
+    def appears(self) -> bool:
+        """Whether a run that another machine has written shows here. A network file system takes its time."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self.exists and time.monotonic() < deadline:
+            time.sleep(1)
+        return self.exists
+
     @property
     def record(self) -> dict[str, Any]:
         if not self.exists:
@@ -50,20 +61,22 @@ class RunFolder:
     def data(self) -> str:
         """Where the data was when the run last trained. Data inside the folder moves with it."""
         place = self.record["data"]
-        return place if "://" in place or place.startswith("pipe:") else str(self.path / place)
+        return str(self.path / place) if is_local(place) else place
 
     @property
     def finished(self) -> dict[str, dict[str, float]]:
         """The `steps` and `seconds` of each stage whose model is saved."""
         return self.record["finished"] if self.exists else {}
 
-    def has_begun(self, stage: str) -> bool:
-        return stage in self.finished or any((self.checkpoints / stage).glob("step-*"))
+    def has_checkpoint(self, stage: str) -> bool:
+        return any((self.checkpoints / stage).glob("step-*"))
 
     @property
     def begun(self) -> set[str]:
         """The stages that have left something to go on from, `embed` among them."""
-        stages = {stage for stage in self.config.stages if self.has_begun(stage)} if self.exists else set()
+        if not self.exists:
+            return set()
+        stages = {*self.finished, *filter(self.has_checkpoint, self.config.stages)}
         return stages | ({"embed"} if self.embeddings.exists() else set())
 
     def check_usable(self, beside: str = "") -> None:
@@ -92,13 +105,14 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from error
         try:
+            self._remove_drafts()
             yield
         finally:
             lock.release()
 
     def write(self, config: RunConfig, data: str, fingerprint: str) -> None:
-        if "://" not in data and not data.startswith("pipe:"):
-            place, home = Path(data).expanduser().resolve(), self.path.resolve()
+        if is_local(as_url(data)):
+            place, home = Path(as_url(data)).resolve(), self.path.resolve()
             data = str(place.relative_to(home) if place.is_relative_to(home) else place)
         settings = config.model_dump(mode="json")
         self._save(
@@ -107,6 +121,23 @@ class RunFolder:
 
     def finish(self, stage: str, steps: int, seconds: float) -> None:
         self._save(self.record | {"finished": self.finished | {stage: {"steps": steps, "seconds": seconds}}})
+
+    def _remove_drafts(self) -> None:
+        """What a process that was killed while writing left behind."""
+        parts = (
+            self.clip,
+            self.embeddings,
+            self.prior,
+            self.vqgan,
+            self.decoder,
+            self.checkpoints,
+            self.samples,
+        )
+        for pattern in ".partial-*", ".tmp??????":
+            for draft in [*self.path.glob(pattern), *(found for p in parts for found in p.rglob(pattern))]:
+                if draft.is_dir():
+                    shutil.rmtree(draft)
+                draft.unlink(missing_ok=True)
 
     def _save(self, record: dict[str, Any]) -> None:
         write_json(self.record_file, record | stamp(FORMAT_VERSION))

@@ -15,11 +15,9 @@ from ..engine import Budget, Engine, fit, ranks
 from ..engine.loop import Validate
 from ..evaluation.batches import at_most
 from ..trackers.tracker import Tracker
+from .budget import stage_budget, with_enough_looks
 from .config import RunConfig
 from .folder import RunFolder
-
-# However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
-_FEWEST_CAPPED_STEPS = 300
 
 
 @dataclass
@@ -45,19 +43,9 @@ class Job:
         }
 
     def budget(self, stage: str) -> Budget:
-        """Under `minutes`, a stage gets its share of what the stages before it left."""
-        config, own = self.config, self.config.stages[stage]
-        if config.minutes is None:
-            return Budget(steps=config.steps or own.steps)
-        place, finished = self.stages.index(stage), self.folder.finished
-        spent = sum(finished[name]["seconds"] for name in self.stages[:place] if name in finished)
-        share = own.share / sum(config.stages[name].share for name in self.stages[place:])
-        steps = None
-        if own.max_epochs:
-            per_epoch = self.train.count / (own.batch_size * self.accelerator.num_processes)
-            steps = max(round(own.max_epochs * per_epoch), _FEWEST_CAPPED_STEPS)
-        # The floor gives even a starved stage its first step, so that the run ends whole.
-        return Budget(steps=steps, seconds=max((config.minutes * 60 - spent) * share, 1e-3))
+        spent = {name: done["seconds"] for name, done in self.folder.finished.items()}
+        samples = self.train.count / self.accelerator.num_processes
+        return stage_budget(self.config, self.stages, stage, spent, samples)
 
     def needs(self, stage: str) -> bool:
         """Whether this command has training left to do for `stage`."""
@@ -69,7 +57,7 @@ class Job:
         if self.budget(stage).spent(done["steps"], done["seconds"]) >= 1:
             self.say(f"{stage}: finished earlier, at step {done['steps']:,}.")
             return False
-        if not any((self.folder.checkpoints / stage).glob("step-*")):
+        if not self.folder.has_checkpoint(stage):
             raise CheckpointError(
                 f"{stage} cannot be extended, because {self.folder.checkpoints / stage} holds no checkpoint. "
                 f"Restore it, or fine-tune with --from {self.folder.path} and a new --out."
@@ -99,7 +87,7 @@ class Job:
         partners: Mapping[str, Engine] | None = None,
     ) -> None:
         """Train `engine`'s module, which is `model` or a part of it; give it the averaged weights; `save`."""
-        config = self.config
+        config, budget = self.config, self.budget(stage)
         augmentation = config.data.augmentation if reading.get("image_size") else None
         stream = self.train.stream(
             config.stages[stage].batch_size,
@@ -115,13 +103,13 @@ class Job:
             engine,
             stream,
             inputs_of,
-            budget=self.budget(stage),
+            budget=budget,
             name=stage,
             folder=self.folder.checkpoints / stage,
             seed=config.seed,
             tracker=self.tracker,
             validate=validate,
-            checkpoints=config.checkpoints,
+            checkpoints=with_enough_looks(config.checkpoints, budget),
             partners=partners,
             clip_identity=getattr(model.config, "clip_identity", None),
             must_match={"data": self.train.fingerprint},

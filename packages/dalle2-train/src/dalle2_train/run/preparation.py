@@ -1,8 +1,10 @@
 """All that can be refused before training starts. Nothing here writes."""
 
+import os
+import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -10,89 +12,175 @@ from accelerate import Accelerator
 from dalle2_clip_adapters import load_clip
 from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Source
+from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.clip import check_same_clip
-from diffusion_core.errors import InputError
-from diffusion_core.pretrained import WEIGHTS_FILE
+from diffusion_core.errors import ConfigError, InputError
+from diffusion_core.pretrained import Pretrained
 
+from ..drawing import layout
+from ..drawing.config import read_pipeline
 from .conditions import check_stored_embeddings
 from .config import RunConfig
 from .data import check_same_data
 from .folder import RunFolder
-from .plan import Hardware, Request, Widths, new_config, resumed_config
+from .plan import LACKS, Hardware, defaults
+from .request import Models, Request
+from .resuming import resumed_config
+from .settings import Settings, differences
+from .widths import Widths, config_of
 
-_LACKS = {
-    "clip": "A CLIP trains on pictures with captions, and not with --clip or --from.",
-    "prior": "The prior needs stored text embeddings, or captions and a CLIP (--clip).",
-    "vqgan": "A VQGAN needs pictures.",
-    "decoder": "The decoder needs pictures, and --unet a number within the cascade.",
-    "run": "Give pictures; or embeddings with text embeddings, or with captions and --clip.",
-}
+_KINDS: dict[str, type[Pretrained]] = {"prior": DiffusionPrior, "decoder": Decoder}
 
 
 class Preparation(NamedTuple):
     config: RunConfig
     stages: list[str]
-    pretrained: ClipModel | None  # Loaded from outside, and not yet in the run's folder.
+    inherited: Models | None  # Loaded from outside for a new run, and not yet in its folder.
 
 
-def prepare(
-    request: Request, source: Source, data: str, folder: RunFolder, accelerator: Accelerator
-) -> Preparation:
-    clip = None
+def prepare(request: Request, source: Source, folder: RunFolder, accelerator: Accelerator) -> Preparation:
+    hardware, inherited = _hardware(accelerator), None
     if folder.begun:
-        check_same_data(folder, source, data)
-        config = resumed_config(folder, request)
+        check_same_data(folder, source, request.data)
+        config = _resumed(request, source, folder, hardware)
     else:
-        origin = request.get("init_from")
-        if origin and Path(origin, "clip").is_dir() and not request.get("clip.pretrained"):
-            own_clip = {"clip": {"pretrained": str(Path(origin, "clip"))}}
-            request = replace(request, options=(own_clip, *request.options))
-        if name := request.get("clip.pretrained"):
-            clip = load_clip(str(name))
-        processes = accelerator.num_processes
-        hardware = Hardware(processes, gpus=0 if accelerator.device.type == "cpu" else processes)
-        config = new_config(request, source, hardware, _widths(source, clip))
-        if clip and config.data.embeddings == "stored":
-            check_stored_embeddings(source, clip)
-        _check_models(config, source, clip)
+        request, inherited = _inherit(request)
+        config = _new(request, source, inherited, hardware)
+    _check_inputs(config, source)
+    _check_models(config, inherited or {})
 
     stages = [stage for stage in config.stages if request.covers(stage)]
-    if len(stages) < max(len(set(request.unets)), 1):
-        raise InputError(f"Nothing to train on {source.describe()}. {_LACKS[request.command]}")
-    needs_clip = "clip" in config.stages and request.command in ("prior", "decoder")
-    if needs_clip and not (folder.clip / WEIGHTS_FILE).exists():
+    for number in request.unets if config.decoder else ():
+        if f"unet{number}" not in stages:
+            count = sum(stage.startswith("unet") for stage in config.stages)
+            raise InputError(f"There is no Unet {number}: the cascade has {count}. Give --unet one of those.")
+    if not stages or (request.unets and not config.decoder):
         raise InputError(
-            f"The {request.command} needs a CLIP. Give --clip NAME, or first train one into the same folder: "
-            f"dalle2-train clip {data} --out {folder.path}"
+            f"Nothing to train on {source.describe()}. {LACKS['decoder' if request.unets else request.command]}"
         )
-    return Preparation(config, stages, clip)
+    for first, later in ("clip", ("prior", "decoder")), ("vqgan", ("decoder",)):
+        if first in config.stages and request.command in later and first not in folder.finished:
+            command = shlex.join(["dalle2-train", first, request.data, "--out", str(folder.path)])
+            choice = "Give --clip NAME, or first train" if first == "clip" else "First train"
+            raise InputError(f"The {request.command} needs a {first.upper()}. {choice} one with: {command}")
+    return Preparation(config, stages, inherited)
 
 
+def _hardware(accelerator: Accelerator) -> Hardware:
+    processes = accelerator.num_processes
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    gpus = 0 if accelerator.device.type == "cpu" else processes
+    return Hardware(processes, gpus, cores, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def _inherit(request: Request) -> tuple[Request, Models]:
+    """The models of `--from` and `--clip`, and the request with the CLIP that `--from` brings."""
+    origin, models = request.get("init_from"), {}
+    if origin in request.loaders:
+        models = request.loaders[origin]()
+    elif origin:
+        place = Path(origin)
+        models = {
+            name: k.from_pretrained(place / name) for name, k in _KINDS.items() if layout.holds(place, name)
+        }
+        if not models:
+            raise InputError(f"{origin} holds no trained prior or decoder. Give --from a finished run.")
+        if layout.holds(place, layout.CLIP):
+            own_clip = {"clip": {"pretrained": str(place / layout.CLIP)}}
+            request = replace(request, options=(own_clip, *request.options))
+    if name := request.get("clip.pretrained"):
+        models |= request.loaders[name]() if name in request.loaders else {"clip": load_clip(str(name))}
+    return request, models
+
+
+def _new(request: Request, source: Source, inherited: Models, hardware: Hardware) -> RunConfig:
+    clip: Any = inherited.get("clip")
+    origin = {name: inherited[name].config.model_dump(mode="json") for name in _KINDS if name in inherited}
+    if origin:
+        origin["drawing"] = read_pipeline(request.get("init_from")).model_dump(mode="json")
+    settings = request.laid_on(defaults(request, source, hardware, origin))
+    config = config_of(settings, _widths(source, clip))
+    stored = config.data.embeddings == "stored"
+    identity = clip.identity if clip else source.clip_identity if stored else None
+    for name in origin.keys() & _KINDS:
+        check_same_clip(clip=identity, **{f"the {name}'s CLIP": origin[name]["clip_identity"]})
+    if clip and stored and source.has_image_embed:
+        check_stored_embeddings(source, clip)
+    return config
+
+
+def _resumed(request: Request, source: Source, folder: RunFolder, hardware: Hardware) -> RunConfig:
+    old = folder.config
+    pretrained = old.clip and old.clip.pretrained
+
+    def as_first_planned() -> Settings:
+        first = {
+            "preset": old.preset,
+            "init_from": old.init_from,
+            "data": {"embeddings": old.data.embeddings},
+        }
+        options = (*request.options, first | {"clip": {"pretrained": pretrained}})
+        if old.init_from:
+            raise ConfigError("A decoder that is fine-tuned keeps its size, and gets no new VQGAN.")
+        return defaults(replace(request, options=options), source, hardware, {})
+
+    widths = _widths(source, load_clip(folder.clip) if pretrained else None)
+    return resumed_config(folder, request, widths, as_first_planned)
+
+
+@torch.no_grad()
 def _widths(source: Source, clip: ClipModel | None) -> Widths:
-    if clip:
-        with torch.no_grad():
-            return Widths(clip.dim_latent, clip.embed_text("a").text_encodings.shape[-1])
-    if not source.has_image_embed:
-        return Widths()
-    batch = next(source.scan(1))
-    return Widths(*(None if x is None else x.shape[-1] for x in (batch.image_embed, batch.text_embed)))
+    stored = Widths()
+    if (source.has_image_embed or source.has_text_embed) and (batch := next(source.scan(8), None)):
+        stored = Widths(*(None if x is None else x.shape[-1] for x in (batch.image_embed, batch.text_embed)))
+    if clip is None:
+        return stored
+    tokens = clip.embed_text("a").text_encodings.shape[-1]
+    return Widths(clip.dim_latent, tokens if source.has_captions else stored.encodings or tokens)
 
 
-def _check_models(config: RunConfig, source: Source, clip: ClipModel | None) -> None:
-    """Find now what would otherwise fail only after the earlier stages have trained."""
-    for name, section in {"prior": config.prior, "decoder": config.decoder}.items():
-        if section:
-            identity = clip.identity if clip else source.clip_identity
-            check_same_clip(clip=identity, **{f"the {name}'s CLIP": section.model.clip_identity})
-    if config.decoder is None:
-        return
-    model = config.decoder.model
-    if not (model.unconditional or config.clip or source.has_image_embed):
-        raise InputError("The decoder draws from image embeddings, and nothing makes them. Give --clip NAME.")
+def _check_inputs(config: RunConfig, source: Source) -> None:
+    """Whether the data has what each stage reads: else that would show only after the earlier stages."""
+    mode, decoder = config.data.embeddings, config.decoder and config.decoder.model
+    embeds = config.prior or (decoder and not decoder.unconditional)
+    reads_text = config.prior or (decoder and any(unet.cond_on_text_encodings for unet in decoder.unets))
+    has_text = (config.clip and source.has_captions) or (source.has_text_embed and mode != "once")
+    own_clip = "clip" in config.stages
+    faults = {
+        LACKS["clip"]: own_clip and not (source.has_images and source.has_captions),
+        LACKS["decoder"]: decoder and not source.has_images,
+        "data.embeddings is stored, but that takes data with image embeddings, and no CLIP of the run's own.": (
+            mode == "stored" and (own_clip or not source.has_image_embed)
+        ),
+        "Nothing makes the image embeddings. Give pictures and --clip NAME, or stored embeddings.": (
+            embeds and mode != "stored" and not (config.clip and source.has_images)
+        ),
+        "The models read text. Give captions and --clip NAME, or stored text embeddings.": (
+            reads_text and not has_text
+        ),
+    }
+    for message in filter(faults.get, faults):
+        raise InputError(f"Cannot train on {source.describe()}. {message}")
+
+
+def _check_models(config: RunConfig, inherited: Models) -> None:
+    """Build the later stages' models, without their memory."""
+    models: dict[str, Any] = {name: s.model for name in _KINDS if (s := getattr(config, name))}
     if vqgan := config.vqgan:
-        model = model.replace(
-            vae=[vqgan.model if n + 1 in vqgan.unets else None for n in range(len(model.unets))]
+        numbers = range(1, len(models["decoder"].unets) + 1)
+        models["decoder"] = models["decoder"].replace(
+            vae=[vqgan.model if n in vqgan.unets else None for n in numbers]
         )
-    with torch.device("meta"):
-        Decoder.from_config(model)
+    for name, model in models.items():
+        with torch.device("meta"):
+            built = _KINDS[name].from_config(model)
+        for tensor, was, now in differences(_shapes(inherited.get(name, built)), _shapes(built)):
+            raise ConfigError(
+                f"The options change the {name} that is fine-tuned: {tensor} is {was or 'absent'} in it, "
+                f"and would be {now or 'absent'}. Leave out those under {name}.model."
+            )
+
+
+def _shapes(model: Pretrained) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}

@@ -1,6 +1,8 @@
 """Options as plain nested data, before they are checked: reading, merging and comparing them."""
 
 import copy
+import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
@@ -8,8 +10,8 @@ from typing import Any
 
 import yaml
 
+from dalle2_data.text import decode_text
 from diffusion_core.errors import ConfigError
-from diffusion_core.files import read_json
 
 Settings = dict[str, Any]
 
@@ -32,6 +34,15 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        # YAML 1.1 reads 010 as 8, 1:30 as 90 and 2024-01-01 as a date, and 1e-3 as no number.
+        if kind is yaml.ScalarNode and implicit[0]:
+            if re.fullmatch(r"[-+]?(0\d+|\d[\d_]*[:-]\d.*)", value):
+                return self.DEFAULT_SCALAR_TAG
+            if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value):
+                return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)
+
 
 def read_settings(path: Path) -> Settings:
     """A YAML or JSON file of options."""
@@ -39,9 +50,15 @@ def read_settings(path: Path) -> Settings:
         raise ConfigError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, so it is no config. Check the path.")
-    if path.suffix.lower() == ".json":
-        return read_json(path)
-    settings = _parse(path.read_bytes(), path) or {}
+    try:
+        text = decode_text(path.read_bytes()).replace("\xa0", " ")
+        settings = json.loads(text, object_pairs_hook=lambda pairs: _once_each(pairs, path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        if path.suffix.lower() == ".json":
+            raise ConfigError(f"{path} is not valid JSON: {error}. Mend that place.") from None
+        settings = _parse(text, path) or {}
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} should be YAML or JSON that holds keys and values, such as `seed: 1`.")
     return settings
@@ -98,8 +115,17 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
         yield path, old, new
 
 
-def _parse(text: str | bytes, source: object) -> Any:
+def _once_each(pairs: list[tuple[str, Any]], source: object) -> Settings:
+    settings: Settings = {}
+    for key, value in pairs:
+        if key in settings:
+            raise ConfigError(f"{source} gives {key!r} twice. Keep one.")
+        settings[key] = value
+    return settings
+
+
+def _parse(text: str, source: object) -> Any:
     try:
         return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -1,5 +1,6 @@
 """Training each model of a run, and saving it into the run's folder."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,6 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import Batch
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
-from diffusion_core.errors import InputError
 from diffusion_core.pretrained import WEIGHTS_FILE, Pretrained, load_weights, read_tensors
 
 from ..evaluation.validators import clip_validator, prior_validator, stage_validator
@@ -38,13 +38,14 @@ def train_clip(job: Job, section: ClipSection) -> None:
 
 
 def train_prior(job: Job, section: PriorSection, conditions: Conditions) -> None:
-    prior = _build(job, DiffusionPrior, section.model, "prior", conditions)
+    inherited = job.folder.prior if job.config.init_from else None
+    prior = _build(job, DiffusionPrior, section.model, inherited, conditions)
     encodings = prior.config.reads_text_encodings
 
     def inputs_of(batch: Batch) -> dict[str, Any]:
         return {"image_embed": conditions.image_embed(batch)} | conditions.text(batch, encodings)
 
-    if prior.config.standardize_embeds and not job.config.init_from:
+    if prior.config.standardize_embeds and not inherited:
         parts = conditions.image_embed, lambda batch: conditions.text(batch, False)["text_embed"]
         prior.fit_embed_statistics(*conditions.sample(job.train, *parts))
     engine, reading = job.engine("prior", prior), conditions.reading()
@@ -71,7 +72,7 @@ def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number
     # The cascade waits among the checkpoints until every Unet has been trained once.
     draft = folder.checkpoints / "decoder"
     saved = next((place for place in (folder.decoder, draft) if (place / WEIGHTS_FILE).exists()), None)
-    decoder = Decoder.from_pretrained(saved) if saved else _new_decoder(job, section, conditions)
+    decoder = _decoder(job, section, conditions, saved)
     stage = decoder.stages[number - 1]
 
     def inputs_of(batch: Batch) -> dict[str, Any]:
@@ -86,7 +87,11 @@ def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number
 
     def save() -> None:
         waiting = {f"unet{n}" for n in range(1, len(section.train) + 1)} - {name, *folder.finished}
-        decoder.save_pretrained(draft if waiting else folder.decoder)
+        if waiting and saved != folder.decoder:
+            decoder.save_pretrained(draft)
+        else:
+            decoder.save_pretrained(folder.decoder)
+            shutil.rmtree(draft, ignore_errors=True)
 
     engine = job.engine(name, stage)
     reading = conditions.reading(stage.plan.size) | {"channels": decoder.config.channels}
@@ -97,17 +102,15 @@ def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number
     job.fit(name, decoder, engine, inputs_of, reading, validate, save)
 
 
-def _new_decoder(job: Job, section: DecoderSection, conditions: Conditions) -> Decoder:
+def _decoder(job: Job, section: DecoderSection, conditions: Conditions, saved: Path | None) -> Decoder:
     parts = {}
     if vqgan := job.config.vqgan:
         from dalle2_unet import VQGanVAE
 
-        if "vqgan" not in job.folder.finished:
-            raise InputError("The decoder works in the latents of a VQGAN. Run `dalle2-train vqgan` first.")
         vae = VQGanVAE.from_pretrained(job.folder.vqgan)
         parts["vae"] = [vae if n in vqgan.unets else None for n in range(1, len(section.train) + 1)]
-    decoder = _build(job, Decoder, section.model, "decoder", conditions, **parts)
-    if decoder.config.standardize_embeds and not job.config.init_from:
+    decoder = _build(job, Decoder, section.model, saved, conditions, **parts)
+    if decoder.config.standardize_embeds and not saved:
         decoder.fit_embed_statistics(*conditions.sample(job.train, conditions.image_embed))
     return decoder
 
@@ -116,17 +119,16 @@ def _build(
     job: Job,
     kind: type[Model],
     config: Any,
-    name: str = "",
+    saved: Path | None = None,
     conditions: Conditions | None = None,
     **parts: Any,
 ) -> Model:
-    """The model with its first weights: seeded ones, or those called `name` in the run that is fine-tuned."""
+    """The model with its first weights: those in `saved`, or else seeded ones."""
     if conditions and not getattr(config, "unconditional", False):
         identity = conditions.clip.identity if conditions.clip else job.train.clip_identity
         config = config.replace(clip_identity=identity or config.clip_identity)
     torch.manual_seed(job.config.seed)
     model = kind.from_config(config, **parts)
-    if name and job.config.init_from and not any((job.folder.checkpoints / name).glob("step-*")):
-        file = Path(job.config.init_from, name, WEIGHTS_FILE)
-        load_weights(model, read_tensors(file), file)
+    if saved:
+        load_weights(model, read_tensors(saved / WEIGHTS_FILE), saved)
     return model

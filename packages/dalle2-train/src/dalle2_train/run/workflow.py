@@ -1,5 +1,8 @@
 """One command's work: prepare, then each stage in turn, then the evaluation and the report."""
 
+import os
+import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -7,76 +10,109 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.errors import InputError
 
+from ..checkpoints.remote import check_place
+from ..drawing import layout
 from ..drawing.config import write_pipeline
-from ..engine import make_accelerator, ranks
+from ..engine import Precision, make_accelerator, ranks
 from ..evaluation.availability import available_metrics
 from ..evaluation.run import evaluate_run
 from ..report import write_report
 from ..report.diagnosis import diagnose, summary
 from ..trackers import open_tracker
 from .conditions import Conditions, embed_once
-from .data import check_same_data, open_data
+from .config import RunConfig
+from .data import check_same_data, splits
 from .folder import RunFolder
 from .job import Job
-from .plan import Request
-from .preparation import prepare
+from .preparation import Preparation, prepare
+from .request import Request
 from .stages import train_clip, train_prior, train_unet, train_vqgan
 
 
-def train(request: Request, source: Source, data: str, folder: RunFolder, device: str | None = None) -> bool:
+def train(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
     """Train what `request` asks for, going on from whatever `folder` holds. True in the main process."""
-    accelerator = make_accelerator(device=device)
     with ExitStack() as stack:
-
-        def lock() -> None:
-            stack.enter_context(folder.locked())
-
-        # A new folder is made only once nothing is left to refuse.
-        resuming = ranks.on_main(lambda: folder.exists)
-        if resuming:
-            ranks.on_main(lock)
-        config, stages, pretrained = prepare(request, source, data, folder, accelerator)
-        splits = source.split(config.data.held_out)
-        evaluation, notices = available_metrics(config.evaluation)
-        accelerator = make_accelerator(config.precision, device)
-        accelerator.wait_for_everyone()
-        if not resuming:
-            ranks.on_main(lock)
-        ranks.on_main(lambda: folder.write(config, data, source.fingerprint))
-        if pretrained:
-            ranks.on_main(lambda: pretrained.save_pretrained(folder.clip))
-
-        tracker = stack.enter_context(open_tracker(config.tracker, folder.path, accelerator))
-        job = Job(config.replace(evaluation=evaluation), folder, *splits, stages, accelerator, tracker)
-        job.say("\n".join([*_introduction(job, source.describe()), *notices]))
+        job = _begin(request, source, folder, notices, stack)
         _train_stages(job)
         if source.problems:
             job.say(f"The data had {len(source.problems):,} problems; `dalle2-train check` lists them.")
-        if folder.prior.exists() or folder.decoder.exists():
-            ranks.on_main(lambda: write_pipeline(folder.path, config.drawing))
+        # The main process alone looks, so that all take the same turn.
+        parts = ranks.on_main(lambda: {part for part in layout.PARTS if layout.holds(folder.path, part)})
+        if parts - {layout.CLIP}:
+            ranks.on_main(lambda: write_pipeline(folder.path, job.config.drawing))
         job.say("Evaluating, and writing the report.")
-        found = evaluate_run(folder.path, job.held_out, config.evaluation, accelerator, train=job.train)
-        job.say(summary(diagnose(found.scores["ema"]))[1])
+        if parts:
+            found = evaluate_run(
+                folder.path, job.held_out, job.config.evaluation, job.accelerator, train=job.train
+            )
+            job.say(summary(diagnose(found.scores["ema"]))[1])
         ranks.on_main(lambda: write_report(folder.path))
-    return accelerator.is_main_process
+    return job.accelerator.is_main_process
 
 
-def embed(data: str, out: Path, clip_name: str | None, workers: int, device: str | None) -> Path | None:
+def embed(
+    source: Source, data: str, folder: RunFolder, clip_name: str | None, workers: int, device: str | None
+) -> Path | None:
     """Embed into a run, with its CLIP, or into a folder of their own. The main process gets the place."""
-    source, folder, accelerator = open_data(data), RunFolder(out), make_accelerator(device=device)
-    if folder.exists:
-        check_same_data(folder, source, data)
-    if folder.exists == bool(clip_name):
-        raise InputError(
-            "Give either a run's folder as --out, to embed with its CLIP, or --clip and a new folder."
-        )
-    clip = load_clip(clip_name or folder.clip).to(accelerator.device)
-    place = folder.embeddings if folder.exists else out
+    accelerator, place = make_accelerator(device=device), folder.path if clip_name else folder.embeddings
     with ExitStack() as stack:
-        if folder.exists:
+        if not clip_name:
+            check_same_data(folder, source, data)
             ranks.on_main(lambda: stack.enter_context(folder.locked()))
+        clip = load_clip(clip_name or folder.clip).to(accelerator.device)
         embed_once(source, clip, place, accelerator, workers)
     return place if accelerator.is_main_process else None
+
+
+def _begin(
+    request: Request, source: Source, folder: RunFolder, notices: Sequence[str], stack: ExitStack
+) -> Job:
+    """The main process plans for all. A new folder is made only once nothing is left to refuse."""
+    prepared: list[Preparation] = []
+    resuming = folder.exists
+
+    def plan() -> tuple[RunConfig, list[str], str]:
+        if resuming:
+            stack.enter_context(folder.locked())
+        prepared.append(prepare(request, source, folder, accelerator))
+        return prepared[0].config, prepared[0].stages, source.fingerprint
+
+    def write() -> None:
+        if not resuming:
+            stack.enter_context(folder.locked())
+            if folder.exists:
+                raise InputError(f"Another run has just used {folder.path}. Give another --out.")
+        folder.write(config, request.data, source.fingerprint)
+        if (inherited := prepared.pop().inherited) is not None:
+            for part in layout.PARTS:
+                if part in inherited:
+                    inherited[part].save_pretrained(folder.path / part)
+                else:  # Copied in by an earlier command, which stopped before it had trained anything.
+                    shutil.rmtree(folder.path / part, ignore_errors=True)
+
+    accelerator = make_accelerator(device=request.device)
+    config, stages, fingerprint = ranks.on_main(plan)
+    if ranks.total(source.fingerprint != fingerprint) != [0]:
+        raise InputError(f"{request.data} differs between the machines. Give all of them the same data.")
+    train, held_out = splits(source, config.data)
+    _, left_out = available_metrics(config.evaluation)
+    for place in config.checkpoints.copy_to:
+        check_place(place)
+    accelerator = make_accelerator(_precision(config), request.device)
+    tracker = stack.enter_context(open_tracker(config.tracker, folder.path, accelerator))
+    ranks.on_main(write)
+    if ranks.total(not folder.appears()) != [0]:
+        raise InputError(f"Not every machine sees {folder.path}. Give --out a folder that they share.")
+    job = Job(config, folder, train, held_out, stages, accelerator, tracker)
+    job.say("\n".join([*notices, *_introduction(job, source), *left_out]))
+    return job
+
+
+def _precision(config: RunConfig) -> Precision:
+    """`accelerate launch --mixed_precision` decides where the run does not."""
+    launched: dict[str | None, Precision] = {"fp16": "fp16", "bf16": "bf16"}
+    wanted = launched.get(os.environ.get("ACCELERATE_MIXED_PRECISION"), "auto")
+    return wanted if config.precision == "auto" else config.precision
 
 
 def _train_stages(job: Job) -> None:
@@ -113,24 +149,32 @@ def _conditions(job: Job) -> Conditions:
     return Conditions(clip, job.folder.embeddings)
 
 
-def _introduction(job: Job, data: str) -> list[str]:
+def _introduction(job: Job, source: Source) -> list[str]:
     config, accelerator = job.config, job.accelerator
-    limit = f"{config.minutes:g} minutes" if config.minutes else f"{config.steps or 'its own'} steps a stage"
+    if config.minutes:
+        limit = f"{config.minutes:g} minutes"
+    else:
+        limit = " + ".join(f"{job.budget(stage).steps:,}" for stage in job.stages) + " steps"
     precision = accelerator.mixed_precision.replace("no", "fp32")
     lines = [
-        f"Data: {data}; {job.held_out.count:,} held out.",
+        f"Data: {source.describe()}; {job.held_out.count:,} held out.",
         f"Plan: {', '.join(job.stages)}; preset {config.preset}; {limit}; "
         f"{accelerator.num_processes} x {accelerator.device.type} in {precision}.",
     ]
+    if source.has_image_embed and config.data.embeddings != "stored":
+        lines.append(
+            "The data's own embeddings are not used. To use them, give --clip the CLIP that made them."
+        )
     if config.decoder:
         sizes = " to ".join("{}x{}".format(*stage.size) for stage in config.decoder.model.stages)
         lines.append(f"Pictures: {sizes}.")
         if config.decoder.model.unconditional:
-            lines.append("There are no captions, so the decoder is unconditional: it draws without prompts.")
-        elif not (config.prior and config.clip):
+            cause = "The" if source.has_captions else "There are no captions, so the"
+            lines.append(f"{cause} decoder is unconditional: it draws without prompts.")
+        elif not (config.clip and (config.prior or layout.holds(job.folder.path, layout.PRIOR))):
             lines.append(
-                "Without captions and a CLIP, this run draws from image embeddings and not from prompts."
+                "Without a CLIP and a prior, this run draws from image embeddings, not from prompts."
             )
-    else:
+    elif not source.has_images:
         lines.append("There are no pictures, so only the prior is trained.")
     return lines

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from diffusion_core.errors import ConfigError, unknown_name
 
-from ..settings import Settings, read_settings
+from ..settings import Settings, merged, read_settings
 
 _FOLDER = Path(__file__).parent
 NAMES = sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+NO_PRESET = "none"
 
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
 _CORES_PER_GPU = 200
@@ -15,8 +16,10 @@ _MAX_UPSAMPLING = 4
 
 
 def load_preset(name: str) -> Settings:
+    if name == NO_PRESET:
+        return {"preset": name}
     if name not in NAMES:
-        raise ConfigError(unknown_name("preset", name, NAMES))
+        raise ConfigError(f"There is an {unknown_name('preset', name, [*NAMES, NO_PRESET])}")
     return {"preset": name} | read_settings(_FOLDER / f"{name}.yaml")
 
 
@@ -40,7 +43,7 @@ def with_sizes(decoder: Settings, sizes: list[int]) -> Settings:
     """A preset's decoder with one Unet per size. Its last upsampler serves for any beyond its own."""
 
     def each(entries: list[Settings]) -> list[Settings]:
-        return [entries[min(i, len(entries) - 1)] for i in range(len(sizes))]
+        return [merged(entries[min(i, len(entries) - 1)]) for i in range(len(sizes))]
 
     model = decoder["model"] | {"image_sizes": sizes}
     for name in (
@@ -52,9 +55,15 @@ def with_sizes(decoder: Settings, sizes: list[int]) -> Settings:
     ):
         if isinstance(model.get(name), list):
             model[name] = each(model[name])
-    if crops := model.get("random_crop_sizes"):
+    if (crops := model.get("random_crop_sizes")) and all(map(_is_size, sizes)):
         sides = [min(size) if isinstance(size, list) else size for size in sizes]
         model["random_crop_sizes"] = [
             c if c and c < side else None for c, side in zip(crops, sides, strict=True)
         ]
     return {"model": model, "train": each(decoder["train"])}
+
+
+def _is_size(size: object) -> bool:
+    """What is not is refused later, with the other wrong values."""
+    sides = size if isinstance(size, list) and size else [size]
+    return all(isinstance(side, int) for side in sides)

@@ -1,0 +1,98 @@
+"""From the predecessor's `tracker` section to our trackers and the places of our checkpoints."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from dalle2_data.storage import as_url
+from diffusion_core.config import Config
+from diffusion_core.errors import ConfigError
+
+from ..checkpoints import remote
+from ..run.settings import Settings
+from .notices import no_effect
+from .tracker_sections import LogSection, SaveSection, TrackerSection
+
+_WANDB_KEYS = {
+    "wandb_project": "project",
+    "wandb_entity": "entity",
+    "wandb_run_name": "name",
+    "wandb_run_id": "id",
+}
+
+
+def tracker_settings(tracker: TrackerSection, notices: list[str]) -> Settings:
+    log = tracker.log
+    trackers: Settings = {"console": log.log_type != "dummy"}
+    if log.log_type == "wandb":
+        trackers["wandb"] = {ours: getattr(log, key) or None for key, ours in _WANDB_KEYS.items()}
+    else:
+        notices += _unused(log, "tracker.log", _WANDB_KEYS, f"log_type is {log.log_type}")
+    places = [place for save in tracker.save for place in _places(save, log, notices)]
+    checkpoints: Settings = {"copy_to": list(dict.fromkeys(places))}
+    if any(save.save_all for save in tracker.save):
+        checkpoints["keep_last"] = None
+    return {"tracker": trackers, "checkpoints": checkpoints}
+
+
+def file_to_load(tracker: TrackerSection, notices: list[str]) -> str | None:
+    load = tracker.load
+    used = [load.place_key, "wandb_run_path" if load.load_from == "wandb" else None]
+    others = [key for key in ("file_path", "url", "wandb_file_path", "wandb_run_path") if key not in used]
+    notices += _unused(
+        load,
+        "tracker.load",
+        [*others, "only_auto_resume"] if not load.load_from else others,
+        f"load_from is {load.load_from or 'null'}",
+    )
+    if load.place_key is None:
+        return None
+    if load.only_auto_resume:
+        reason = "a run resumes from its own folder; to start from that file, turn off only_auto_resume"
+        notices.append(no_effect(f"tracker.load.{load.place_key}", reason))
+        return None
+    if load.load_from != "wandb":
+        return as_url(getattr(load, load.place_key))
+    entity, project, run = _run_path(load.wandb_run_path, tracker.log, "load", parts=3)
+    return f"wandb://{entity}/{project}/runs/{run}/{load.wandb_file_path}"
+
+
+def _places(save: SaveSection, log: LogSection, notices: list[str]) -> list[str]:
+    """Our files are named by stage, so of each path only the folder can be kept."""
+    foreign = {"wandb": ["huggingface_repo"], "huggingface": ["wandb_run_path"]}
+    unused = foreign.get(save.save_to, ["huggingface_repo", "wandb_run_path"])
+    paths = {key: path for key in ("save_latest_to", "save_best_to") if (path := getattr(save, key))}
+    notices += _unused(save, "tracker.save", unused, f"save_to is {save.save_to}")
+    if not paths and save.save_to != "local":
+        notices.append(
+            no_effect(f"tracker.save.save_to {save.save_to}", "save_latest_to and save_best_to are unset")
+        )
+    places = []
+    for key, path in paths.items():
+        folder = PurePosixPath(path.replace("\\", "/").partition("{")[0] + "_").parent
+        if save.save_to == "local":
+            place = as_url(str(folder if folder.name == "checkpoints" else folder / "checkpoints"))
+        elif save.save_to == "huggingface":
+            place = f"hf://{PurePosixPath(save.huggingface_repo or '', str(folder).lstrip('/'))}"
+        else:
+            place = "wandb://" + "/".join(_run_path(save.wandb_run_path, log, "save", parts=2))
+        label = key.split("_")[1]
+        notices.append(
+            f"tracker.save.{key} is {path}; here that file is {remote.address(place, 'STAGE', label)}."
+        )
+        places.append(place)
+    return places
+
+
+def _run_path(given: str | None, log: LogSection, section: str, parts: int) -> list[str]:
+    path = (
+        given.split("/")
+        if given
+        else [log.wandb_entity or "", log.wandb_project or "", log.wandb_run_id or ""]
+    )
+    if len(path) < parts or not all(path[:parts]):
+        raise ConfigError(f"tracker.{section} names no W&B run. Give wandb_run_path as entity/project/run.")
+    return path[:parts]
+
+
+def _unused(section: Config, path: str, keys: Iterable[str], reason: str) -> list[str]:
+    return [no_effect(f"{path}.{key}", reason) for key in keys if getattr(section, key)]

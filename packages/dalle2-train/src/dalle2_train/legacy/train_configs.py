@@ -1,0 +1,205 @@
+"""The predecessor's JSON training configs, with their keys as attributes."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import Self
+
+from diffusion_core.config import Config
+from diffusion_core.errors import ConfigError
+from diffusion_core.files import PathLike
+
+from ..evaluation.config import Keywords
+from ..run.settings import read_settings
+from .sections import DecoderSection, PriorSection, with_nested_unets
+from .tracker_sections import TrackerSection, with_nested_tracker
+
+T = TypeVar("T")
+PerUnet = T | list[T]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Splits(Config):
+    train: Annotated[float, Field(gt=0, le=1)] = 0.75
+    val: Share = 0.15
+    test: Share = 0.1
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not math.isclose(total := self.train + self.val + self.test, 1, abs_tol=1e-6):
+            raise ValueError(f"train, val and test add up to {total:g}, but should add up to 1")
+        return self
+
+
+class Crop(Config):
+    """The keywords of torchvision's `RandomResizedCrop`."""
+
+    size: PositiveInt | list[PositiveInt]
+    scale: tuple[PositiveFloat, PositiveFloat] = (0.08, 1.0)
+    ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    interpolation: int = 2
+    antialias: bool | None = True
+
+
+class Flip(Config):
+    p: Share = 0.5
+
+
+class Preprocessing(Config):
+    """What the keys of `data.preprocessing` come to."""
+
+    RandomResizedCrop: Crop | None = None
+    RandomHorizontalFlip: Flip | None = None
+    ToTensor: bool = False
+
+
+class DecoderData(Config):
+    webdataset_base_url: str
+    img_embeddings_url: str | None = None
+    text_embeddings_url: str | None = None
+    num_workers: NonNegativeInt = 4
+    batch_size: PositiveInt = 64
+    start_shard: NonNegativeInt = 0
+    end_shard: NonNegativeInt = 9999999
+    shard_width: PositiveInt = 6
+    index_width: PositiveInt = 4
+    splits: Splits = Splits()
+    shuffle_train: bool = True
+    resample_train: bool = False
+    preprocessing: dict[str, bool | Keywords] = {"ToTensor": True}  # noqa: RUF012
+
+    @property
+    def transforms(self) -> Preprocessing:
+        on = {
+            name: {} if value is True else value
+            for name, value in self.preprocessing.items()
+            if value is not False
+        }
+        return Preprocessing.model_validate(on | ({"ToTensor": True} if "ToTensor" in on else {}))
+
+    @property
+    def img_preproc(self) -> Callable[[Any], Any]:
+        """`preprocessing` as a torchvision transform, for your own data loader."""
+        from torchvision import transforms
+
+        steps = {name: getattr(self.transforms, name) for name in self.preprocessing}
+        keywords = {name: {} if step is True else dict(step) for name, step in steps.items() if step}
+        return transforms.Compose([getattr(transforms, name)(**each) for name, each in keywords.items()])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_name(cls, section: Any) -> Any:
+        if not isinstance(section, dict) or "embeddings_url" not in section:
+            return section
+        if "img_embeddings_url" in section:
+            raise ValueError("embeddings_url is the older name of img_embeddings_url. Keep one")
+        return {"img_embeddings_url" if key == "embeddings_url" else key: section[key] for key in section}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.start_shard > self.end_shard:
+            raise ValueError(f"start_shard is {self.start_shard}, but should be at most end_shard")
+        _ = self.transforms
+        return self
+
+
+class DecoderTraining(Config):
+    epochs: PositiveInt = 20
+    lr: PerUnet[NonNegativeFloat] = 1e-4
+    wd: PerUnet[NonNegativeFloat] = 0.01
+    warmup_steps: PerUnet[NonNegativeInt | None] = None
+    find_unused_parameters: bool = True
+    static_graph: bool = True
+    max_grad_norm: PerUnet[NonNegativeFloat | None] = 0.5
+    save_every_n_samples: PositiveInt = 100000
+    n_sample_images: PositiveInt = 6
+    cond_scale: PerUnet[float] = 1.0
+    device: str = "cuda:0"
+    epoch_samples: PositiveInt | None = None
+    validation_samples: PositiveInt | None = None
+    save_immediately: bool = False
+    use_ema: bool = True
+    ema_beta: float = 0.999
+    ema_update_after_step: NonNegativeInt = 100
+    ema_update_every: PositiveInt = 10
+    amp: bool = False
+    unet_training_mask: list[bool] | None = None
+
+
+class DecoderEvaluation(Config):
+    n_evaluation_samples: PositiveInt = 1000
+    FID: Keywords | None = None
+    IS: Keywords | None = None
+    KID: Keywords | None = None
+    LPIPS: Keywords | None = None
+
+
+class PriorData(Config):
+    image_url: str
+    meta_url: str | None = None
+    splits: Splits = Splits()
+    batch_size: PositiveInt = 64
+    num_data_points: PositiveInt = 250_000_000
+    eval_every_seconds: PositiveFloat = 3600
+
+
+class PriorTraining(Config):
+    epochs: PositiveInt = 1
+    lr: NonNegativeFloat = 1.1e-4
+    wd: NonNegativeFloat = 6.02e-2
+    max_grad_norm: NonNegativeFloat | None = 0.5
+    use_ema: bool = True
+    ema_beta: float = 0.99
+    ema_update_after_step: NonNegativeInt = 100
+    ema_update_every: PositiveInt = 10
+    amp: bool = False
+    warmup_steps: NonNegativeInt | None = None
+    save_every_seconds: PositiveFloat = 3600
+    eval_timesteps: list[PositiveInt] = [64]  # noqa: RUF012
+    best_validation_loss: float = 1e9
+    current_epoch: NonNegativeInt = 0
+    num_samples_seen: NonNegativeInt = 0
+    random_seed: NonNegativeInt = 0
+
+
+class TrainConfig(Config):
+    kind: ClassVar[str]
+    tracker: TrackerSection = TrackerSection()
+
+    @classmethod
+    def from_json_path(cls, json_path: PathLike) -> Self:
+        file = read_settings(Path(json_path).expanduser())
+        other = "prior" if cls.kind == "decoder" else "decoder"
+        if other in file and cls.kind not in file:
+            raise ConfigError(
+                f"{json_path} is for a {other}, not a {cls.kind}. Train it with `dalle2-train {other}`."
+            )
+        return cls.model_validate(file)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _latest_layout(cls, file: Any) -> Any:
+        return with_nested_tracker(with_nested_unets(file)) if isinstance(file, dict) else file
+
+
+class TrainDecoderConfig(TrainConfig):
+    """A config for training a decoder. `decoder.create()` builds the model."""
+
+    kind = "decoder"
+    decoder: DecoderSection
+    data: DecoderData
+    train: DecoderTraining = DecoderTraining()
+    evaluate: DecoderEvaluation = DecoderEvaluation()
+    seed: NonNegativeInt = 0
+
+
+class TrainDiffusionPriorConfig(TrainConfig):
+    """A config for training a prior. `prior.create()` builds the model."""
+
+    kind = "prior"
+    prior: PriorSection
+    data: PriorData
+    train: PriorTraining = PriorTraining()

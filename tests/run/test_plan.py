@@ -1,0 +1,110 @@
+"""Presets, sizes and the split of the time, without training."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dalle2_clip_adapters import CLIP
+from dalle2_data import open_source
+from dalle2_prior import DiffusionPrior
+from dalle2_train.checkpoints import CheckpointConfig
+from dalle2_train.engine import Budget
+from dalle2_train.run.budget import stage_budget, with_enough_looks
+from dalle2_train.run.plan import Hardware, defaults
+from dalle2_train.run.presets import NAMES, cascade_sizes, choose_preset
+from dalle2_train.run.request import Request
+from dalle2_train.run.settings import parse_assignment
+from dalle2_train.run.widths import Widths, config_of
+from dalle2_unet import Decoder
+
+PRESETS = [name for name in NAMES if name != "finetune"]
+LAPTOP = Hardware(processes=1, gpus=0, cores=2)
+
+
+def planned(data, *options, image_size=None, command="run", hardware=LAPTOP):
+    request = Request(command, str(data), tuple(map(parse_assignment, options)), image_size)
+    return config_of(request.laid_on(defaults(request, open_source(data), hardware, {})), Widths())
+
+
+@pytest.mark.parametrize("size", [None, 256])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_builds(pictures, uncaptioned, preset, size):
+    config = planned(pictures, f"preset={preset}", image_size=size or (1024 if preset == "paper" else 64))
+    bare = planned(uncaptioned, f"preset={preset}", image_size=64, command="vqgan")
+    with torch.device("meta"):
+        decoder = Decoder.from_config(config.decoder.model)
+        if size is None:
+            clip, prior = CLIP.from_config(config.clip.model), DiffusionPrior.from_config(config.prior.model)
+            assert clip.dim_latent == prior.image_embed_dim == decoder.unets[0].config.image_embed_dim
+            assert Decoder.from_config(bare.decoder.model).config.unconditional
+    assert size is None or decoder.stages[-1].plan.size == (size, size)
+    assert bare.vqgan.model.image_size == bare.decoder.model.image_sizes[0]
+    assert type(config).model_validate(config.model_dump(mode="json")).model_dump() == config.model_dump()
+
+
+def test_the_papers_cascade(pictures):
+    assert planned(pictures, "preset=paper", image_size=1024).decoder.model.image_sizes == (64, 256, 1024)
+
+
+@given(st.sampled_from([16, 32, 64]), st.integers(8, 4096))
+def test_a_cascade_ends_at_the_size_and_grows_at_most_fourfold(first, size):
+    sizes = cascade_sizes(first, size)
+    assert sizes[-1] == size and sizes[0] <= 1.5 * first
+    assert all(small < large <= 4 * small for small, large in zip(sizes, sizes[1:], strict=False))
+
+
+def test_the_preset_follows_the_device_the_time_and_the_data():
+    assert choose_preset(gpus=0, cores=2, minutes=None, samples=10**6) == "tiny"
+    assert choose_preset(gpus=1, cores=8, minutes=None, samples=10**6) == "small"
+    assert choose_preset(gpus=8, cores=8, minutes=1440, samples=10**6) == "base"
+    assert choose_preset(gpus=8, cores=8, minutes=1440, samples=1000) == "small"
+
+
+def test_sizes_and_batches_do_not_outgrow_the_data(pictures):
+    config = planned(pictures, hardware=Hardware(processes=2, gpus=2, cores=8, neighbours=2))
+    assert config.decoder.model.image_sizes == (16,) and config.data.workers == 4
+    assert {stage.batch_size for stage in config.stages.values()} == {12}
+
+
+def test_each_stage_gets_its_share_of_the_time_that_is_left(pictures):
+    shares = "clip.train.share=1", "prior.train.share=1", "decoder.train.share=3"
+    config = planned(pictures, "preset=debug", "minutes=10", *shares)
+
+    def seconds(stage, stages=("clip", "prior", "unet1"), **spent):
+        return stage_budget(config, stages, stage, spent, samples=25).seconds
+
+    assert seconds("clip") == pytest.approx(120)
+    assert seconds("prior", clip=40) == pytest.approx(140)
+    assert seconds("unet1", clip=40, prior=160, unet1=7) == pytest.approx(400)
+    assert seconds("prior", ["prior"], clip=40) == pytest.approx(600)
+    assert 0 < seconds("unet1", clip=900) < 1
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        (["steps=7"], 7),
+        (["steps=7", "prior.train.steps=3"], 3),
+        (["prior.train.steps=3", "steps=7"], 7),
+        (["prior.train.epochs=2.5"], 2500),
+        (["prior.train.epochs=2.5", "prior.train.steps=9"], 9),
+        (["minutes=1"], None),
+        (["minutes=1", "prior.train.max_epochs=2"], 2000),
+        (["minutes=1", "prior.train.max_epochs=0.01"], 300),
+    ],
+)
+def test_the_last_limit_given_holds(pictures, options, steps):
+    config = planned(pictures, "preset=debug", *options)
+    assert stage_budget(config, ["prior"], "prior", {}, samples=8000).steps == steps
+
+
+def test_short_stages_are_validated_a_few_times_and_the_users_word_holds():
+    auto, own = CheckpointConfig(), CheckpointConfig(every_seconds=500)
+    assert [with_enough_looks(auto, Budget(seconds=s)).every_seconds for s in (20, 200, 3600)] == [
+        10,
+        40,
+        None,
+    ]
+    assert [with_enough_looks(auto, Budget(steps=n)).every_steps for n in (10, 2000)] == [100, 400]
+    assert with_enough_looks(own, Budget(seconds=200)) == own

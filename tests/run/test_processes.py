@@ -1,0 +1,104 @@
+"""Real processes: several at once, and ones that are killed."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from dalle2_train.engine import Engine
+from dalle2_train.run.folder import RunFolder
+from dalle2_train.trackers import read_metrics
+
+from .commands import command, same, succeed, weights
+
+OPTIONS = "--preset", "debug", "--steps", 4, "--set", "data.held_out=4"  # which leaves 21 pictures
+
+
+def start(module, *words):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, words)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | loopback | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def printed_by(*processes):
+    try:
+        printed = "".join(process.communicate(timeout=900)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.terminate()
+    assert not any(process.returncode for process in processes), printed
+    return printed
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(port, *words):
+    return start("torch.distributed.run", "--master_addr", "127.0.0.1", "--master_port", port, *words)
+
+
+@pytest.fixture(scope="module")
+def paired(pictures, tmp_path_factory):
+    out = tmp_path_factory.mktemp("paired") / "run"
+    job = "-m", "tests.run.spied", "run", pictures, "--out", out, *OPTIONS
+    printed = printed_by(torchrun(free_port(), "--nproc_per_node", 2, *job))
+    assert "2 x cpu" in printed and printed.count("Next, type") == 1
+    return out
+
+
+def test_two_processes_end_each_stage_with_equal_weights(paired):
+    for stage in "clip", "prior", "unet1":
+        assert same(*(load_file(paired.parent / f"{stage}-{rank}.safetensors") for rank in range(2)))
+    assert [(row["step"], row["samples"]) for row in read_metrics(paired)] == [(4, 64)] * 3
+    assert (paired / "report.html").exists()
+
+
+def test_two_nodes_give_what_two_processes_on_one_give(paired, pictures, tmp_path):
+    port, job = free_port(), ("-m", "dalle2_train", "run", pictures, "--out", tmp_path / "run", *OPTIONS)
+    printed_by(*(torchrun(port, "--nnodes", 2, "--node_rank", node, *job) for node in range(2)))
+    assert all(
+        same(weights(tmp_path / "run", part), weights(paired, part)) for part in ("clip", "prior", "decoder")
+    )
+
+
+def test_a_run_goes_from_one_process_to_two_under_accelerate_and_back(pictures, tmp_path, monkeypatch):
+    out, update, updates = tmp_path / "run", Engine.update, []
+
+    def stopping(engine, *args):
+        updates.append(update(engine, *args))
+        if len(updates) == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Engine, "update", stopping)
+    stopped = command("run", pictures, "--out", out, *OPTIONS)
+    assert stopped.status == 128 + signal.SIGTERM and "prior is saved at step 2" in stopped.error
+
+    # --multi_gpu is the one mode in which Accelerate starts several processes; it does so on CPUs too.
+    launch = "--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port"
+    job = "-m", "dalle2_train", "run", pictures, "--out", out
+    assert "2 x cpu" in printed_by(start("accelerate.commands.launch", *launch, free_port(), *job))
+    succeed("run", pictures, "--out", out, "--steps", 5)
+    assert {row["stage"]: row["samples"] for row in read_metrics(out)} == {
+        "clip": 4 * 8,
+        "prior": 2 * 8 + 2 * 16 + 8,
+        "unet1": 4 * 16 + 8,
+    }
+    assert RunFolder(out).finished["unet1"]["steps"] == 5
+
+
+def test_a_run_that_is_killed_and_started_again_draws_the_same_pictures():
+    assert "3 of 3 identical" in printed_by(start("benchmarks.kill_resume", "--moments", 3))

@@ -33,7 +33,7 @@ class ContinuousTime(nn.Module):
         )
 
     def forward(self, times: Tensor) -> Tensor:
-        return self.mlp(sinusoidal_features(times, self.dim).to(self.mlp[0].weight.dtype))
+        return self.mlp(sinusoidal_features(times, self.dim).to(next(self.parameters()).dtype))
 
 
 class DiffusionPriorNetwork(Pretrained):
@@ -42,7 +42,7 @@ class DiffusionPriorNetwork(Pretrained):
     config_class = PriorNetworkConfig
     config: PriorNetworkConfig
 
-    def __init__(self, dim: int, depth: int | None = None, **options: Any) -> None:
+    def __init__(self, dim: int, depth: int, **options: Any) -> None:
         super().__init__()
         self.config = config = PriorNetworkConfig(dim=dim, depth=depth, **options)
         dim, time_dim = config.dim, config.dim * config.num_time_embeds

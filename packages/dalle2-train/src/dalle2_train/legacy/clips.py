@@ -71,7 +71,7 @@ def _refilled(section: ClipSection, embedded: Tensors) -> ClipModel:
         if stored != needed:
             raise CheckpointError(
                 f"The clip section does not fit the file's CLIP: {name} is {stored} in the file and "
-                f"{needed} by the config. Give the config, and the library's version, that it was trained with."
+                f"{needed} by the config. Use the config and the library version that trained it."
             )
     for name, tensor in embedded.items():
         ours[name].copy_(tensor.read())

@@ -162,7 +162,7 @@ def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, A
     for name, value in actual.items():
         if (stated := unet.pop(name, value)) != value:
             warnings.warn(
-                f"unets.{index}.{name} is {stated!r}, but has no effect: dalle2-pytorch built it with {value}.",
+                f"unets.{index}.{name} is {stated!r}, but has no effect: dalle2-pytorch used {value}.",
                 stacklevel=1,
             )
     for name, source in (

@@ -39,7 +39,7 @@ def test_a_run_is_evaluated_on_its_own_split_wherever_the_data_is(tmp_path, caps
     stored = json.loads((run / "run.json").read_text()) | {"data": f"pipe:touch {tmp_path / 'ran'}"}
     (run / "run.json").write_text(json.dumps(stored))
     status, said = command(capsys, "evaluate", run)
-    assert (status, "shell command" in said, (tmp_path / "ran").exists()) == (2, True, False)
+    assert (status, "records a command" in said, (tmp_path / "ran").exists()) == (2, True, False)
 
 
 def test_a_folder_of_models_is_evaluated_on_given_data(run, data, capsys):

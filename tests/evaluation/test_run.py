@@ -73,7 +73,7 @@ def test_a_decoder_that_ignores_its_embedding_is_named(evaluate, monkeypatch):
     sample = Stage.sample
 
     def deaf(self, image_embed=None, **options):
-        return sample(self, image_embed=None if image_embed is None else image_embed.roll(1, 0), **options)
+        return sample(self, image_embed=None if image_embed is None else image_embed.roll(8, 0), **options)
 
     monkeypatch.setattr(Stage, "sample", deaf)
     weak = weak_parts(evaluate())

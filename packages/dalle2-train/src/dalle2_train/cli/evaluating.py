@@ -74,4 +74,4 @@ def _splits(folder: "RunFolder", data: str | None) -> tuple["Source | None", "So
     try:
         return reopen(folder)
     except InputError as error:
-        raise InputError(f"The run's data has moved or changed, so give it with --data. ({error})") from error
+        raise InputError(f"Cannot reopen the run's data, so give it with --data. ({error})") from error

@@ -49,6 +49,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         not torch.compiler.is_compiling()
         and _HAS_WIDE_ONEDNN
         and x.is_cpu
+        and torch.backends.mkldnn.enabled
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT
         and not torch.is_autocast_enabled("cpu")

@@ -1,0 +1,132 @@
+"""One piece of work for one library, in a process of its own. Both libraries get the very same calls.
+
+Each line on standard input runs the work once, and is answered with seconds and peak memory as JSON.
+"""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+Work = Callable[[], object]
+TEXT_POSITIONS, PRIOR_STEPS, DECODER_STEPS = 77, 64, 25
+
+
+def names(library: str) -> Any:
+    if library == "predecessor":
+        import dalle2_pytorch
+
+        return dalle2_pytorch
+    import dalle2_prior
+    import dalle2_train
+    import dalle2_unet
+
+    packages = dalle2_prior, dalle2_train, dalle2_unet
+    return SimpleNamespace(
+        **{
+            n: getattr(p, n)
+            for p in packages
+            for n in p.__all__
+            if n.startswith(("Diffusion", "Decoder", "Unet"))
+        }
+    )
+
+
+def _prior(
+    lib: Any, width: int, depth: int, heads: int, batch: int, device: str
+) -> tuple[Any, dict[str, Any]]:
+    net = lib.DiffusionPriorNetwork(dim=width, depth=depth, heads=heads, max_text_len=TEXT_POSITIONS)
+    text = {
+        "text_embed": torch.randn(batch, width, device=device),
+        "text_encodings": torch.randn(batch, TEXT_POSITIONS, width, device=device),
+    }
+    return lib.DiffusionPrior(net, image_embed_dim=width).to(device), text
+
+
+def prior_sampling(library: str, device: str, batch: int = 8) -> Work:
+    if library == "diffusers":
+        return _diffusers_prior(device, batch)
+    prior, text = _prior(names(library), 768, 12, 12, batch, device)
+    return lambda: prior.eval().p_sample_loop((batch, 768), text_cond=text, timesteps=PRIOR_STEPS)
+
+
+def _diffusers_prior(device: str, batch: int) -> Work:
+    """The network's calls alone, without a sampler's arithmetic."""
+    from diffusers import PriorTransformer
+
+    net = PriorTransformer(num_attention_heads=12, attention_head_dim=64, num_layers=12).to(device).eval()
+    x, tokens = torch.randn(batch, 768, device=device), torch.randn(batch, TEXT_POSITIONS, 768, device=device)
+    return torch.no_grad()(lambda: [net(x, t, x, tokens) for t in range(PRIOR_STEPS)])
+
+
+def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64) -> Work:
+    lib = names(library)
+    unet = lib.Unet(dim=128, image_embed_dim=768, cond_dim=64)
+    # A whole schedule of few steps, so that both make the same number of calls.
+    decoder = lib.Decoder(unet, image_size=side, timesteps=DECODER_STEPS).to(device)
+    embed = torch.randn(batch, 768, device=device)
+    return lambda: decoder.sample(image_embed=embed, cond_scale=2.0)
+
+
+def decoder_step(library: str, device: str, batch: int = 32, side: int = 32) -> Work:
+    lib = names(library)
+    unet = lib.Unet(dim=32, image_embed_dim=64, cond_dim=32, dim_mults=(1, 2, 4))
+    trainer = lib.DecoderTrainer(lib.Decoder(unet, image_size=side).to(device))
+    images, embed = torch.rand(batch, 3, side, side, device=device), torch.randn(batch, 64, device=device)
+    return lambda: (trainer(images, image_embed=embed, unet_number=1), trainer.update(1))
+
+
+def prior_step(library: str, device: str, batch: int = 32) -> Work:
+    lib = names(library)
+    prior, text = _prior(lib, 512, 6, 8, batch, device)
+    trainer, embed = lib.DiffusionPriorTrainer(prior), torch.randn(batch, 512, device=device)
+    return lambda: (trainer(image_embed=embed, **text), trainer.update())
+
+
+WORK = {work.__name__: work for work in (prior_sampling, decoder_sampling, decoder_step, prior_step)}
+
+
+def _peak_bytes(device: str) -> int:
+    if device.startswith("cuda"):
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _operations(work: Work) -> int:
+    """Floating-point operations in matrix products, counted with the kernels that the counter knows."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
+        with FlopCounterMode(display=False) as counter:
+            work()
+        return counter.get_total_flops()
+
+
+def main() -> None:
+    library, name, device, sizes = sys.argv[1:]
+    answers, sys.stdout = sys.stdout, sys.stderr
+    if library != "diffusers":
+        names(library)
+    imports = _peak_bytes(device)
+    torch.manual_seed(0)
+    work = WORK[name](library, device, **json.loads(sizes))
+    for line in sys.stdin:
+        if line.strip() == "count":
+            print(json.dumps({"operations": _operations(work)}), file=answers, flush=True)
+            continue
+        started = time.perf_counter()
+        work()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        answer = {"seconds": time.perf_counter() - started, "bytes": _peak_bytes(device) - imports}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

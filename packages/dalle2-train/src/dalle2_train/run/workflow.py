@@ -24,6 +24,7 @@ from .config import RunConfig
 from .data import check_same_data, splits
 from .folder import RunFolder
 from .job import Job
+from .memory import keep_freed_memory
 from .preparation import Preparation, prepare
 from .request import Request
 from .stages import train_clip, train_prior, train_unet, train_vqgan
@@ -31,6 +32,7 @@ from .stages import train_clip, train_prior, train_unet, train_vqgan
 
 def train(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
     """Train what `request` asks for, going on from whatever `folder` holds. True in the main process."""
+    keep_freed_memory()
     with ExitStack() as stack:
         job = _begin(request, source, folder, notices, stack)
         _train_stages(job)

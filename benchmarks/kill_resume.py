@@ -27,7 +27,12 @@ from dalle2_train.run.folder import RunFolder
 
 PRELOADED = ("dalle2_train.run.workflow", "dalle2_train.drawing.job", "torch._dynamo", "pyarrow.parquet")
 # A cascade, several checkpoints a stage, an epoch that ends within it, threads that read ahead, and crops.
-OPTIONS = ["--preset", "debug", "--steps", "20", "--seed", "1", "--image-size", "32", "--device", "cpu", "--set", "checkpoints.every_steps=8", "--set", "data.workers=2", "--set", "data.augmentation.crop_scale=[0.8,1]"]
+OPTIONS = ["--preset=debug", "--steps=20", "--seed=1", "--image-size=32", "--device=cpu"]
+OPTIONS += [
+    "--set=checkpoints.every_steps=8",
+    "--set=data.workers=2",
+    "--set=data.augmentation.crop_scale=[0.8,1]",
+]
 PICTURES = 41
 
 

@@ -147,11 +147,7 @@ def test_every_key_takes_effect_or_is_named(here, kind, file):
     plain = translated(here, file)
     for path, field in keys_of(kind):
         value = "word" if "str" in str(field.annotation) else 7
-        if isinstance(field.default, bool):
-            # Where a flag asks for what always happens, its other value is the one to be named.
-            values = [True, False]
-        else:
-            values = [OTHER_VALUES.get(path, value)]
+        values = [True, False] if isinstance(field.default, bool) else [OTHER_VALUES.get(path, value)]
         outcomes = [
             translated(here, file, CHANGED_TOGETHER.get(path) or nested(path, each)) for each in values
         ]

@@ -1,5 +1,7 @@
 """Presets, sizes and the split of the time, without training."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given
@@ -51,7 +53,7 @@ def test_the_papers_cascade(pictures):
 def test_a_cascade_ends_at_the_size_and_grows_at_most_fourfold(first, size):
     sizes = cascade_sizes(first, size)
     assert sizes[-1] == size and sizes[0] <= 1.5 * first
-    assert all(small < large <= 4 * small for small, large in zip(sizes, sizes[1:], strict=False))
+    assert all(small < large <= 4 * small for small, large in pairwise(sizes))
 
 
 def test_the_preset_follows_the_device_the_time_and_the_data():

@@ -31,6 +31,13 @@ from .samples import write_pictures
         ("--set data.held_out=25", "Cannot hold out 25 of 25"),
         ("--set data.image_embeddings=pipe:cat", "pipe:"),
         ("--set checkpoints.copy_to=[nowhere://x]", "nowhere://x"),
+        ("--set evaluation.prior_timesteps=[2000]", "at most the prior's 1000"),
+        ("--set drawing.cond_scale=[1,2]", "drawing.cond_scale has 2 values"),
+        (
+            "--set drawing.cond_scale=2 --set decoder.model.image_cond_drop_prob=0",
+            "image_cond_drop_prob above 0",
+        ),
+        ("--set drawing.prior_cond_scale=2 --set prior.model.cond_drop_prob=0", "should be 1"),
         ("--set seed", "KEY=VALUE"),
         ("--preset debgu", "Did you mean 'debug'?"),
         ("--preset finetune", "--from"),

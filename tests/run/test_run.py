@@ -116,7 +116,7 @@ def test_a_pretrained_clip_is_copied_into_the_run(pictures, clip_folder, tmp_pat
     config = tmp_path / "config.yaml"
     config.write_text(
         "prior: {model: {net: {max_text_len: 8}}}\n"
-        "decoder: {model: {unets: [{dim: 8, dim_mults: [1, 2], cond_on_text_encodings: true, attn_heads: 1}]}}"
+        "decoder: {model: {unets: [{dim: 8, dim_mults: [1], cond_on_text_encodings: true, attn_heads: 1}]}}"
     )
     train("run", pictures, out, "--clip", clip, "--config", config)
     net = RunFolder(out).config.prior.model.net

@@ -32,10 +32,11 @@ def test_every_way_of_saving_gives_the_same_options(tmp_path, text, encoding):
         ("a.yaml", "a: &x [1]\nb: *x", "aliases"),
         ("a.yaml", "seed: !!python/name:os.getcwd", "not valid YAML"),
         ("a.yaml", "- seed", "keys and values"),
+        ("a.yaml", "", "keys and values"),
         ("a.yaml", "[" * 5000, "not valid YAML"),
         ("a.yaml", "#" * (2 << 20), "1 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_an_ambiguous_file_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)

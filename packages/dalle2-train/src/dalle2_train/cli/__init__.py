@@ -2,6 +2,7 @@
 
 import errno
 import sys
+import warnings
 
 import typer
 
@@ -52,7 +53,9 @@ def dream(arguments: list[str] | None = None) -> None:
 def _run(commands: typer.Typer, name: str, arguments: list[str] | None) -> None:
     try:
         check_siblings()
-        commands(arguments, prog_name=name)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            commands(arguments, prog_name=name)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -87,7 +87,7 @@ def training_command(command: str, summary: str) -> Callable[..., None]:
         from ..run.request import Request
 
         flags = {"preset": preset, "minutes": minutes, "steps": steps, "seed": seed, "precision": precision}
-        flags |= {"compile": compiled, "clip.pretrained": clip, "init_from": origin and str(origin)}
+        flags |= {"compile": compiled, "clip.pretrained": clip, "init_from": str(origin) if origin else None}
         options = _options(config, flags | {"data.captions": captions}, sets)
         request = Request(command, data or "", options, image_size, tuple(unets or ()), device)
         notices: list[str] = []
@@ -174,7 +174,7 @@ def demo(
     from ..run.demo import score_run
 
     accelerator = make_accelerator(device=device)
-    ranks.on_main(lambda: data.exists() or write_shapes(data, DEMO_PICTURES, image_size or 32))
+    ranks.on_main(lambda: None if data.exists() else write_shapes(data, DEMO_PICTURES, image_size or 32))
     source = open_requested(request, folder)
     if workflow.train(request, source, folder):
         print("Drawing every prompt, and scoring the pixels.", flush=True)

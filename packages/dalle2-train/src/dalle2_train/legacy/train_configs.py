@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
@@ -18,7 +18,7 @@ from .sections import DecoderSection, PriorSection, with_nested_unets
 from .tracker_sections import TrackerSection, with_nested_tracker
 
 T = TypeVar("T")
-PerUnet = T | list[T]
+PerUnet: TypeAlias = T | list[T]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -117,11 +117,13 @@ def _decoder_settings(config: TrainDecoderConfig, other_clip: bool, notices: lis
 def _prior_settings(config: TrainDiffusionPriorConfig) -> Settings:
     data, train = config.data, config.train
     training = _training(train.model_dump(include=_ENGINE_KEYS))
+    stated = "eval_timesteps" in train.model_fields_set
+    steps = [count if stated else min(count, config.prior.timesteps) for count in train.eval_timesteps]
     return {
         "seed": train.random_seed,
         "data": {"metadata": data.meta_url or None, "max_samples": data.num_data_points},
         "prior": {"train": training | {"epochs": train.epochs, "batch_size": data.batch_size}},
-        "evaluation": {"prior_timesteps": train.eval_timesteps, "batch_size": data.batch_size},
+        "evaluation": {"prior_timesteps": steps, "batch_size": data.batch_size},
         # Each checkpoint is validated, so the shorter of the two times serves both.
         "checkpoints": {"every_seconds": min(train.save_every_seconds, data.eval_every_seconds)},
     }

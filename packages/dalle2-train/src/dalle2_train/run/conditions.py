@@ -56,7 +56,7 @@ class Conditions:
             raise InputError(
                 "The model reads text, but the data has no text embeddings. Give captions and --clip."
             )
-        return {"text_embed": embed} | ({"text_encodings": tokens} if encodings else {})
+        return {"text_embed": embed, "text_encodings": tokens} if encodings else {"text_embed": embed}
 
     def sample(self, source: Source, *parts: Callable[[Batch], Any]) -> list[Tensor]:
         """Each part of a seeded sample of the data, the same in every process, for statistics."""

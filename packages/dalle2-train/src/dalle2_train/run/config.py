@@ -43,19 +43,19 @@ class DataSection(Config):
     captions: Literal["auto", "folders", "none"] = "auto"
     """Look for captions, take each picture's folder name as its caption, or leave captions out."""
     image_embeddings: str | None = None
-    """A folder of one `.npy` file per shard, or one that `embed` or clip-retrieval wrote for these pictures."""
+    """A folder of one `.npy` file per shard, or what `embed` or clip-retrieval wrote for the pictures."""
     text_embeddings: str | None = None
     """The same for the captions' embeddings."""
     metadata: str | None = None
     """Where DATA is a bare folder of image embeddings: the folder of Parquet files with their captions."""
     index_width: PositiveInt | None = None
     """The last digits of a sample's key, which give its row in its shard's `.npy` file."""
-    max_bad_share: float | None = Field(None, ge=0, le=1)
+    max_bad_share: float | None = Field(default=None, ge=0, le=1)
     """Reading stops when more than this share of the samples is unusable; by default a quarter."""
     max_samples: PositiveInt | None = None
     """Use only this many samples, the held-out ones among them."""
     held_out: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
-    """Samples kept for evaluation, as a number or a share; by default 5% and at most 1,000, or none of under 100."""
+    """Samples kept out of training, as a number or a share; by default 5%, and at most 1,000."""
     embeddings: Literal["once", "stored", "on_the_fly"] = "once"
     """Embed the pictures once, use the embeddings that come with the data, or embed each batch."""
     augmentation: Augmentation | None = None

@@ -95,7 +95,7 @@ def _fitted_to_data(preset: Settings, request: Request, source: "Source") -> Set
     has_tokens = source.has_captions and has_clip
     has_text = has_tokens or (source.has_text_embed and stored)
 
-    settings = preset | {
+    settings: Settings = preset | {
         "data": preset.get("data", {}) | {"embeddings": "stored" if stored else "once"},
         "clip": preset["clip"] if own_clip else {} if pretrained else None,
         "prior": preset["prior"] if has_text else None,
@@ -132,7 +132,7 @@ def _fitted_to_device(settings: Settings, source: "Source", hardware: Hardware) 
     held_out = min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT) if count >= _FEWEST_TO_SPLIT else 0
     workers = min(_MOST_WORKERS, hardware.cores // hardware.neighbours) if hardware.gpus else 0
     settings = merged(settings, {"data": {"held_out": held_out, "workers": workers}})
-    # A batch beyond the data would only repeat it. A GPU takes a CPU's batch four times over in the same time.
+    # A batch beyond the data would only repeat it. The smallest preset's would leave a GPU idle.
     most = max((count - held_out) // hardware.processes, 2)
     factor = 4 if hardware.gpus and settings["preset"] == "tiny" else 1
     for training in trainings(settings):

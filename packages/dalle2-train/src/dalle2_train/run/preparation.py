@@ -12,14 +12,12 @@ from accelerate import Accelerator
 from dalle2_clip_adapters import load_clip
 from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Source
-from dalle2_prior import DiffusionPrior
-from dalle2_unet import Decoder
 from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import ConfigError, InputError
-from diffusion_core.pretrained import Pretrained
 
 from ..drawing import layout
 from ..drawing.config import read_pipeline
+from .checks import KINDS, check_run
 from .conditions import check_stored_embeddings
 from .config import RunConfig
 from .data import check_same_data
@@ -27,10 +25,8 @@ from .folder import RunFolder
 from .plan import LACKS, Hardware, defaults
 from .request import Models, Request
 from .resuming import resumed_config
-from .settings import Settings, differences
+from .settings import Settings
 from .widths import Widths, config_of
-
-_KINDS: dict[str, type[Pretrained]] = {"prior": DiffusionPrior, "decoder": Decoder}
 
 
 class Preparation(NamedTuple):
@@ -47,8 +43,7 @@ def prepare(request: Request, source: Source, folder: RunFolder, accelerator: Ac
     else:
         request, inherited = _inherit(request)
         config = _new(request, source, inherited, hardware)
-    _check_inputs(config, source)
-    _check_models(config, inherited or {})
+    check_run(config, source, inherited or {})
 
     stages = [stage for stage in config.stages if request.covers(stage)]
     for number in request.unets if config.decoder else ():
@@ -56,9 +51,8 @@ def prepare(request: Request, source: Source, folder: RunFolder, accelerator: Ac
             count = sum(stage.startswith("unet") for stage in config.stages)
             raise InputError(f"There is no Unet {number}: the cascade has {count}. Give --unet one of those.")
     if not stages or (request.unets and not config.decoder):
-        raise InputError(
-            f"Nothing to train on {source.describe()}. {LACKS['decoder' if request.unets else request.command]}"
-        )
+        lack = LACKS["decoder" if request.unets else request.command]
+        raise InputError(f"Nothing to train on {source.describe()}. {lack}")
     for first, later in ("clip", ("prior", "decoder")), ("vqgan", ("decoder",)):
         if first in config.stages and request.command in later and first not in folder.finished:
             command = shlex.join(["dalle2-train", first, request.data, "--out", str(folder.path)])
@@ -82,7 +76,7 @@ def _inherit(request: Request) -> tuple[Request, Models]:
     elif origin:
         place = Path(origin)
         models = {
-            name: k.from_pretrained(place / name) for name, k in _KINDS.items() if layout.holds(place, name)
+            name: k.from_pretrained(place / name) for name, k in KINDS.items() if layout.holds(place, name)
         }
         if not models:
             raise InputError(f"{origin} holds no trained prior or decoder. Give --from a finished run.")
@@ -96,14 +90,14 @@ def _inherit(request: Request) -> tuple[Request, Models]:
 
 def _new(request: Request, source: Source, inherited: Models, hardware: Hardware) -> RunConfig:
     clip: Any = inherited.get("clip")
-    origin = {name: inherited[name].config.model_dump(mode="json") for name in _KINDS if name in inherited}
+    origin = {name: inherited[name].config.model_dump(mode="json") for name in KINDS if name in inherited}
     if origin:
         origin["drawing"] = read_pipeline(request.get("init_from")).model_dump(mode="json")
     settings = request.laid_on(defaults(request, source, hardware, origin))
     config = config_of(settings, _widths(source, clip))
     stored = config.data.embeddings == "stored"
     identity = clip.identity if clip else source.clip_identity if stored else None
-    for name in origin.keys() & _KINDS:
+    for name in origin.keys() & KINDS:
         check_same_clip(clip=identity, **{f"the {name}'s CLIP": origin[name]["clip_identity"]})
     if clip and stored and source.has_image_embed:
         check_stored_embeddings(source, clip)
@@ -138,49 +132,3 @@ def _widths(source: Source, clip: ClipModel | None) -> Widths:
         return stored
     tokens = clip.embed_text("a").text_encodings.shape[-1]
     return Widths(clip.dim_latent, tokens if source.has_captions else stored.encodings or tokens)
-
-
-def _check_inputs(config: RunConfig, source: Source) -> None:
-    """Whether the data has what each stage reads: else that would show only after the earlier stages."""
-    mode, decoder = config.data.embeddings, config.decoder and config.decoder.model
-    embeds = config.prior or (decoder and not decoder.unconditional)
-    reads_text = config.prior or (decoder and any(unet.cond_on_text_encodings for unet in decoder.unets))
-    has_text = (config.clip and source.has_captions) or (source.has_text_embed and mode != "once")
-    own_clip = "clip" in config.stages
-    faults = {
-        LACKS["clip"]: own_clip and not (source.has_images and source.has_captions),
-        LACKS["decoder"]: decoder and not source.has_images,
-        "data.embeddings is stored, but that takes data with image embeddings, and no CLIP of the run's own.": (
-            mode == "stored" and (own_clip or not source.has_image_embed)
-        ),
-        "Nothing makes the image embeddings. Give pictures and --clip NAME, or stored embeddings.": (
-            embeds and mode != "stored" and not (config.clip and source.has_images)
-        ),
-        "The models read text. Give captions and --clip NAME, or stored text embeddings.": (
-            reads_text and not has_text
-        ),
-    }
-    for message in filter(faults.get, faults):
-        raise InputError(f"Cannot train on {source.describe()}. {message}")
-
-
-def _check_models(config: RunConfig, inherited: Models) -> None:
-    """Build the later stages' models, without their memory."""
-    models: dict[str, Any] = {name: s.model for name in _KINDS if (s := getattr(config, name))}
-    if vqgan := config.vqgan:
-        numbers = range(1, len(models["decoder"].unets) + 1)
-        models["decoder"] = models["decoder"].replace(
-            vae=[vqgan.model if n in vqgan.unets else None for n in numbers]
-        )
-    for name, model in models.items():
-        with torch.device("meta"):
-            built = _KINDS[name].from_config(model)
-        for tensor, was, now in differences(_shapes(inherited.get(name, built)), _shapes(built)):
-            raise ConfigError(
-                f"The options change the {name} that is fine-tuned: {tensor} is {was or 'absent'} in it, "
-                f"and would be {now or 'absent'}. Leave out those under {name}.model."
-            )
-
-
-def _shapes(model: Pretrained) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}

@@ -19,7 +19,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would keep the last in silence, and aliases, which can explode."""
+    """Refuses a repeated key, of which YAML would keep the last, and aliases, which can explode."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -57,8 +57,11 @@ def read_settings(path: Path) -> Settings:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
     except (json.JSONDecodeError, RecursionError) as error:
         if path.suffix.lower() == ".json":
-            raise ConfigError(f"{path} is not valid JSON: {error}. Mend that place.") from None
-        settings = _parse(text, path) or {}
+            near = text[getattr(error, "pos", 0) :][:30]
+            raise ConfigError(
+                f"{path} is not valid JSON: {error}, at {near!r}. It allows no comments or trailing commas."
+            ) from None
+        settings = _parse(text, path)
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} should be YAML or JSON that holds keys and values, such as `seed: 1`.")
     return settings

@@ -41,7 +41,7 @@ def config_of(settings: Settings, outside: Widths) -> RunConfig:
 
 def _fill(options: dict[str, Any], path: str, name: str, width: int | None) -> None:
     stated = options.setdefault(name, width)
-    if width and stated not in (None, width):
+    if width and stated not in (None, width, str(width)):
         raise ConfigError(
             f"{path}.{name} is {stated}, but the CLIP or the stored embeddings give {width}. "
             f"Set it to {width}, or use the CLIP that the model is meant for."

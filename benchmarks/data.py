@@ -3,7 +3,6 @@
 import argparse
 import io
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -98,19 +97,17 @@ def epoch_of(reader: str, data: str) -> Iterable[object]:
 
 def memory(scratch: Path) -> None:
     """The peak resident memory of a fresh process that reads one epoch."""
-    shards = [write_shards(scratch / f"shards{n}", n, 500, 16) for n in (8, 80)]
-    stored = [write_stored(scratch / f"stored{n}", n, 10_000) for n in (8, 80)]
-    for reader, sizes in (
-        ("shards", shards),
-        ("dataloader", shards),
-        ("stored", stored),
-        ("make_splits", stored),
-    ):
-        command = [sys.executable, "-m", "benchmarks.data", "memory", "--measure", reader]
-        small, large = (float(subprocess.check_output([*command, data])) for data in sizes)
-        print(
-            f"{reader}: {small:.0f} MiB, and {large:.0f} MiB at ten times the data, {large / small - 1:+.1%}"
-        )
+    shards = [write_shards(scratch / f"shards{n}", n, 250, 16) for n in (8, 80)]
+    stored = [write_stored(scratch / f"stored{n}", n, 8192) for n in (6, 60)]
+    command = [sys.executable, "-m", "benchmarks.data", "memory", "--measure"]
+    cases = {"shards": shards, "dataloader": shards, "stored": stored, "make_splits": stored}
+    processes = {
+        reader: [subprocess.Popen([*command, reader, data], stdout=subprocess.PIPE) for data in sizes]
+        for reader, sizes in cases.items()
+    }
+    for reader, pair in processes.items():
+        small, large = (float(process.communicate()[0]) for process in pair)
+        print(f"{reader}: {small:.0f} MiB, and {large:.0f} at ten times the data, {large / small - 1:+.1%}")
 
 
 def folder(scratch: Path) -> None:
@@ -137,10 +134,8 @@ def main() -> None:
     if arguments.measure:
         for _ in epoch_of(*arguments.measure):
             pass
-        print(
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            / (1 << (20 if sys.platform == "darwin" else 10))
-        )
+        # Linux only. getrusage would report the parent's peak too.
+        print(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024)
         return
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks[arguments.benchmark](Path(scratch))

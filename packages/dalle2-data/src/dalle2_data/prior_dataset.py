@@ -1,9 +1,10 @@
 """Stored embeddings through embedding-reader, for training a prior in a loop of one's own."""
 
 import contextlib
+import copy
 import io
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
 
 Tokenizer = Callable[[list[str]], torch.Tensor]
+Pair = tuple[np.ndarray, Any]
 
 RUN_ROWS = 8192
 """Rows read by one call. A shuffled pass holds four such runs in memory."""
@@ -98,6 +100,22 @@ def _check_captions(folder: str, array_urls: list[str], rows: list[int]) -> None
             raise InputError(f"{url} has no {CAPTION_COLUMN} column. Use text embeddings instead.")
 
 
+class Run(NamedTuple):
+    images: np.ndarray
+    texts: np.ndarray
+    usable: np.ndarray
+
+    def pair(self, row: int) -> Pair:
+        return self.images[row].copy(), copy.copy(self.texts[row])
+
+
+def _stand_ins(runs: list[Run], count: int, seed: list[int]) -> list[Pair]:
+    """Rows to take the place of gaps, so that training ranks stay in step."""
+    usable = np.flatnonzero(np.concatenate([np.pad(r.usable, (0, RUN_ROWS - len(r.usable))) for r in runs]))
+    chosen = np.random.default_rng(seed).choice(usable, count).tolist() if len(usable) else []
+    return [runs[place // RUN_ROWS].pair(place % RUN_ROWS) for place in chosen]
+
+
 class PriorEmbeddingDataset(IterableDataset):
     """Batches of (image embeddings, text) from rows `start` to `stop`, shared among ranks and workers.
 
@@ -161,48 +179,39 @@ class PriorEmbeddingDataset(IterableDataset):
         order = Order(runs, (self.seed, epoch) if self.shuffle else None)
         count = len(rows) - len(rows) % self.world_size if self.shuffle else len(rows)
         spans = even_batches(count, self.batch_size, self.rank, self.world_size)
-        held: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
-        for span in spans[slice(*worker_share(0, len(spans), 1))]:
-            numbers, places = np.divmod(order.rows([span]) - self.start, RUN_ROWS)
-            window = [
-                (run[0] - self.start) // RUN_ROWS for run in order.windows[order.window_at(span[1] - 1)]
-            ]
-            held = {number: held[number] for number in {*numbers.tolist(), *window} if number in held}
-            held |= {number: self._read(runs[number]) for number in set(numbers.tolist()) - set(held)}
-            picks = [
-                (n, place) for n, place in zip(numbers.tolist(), places, strict=True) if held[n][2][place]
-            ]
-            if self.world_size > 1 and len(picks) < (len(numbers) if self.shuffle else 1):
-                picks += self._stand_ins(held, len(numbers) - len(picks), [self.seed, epoch, span[0]])
-            if picks:
-                images, texts = ([held[n][kind][place] for n, place in picks] for kind in (0, 1))
-                yield torch.from_numpy(np.array(images)), self._text(texts)
-
-    def _stand_ins(self, held: dict[int, Any], count: int, seed: list[int]) -> list[tuple[int, Any]]:
-        """Rows to take the place of gaps, so that training ranks stay in step."""
-        usable = {number: np.flatnonzero(run[2]) for number, run in sorted(held.items()) if run[2].any()}
-        if not (self.shuffle and usable):
-            return []
-        random = np.random.default_rng(seed)
-        return [(number, random.choice(usable[number])) for number in random.choice(list(usable), count)]
+        held: dict[int, Run] = {}
+        for start, stop in spans[slice(*worker_share(0, len(spans), 1))]:
+            pairs: list[Pair] = []
+            for window in range(order.window_at(start), order.window_at(stop - 1) + 1):
+                numbers = [(run[0] - self.start) // RUN_ROWS for run in order.windows[window]]
+                if numbers != list(held):
+                    held.clear()  # Before reading, so that two windows are never in memory together.
+                    held.update((number, self._read(runs[number])) for number in numbers)
+                span = max(start, order.starts[window]), min(stop, order.starts[window + 1])
+                places = zip(*np.divmod(order.rows([span]) - self.start, RUN_ROWS), strict=True)
+                pairs += [held[number].pair(row) for number, row in places if held[number].usable[row]]
+            if self.shuffle and self.world_size > 1 and len(pairs) < stop - start:
+                pairs += _stand_ins(list(held.values()), stop - start - len(pairs), [self.seed, epoch, start])
+            if pairs:
+                images, texts = zip(*pairs, strict=True)
+                yield torch.from_numpy(np.array(images)), self._text(list(texts))
 
     def _text(self, texts: list[Any]) -> Any:
         if not self.text_conditioned:
             return torch.from_numpy(np.array(texts))
         return texts if self.tokenizer is None else getattr(self.tokenizer, "tokenize", self.tokenizer)(texts)
 
-    def _read(self, run: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Image embeddings, texts, and which rows are usable."""
+    def _read(self, run: range) -> Run:
         images, metadata = _read_to_end(self.image_reader, run)
         if not self.text_conditioned:
             texts = _read_to_end(self.text_reader, run)[0]
-            return images, texts, ~gaps(images) & ~gaps(texts)
+            return Run(images, texts, ~gaps(images) & ~gaps(texts))
         if CAPTION_COLUMN not in metadata:
             raise InputError(
                 "The image reader has no captions. Make it with get_reader(True, img_url, meta_url)."
             )
         captions = metadata[CAPTION_COLUMN]
-        return images, captions.to_numpy(), ~gaps(images) & captions.notna().to_numpy()
+        return Run(images, captions.to_numpy(), ~gaps(images) & captions.notna().to_numpy())
 
 
 def _read_to_end(reader: "EmbeddingReader", run: range) -> tuple[np.ndarray, Any]:

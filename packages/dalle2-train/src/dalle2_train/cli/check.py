@@ -1,8 +1,10 @@
 """`dalle2-train check`: what a data set holds, and what is wrong with it."""
 
 import logging
+import re
 import statistics
 import textwrap
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,7 +85,7 @@ def _describe(survey: "Survey", count: int) -> None:
     if survey.captions:
         counts = Counter(survey.captions)
         lengths = _spread([len(caption.split()) for caption in survey.captions])
-        _say(f"Captions: {len(counts):,} different, of {lengths} words.")
+        _say(f"Captions: {len(counts):,} different, of {lengths} words. The commonest:")
         for caption, times in sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:3]:
             _say(f"  {times:,} x {textwrap.shorten(caption, 100, placeholder='...')}")
 
@@ -114,8 +116,9 @@ def _write_sheet(survey: "Survey", out: Path) -> None:
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
     for i, (image, label) in enumerate(zip(survey.thumbnails, survey.captions or survey.keys, strict=False)):
         left, top = MARGIN + i % COLUMNS * width, MARGIN + i // COLUMNS * height
-        sheet.paste(image, (left + (side - image.width) // 2, top + side - image.height))
-        printable = label[:200].encode(errors="replace").decode()
+        sheet.paste(image, (left, top + side - image.height))
+        # Pillow's own font has few letters beyond ASCII, so accents are dropped.
+        printable = re.sub("[\u0300-\u036f\ud800-\udfff]", "", unicodedata.normalize("NFKD", label[:200]))
         for line, text in enumerate(textwrap.wrap(printable, 23, max_lines=CAPTION_LINES, placeholder="...")):
             pen.text((left, top + side + 2 + line * LINE_HEIGHT), text, fill="black", font=font)
     mark = PngImagePlugin.PngInfo()

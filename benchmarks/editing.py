@@ -54,6 +54,11 @@ class Trials:
             blue,
             pictures,
         )
+        crosses = [scene._replace(shape="cross" if scene.shape != "cross" else "square") for scene in scenes]
+        rows["to another shape, by whole captions"] = edited = self.model.edit(
+            pictures, prompts(scenes), prompts(crosses)
+        )
+        report("Edit to another shape, whole captions", edited, crosses, pictures)
         return rows
 
     def inpaint(self) -> Rows:
@@ -99,7 +104,7 @@ def report(name: str, results: Tensor, wanted: Sequence[Scene], given: Tensor) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", help="a run of the demo")
-    parser.add_argument("--count", type=int, default=48, help="pictures in each trial")
+    parser.add_argument("--count", type=int, default=32, help="pictures in each trial")
     parser.add_argument("--images", type=Path, help="a folder for the figures")
     arguments = parser.parse_args()
     trials = Trials(DALLE2.from_pretrained(arguments.run), arguments.count)

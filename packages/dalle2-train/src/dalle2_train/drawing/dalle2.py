@@ -243,7 +243,8 @@ class DALLE2(nn.Module):
 
     def _invert(self, images: Tensor, conditions: Conditions, options: dict[str, Any]) -> Tensor:
         shared = {name: options[name] for name in ("cond_scale", "timesteps")} | batching(options)
-        return self.decoder.invert(self._to_decoder(images), **shared | conditions)
+        shared.update(conditions)
+        return self.decoder.invert(self._to_decoder(images), **shared)
 
     def _to_decoder(self, images: Tensor) -> Tensor:
         return images if self.decoder.config.auto_normalize_img else images * 2 - 1

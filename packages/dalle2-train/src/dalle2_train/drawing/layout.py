@@ -26,7 +26,7 @@ def check_drawable(folder: Path) -> None:
     if is_run(folder):
         raise CheckpointError(
             f"{folder} is a run that has not finished its decoder. Repeat its training command to finish "
-            "it, or draw from its checkpoints as they are after: dalle2-train export RUN --out DIR"
+            "it, or make a model of its checkpoints with `dalle2-train export RUN --out DIR`."
         )
     if (folder / MODEL_FILE).is_file():
         raise CheckpointError(

@@ -72,11 +72,11 @@ class PictureFolder:
 
     def save(self, picture: Image.Image, title: str, seed: int, settings: Mapping[str, Any]) -> Path:
         """The prompt and the seed get text fields of their own, and all `settings` one more, as JSON."""
-        fields = PngInfo()
-        if settings.get("prompt") is not None:
-            fields.add_text("prompt", settings["prompt"].encode(errors="replace").decode())
+        fields, given = PngInfo(), {name: value for name, value in settings.items() if value is not None}
+        if "prompt" in given:
+            fields.add_text("prompt", given["prompt"].encode(errors="replace").decode())
         fields.add_text("seed", str(seed))
-        record = stamp(FORMAT_VERSION, "dalle2_train") | {"seed": seed, **settings}
+        record = stamp(FORMAT_VERSION, "dalle2_train") | {"seed": seed, **given}
         fields.add_text("dalle2", json.dumps(record))
         self._number += 1
         # With the seed in the name, commands that share a folder at one time do not meet either.

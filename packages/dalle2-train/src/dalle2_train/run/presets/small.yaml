@@ -29,12 +29,15 @@ decoder:
          final_conv_kernel_size: 3}
     random_crop_sizes: [null, 64]
     standardize_embeds: true
-    predict_v: true
+    # A narrow Unet learns the clean picture far sooner than v, for which it must carry the noise through.
+    predict_x_start: true
+    min_snr_gamma: 20
+    min_snr_offset: 1
     beta_schedule: cosine
     learned_variance: false
     sampler: dpmpp_2m_sde
     sample_timesteps: [32, 16]
   train:
-    - {share: 8, batch_size: 64, optimizer: muon, lr: 2.0e-3}
-    - {share: 3, batch_size: 32, optimizer: muon, lr: 2.0e-3}
-drawing: {cond_scale: 1.5, prior_cond_scale: 1.0, prior_num_samples: 1}
+    - {share: 8, batch_size: 64, optimizer: muon, lr: 1.0e-3}
+    - {share: 3, batch_size: 32, optimizer: muon, lr: 1.0e-3}
+drawing: {cond_scale: 2.0, prior_cond_scale: 1.0, prior_num_samples: 1}

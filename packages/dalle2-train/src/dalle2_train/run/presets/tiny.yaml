@@ -3,7 +3,7 @@ minutes: 10
 clip:
   model: {visual_type: conv, visual_image_size: 32, dim_image: 128, visual_enc_depth: 1, dim_text: 64,
           text_enc_depth: 1, text_heads: 4, text_dim_head: 16, text_seq_len: 77, dim_latent: 32}
-  train: {share: 1.2, max_epochs: 30, batch_size: 128, optimizer: muon, lr: 4.0e-3}
+  train: {share: 1.2, max_epochs: 30, batch_size: 128, optimizer: muon, lr: 6.0e-3}
 prior:
   model:
     net: {dim: 96, depth: 3, heads: 3, dim_head: 32, ff_mult: 2, max_text_len: 0}
@@ -12,7 +12,7 @@ prior:
     cond_drop_prob: 0.1
     sampler: dpmpp_2m_sde
     sample_timesteps: 64
-  train: {share: 0.8, max_epochs: 200, batch_size: 256, optimizer: muon, lr: 4.0e-3}
+  train: {share: 0.6, max_epochs: 200, batch_size: 256, optimizer: muon, lr: 4.0e-3}
 vqgan:
   model: {dim: 32, layers: 1, latent_dim: 4, use_attn: false, vq_codebook_dim: 4, use_vgg_and_gan: false}
   train: {share: 2, batch_size: 32, lr: 2.0e-3}
@@ -20,20 +20,23 @@ decoder:
   model:
     image_sizes: [32]
     unets:
-      - {dim: 32, dim_mults: [1, 2, 4], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
+      - {dim: 32, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
          attend_at_middle: false, image_embed_mlp: true, resnet_pre_norm: true, zero_init_residual: true,
-         init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
+         resnet_groups: 2, init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
       - {dim: 32, dim_mults: [1, 2], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
          attend_at_middle: false, resnet_pre_norm: true, zero_init_residual: true,
-         init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
+         resnet_groups: 2, init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
     random_crop_sizes: [null, 32]
     standardize_embeds: true
-    predict_v: true
+    # A narrow Unet learns the clean picture far sooner than v, for which it must carry the noise through.
+    predict_x_start: true
+    min_snr_gamma: 20
+    min_snr_offset: 1
     beta_schedule: cosine
     learned_variance: false
     sampler: dpmpp_2m_sde
-    sample_timesteps: [32, 16]
+    sample_timesteps: [24, 12]
   train:
-    - {share: 8, batch_size: 64, optimizer: muon, lr: 4.0e-3}
-    - {share: 3, batch_size: 32, optimizer: muon, lr: 4.0e-3}
-drawing: {cond_scale: 1.5, prior_cond_scale: 1.0, prior_num_samples: 1}
+    - {share: 8, batch_size: 48, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
+    - {share: 3, batch_size: 32, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
+drawing: {cond_scale: 2.0, prior_cond_scale: 1.0, prior_num_samples: 1}

@@ -31,17 +31,14 @@ class Autoencoder(nn.Module):
             accept_image_fmap=True,
         )
         # Also keeps the encoder from meeting the commitment loss by sending every picture to one code.
-        self.standardize = nn.BatchNorm2d(config.latent_dim, affine=False)
+        self.standardize = nn.BatchNorm2d(config.latent_dim, momentum=0.03, affine=False)
 
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
     def encode(self, images: Tensor) -> Tensor:
-        """By the statistics kept so far, in either mode."""
-        return F.batch_norm(
-            self._features(images), self.standardize.running_mean, self.standardize.running_var
-        )
+        return self._by_kept_statistics(self._features(images))
 
     def decode(self, latents: Tensor, learn: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Unclamped pictures, the codes' indices, and the commitment loss."""
@@ -57,7 +54,17 @@ class Autoencoder(nn.Module):
         # in a frozen copy, it would overwrite the codes.
         if self.training and self.kmeans_init and self.standardize.num_batches_tracked == 0:
             self.quantizer._codebook.initted.fill_(False)
-        return self.decode(self.standardize(self._features(images)), learn=self.training)
+        if not self.training:
+            return self.decode(self.encode(images))
+        # Batch renormalisation (Ioffe, 2017): batch norm's gradients, but values by the kept statistics.
+        # A batch's own would shift every colour by the luck of the draw.
+        features = self._features(images)
+        latents = self.standardize(features)
+        kept = self._by_kept_statistics(features.detach())
+        return self.decode(latents + (kept - latents.detach()), learn=True)
+
+    def _by_kept_statistics(self, features: Tensor) -> Tensor:
+        return F.batch_norm(features, self.standardize.running_mean, self.standardize.running_var)
 
     def _features(self, images: Tensor) -> Tensor:
         return self.encoder((images * 2 - 1).to(memory_format=torch.channels_last))

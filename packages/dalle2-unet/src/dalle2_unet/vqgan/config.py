@@ -75,10 +75,10 @@ class VQGanVAEConfig(Config):
     vq_kmeans_init: bool = True
     """Start the codes from clusters of the first training batch."""
     vq_use_cosine_sim: bool = True
-    """Choose codes by angle instead of distance."""
+    """Choose codes by angle instead of distance. With narrow codes, distance learns sooner."""
 
     l2_recon_loss: bool = False
-    """Score pixels by squared instead of absolute error."""
+    """Score pixels by squared instead of absolute error, which short runs learn far sooner."""
     use_vgg_and_gan: bool = True
     """Add the perceptual and the adversarial loss."""
     perceptual_model: str = "timm/resnet18.a1_in1k"

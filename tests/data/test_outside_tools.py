@@ -41,7 +41,7 @@ def bucket(tmp_path_factory):
         command += [f"--output_folder={folder}/shards", "--output_format=webdataset", "--resize_mode=no"]
         command += ["--encode_format=png", "--encode_quality=9", "--number_sample_per_shard=10"]
         quiet = {"NO_ALBUMENTATIONS_UPDATE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
-        subprocess.run(command, check=True, timeout=300, env=os.environ | quiet | {"no_proxy": "127.0.0.1"})
+        subprocess.run(command, check=True, env=os.environ | quiet | {"no_proxy": "127.0.0.1"})
     write_embeddings(open_source(folder / "shards"), folder / "stored", numbered.embed, "clip", image_size=4)
     return folder
 

@@ -7,15 +7,18 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from diffusion_core.errors import InputError
 
 from .listing import Listing
 from .problems import Problems
+from .storage import in_parallel
 from .tables import NotATable, read_table
 from .text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 
+FILES_PER_TASK = 4096
 # Names that say nothing of what a picture shows: numbers, dates, camera folders, splits.
 PLAIN_FOLDER = re.compile(
     r"[\d\W_]*|\d{3}[A-Z_][A-Z_\d]{4}|(?i:(dcim|camera|images?|imgs?|photos?|pictures?|data|train|training"
@@ -59,20 +62,34 @@ def from_sidecars(listing: Listing, problems: Problems) -> Captioned | None:
     if not any(sidecars):
         return None
     owners, pairs = Counter(sidecars), []
+    captions = _read_captions(listing.root, [name for name in owners if name])
     for picture, sidecar in zip(listing.pictures, sidecars, strict=True):
         if sidecar is None:
             problems.skip(picture, "has no caption file beside it")
         elif owners[sidecar] > 1:
             problems.skip(picture, f"shares {sidecar} with another picture; name its caption {picture}.txt")
+        elif isinstance(caption := captions[sidecar], str):
+            pairs.append((picture, caption))
         else:
-            try:
-                pairs.append((picture, _read_caption(f"{listing.root}/{sidecar}")))
-            except (OSError, ValueError) as error:
-                problems.skip(picture, f"its caption file {sidecar} is unusable ({error})")
+            problems.skip(picture, f"its caption file {sidecar} is unusable ({caption})")
     for sidecar in listing.sidecars:
         if sidecar not in owners and not Path(sidecar).name.lower().startswith(("readme", "licen")):
             problems.note(sidecar, "is the caption of no picture")
     return Captioned(pairs, "the text files beside them", len(listing.pictures))
+
+
+def _read_captions(root: Path, names: list[str]) -> dict[str, str | Exception]:
+    """In threads, because a cold disk answers many requests at once about as soon as one."""
+
+    def read(name: str) -> str | Exception:
+        try:
+            return _read_caption(f"{root}/{name}")
+        except (OSError, ValueError) as error:
+            return error
+
+    chunks = [names[start : start + FILES_PER_TASK] for start in range(0, len(names), FILES_PER_TASK)]
+    results = in_parallel(lambda chunk: list(map(read, chunk)), chunks, threads=8)
+    return dict(zip(names, chain.from_iterable(results), strict=True))
 
 
 def _read_caption(path: str) -> str:

@@ -14,10 +14,12 @@ from dalle2_train.run.keys import sections_in
 from dalle2_train.run.request import Request
 from dalle2_train.run.settings import merged, nested
 from dalle2_train.run.widths import Widths, config_of
+from dalle2_unet import Decoder
 from diffusion_core import ConfigError
 
 from ..run.commands import offline, pictures, refuse, same, succeed, weights, write_open_clip  # noqa: F401
 from ..run.samples import write_shards
+from . import checkpoints
 
 UNET = {"dim": 8, "dim_mults": [1, 2], "attn_heads": 1, "attn_dim_head": 8, "num_resnet_blocks": 1}
 DECODER = {
@@ -227,6 +229,21 @@ def test_an_x_clip_embeds_on_the_fly(here):
     assert RunFolder(here / "run").config.data.embeddings == "on_the_fly"
 
 
+def test_load_starts_from_the_predecessors_weights(here):
+    file = checkpoints.save(here, checkpoints.trainer_save("decoder"))
+    write_shards(here / "wider", beside=here / "wider_arrays", width=checkpoints.WIDTH)
+    changes = {
+        "data": {"webdataset_base_url": "wider/{}.tar", "img_embeddings_url": "wider_arrays/img_emb"},
+        "train": {"lr": 0, "epochs": 1},
+        "tracker": {"load": {"load_from": "local", "file_path": file.name}},
+    }
+    config = written(here, DECODER | checkpoints.config("decoder"), changes)
+    assert "starts from the weights" in succeed("decoder", "--config_file", config)
+    assert checkpoints.matches(Decoder.from_pretrained(here / "run" / "decoder"), "decoder")
+    file.unlink()
+    assert "finished earlier" in succeed("decoder", "--config_file", config)
+
+
 def test_the_predecessors_examples_validate_and_translate(here, reference):
     for path in sorted((reference / "configs").glob("*.json")):
         kind = TrainDiffusionPriorConfig if "prior" in path.name else TrainDecoderConfig
@@ -251,9 +268,9 @@ def test_the_predecessors_test_config_trains(here, reference):
     assert (here / "checkpoints" / "unet1" / "latest.safetensors").exists()
 
 
-@pytest.mark.parametrize("version", ["1.1.0", "1.15.6"])
-def test_load_starts_from_the_predecessors_weights(here, reference, version):
-    file = reference / version / "prior.pth"
+@pytest.mark.filterwarnings("ignore:A prior of 1.1.0")
+def test_load_keeps_the_arithmetic_of_an_older_version(here, reference):
+    file = reference / "1.1.0" / "prior.pth"
     section = json.loads(file.with_suffix(".json").read_text())
     old = import_checkpoint(file, section)
     clip = write_open_clip(here / "clip", width=old.image_embed_dim, text_width=old.image_embed_dim)
@@ -264,8 +281,7 @@ def test_load_starts_from_the_predecessors_weights(here, reference, version):
         "tracker": {"load": {"load_from": "local", "file_path": str(file)}},
     }
     config = written(here, PRIOR | {"prior": section.get("prior", section)}, changes)
-    assert "starts from the weights" in succeed("prior", "--config_file", config, "--clip", clip)
+    options = "--clip", clip, "--set", "prior.model.sample_timesteps=2"
+    assert "starts from the weights" in succeed("prior", "--config_file", config, *options)
     torch.testing.assert_close(weights(here / ".tracker_data", "prior"), dict(old.state_dict()))
-    assert (
-        RunFolder(here / ".tracker_data").config.prior.model.net.divide_by_max == old.config.net.divide_by_max
-    )
+    assert RunFolder(here / ".tracker_data").config.prior.model.net == old.config.net

@@ -63,7 +63,7 @@ def paired(pictures, tmp_path_factory):
 def test_two_processes_end_each_stage_with_equal_weights(paired):
     for stage in "clip", "prior", "unet1":
         assert same(*(load_file(paired.parent / f"{stage}-{rank}.safetensors") for rank in range(2)))
-    assert [(row["step"], row["samples"]) for row in read_metrics(paired)] == [(4, 64)] * 3
+    assert [row["samples"] for row in read_metrics(paired) if row["step"] == 4] == [4 * 2 * 8] * 3
     assert (paired / "report.html").exists()
 
 

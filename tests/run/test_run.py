@@ -79,6 +79,8 @@ def test_unets_trained_in_separate_jobs_assemble_into_the_same_cascade(pictures,
         succeed("decoder", pictures, "--out", folder, "--unet", number, "--image-size", 32)
         assert [stage for stage in steps_of(folder) if "unet" in stage] == [f"unet{number}"]
     assert "has not finished its decoder" in refuse("generate", first, "red", "--out", tmp_path / "no")
+    succeed("export", first, second, "--out", tmp_path / "joined")
+    assert same(weights(tmp_path / "joined", "decoder"), weights(together, "decoder"))
     shutil.copytree(second / "checkpoints" / "unet2", first / "checkpoints" / "unet2")
     succeed("decoder", pictures, "--out", first)
     assert same(weights(first, "decoder"), weights(together, "decoder"))

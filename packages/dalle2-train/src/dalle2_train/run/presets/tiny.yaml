@@ -14,8 +14,9 @@ prior:
     sample_timesteps: 64
   train: {share: 0.6, max_epochs: 200, batch_size: 256, optimizer: muon, lr: 4.0e-3}
 vqgan:
-  model: {dim: 32, layers: 1, latent_dim: 4, use_attn: false, vq_codebook_dim: 4, use_vgg_and_gan: false}
-  train: {share: 2, batch_size: 32, lr: 2.0e-3}
+  model: {dim: 16, layers: 1, latent_dim: 4, use_attn: false, vq_codebook_dim: 4, use_vgg_and_gan: false,
+          l2_recon_loss: true, vq_use_cosine_sim: false, vq_commitment_weight: 0.02}
+  train: {share: 4, batch_size: 8, lr: 4.0e-3}
 decoder:
   model:
     image_sizes: [32]

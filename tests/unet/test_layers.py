@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from dalle2_unet.attention import CrossAttention, LinearAttention
 from dalle2_unet.blocks import _cubic_weights
@@ -57,7 +58,7 @@ def test_fixed_kernels_give_the_same_and_are_forgotten(width, kernel, stride):
     for _ in range(2):
         conv.weight.normal_()
         inputs = [torch.randn(batch, width, 6, 4).to(memory_format=torch.channels_last) for batch in (2, 1)]
-        with torch.no_grad(), fixed_kernels(conv):
+        with torch.no_grad(), fixed_kernels(conv, 2):
             fixed = [conv(x) for x in inputs]
         assert_close(fixed, [conv(x) for x in inputs], atol=1e-4, rtol=1e-4)
 
@@ -68,11 +69,25 @@ def test_fixed_kernels_give_the_same_and_are_forgotten(width, kernel, stride):
 )
 def test_winograd_is_the_plain_convolution(shape, side):
     conv, x = Conv(128, 136, 3), torch.randn(shape).to(memory_format=torch.channels_last)
-    assert tile_side(x, conv.weight) == side
+    assert tile_side(x, conv.weight, passes=25) == side
     with torch.no_grad():
-        with fixed_kernels(conv):
+        with fixed_kernels(conv, 25):
             fast = conv(x)
         assert_close(fast, conv(x), atol=1e-4, rtol=0)
+
+
+def test_few_passes_over_few_tiles_do_not_pay_for_winograd():
+    kernel, small, large = torch.empty(128, 128, 3, 3), torch.empty(4, 128, 8, 8), torch.empty(4, 128, 64, 64)
+    assert [tile_side(small, kernel, passes) for passes in (4, 25)] == [None, 2]
+    assert tile_side(large, kernel, 4) == 4
+
+
+def test_with_onednn_switched_off_every_product_can_be_counted(monkeypatch):
+    conv, x = Conv(128, 128, 3), torch.randn(1, 128, 32, 32)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.no_grad(), fixed_kernels(conv, 1000), FlopCounterMode(display=False) as counter:
+        conv(x)
+    assert counter.get_total_flops() == 2 * conv.weight.numel() * 32 * 32
 
 
 def test_the_cubic_kernel_is_keys_with_zeros_outside():

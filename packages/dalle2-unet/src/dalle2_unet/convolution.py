@@ -25,9 +25,9 @@ class Conv(nn.Conv2d):
     ) -> None:
         super().__init__(width_in, width_out, kernel, stride, padding=(kernel - stride) // 2)
         self.standardize = standardize
-        self.prepared: dict[torch.Size, Convolve] | None = (
-            None  # For one input shape, within `fixed_kernels`.
-        )
+        # Within `fixed_kernels`: the passes to expect, and the kernel for one input shape.
+        self.passes = 0
+        self.prepared: dict[torch.Size, Convolve] = {}
 
     def zero_(self) -> "Conv":
         for parameter in self.parameters():
@@ -35,16 +35,16 @@ class Conv(nn.Conv2d):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        prepared = None if torch.compiler.is_compiling() else self.prepared
-        if prepared is None or torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not self.passes or torch.is_grad_enabled():
             return self._conv_forward(input, self._kernel(), self.bias)
+        prepared = self.prepared
         if input.shape not in prepared:
             prepared = self.prepared = {input.shape: self._prepare(input)}
         return prepared[input.shape](input)
 
     def _prepare(self, like: Tensor) -> Convolve:
         kernel, bias = self._kernel(), cast(Tensor, self.bias)
-        if side := tile_side(like, kernel):
+        if side := tile_side(like, kernel, self.passes):
             return WinogradKernel(kernel, bias, side, like.shape)
         geometry = self.padding, self.stride, self.dilation, self.groups
         packed = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, like.shape)
@@ -55,21 +55,21 @@ class Conv(nn.Conv2d):
 
 
 @contextmanager
-def fixed_kernels(module: nn.Module) -> Iterator[None]:
-    """While weights do not change, keep a copy of each kernel in the form that is fastest on a CPU.
+def fixed_kernels(module: nn.Module, passes: int) -> Iterator[None]:
+    """While weights do not change, keep each kernel in the form that is fastest for `passes` on a CPU.
 
     Torch otherwise repacks a kernel at every call, which for wide layers takes longer than convolving.
     """
-    packable = _HAS_ONEDNN and not torch.is_autocast_enabled("cpu")
+    packable = _HAS_ONEDNN and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
     convs = [part for part in module.modules() if isinstance(part, Conv)]
     try:
         for conv in convs:
             if packable and conv.weight.is_cpu and conv.weight.dtype == torch.float32:
-                conv.prepared = {}
+                conv.passes = passes
         yield
     finally:
         for conv in convs:
-            conv.prepared = None
+            conv.passes, conv.prepared = 0, {}
 
 
 class CrossEmbed(nn.Module):

@@ -180,18 +180,19 @@ class Decoder(ClipConditioned):
         given = prompt._asdict() | {"inpaint_image": inpaint_image, "inpaint_mask": inpaint_mask}
         with evaluating(self):
             for stage, guidance in zip(stages, guidances, strict=True):
+                count = stage.steps(steps[stage.plan.number - 1])
                 draw = partial(
                     stage.sample,
                     guidance=guidance,
                     inpaint_resample_times=inpaint_resample_times,
                     sampler=sampler,
-                    timesteps=steps[stage.plan.number - 1],
+                    timesteps=count,
                     eta=eta,
                     progress=progress,
                 )
                 tensors = _moved(given | {"lowres": image, "noise": noise}, device)
                 idle = [other for other in self.stages if other is not stage and one_unet_in_gpu_at_time]
-                with self._parked(idle), fixed_kernels(stage.unet):
+                with self._parked(idle), fixed_kernels(stage.unet, count):
                     pictures = in_chunks(draw, batch, max_batch_size, generators=generators, **tensors)
                 image, noise = pictures, None
         return pictures
@@ -218,13 +219,10 @@ class Decoder(ClipConditioned):
         )
         prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
         tensors = _moved(prompt.checked([stage.unet.config], len(images))._asdict(), self.device)
-        run = partial(
-            stage.invert,
-            guidance=Guidance(per_unet("cond_scale", cond_scale, count)[0]),
-            timesteps=per_unet("timesteps", timesteps, count)[0],
-            progress=progress,
-        )
-        with evaluating(self), fixed_kernels(stage.unet):
+        steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
+        guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
+        run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress)
+        with evaluating(self), fixed_kernels(stage.unet, steps):
             return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
 
     def _index(self, name: str, number: object) -> int:

@@ -136,7 +136,7 @@ class Stage(nn.Module):
             keep = resize_mask(inpaint_mask, self.sample_shape[1:])
             inpainting = Inpainting(self._encode(inpaint_image), keep, inpaint_resample_times)
 
-        timesteps = self.plan.sample_timesteps if timesteps is None else timesteps
+        timesteps = self.steps(timesteps)
         sampler = (
             sampler
             or self.config.sampler
@@ -172,9 +172,13 @@ class Stage(nn.Module):
             self._denoiser(len(images), Prompt(**prompt), guidance),
             self.diffusion.scheduler,
             self._encode(resize(images, self.plan.size)),
-            timesteps=self.plan.sample_timesteps if timesteps is None else timesteps,
+            timesteps=self.steps(timesteps),
             progress=progress,
         )
+
+    def steps(self, timesteps: int | None) -> int:
+        """The sampling steps that were asked for, or else this stage's own."""
+        return (self.plan.sample_timesteps or self.config.timesteps) if timesteps is None else timesteps
 
     @property
     def sample_shape(self) -> tuple[int, int, int]:

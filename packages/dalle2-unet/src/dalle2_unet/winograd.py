@@ -11,15 +11,17 @@ from torch import Tensor
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 _NARROWEST = 128  # In narrower layers the transforms cost what they save.
 _TILES_AT_ONCE = 64  # Few enough to stay in the cache, and enough to pay for reading the kernel.
+_TILES_IN_ALL = 1024  # Transforming a kernel takes as long as a few hundred tiles save, and much memory.
 
 
-def tile_side(x: Tensor, kernel: Tensor) -> int | None:
-    """The output tile that pays, if any: its larger kernel must serve enough tiles."""
+def tile_side(x: Tensor, kernel: Tensor, passes: int) -> int | None:
+    """The output tile that pays, if any: its larger kernel must serve enough tiles, at once and in all."""
     if kernel.shape[2:] != (3, 3) or min(kernel.shape[:2]) < _NARROWEST:
         return None
     batch, _, height, width = x.shape
     fits = (side for side in (4, 2) if not height % side and not width % side)
-    return next((side for side in fits if batch * height * width >= _TILES_AT_ONCE * side**2), None)
+    fewest = max(_TILES_AT_ONCE, _TILES_IN_ALL / passes)
+    return next((side for side in fits if batch * height * width >= fewest * side**2), None)
 
 
 class WinogradKernel:

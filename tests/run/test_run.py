@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 import shutil
+import sys
 
 import pytest
 from PIL import Image
@@ -12,7 +13,7 @@ from dalle2_train.cli import training
 from dalle2_train.run.folder import RunFolder
 from dalle2_train.trackers import read_metrics
 
-from .commands import CLIP_WIDTH, contents, refuse, same, succeed, train, weights
+from .commands import CLIP_WIDTH, command, contents, refuse, same, succeed, train, weights
 from .samples import write_pictures
 
 
@@ -103,6 +104,19 @@ def test_fine_tuning_starts_from_the_weights_and_outlives_its_origin(run, finish
     shutil.rmtree(run)
     succeed("run", data, "--out", out, "--from", run, "--steps", 2)
     assert steps_of(out) == {"prior": 2, "unet1": 2}
+
+
+def test_a_run_that_never_began_starts_anew_with_other_options(
+    finished, pictures, uncaptioned, tmp_path, monkeypatch
+):
+    out = tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("dalle2_train.run.workflow._train_stages", lambda job: sys.exit(1))
+        assert command("run", pictures, "--out", out, "--from", finished).status == 1
+    assert (out / "prior").exists()
+    train("run", uncaptioned, out)
+    assert not (out / "prior").exists() and not (out / "clip").exists()
+    assert steps_of(out) == {"unet1": 2}
 
 
 def test_without_captions_the_decoder_is_unconditional(uncaptioned, tmp_path, monkeypatch):

@@ -232,7 +232,8 @@ def _say_what_next(folder: "RunFolder", source: "Source", data: str) -> None:
     elif config.decoder and config.decoder.model.unconditional:
         words = ["generate", run, "--num", "4", "--out", "pictures"]
     elif parts == {CLIP, PRIOR, DECODER}:
-        caption = "".join(c if c.isprintable() else " " for c in "".join(source.survey(8).captions[:1]))
+        shortest = min(source.survey(8).captions, key=len, default="")
+        caption = "".join(c if c.isprintable() else " " for c in shortest)
         words = ["generate", run, caption.lstrip("- ") or "a picture", "--num", "4", "--out", "pictures"]
     else:
         words = ["inspect", run]

@@ -84,13 +84,12 @@ def _begin(
             stack.enter_context(folder.locked())
             if folder.exists:
                 raise InputError(f"Another run has just used {folder.path}. Give another --out.")
+        inherited = prepared.pop().inherited
+        if resuming and inherited is not None:
+            _forget_copies(folder)
         folder.write(config, request.data, source.fingerprint)
-        if (inherited := prepared.pop().inherited) is not None:
-            for part in layout.PARTS:
-                if part in inherited:
-                    inherited[part].save_pretrained(folder.path / part)
-                else:  # Copied in by an earlier command, which stopped before it had trained anything.
-                    shutil.rmtree(folder.path / part, ignore_errors=True)
+        for part, model in (inherited or {}).items():
+            model.save_pretrained(folder.path / part)
 
     accelerator = make_accelerator(device=request.device)
     config, stages, fingerprint = ranks.on_main(plan)
@@ -108,6 +107,14 @@ def _begin(
     job = Job(config, folder, train, held_out, stages, accelerator, tracker)
     job.say("\n".join([*notices, *_introduction(job, source), *left_out]))
     return job
+
+
+def _forget_copies(folder: RunFolder) -> None:
+    """An earlier command copied models in, and stopped before it had trained anything."""
+    config = folder.config
+    copies = [folder.clip] if config.clip and config.clip.pretrained else []
+    for copy in copies + ([folder.prior, folder.decoder] if config.init_from else []):
+        shutil.rmtree(copy, ignore_errors=True)
 
 
 def _precision(config: RunConfig) -> Precision:

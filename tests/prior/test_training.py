@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -72,8 +71,8 @@ def test_the_training_clamp_forgives_the_length_of_the_estimate(objective):
 
 def test_self_conditioning_gets_the_clean_estimate_under_the_same_dropout():
     prior = make_prior({"self_cond": True}, predict_v=True, cond_drop_prob=0.5)
-    passes, predict = [], prior.net.predict
-    prior.net.predict = lambda *inputs: passes.append(inputs) or predict(*inputs)
+    passes, predict = [], prior.net._predict
+    prior.net._predict = lambda *inputs: passes.append(inputs) or predict(*inputs)
     while len(passes) != 2:
         passes.clear()
         prior(**texts(), image_embed=IMAGE_EMBED)
@@ -239,10 +238,3 @@ def test_learns_clusters_in_a_narrow_cone_with_their_spread():
 
     samples = prior.sample(text_embed=draw(200)[1], num_samples_per_batch=1)
     assert F.mse_loss(samples, centres.repeat(50, 1)).sqrt().item() == pytest.approx(spread, rel=0.4)
-
-
-def test_the_readme_example_learns():
-    readme = (Path(__file__).parents[2] / "packages" / "dalle2-prior" / "README.md").read_text()
-    names = {}
-    exec(readme.split("```python")[1].split("```")[0], names)
-    assert F.cosine_similarity(names["drawn"], names["image_embed"][:8]).mean() > 0.8

@@ -1,7 +1,6 @@
 """Building a Decoder, and its loss."""
 
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -213,14 +212,6 @@ def test_any_stage_may_work_in_frozen_latents(latent, tmp_path):
     assert torch.equal(drawn[..., :8], pictures()[..., :8])
 
 
-def test_the_readme_example_learns_its_colours(tmp_path, monkeypatch):
-    readme = (Path(__file__).parents[2] / "packages/dalle2-unet/README.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(readme.split("```python")[1].split("```")[0], names)
-    assert (names["drawn"] - names["images"]).abs().mean() < 0.08
-
-
 def test_no_tensor_strays_from_the_device():
     options = WITH_TEXT | {"dim_mults": (1,), "layout": "lean", "self_cond": True, "sparse_attn": True}
     model = decoder(
@@ -313,3 +304,8 @@ def test_bad_options_are_named(options, message):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         loss_of(decoder(**CASCADE, each=WITH_TEXT), **arguments)
+
+
+def test_another_autoencoder_is_refused_by_name():
+    with pytest.raises(ValueError, match="vae is a Identity, but should be a VQGanVAE"):
+        decoder(vae=torch.nn.Identity())

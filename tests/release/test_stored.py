@@ -1,0 +1,86 @@
+"""What earlier releases stored still opens, computes the same, resumes and draws."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from dalle2_clip_adapters import load_clip
+from dalle2_data import open_source
+from dalle2_train import DALLE2
+
+from ..run.commands import command, succeed, weights
+from .store import STEPS, STORED, TEXTS, new_trainer, outputs, train_step, wave
+
+
+@pytest.fixture(params=[path.name for path in sorted(STORED.iterdir()) if path.is_dir()])
+def stored(request, tmp_path):
+    return shutil.copytree(STORED / request.param, tmp_path / "stored")
+
+
+def test_the_first_release_is_among_them():
+    assert (STORED / "0.1" / "run" / "run.json").is_file()
+
+
+@pytest.mark.parametrize("name", ["run", "models"])
+def test_the_models_compute_the_same(stored, name):
+    found, expected = outputs(stored / name), load_file(stored / f"{name}-outputs.safetensors")
+    assert found.keys() == expected.keys()
+    for part, tensor in expected.items():
+        assert (found[part] - tensor).abs().max() < 1e-3 * tensor.abs().max(), part
+
+
+def test_the_run_draws_and_so_does_its_export(stored):
+    succeed("export", stored / "run", "--out", stored / "export")
+    drawn, exported = (
+        DALLE2.from_pretrained(stored / name)(TEXTS, generator=torch.Generator().manual_seed(0))
+        for name in ("run", "export")
+    )
+    assert drawn.shape == (2, 3, 16, 16) and drawn.std() > 0
+    assert_close(drawn, exported)
+    succeed("generate", stored / "run", *TEXTS, "--out", stored / "pictures")
+    assert len(list(stored.glob("pictures/*.png"))) == 2
+
+
+def test_the_run_resumes_where_it_stopped(stored):
+    run = stored / "run"
+    before, metrics = weights(run, "decoder"), (run / "metrics.jsonl").read_text()
+    outcome = command("run", run / "data", "--out", run, "--steps", STEPS + 1)
+    assert outcome.status == 0, outcome.error
+    for stage in "prior", "unet1", "unet2":
+        assert f"{stage}: resuming from step {STEPS}" in outcome.out + outcome.error
+        assert (run / "checkpoints" / stage / f"step-{STEPS + 1:09}.safetensors").is_file()
+    assert (run / "metrics.jsonl").read_text().startswith(metrics)
+    moved = max((tensor - before[name]).abs().max() for name, tensor in weights(run, "decoder").items())
+    assert 0 < moved < 0.05
+
+
+def test_the_run_is_reported_and_its_checkpoints_inspected(stored):
+    succeed("report", stored / "run")
+    assert "data:image/" in (stored / "run" / "report.html").read_text(encoding="utf-8")
+    for path in stored / "run", stored / "trainer.safetensors", *stored.glob("run/checkpoints/*/step-*"):
+        assert "dalle2-train" in succeed("inspect", path)
+
+
+def test_the_embeddings_still_belong_to_their_pictures(stored):
+    clip, source = load_clip(stored / "run" / "clip"), open_source(stored / "run" / "data")
+    (batch,) = source.scan(source.count, image_size=16, embeddings=stored / "run" / "embeddings")
+    assert open_source(stored / "run" / "embeddings").clip_identity == clip.identity
+    assert_close(batch.image_embed, clip.embed_image(batch.images).image_embed, atol=2e-3, rtol=0)
+    assert_close(batch.text_embed, clip.embed_text(batch.captions).text_embed, atol=2e-3, rtol=0)
+
+
+def test_a_trainer_loads_its_checkpoint_whole_and_goes_on(stored):
+    trainer, file = new_trainer(stored / "run"), stored / "trainer.safetensors"
+    assert_close(trainer.load(file), {"epoch": 3, "last": {"embed": wave(2, 8)}})
+
+    def values(path):
+        """Whatever a later release calls the tensors."""
+        return torch.cat([tensor.flatten().double() for tensor in load_file(path).values()])
+
+    trainer.save(stored / "again.safetensors", epoch=3, last={"embed": wave(2, 8)})
+    assert torch.isin(values(file), values(stored / "again.safetensors")).all()
+    train_step(trainer)
+    assert trainer.num_steps_taken(1) == STEPS + 1

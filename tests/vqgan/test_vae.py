@@ -41,7 +41,7 @@ CHANGES = {
     "vq_commitment_weight": (10.0, {}),
     "vq_kmeans_init": (False, {}),
     "vq_use_cosine_sim": (False, {}),
-    "l2_recon_loss": (True, {}),
+    "l2_recon_loss": (False, {}),
     "use_vgg_and_gan": (False, {}),
     "perceptual_loss_weight": (1.0, {}),
     "gan_loss_weight": (1.0, {}),
@@ -76,7 +76,7 @@ def test_the_same_options_give_the_same_loss():
     "options", [{"use_attn": False}, VIT | {"dim": 16, "use_vgg_and_gan": False}], ids=str
 )
 def test_it_learns_and_its_latents_have_unit_scale(options):
-    vae = tiny_vae(l2_recon_loss=True, vq_codebook_size=128, **options)
+    vae = tiny_vae(vq_codebook_size=128, **options)
     train([vae.autoencoder_loss(), *([vae.discriminator_loss()] if vae.discriminator else [])], steps=120)
     vae, images = vae.copy_for_eval(), pictures(64)
     error_of_the_mean_picture = images.var(0).mean()

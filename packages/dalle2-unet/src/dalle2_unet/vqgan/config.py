@@ -77,8 +77,8 @@ class VQGanVAEConfig(Config):
     vq_use_cosine_sim: bool = True
     """Choose codes by angle instead of distance. With narrow codes, distance learns sooner."""
 
-    l2_recon_loss: bool = False
-    """Score pixels by squared instead of absolute error, which short runs learn far sooner."""
+    l2_recon_loss: bool = True
+    """Score pixels by squared error. If off, by absolute error, which short runs learn far more slowly."""
     use_vgg_and_gan: bool = True
     """Add the perceptual and the adversarial loss."""
     perceptual_model: str = "timm/resnet18.a1_in1k"

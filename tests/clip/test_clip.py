@@ -91,6 +91,12 @@ def test_words_never_trained_do_not_disturb_a_prompt(trained):
         assert_close(got, wanted)
 
 
+def test_words_never_trained_are_named(trained):
+    prompts = ["One good red square at the top right!", "one blue zebra"]
+    assert trained.unknown_words(prompts) == ["one", "good", "zebra"]
+    assert trained.unknown_words("red square") == tiny_clip().unknown_words("red square") == []
+
+
 def test_embeddings_have_unit_length_and_padding_is_zero():
     clip = tiny_clip()
     text_embed, encodings = clip.embed_text(CAPTIONS)
@@ -204,11 +210,12 @@ def test_the_loss_is_fp32_and_close_under_autocast():
     assert_close(loss, loss_of(**EVERYTHING), rtol=0.05, atol=0)
 
 
-def test_pixels_out_of_range_warn_once():
+@pytest.mark.parametrize("size", [16, 24])
+def test_pixels_out_of_range_warn_once(size):
     clip = tiny_clip()
     with pytest.warns(UserWarning, match="outside") as caught:
         for _ in range(2):
-            clip(CAPTIONS, torch.randn(4, 3, 16, 16), return_loss=True)
+            clip(CAPTIONS, torch.randn(4, 3, size, size), return_loss=True)
     assert len(caught) == 1
 
 

@@ -9,10 +9,12 @@ from torch import nn
 
 from diffusion_core import CheckpointError, ConfigError, InputError
 from diffusion_core.checks import check_tensor
-from diffusion_core.clip import ClipConditioned, ClipConditionedConfig, fingerprint
+from diffusion_core.clip import ClipConditioned, fingerprint
 from diffusion_core.config import Config
 from diffusion_core.files import atomic_path
 from diffusion_core.layers import Standardizer, sinusoidal_features
+from diffusion_core.options import ClipConditionedConfig
+from diffusion_core.pretrained import write_tensors
 
 
 class ToyConfig(ClipConditionedConfig):
@@ -143,3 +145,8 @@ def test_the_standardizer_whitens_each_feature_and_spares_constant_ones():
     assert standardizer(x).std(0).tolist() == pytest.approx([1, 1, 1, 0], abs=0.01)
     assert torch.allclose(standardizer.undo(standardizer(x)), x, atol=1e-6)
     assert standardizer(x + 0.1).abs().max() < 10
+
+
+def test_a_write_that_the_system_refuses_raises_its_error(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        write_tensors(tmp_path / "absent" / "model.safetensors", {"a": torch.zeros(1)})

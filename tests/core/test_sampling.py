@@ -5,6 +5,7 @@ import torch
 
 from diffusion_core import Diffusion, Inpainting, InputError, NoiseScheduler, invert, sample
 from diffusion_core.chunks import in_chunks
+from diffusion_core.diffusion import warn_if_unstable
 from diffusion_core.objectives import OBJECTIVES
 from diffusion_core.samplers import SAMPLERS, added_variance
 from diffusion_core.sampling import _strides
@@ -34,9 +35,8 @@ def test_the_exact_denoiser_recovers_the_data(sampler, objective, schedule):
     assert x.std().item() == pytest.approx(STD, rel=0.04)
 
 
-@pytest.mark.parametrize(
-    ("schedule", "objective"), list(zip(SCHEDULES, ["v", "noise", "x0", "noise", "v"], strict=True))
-)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_an_inpainted_hole_has_the_spread_of_the_data(sampler, schedule, objective):
     known, keep = torch.full((1, 5000), 0.9), torch.arange(5000) < 100
@@ -45,6 +45,26 @@ def test_an_inpainted_hole_has_the_spread_of_the_data(sampler, schedule, objecti
     assert torch.equal(x[:, :100], known[:, :100])
     assert x[:, 100:].mean().item() == pytest.approx(MEAN, abs=0.025)
     assert x[:, 100:].std().item() == pytest.approx(STD, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "objective", "timesteps", "ruined"),
+    [
+        ("cosine", "noise", 50, True),
+        ("cosine", "noise", 1000, False),
+        ("cosine", "v", 50, False),
+        ("linear", "noise", 50, False),
+    ],
+)
+def test_a_warning_comes_where_a_small_error_ruins_the_sample(
+    schedule, objective, timesteps, ruined, recwarn
+):
+    diffusion = Diffusion(scheduler := NoiseScheduler(schedule), objective)
+    network = exact_network(scheduler, objective)
+    denoise = diffusion.denoiser(lambda *inputs: network(*inputs) + 0.01)
+    x = sample(denoise, scheduler, (1, 2000), timesteps=timesteps)
+    warn_if_unstable(diffusion, timesteps)
+    assert (abs(x.mean().item() - MEAN) > STD) == len(recwarn) == ruined
 
 
 def test_resampling_makes_a_hole_agree_with_its_surroundings():

@@ -55,11 +55,11 @@ def texts(count=3, number=1):
 
 def record_passes(prior, output=None):
     """The (noisy, times, self_cond) of each pass of the network, which `output` replaces if given."""
-    passes, predict = [], prior.net.predict
+    passes, predict = [], prior.net._predict
 
     def recorded(prefix, *inputs):
         passes.append(inputs)
         return output(*inputs) if output else predict(prefix, *inputs)
 
-    prior.net.predict = recorded
+    prior.net._predict = recorded
     return passes

@@ -86,8 +86,8 @@ def test_encodings_may_have_a_width_of_their_own():
 @given(network_options)
 def test_a_kept_prefix_gives_the_same_as_one_pass(options):
     net = make_network(**options)
-    prefix = net.cached([net.prefix(**texts())], 3)
-    assert_close(net.predict(prefix, NOISY, TIMES, None), output(net), atol=1e-4, rtol=1e-4)
+    prefix = net._cached([net._prefix(**texts())], 3)
+    assert_close(net._predict(prefix, NOISY, TIMES, None), output(net), atol=1e-4, rtol=1e-4)
 
 
 @given(network_options)
@@ -115,7 +115,17 @@ def test_absent_encodings_are_all_padding_and_long_ones_are_cut():
     net = make_network()
     assert_close(output(net, text_encodings=None), output(net, text_encodings=torch.zeros(3, 2, WIDTH)))
     long = torch.randn(3, 9, WIDTH)
-    assert_close(output(net, text_encodings=long), output(net, text_encodings=long[:, :5]))
+    with pytest.warns(UserWarning, match="text_encodings .* cut to 5") as said:
+        for _ in range(2):
+            assert_close(output(net, text_encodings=long), output(net, text_encodings=long[:, :5]))
+    assert len(said) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_cutting_only_padding_is_no_cause_for_a_warning():
+    net, words = make_network(), torch.randn(3, 5, WIDTH)
+    padded = torch.cat((words, torch.zeros(3, 4, WIDTH)), dim=1)
+    assert_close(output(net, text_encodings=padded), output(net, text_encodings=words))
 
 
 def test_an_omitted_estimate_is_zeros():

@@ -177,3 +177,12 @@ def test_shows_progress_only_when_asked(capsys):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(InputError, match=message):
         sample(make_prior(), **options)
+
+
+def test_few_steps_of_unclamped_noise_prediction_warn(recwarn):
+    options = {"timesteps": 1000, "sample_timesteps": 2, "predict_x_start": False}
+    sample(make_prior(**options, predict_v=True))
+    sample(make_prior(**options, sampling_clamp_l2norm=True))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="predict_v=True"):
+        sample(make_prior(**options))

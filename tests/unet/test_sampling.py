@@ -226,3 +226,11 @@ def test_arguments_without_effect_warn(options, arguments, message):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         draw(decoder(**CASCADE), **arguments)
+
+
+def test_few_steps_of_unclamped_noise_prediction_warn(recwarn):
+    options = {"timesteps": 1000, "sample_timesteps": 2, "predict_x_start": False, "predict_v": False}
+    draw(decoder(**options))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="predict_v=True"):
+        draw(decoder(**options, clip_denoised=False))

@@ -110,14 +110,21 @@ def test_a_dropped_condition_is_unseen(name, drop):
     assert differ(run(net), run(net, **dropped))
 
 
-def test_omitted_self_cond_is_zeros_and_zero_encodings_are_padding():
+def test_omitted_self_cond_is_zeros_and_zero_encodings_are_padding(recwarn):
     net = unet(**FULL, self_cond=True)
     inputs = inputs_for(net.config)
     assert_close(run(net, self_cond=None), run(net, self_cond=torch.zeros_like(inputs["x"])))
     padded = torch.nn.functional.pad(inputs["text_encodings"], (0, 0, 0, 3))
+    assert_close(run(net, text_encodings=padded), run(net))
+    assert not recwarn
+
+
+def test_a_text_that_does_not_fit_is_cut_with_one_warning():
+    net = unet(**FULL)
+    long = inputs_for(net.config)["text_encodings"][:, :1].repeat(1, 6, 1)
     with pytest.warns(UserWarning, match="cut to 4") as said:
-        assert_close(run(net, text_encodings=padded), run(net))
-        run(net, text_encodings=padded)
+        for _ in range(2):
+            assert_close(run(net, text_encodings=long), run(net, text_encodings=long[:, :4]))
     assert len(said) == 1
 
 

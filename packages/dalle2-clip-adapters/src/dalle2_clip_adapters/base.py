@@ -16,6 +16,8 @@ from .images import convert_channels, resize
 from .token_ids import unpadded
 from .tokenizer import encode, special_tokens
 
+PICTURES = ("batch", "channels", "height", "width")
+
 
 class ClipModel(Pretrained):
     """The CLIP protocol, given a subclass's sizes and its `_encode_text` and `_encode_image`."""
@@ -97,7 +99,7 @@ class ClipModel(Pretrained):
         return F.pad(ids, (0, self.max_text_len - ids.shape[1]), value=self._pad_id)
 
     def _pixels(self, images: Tensor | None) -> Tensor:
-        images = check_tensor("images", images, ("batch", "channels", "height", "width")).to(self.device)
+        images = check_tensor("images", images, PICTURES).to(self.device)
         images = convert_channels(images, self.image_channels)
         return resize(images, self.image_size, self._squashes_images).to(self.dtype)
 

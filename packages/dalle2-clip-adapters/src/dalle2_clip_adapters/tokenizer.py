@@ -45,13 +45,17 @@ def encode(text: str, vocabulary_size: int, limit: int) -> tuple[int, ...]:
     return _encode_text(text, min(vocabulary_size, FULL_VOCABULARY))
 
 
-@lru_cache(maxsize=2**16)
-def _encode_text(text: str, size: int) -> tuple[int, ...]:
+def split_words(text: str) -> list[str]:
+    """The lower-case words, digits and runs of punctuation, each of which is encoded by itself."""
     import ftfy
     import regex
 
-    cleaned = html.unescape(html.unescape(ftfy.fix_text(text))).lower()
-    return tuple(token for word in regex.findall(WORD, cleaned) for token in _encode_word(word, size))
+    return regex.findall(WORD, html.unescape(html.unescape(ftfy.fix_text(text))).lower())
+
+
+@lru_cache(maxsize=2**16)
+def _encode_text(text: str, size: int) -> tuple[int, ...]:
+    return tuple(token for word in split_words(text) for token in _encode_word(word, size))
 
 
 @lru_cache(maxsize=2**16)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.checks import check_tensor, warn_once
+from diffusion_core.checks import check_tensor, check_text_length, refuse_unknown, warn_once
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.layers import keep_mask, sinusoidal_features
@@ -75,14 +75,16 @@ class DiffusionPriorNetwork(Pretrained):
         text_encodings: Tensor | None = None,
         self_cond: Tensor | None = None,
         text_cond_drop_prob: float = 0.0,
+        **unknown: object,
     ) -> Tensor:
         """The prediction, (batch, embed_dim), for a noisy `image_embed` of that shape."""
+        refuse_unknown(unknown, self.forward)
         self._check_inputs(image_embed, diffusion_timesteps, self_cond)
-        text_embed = self.check_text(len(image_embed), text_embed, text_encodings)
+        text_embed = self._check_text(len(image_embed), text_embed, text_encodings)
         if not 0 <= text_cond_drop_prob <= 1:
             raise InputError(f"text_cond_drop_prob is {text_cond_drop_prob}, but should be from 0 to 1.")
-        prefix = self.prefix(text_embed, text_encodings, text_cond_drop_prob)
-        return self.predict(prefix, image_embed, diffusion_timesteps, self_cond)
+        prefix = self._prefix(text_embed, text_encodings, text_cond_drop_prob)
+        return self._predict(prefix, image_embed, diffusion_timesteps, self_cond)
 
     def forward_with_cond_scale(
         self,
@@ -93,23 +95,25 @@ class DiffusionPriorNetwork(Pretrained):
         text_encodings: Tensor | None = None,
         self_cond: Tensor | None = None,
         cond_scale: float = 1.0,
+        **unknown: object,
     ) -> Tensor:
         """The prediction under classifier-free guidance. The unguided pass lacks only the text."""
+        refuse_unknown(unknown, self.forward_with_cond_scale)
         self._check_inputs(image_embed, diffusion_timesteps, self_cond)
-        text_embed = self.check_text(len(image_embed), text_embed, text_encodings)
+        text_embed = self._check_text(len(image_embed), text_embed, text_encodings)
         guidance = Guidance(cond_scale)
-        prefixes = [self.prefix(text_embed, text_encodings)]
+        prefixes = [self._prefix(text_embed, text_encodings)]
         if guidance.active:
-            prefixes.append(self.null_prefix())
-        both = self.predict(
-            self.cached(prefixes, len(image_embed)),
+            prefixes.append(self._null_prefix())
+        both = self._predict(
+            self._cached(prefixes, len(image_embed)),
             guidance.repeat(image_embed),
             guidance.repeat(diffusion_timesteps),
             None if self_cond is None else guidance.repeat(self_cond),
         )
         return guidance.combine(both)
 
-    def prefix(self, text_embed: Tensor, text_encodings: Tensor | None, drop_prob: float = 0.0) -> Prefix:
+    def _prefix(self, text_embed: Tensor, text_encodings: Tensor | None, drop_prob: float = 0.0) -> Prefix:
         """The text as tokens. Padding, and all the text of a dropped item, become learned vectors."""
         keep = keep_mask(len(text_embed), drop_prob, text_embed.device)[:, None, None]
         summary = torch.where(keep, self._tokens(self.to_text_tokens, text_embed), self.null_text_tokens)
@@ -125,11 +129,11 @@ class DiffusionPriorNetwork(Pretrained):
         words = self.to_encoding_tokens(torch.where(present, encodings, self.null_text_encodings))
         return Prefix((), (words, summary))
 
-    def null_prefix(self) -> Prefix:
+    def _null_prefix(self) -> Prefix:
         """The prefix without any text. It has one item, since it is the same for all."""
-        return self.prefix(self.query.new_zeros(1, self.config.embed_dim), None, drop_prob=1.0)
+        return self._prefix(self.query.new_zeros(1, self.config.embed_dim), None, drop_prob=1.0)
 
-    def cached(self, prefixes: list[Prefix], batch: int) -> Prefix:
+    def _cached(self, prefixes: list[Prefix], batch: int) -> Prefix:
         """Run each prefix once, for many passes; repeat its items to fill `batch`; and join them all."""
         caches = [self.transformer.extend(torch.cat(pending, dim=1), cache) for cache, pending in prefixes]
 
@@ -139,7 +143,7 @@ class DiffusionPriorNetwork(Pretrained):
         layers = zip(*caches, strict=True)
         return Prefix(tuple((join([k for k, _ in pairs]), join([v for _, v in pairs])) for pairs in layers))
 
-    def predict(self, prefix: Prefix, noisy: Tensor, times: Tensor, self_cond: Tensor | None) -> Tensor:
+    def _predict(self, prefix: Prefix, noisy: Tensor, times: Tensor, self_cond: Tensor | None) -> Tensor:
         """The part that depends on the noisy input."""
         tokens = [
             *prefix.pending,
@@ -152,11 +156,12 @@ class DiffusionPriorNetwork(Pretrained):
         tokens.append(self.query.expand(len(noisy), 1, -1))
         return self.transformer(torch.cat(tokens, dim=1), prefix.cache)
 
-    def check_text(self, batch: int | str, embed: object, encodings: object, role: str = "text") -> Tensor:
+    def _check_text(self, batch: int | str, embed: object, encodings: object, role: str = "text") -> Tensor:
         """Return the text embedding if it and the encodings, which may be absent, fit this network."""
         embed = check_tensor(f"{role}_embed", embed, (batch, self.config.embed_dim))
         if encodings is not None and self.config.max_text_len:
-            check_tensor(f"{role}_encodings", encodings, (len(embed), "tokens", self.config.encodings_dim))
+            name, shape = f"{role}_encodings", (len(embed), "tokens", self.config.encodings_dim)
+            check_text_length(self, name, check_tensor(name, encodings, shape), self.config.max_text_len)
         elif encodings is not None:
             warn_once(self, f"{role}_encodings is not read, since the network has max_text_len=0.")
         return embed

@@ -11,13 +11,14 @@ from torch import Tensor
 from typing_extensions import Self
 
 from diffusion_core import sampling
-from diffusion_core.checks import check_pixel_range, check_tensor, warn_once
+from diffusion_core.checks import check_pixel_range, check_tensor, refuse_unknown, warn_once
 from diffusion_core.chunks import in_chunks
-from diffusion_core.clip import Clip, ClipConditioned, ClipSize, Text
-from diffusion_core.diffusion import Diffusion
+from diffusion_core.clip import Clip, ClipConditioned, Text
+from diffusion_core.diffusion import Diffusion, warn_if_unstable
 from diffusion_core.errors import ConfigError, InputError, unknown_name
 from diffusion_core.guidance import Guidance
 from diffusion_core.objectives import OBJECTIVES
+from diffusion_core.options import ClipSize
 from diffusion_core.pretrained import evaluating
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
@@ -108,8 +109,10 @@ class DiffusionPrior(ClipConditioned):
         *,
         times: Tensor | None = None,
         noise: Tensor | None = None,
+        **unknown: object,
     ) -> Tensor:
         """The loss, from texts and pictures or from their embeddings."""
+        refuse_unknown(unknown, self.forward)
         text_embed, text_encodings = self._embed_text(text, text_embed, text_encodings)
         batch = len(text_embed)
         clean = self.scaling(self._embed_image(batch, image, image_embed))
@@ -118,7 +121,7 @@ class DiffusionPrior(ClipConditioned):
         if noise is not None:
             check_tensor("noise", noise, clean.shape)
         prefix = self._prefix(text_embed, text_encodings, self.config.drop_prob)
-        predict = self._predict_unit_length if self.config.training_clamp_l2norm else self.net.predict
+        predict = self._predict_unit_length if self.config.training_clamp_l2norm else self.net._predict
         return self.diffusion.loss(partial(predict, prefix), clean, times=times, noise=noise)
 
     def sample(
@@ -138,12 +141,14 @@ class DiffusionPrior(ClipConditioned):
         sampler: str | None = None,
         max_batch_size: int | None = None,
         progress: bool = False,
+        **unknown: object,
     ) -> Tensor:
         """An image embedding per text, in CLIP's scale: of `num_samples_per_batch`, the nearest to the text.
 
         Guidance steers away from the negative text (one, or one per item), or else from no text at all.
         `max_batch_size` counts texts.
         """
+        refuse_unknown(unknown, self.sample)
         if not isinstance(num_samples_per_batch, int) or num_samples_per_batch < 1:
             raise InputError(f"num_samples_per_batch is {num_samples_per_batch!r}, but should be 1 or more.")
         guidance = Guidance(cond_scale, guidance_rescale)
@@ -198,9 +203,11 @@ class DiffusionPrior(ClipConditioned):
         if negative_embed is not None:
             prefixes.append(self._prefix(negative_embed, negative_encodings))
         elif guidance.active:
-            prefixes.append(self.net.null_prefix())
-        network = partial(self.net.predict, self.net.cached(prefixes, shape[0]))
+            prefixes.append(self.net._null_prefix())
+        network = partial(self.net._predict, self.net._cached(prefixes, shape[0]))
         threshold = self.scaling.to_unit_length if config.sampling_clamp_l2norm else None
+        if not threshold:
+            warn_if_unstable(self.diffusion, loop["timesteps"])
 
         # The candidates of an item draw from its generator in turn, so they too depend on no other item.
         generators = [generator for generator in generators for _ in range(count)]
@@ -217,14 +224,14 @@ class DiffusionPrior(ClipConditioned):
         return candidates.take_along_dim(nearest[:, None, None], dim=1)[:, 0].to(self.dtype)
 
     def _prefix(self, text_embed: Tensor, text_encodings: Tensor | None, drop_prob: float = 0.0) -> Prefix:
-        return self.net.prefix(self.scaling.condition(text_embed), text_encodings, drop_prob)
+        return self.net._prefix(self.scaling.condition(text_embed), text_encodings, drop_prob)
 
     def _predict_unit_length(
         self, prefix: Prefix, noisy: Tensor, t: Tensor, previous: Tensor | None
     ) -> Tensor:
         """The output that would have given the network's own estimate at unit length."""
         objective, scheduler = OBJECTIVES[self.config.objective], self.noise_scheduler
-        output = self.net.predict(prefix, noisy, t, previous).to(noisy.dtype)
+        output = self.net._predict(prefix, noisy, t, previous).to(noisy.dtype)
         clean = self.scaling.to_unit_length(objective.to_clean(scheduler, noisy, t, output))
         return objective.target(scheduler, clean, t, scheduler.predict_noise_from_start(noisy, t, clean))
 
@@ -269,7 +276,7 @@ class DiffusionPrior(ClipConditioned):
                 "prior with condition_on_text_encodings=False."
             )
         encodings = encodings if reads_encodings else None
-        return self.net.check_text("batch", embed, encodings, role), encodings
+        return self.net._check_text("batch", embed, encodings, role), encodings
 
     def _embed_image(self, batch: int, image: Tensor | None, embed: Tensor | None) -> Tensor:
         _check_either("image", image, embed)

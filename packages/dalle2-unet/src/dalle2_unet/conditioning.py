@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
+from diffusion_core.checks import check_tensor, check_text_length, refuse_unknown
 from diffusion_core.errors import InputError
 from diffusion_core.layers import keep_mask, sinusoidal_features
 
@@ -73,10 +73,7 @@ class TextConditioner(nn.Module):
 
     def forward(self, encodings: Tensor, drop_prob: float) -> Tensor:
         positions = len(self.null_tokens)
-        if encodings.shape[1] > positions and not torch.compiler.is_compiling():
-            warn_once(
-                self, f"text_encodings has more positions than max_text_len, and is cut to {positions}."
-            )
+        check_text_length(self, "text_encodings", encodings, positions)
         encodings = encodings[:, :positions]
         keep = (encodings != 0).any(-1) & keep_mask(len(encodings), drop_prob, encodings.device)[:, None]
         padding = (0, 0, 0, positions - encodings.shape[1])

@@ -1,7 +1,7 @@
 """The cascade: from a CLIP image embedding to a picture, one Unet per resolution."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -46,7 +46,7 @@ class Decoder(ClipConditioned):
         unets = list(unet) if isinstance(unet, Sequence | nn.ModuleList) else [unet]
         if not all(isinstance(net, Unet) for net in unets) or len(set(unets)) < len(unets):
             raise ConfigError(f"unet is {unet!r:.60}, but should be a Unet or a tuple of different Unets.")
-        vaes = [part and part.copy_for_eval() for part in (vae if isinstance(vae, Sequence) else [vae])]
+        vaes = [_frozen_vae(part) for part in (vae if isinstance(vae, Sequence) else [vae])]
         self.config = DecoderConfig(
             unets=tuple(net.config for net in unets),
             vae=tuple(part.config if part else None for part in vaes),
@@ -54,7 +54,7 @@ class Decoder(ClipConditioned):
         )
         self.attach_clip(clip)
         if not (self.config.image_size or self.config.image_sizes):
-            self.config = self.config.replace(image_size=self.clip_size("image_size"))
+            self.config = self.config.replace(image_size=self._clip_size("image_size"))
         if not self.config.clip_x_start:
             warn_once(
                 self, "clip_x_start has no effect. To leave estimates unclamped, turn off clip_denoised."
@@ -62,7 +62,7 @@ class Decoder(ClipConditioned):
         parts = list(zip(self.config.stages, unets, vaes + [None] * len(unets), strict=False))
         # Every Unet is checked before any is changed.
         configs = [
-            completed(net.config, self.config, plan, self.clip_size("dim_latent")) for plan, net, _ in parts
+            completed(net.config, self.config, plan, self._clip_size("dim_latent")) for plan, net, _ in parts
         ]
         self.config = self.config.replace(unets=configs)
         for net, config in zip(unets, configs, strict=True):
@@ -97,21 +97,22 @@ class Decoder(ClipConditioned):
 
     def forward(
         self,
-        images: Tensor,
+        images: Tensor | None = None,
         text: Text | None = None,
         image_embed: Tensor | None = None,
         text_encodings: Tensor | None = None,
         unet_number: int | None = None,
         *,
+        image: Tensor | None = None,
         times: Tensor | None = None,
         noise: Tensor | None = None,
         **unknown: object,
     ) -> Tensor:
-        """The loss of one Unet. The CLIP embeds `images` and `text` where their embeddings are not given."""
+        """One Unet's loss on `images`, or `image`. The CLIP makes the embeddings that are not given."""
         refuse_unknown(unknown, self.forward)
         only = unet_number is None and len(self.stages) == 1
         stage = self.stages[0 if only else self._index("unet_number", unet_number)]
-        check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
+        images = self._pictures("images", image if images is None else images)
         prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
         return stage(images, prompt.image_embed, prompt.text_encodings, times=times, noise=noise)
 
@@ -166,13 +167,12 @@ class Decoder(ClipConditioned):
             negative_image_embed=negative_image_embed, negative_text_encodings=negative_text_encodings
         ).checked([stage.unet.config for stage in stages], batch)
         prompt.warn_if_unused(self, any(guidance.active for guidance in guidances), guidance_rescale)
-        shape = (batch, self.config.channels, "height", "width")
         if image is not None:
-            check_tensor("image", image, shape)
+            self._pictures("image", image, batch)
         if noise is not None:
             check_tensor("noise", noise, (batch, *stages[0].sample_shape))
         if inpaint_image is not None or inpaint_mask is not None:
-            inpaint_image = check_tensor("inpaint_image", inpaint_image, shape)
+            inpaint_image = self._pictures("inpaint_image", inpaint_image, batch)
             check_tensor("inpaint_mask", inpaint_mask, (batch, *inpaint_image.shape[2:]), "bool")
 
         device = self.device
@@ -191,8 +191,8 @@ class Decoder(ClipConditioned):
                     progress=progress,
                 )
                 tensors = _moved(given | {"lowres": image, "noise": noise}, device)
-                idle = [other for other in self.stages if other is not stage and one_unet_in_gpu_at_time]
-                with self._parked(idle), fixed_kernels(stage.unet, count):
+                alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
+                with alone, fixed_kernels(stage.unet, count):
                     pictures = in_chunks(draw, batch, max_batch_size, generators=generators, **tensors)
                 image, noise = pictures, None
         return pictures
@@ -208,15 +208,15 @@ class Decoder(ClipConditioned):
         timesteps: int | Sequence[int | None] | None = None,
         max_batch_size: int | None = None,
         progress: bool = False,
+        **unknown: object,
     ) -> Tensor:
         """The `noise` from which `sample`, with ddim, no eta and these arguments, draws `images` again.
 
         It holds what the first Unet draws and the embedding leaves open.
         """
+        refuse_unknown(unknown, self.invert)
         stage, count = self.stages[0], len(self.stages)
-        images = check_tensor("images", images, ("batch", self.config.channels, "height", "width")).to(
-            self.device
-        )
+        images = self._pictures("images", images).to(self.device)
         prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
         tensors = _moved(prompt.checked([stage.unet.config], len(images))._asdict(), self.device)
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
@@ -224,6 +224,23 @@ class Decoder(ClipConditioned):
         run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress)
         with evaluating(self), fixed_kernels(stage.unet, steps):
             return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
+
+    @contextmanager
+    def one_unet_in_gpu(self, unet_number: int) -> Iterator[None]:
+        """Keep all other Unets in host memory for a while."""
+        busy = self.stages[self._index("unet_number", unet_number)]
+        idle = [stage for stage in self.stages if stage is not busy and stage.unet.device.type != "meta"]
+        homes = [(stage, stage.unet.device) for stage in idle]
+        try:
+            for stage in idle:
+                stage.to("cpu")
+            yield
+        finally:
+            for stage, device in homes:
+                stage.to(device)
+
+    def _pictures(self, name: str, pictures: object, batch: int | str = "batch") -> Tensor:
+        return check_tensor(name, pictures, (batch, self.config.channels, "height", "width"))
 
     def _index(self, name: str, number: object) -> int:
         if not isinstance(number, int) or not 1 <= number <= len(self.stages):
@@ -278,17 +295,11 @@ class Decoder(ClipConditioned):
             )
         return self.clip.embed_text(text)[1]
 
-    @contextmanager
-    def _parked(self, stages: list[Stage]) -> Iterator[None]:
-        """Keep `stages` in host memory for a while."""
-        homes = [(stage, stage.unet.device) for stage in stages if stage.unet.device.type != "meta"]
-        try:
-            for stage, _ in homes:
-                stage.to("cpu")
-            yield
-        finally:
-            for stage, device in homes:
-                stage.to(device)
+
+def _frozen_vae(vae: "VQGanVAE | None") -> "VQGanVAE | None":
+    if vae is not None and not hasattr(vae, "copy_for_eval"):
+        raise ConfigError(f"vae is a {type(vae).__name__}, but should be a VQGanVAE or None.")
+    return vae and vae.copy_for_eval()
 
 
 def _moved(tensors: dict[str, Tensor | None], device: torch.device) -> dict[str, Tensor | None]:

@@ -1,6 +1,6 @@
 """One resolution of a cascade: a Unet with all that its loss and its sampling need."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from diffusion_core.checks import check_pixel_range, check_tensor
-from diffusion_core.diffusion import Diffusion, Network
+from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import UNGUIDED, Guidance
 from diffusion_core.layers import Standardizer
@@ -34,7 +34,7 @@ class Stage(nn.Module):
     def __init__(self, config: DecoderConfig, plan: StagePlan, unet: Unet, vae: "VQGanVAE | None") -> None:
         super().__init__()
         self.config, self.plan, self.unet = config, plan, unet
-        self.vae = vae.requires_grad_(False).eval() if vae else None
+        self.vae = vae.to(unet.device).requires_grad_(False).eval() if vae else None
         scheduler = NoiseScheduler(
             plan.beta_schedule,
             config.timesteps,
@@ -137,6 +137,8 @@ class Stage(nn.Module):
             inpainting = Inpainting(self._encode(inpaint_image), keep, inpaint_resample_times)
 
         timesteps = self.steps(timesteps)
+        if not self._threshold:
+            warn_if_unstable(self.diffusion, timesteps)
         sampler = (
             sampler
             or self.config.sampler
@@ -232,11 +234,14 @@ class Stage(nn.Module):
             )
         else:
             guidance = UNGUIDED
-        threshold = None
-        if config.clip_denoised and not self.vae:
-            dynamic = partial(dynamic_threshold, percentile=config.dynamic_thres_percentile)
-            threshold = dynamic if self.plan.use_dynamic_thres else static_threshold
-        return self.diffusion.denoiser(self._network(condition), guidance, threshold)
+        return self.diffusion.denoiser(self._network(condition), guidance, self._threshold)
+
+    @property
+    def _threshold(self) -> Callable[[Tensor], Tensor] | None:
+        if self.vae or not self.config.clip_denoised:
+            return None
+        dynamic = partial(dynamic_threshold, percentile=self.config.dynamic_thres_percentile)
+        return dynamic if self.plan.use_dynamic_thres else static_threshold
 
     def _network(self, condition: Condition) -> Network:
         return lambda noisy, times, previous: self.unet(noisy, times, self_cond=previous, condition=condition)

@@ -1,5 +1,6 @@
 """The denoising network of one stage."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Unet(Pretrained):
 
     def __init__(self, dim: int, **options: Any) -> None:
         super().__init__()
+        if options.pop("sparse_attn_window", None):  # The examples of dalle2-pytorch pass it.
+            warnings.warn("sparse_attn_window has no effect: sparse_attn sees all positions.", stacklevel=2)
         self.config = config = UnetConfig(dim=dim, **options)
         levels, width = config.levels, config.stem_width
         self.stem_block = (

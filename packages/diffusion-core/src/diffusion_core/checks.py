@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 from torch import Tensor
 
 from .errors import InputError, unknown_name
@@ -48,6 +49,13 @@ def check_pixel_range(owner: object, name: str, images: Tensor) -> None:
         _seen_on_device.add(owner)
     if not 0 <= images.min() <= images.max() <= 1:
         warn_once(owner, f"{name} has values outside [0, 1]. Scale pictures to that range.")
+
+
+def check_text_length(owner: object, name: str, encodings: Tensor, positions: int) -> None:
+    """Warn once if more than padding lies past `positions`; off the host, if anything may."""
+    excess = encodings[:, positions:]
+    if excess.numel() and not torch.compiler.is_compiling() and (not excess.is_cpu or excess.any()):
+        warn_once(owner, f"{name} has more positions than max_text_len, and is cut to {positions}.")
 
 
 def refuse_unknown(keywords: Iterable[str], function: Callable[..., object]) -> None:

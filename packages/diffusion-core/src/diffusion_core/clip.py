@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from .errors import InputError
-from .options import ClipConditionedConfig as ClipConditionedConfig
-from .options import ClipSize as ClipSize
+from .options import ClipSize
 from .pretrained import Pretrained
 
 Text = Tensor | str | Sequence[str]
@@ -103,7 +102,7 @@ class ClipConditioned(Pretrained):
             self.config = self.config.replace(clip_identity=identity or self.config.clip_identity)
         self._frozen = None if clip is None else FrozenClip(clip)
 
-    def clip_size(self, name: ClipSize) -> int | None:
+    def _clip_size(self, name: ClipSize) -> int | None:
         """One of the CLIP's sizes, with the overrides applied; `None` if nobody states it."""
         return self.config.clip_adapter_overrides.get(name, getattr(self.clip, name, None))
 

@@ -6,15 +6,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from .checks import warn_once
 from .guidance import UNGUIDED, Guidance
 from .losses import LOSSES, gaussian_kl, gaussian_nll, pixel_nll
-from .objectives import OBJECTIVES, ObjectiveName
-from .sampling import Denoiser
+from .objectives import OBJECTIVES
+from .options import ObjectiveName
+from .sampling import Denoiser, noise_error_gain
 from .scheduler import NoiseScheduler, at
 
 # (noisy, timesteps, self-conditioning estimate or None) -> output, closed over its prepared condition.
 # Inputs arrive in fp32 or better; the network casts them to its own dtype.
 Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+# Past this, a network that is right to within 1% starts a whole deviation off course.
+MAX_NOISE_ERROR_GAIN = 100
 
 
 class Diffusion(nn.Module):
@@ -116,6 +121,17 @@ class Diffusion(nn.Module):
         kl = gaussian_kl(true_mean - mean, true_log_variance, log_variance)
         nll = (pixel_nll if self.pixels else gaussian_nll)(clean, mean, log_variance)
         return torch.where(t == 0, nll.flatten(1).mean(1), kl.flatten(1).mean(1)).mean() / math.log(2)
+
+
+def warn_if_unstable(diffusion: Diffusion, timesteps: int | None) -> None:
+    """For sampling without a threshold, where nothing bounds the estimate made from pure noise."""
+    gain = noise_error_gain(diffusion.scheduler, timesteps)
+    if diffusion.objective == "noise" and gain > MAX_NOISE_ERROR_GAIN:
+        warn_once(
+            diffusion,
+            "This model predicts noise and is not clamped, so with this few steps its first error can "
+            "ruin the sample. Sample with more timesteps, or train with predict_v=True.",
+        )
 
 
 def _widen(x: Tensor) -> Tensor:

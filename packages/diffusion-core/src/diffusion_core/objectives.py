@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .options import ObjectiveName as ObjectiveName
-from .options import objective_name as objective_name
 from .scheduler import NoiseScheduler
 
 

@@ -1,6 +1,8 @@
 """Saving and loading one model: its config as JSON, its tensors as safetensors."""
 
+import errno
 import itertools
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -116,7 +118,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         whole = storage.nbytes() == tensor.nbytes and storage.data_ptr() not in storages
         dense[name] = tensor if whole else tensor.clone()  # Copying all would double the memory.
         storages.add(dense[name].untyped_storage().data_ptr())
-    save_file(dense, path)
+    try:
+        save_file(dense, path)
+    except SafetensorError as error:  # A full disk, say. Only the message holds the system's error number.
+        found = re.search(r"(?:os error|code:) (\d+)", str(error))
+        number = int(found[1]) if found else errno.EIO
+        raise OSError(number, os.strerror(number), str(path)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # It may leave the file readable by its owner alone.
 
 

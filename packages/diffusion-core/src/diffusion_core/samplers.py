@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .options import SamplerName as SamplerName
-
 
 class Level(NamedTuple):
     """A timestep, at which x = alpha clean + sigma noise."""

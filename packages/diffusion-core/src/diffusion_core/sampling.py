@@ -96,6 +96,12 @@ def invert(
     return x
 
 
+def noise_error_gain(scheduler: NoiseScheduler, timesteps: int | None) -> float:
+    """The factor by which the first step magnifies an error in predicted noise."""
+    now, to = _strides(scheduler, timesteps)[0]
+    return to.alpha * now.sigma / now.alpha - to.sigma
+
+
 def _step_rule(sampler: str, eta: float | None) -> Callable[[Step], Tensor]:
     if sampler not in SAMPLERS:
         raise InputError(unknown_name("sampler", sampler, SAMPLERS))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from .config import Config
-from .losses import LossType
-from .schedules import Schedule, beta_schedule
+from .options import LossType, Schedule
+from .schedules import beta_schedule
 
 
 class NoiseSchedulerConfig(Config):

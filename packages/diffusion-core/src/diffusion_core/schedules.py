@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .options import Schedule as Schedule
+from .options import Schedule
 
 # A beta of 1 would leave no signal to divide by; short schedules reach it.
 MAX_BETA = 0.999

@@ -1,19 +1,20 @@
 """The trainable CLIP (Radford et al., 2021)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.checks import check_pixel_range
+from diffusion_core.checks import check_pixel_range, check_tensor, refuse_unknown
 from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
 
-from ..base import ClipModel, as_strings
+from ..base import PICTURES, ClipModel, as_strings
 from ..token_ids import between, frame, unpadded
-from ..tokenizer import special_tokens
+from ..tokenizer import encode, special_tokens, split_words
 from .config import CLIPConfig
 from .contrastive import Peers, caption_keys, contrastive_loss, token_similarity
 from .encoders import ConvEncoder, TextEncoder, VisionTransformer
@@ -81,20 +82,33 @@ class CLIP(ClipModel):
         return_loss: bool = False,
         *,
         image: Tensor | None = None,
+        **unknown: object,
     ) -> Tensor:
         """The loss, or else each pair's cosine over the learned temperature. `image` is `images`.
 
         In training mode under torch.distributed, all processes must ask for the loss of equally many pairs.
         """
-        pixels = self._pixels(image if images is None else images)
+        refuse_unknown(unknown, self.forward)
+        images = check_tensor("images", image if images is None else images, PICTURES)
+        pixels = self._pixels(images)
         ids, rows = self._distinct_texts(text)
         if len(rows) != len(pixels):
             raise InputError(f"text has {len(rows)} items, but should have one per image: {len(pixels)}.")
         if return_loss:
-            check_pixel_range(self, "images", pixels)
+            check_pixel_range(self, "images", images)
             return self._loss(ids, rows, pixels)
         text_embed = self.text_projections[0](self.text_encoder(ids, unpadded(ids))[0])[rows]
         return F.cosine_similarity(text_embed, self._encode_image(pixels)[0]) * self._logit_scale()
+
+    def unknown_words(self, text: str | Sequence[str]) -> list[str]:
+        """The words with a token that training never met, which embeddings leave out; none if untrained."""
+        seen = self.text_encoder.seen.tolist()
+        words = (word for each in as_strings(text) for word in split_words(each)[: self.max_text_len])
+        return [
+            word
+            for word in (dict.fromkeys(words) if any(seen) else ())
+            if word.isalnum() and not all(seen[i] for i in encode(word, len(seen), self.max_text_len))
+        ]
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
         ids, rows = self._distinct_texts(text)

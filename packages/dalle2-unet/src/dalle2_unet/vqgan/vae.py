@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from diffusion_core.checks import check_tensor
+from diffusion_core.checks import check_tensor, refuse_unknown
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import Pretrained
 
@@ -76,8 +76,10 @@ class VQGanVAE(Pretrained):
         return_discr_loss: bool = False,
         return_recons: bool = False,
         add_gradient_penalty: bool = True,
+        **unknown: object,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The reconstructions; or one player's loss, with `return_recons` followed by them."""
+        refuse_unknown(unknown, self.forward)
         if return_loss and return_discr_loss:
             raise InputError("return_loss and return_discr_loss are both set. Ask for one loss at a time.")
         if return_loss:

@@ -3,13 +3,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from dalle2_train import cli
 from dalle2_train.drawing.dalle2 import DALLE2
+from dalle2_unet import Decoder
 
 from .command import run
-from .models import tiny_decoder
+from .models import tiny_clip, tiny_decoder, tiny_prior
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +103,25 @@ def test_pictures_come_back_in_the_order_given(draw, saved):
     frames = draw("interpolate", "run", "a.png", "b.png", "--frames", 4, "--steps", 20, "--batch-size", 3)
     assert len(frames) == 4
     assert abs(frames[[0, -1]] - np.stack([a, b])).mean() < 1
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 6])
+def test_variations_invert_each_picture_once(draw, monkeypatch, batch_size):
+    inverted, invert = [], Decoder.invert
+    monkeypatch.setattr(Decoder, "invert", lambda self, x, **kw: inverted.extend(x) or invert(self, x, **kw))
+    drawn = draw("variations", "run", "a.png", "b.png", "--num", 3, "--seed", 0, "--batch-size", batch_size)
+    assert len(inverted) == 2
+    assert abs(draw("variations", "run", "b.png", "--num", 1, "--seed", 4)[0] - drawn[4]).max() <= 1
+
+
+def test_a_word_that_training_never_saw_is_named_once(tmp_path, capsys):
+    clip = tiny_clip()
+    clip(["a red circle"], torch.rand(1, 3, 8, 8), return_loss=True)
+    DALLE2(prior=tiny_prior(clip), decoder=tiny_decoder(clip)).save_pretrained(tmp_path)
+    flags = "--num", 2, "--batch-size", 1, "--out", tmp_path / "out"
+    status, _, error = run(capsys, "generate", tmp_path, "a red zebra", *flags)
+    assert (status, len(error.splitlines())) == (0, 1)
+    assert error.startswith("Warning: This model never saw 'zebra' in training")
 
 
 def test_inpaint_keeps_what_is_black_in_the_mask(draw, saved):

@@ -169,3 +169,24 @@ def test_parts_that_do_not_belong_together_are_refused(model):
 def test_a_wrong_call_is_explained(model, call, message):
     with pytest.raises(InputError, match=message):
         model(**call)
+
+
+def test_each_word_that_the_clip_never_saw_is_named_once(recwarn):
+    model = tiny_dalle2({"cond_scale": 2.0})
+    model.clip.text_encoder.note_seen(model.clip.tokenize("a red circle"))
+    model("A red circle!")
+    model(["a red zebra", "a purple zebra"])
+    model("a zebra", negative_text="purple fog")
+    named = [str(warning.message).partition(" in training")[0] for warning in recwarn]
+    assert named == ["This model never saw 'zebra', 'purple'", "This model never saw 'fog'"]
+
+
+def test_saving_never_mixes_two_models_parts(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    with pytest.raises(InputError, match="another model's prior"):
+        DALLE2(decoder=tiny_decoder(model.clip)).save_pretrained(tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+    other = tiny_dalle2()
+    other.save_pretrained(tmp_path)
+    assert DALLE2.from_pretrained(tmp_path).clip.identity == other.clip.identity

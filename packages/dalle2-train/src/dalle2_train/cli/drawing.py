@@ -109,7 +109,7 @@ def variations(
     def draw(items: Sequence["Item"], **call: Any) -> "Tensor":
         return job.model.variations(job.stack(items), **options, **call)
 
-    _show(job.draw(job.items(pictures), num, draw, **options))
+    _show(job.draw(job.items(pictures), num, draw, together=True, **options))
 
 
 def interpolate(

@@ -1,5 +1,6 @@
 """What the decoder is told, made from texts by way of the prior or from pictures by way of the CLIP."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dalle2_clip_adapters import CLIP
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.clip import Clip, EmbeddedText, Text, check_same_clip
@@ -25,6 +27,7 @@ class Conditioner:
     prior: DiffusionPrior | None
     decoder: Decoder
     config: DALLE2Config
+    named_words: set[str]  # Those that a warning has named already.
 
     def from_text(
         self,
@@ -92,6 +95,7 @@ class Conditioner:
             raise InputError("This model was trained without captions, so it takes no prompt. Leave it out.")
         text = text.to(self.decoder.device) if isinstance(text, Tensor) else text
         embed, encodings = self._needed_clip().embed_text(text)
+        self._warn_of_unknown_words(text)
         batch = batch or len(embed)
         if len(embed) not in (1, batch):
             raise InputError(f"{name} has {len(embed)} items, but should have 1 or {batch}.")
@@ -99,6 +103,17 @@ class Conditioner:
 
     def encodings(self, text: EmbeddedText) -> Conditions:
         return {"text_encodings": text.text_encodings} if self.decoder.condition_on_text_encodings else {}
+
+    def _warn_of_unknown_words(self, text: Text) -> None:
+        if isinstance(text, Tensor) or not isinstance(self.clip, CLIP):
+            return
+        if words := [word for word in self.clip.unknown_words(text) if word not in self.named_words]:
+            self.named_words.update(words)
+            warnings.warn(
+                f"This model never saw {', '.join(repr(word[:40]) for word in words)} in training, and "
+                "cannot draw what that means. Use the words of its captions.",
+                stacklevel=2,
+            )
 
     def _needed_clip(self) -> Clip:
         if self.clip is None:

@@ -41,6 +41,7 @@ class DALLE2(nn.Module):
         check_parts(prior, decoder)
         self.prior, self.decoder = prior, decoder
         self.config = DALLE2Config(**defaults)
+        self._named_words: set[str] = set()
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, clip: Clip | PathLike | None = None) -> Self:
@@ -59,9 +60,11 @@ class DALLE2(nn.Module):
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Each part gets a folder that its own package loads. A CLIP that cannot save itself is left out."""
-        for name, part in zip(layout.PARTS, (self.clip, self.prior, self.decoder), strict=True):
-            if save := getattr(part, "save_pretrained", None):
-                save(Path(folder, name))
+        parts: dict[str, Any] = dict(zip(layout.PARTS, (self.clip, self.prior, self.decoder), strict=True))
+        saved = {name: part for name, part in parts.items() if hasattr(part, "save_pretrained")}
+        layout.check_replaceable(Path(folder), saved)
+        for name, part in saved.items():
+            part.save_pretrained(Path(folder, name))
         write_pipeline(folder, self.config)
 
     @property
@@ -118,11 +121,13 @@ class DALLE2(nn.Module):
         self._check_images(images)
         if text is not None and not self.decoder.condition_on_text_encodings:
             raise InputError("A text is given, but this model's decoder reads no text. Leave it out.")
-        conditions = self._conditioner.from_images(images, text)
         settings = self._ddim(resolve(options, self.config, len(images), self.variations))
-        return self._sample(
-            noise=self._invert(images, conditions, settings), eta=eta, **conditions, **settings
-        )
+        rows = torch.arange(len(images))
+        if text is None or isinstance(text, str):  # Repeats of a picture share one inversion.
+            images, rows = images.unique_consecutive(return_inverse=True, dim=0)
+        conditions = self._conditioner.from_images(images, text)
+        start = conditions | {"noise": self._invert(images, conditions, settings)}
+        return self._sample(eta=eta, **{name: x[rows.to(x.device)] for name, x in start.items()}, **settings)
 
     @torch.no_grad()
     def interpolate(self, start: Tensor, end: Tensor, frames: int = 8, **options: Unpack[Options]) -> Tensor:
@@ -134,6 +139,7 @@ class DALLE2(nn.Module):
         for name, image in (("start", start), ("end", end)):
             image = image[None] if isinstance(image, Tensor) and image.ndim == 3 else image
             check_tensor(name, image, (1, self.decoder.config.channels, "height", "width"))
+            check_pixel_range(self, name, image)
             conditions = self._conditioner.from_images(image, None)
             ends.append(conditions | {"noise": self._invert(image, conditions, settings)})
         between = {name: slerp(ends[0][name], ends[1][name], shares) for name in ends[0]}
@@ -227,10 +233,12 @@ class DALLE2(nn.Module):
 
     @property
     def _conditioner(self) -> Conditioner:
-        return Conditioner(self.clip, self.prior, self.decoder, self.config)
+        return Conditioner(self.clip, self.prior, self.decoder, self.config, self._named_words)
 
     def _check_images(self, images: Tensor) -> None:
         check_tensor("images", images, ("batch", self.decoder.config.channels, "height", "width"))
+        if not len(images):
+            raise InputError("images is empty, but should hold at least one picture.")
         check_pixel_range(self, "images", images)
 
     def _ddim(self, options: dict[str, Any]) -> dict[str, Any]:

@@ -60,19 +60,30 @@ class Job:
         return torch.cat([pictures[path] for path in paths])
 
     def draw(
-        self, items: Sequence[Item], num: int, method: Callable[..., Tensor], **settings: Any
+        self,
+        items: Sequence[Item],
+        num: int,
+        method: Callable[..., Tensor],
+        *,
+        together: bool = False,
+        **settings: Any,
     ) -> Iterator[Path]:
         """Save `num` pictures per item from `method(some items, **options)`, and yield each file.
 
         The seeds count up from the job's. `settings` are what the files record of the command.
+        With `together`, the pictures of an item are one call's, so that they can share work.
         """
         folder = PictureFolder(self.out, len(items) * num)
         items = [item for item in items for _ in range(num)]
-        for start in range(0, len(items), self.batch_size):
-            batch = items[start : start + self.batch_size]
+        group = min(num, LARGEST_BATCH) if together else 1
+        size = group * max(self.batch_size // group, 1)
+        for start in range(0, len(items), size):
+            batch = items[start : start + size]
             seeds = range(self.seed + start, self.seed + start + len(batch))
             generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-            images = method(batch, generator=generators, progress=self.progress)
+            images = method(
+                batch, generator=generators, max_batch_size=self.batch_size, progress=self.progress
+            )
             for (prompt, source), seed, picture in zip(batch, seeds, to_pil(images), strict=True):
                 record = {"prompt": prompt, "picture": source.name if source else None, **settings}
                 yield folder.save(picture, prompt or (source.stem if source else ""), seed, record)

@@ -1,5 +1,6 @@
 """Where a run, an export or an import keeps its models."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from diffusion_core.errors import CheckpointError
@@ -17,6 +18,15 @@ def holds(folder: Path, part: str) -> bool:
 
 def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file() or (folder / CHECKPOINTS).is_dir()
+
+
+def check_replaceable(folder: Path, parts: Container[str]) -> None:
+    """Refuse a folder in which another model's part would stay beside `parts`, and be loaded with them."""
+    if stale := [name for name in PARTS if name not in parts and holds(folder, name)]:
+        raise CheckpointError(
+            f"{folder} holds another model's {' and '.join(stale)}, which this model has none to replace. "
+            "Save to a new folder, or move that away."
+        )
 
 
 def check_drawable(folder: Path) -> None:

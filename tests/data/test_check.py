@@ -4,7 +4,7 @@ from PIL import Image
 from dalle2_train.cli.check import check
 from diffusion_core import InputError
 
-from .numbered import picture, write_files, write_folder, write_retrieval
+from .numbered import picture, write_files, write_folder, write_retrieval, write_shards
 
 
 def test_check_reports_sizes_captions_and_each_problem(tmp_path, capsys, monkeypatch):
@@ -39,3 +39,9 @@ def test_check_on_stored_embeddings(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "9 image embeddings with captions and text embeddings" in printed and "Read 4 " in printed
     assert not (tmp_path / "sheet.png").exists()
+
+
+def test_check_fails_on_as_many_unreadable_shards_as_stop_training(tmp_path):
+    write_shards(write_files(tmp_path, {"00001.tar": b"<html>"}), [3])
+    with pytest.raises(InputError, match="50% of"):
+        check(str(tmp_path), out=tmp_path / "sheet.png")

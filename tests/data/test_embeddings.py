@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from diffusion_core import CheckpointError, InputError
 from .numbered import (
     embed,
     embeddings,
+    members,
     npy,
     numbers_of,
     picture,
@@ -20,6 +22,7 @@ from .numbered import (
     write_folder,
     write_retrieval,
     write_shards,
+    write_tar,
 )
 
 
@@ -163,3 +166,20 @@ def test_folders_that_lie_apart(tmp_path):
     assert scanned(with_captions) == scanned(with_texts) == [0, 1, 2]
     with pytest.raises(InputError, match="nowhere"):
         open_source(images, metadata=tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("keys", [{"b": 1, "a": 0}, {"a": 7, "b": 1}], ids=["reordered", "recaptioned"])
+def test_a_shard_packed_anew_beside_its_old_statistics_is_refused(tmp_path, keys):
+    data = write_files(tmp_path / "data", {"0_stats.json": '{"successes": 2}'})
+    write_tar(data / "0.tar", members({"a": 0, "b": 1}))
+    folder = write(open_source(data), tmp_path / "stored")
+    write_tar(data / "0.tar", members(keys))
+    with pytest.raises(InputError, match="the shard has changed"):
+        scanned(open_source(data), embeddings=folder)
+
+
+def test_one_file_without_captions_does_not_drop_those_of_the_others(tmp_path):
+    file = write_retrieval(tmp_path, [[0, 1], [2]]) / "metadata/metadata_1.parquet"
+    pq.write_table(pq.read_table(file, columns=["image_path"]), file)
+    with pytest.raises(InputError, match=r"metadata_1\.parquet has no caption column"):
+        open_source(tmp_path)

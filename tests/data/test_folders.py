@@ -44,6 +44,7 @@ TABLES = {
         "x.tsv",
         "image\tcaption\n" + "".join(f"{r['file_name']}\t{r['text']}\n" for r in RECORDS),
     ),
+    "text file": ("Captions.txt", table(header=("image", "caption"))),
     "other names": ("list.csv", table(header=(" Image Path", "PROMPT "))),
     "title and empty rows": ("metadata.csv", "My photos,\n\n" + table(end="\n,\n\n")),
     "backslashes": ("metadata.csv", table(names=[".\\" + name.replace("/", "\\") for name in NAMES])),
@@ -186,3 +187,85 @@ def test_rows_of_missing_pictures_take_no_other_picture(tmp_path):
 def test_other_code_pages_are_refused_rather_than_misread(tmp_path, text, encoding):
     with pytest.raises(InputError, match="save it as UTF-8"):
         open_source(write_files(tmp_path, {"a.png": picture(0), "a.txt": text.encode(encoding)}))
+
+
+PARQUET_TABLES = {
+    "other names": {"id": [1, 2, 3, 4], " File Path": NAMES, "CAPTION": CAPTIONS},
+    "bytes": {"file": [name.encode() for name in NAMES], "text": [text.encode() for text in CAPTIONS]},
+    "categories": {
+        "file": pa.array(NAMES, pa.large_string()),
+        "text": pa.array(CAPTIONS).dictionary_encode(),
+    },
+    "lists": {"image": NAMES, "captions": [[f" {caption}\r\n"] for caption in CAPTIONS]},
+    "empty rows": {"file": [None, *(n.replace("/", "\\") for n in NAMES), ""], "text": [None, *CAPTIONS, ""]},
+}
+
+
+@pytest.mark.parametrize("form", PARQUET_TABLES)
+def test_untidy_parquet_gives_the_clean_result(tmp_path, form):
+    pq.write_table(pa.table(PARQUET_TABLES[form]), write_files(tmp_path, PICTURES) / "Metadata.PARQUET")
+    source = open_source(tmp_path)
+    assert dict(pairs(source)) == CLEAN and source.problems == []
+
+
+def test_parquet_that_holds_the_pictures_is_named_for_what_it_is(tmp_path):
+    rows = [{"image": {"bytes": picture(0), "path": None}, "text": "zero"}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train-00000-of-00001.parquet")
+    with pytest.raises(InputError, match="holds the pictures themselves"):
+        open_source(tmp_path)
+
+
+def test_what_pandas_makes_of_empty_cells_is_no_caption(tmp_path):
+    records = [{"image_id": float(n), "text": f"sample {n}" if n else float("nan")} for n in range(5)]
+    files = {f"{n}.png": picture(n) for n in range(5)} | {"metadata.json": json.dumps(records)}
+    source = open_source(write_files(tmp_path, files))
+    assert scanned(source) == [1, 2, 3, 4] and source.problems == ["0: has no caption in metadata.json"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"album/metadata.json": '{"title": "Summer", "description": "", "access": "protected"}'},
+        {"metadata.json": '{"name": "my data set", "description": "three pictures"}'},
+        {"metadata.csv": "file_name,width\n0000.png,8"},
+    ],
+)
+def test_metadata_without_captions_hides_no_sidecars(tmp_path, files):
+    assert scanned(source := open_source(write_files(write_folder(tmp_path, 3), files))) == [0, 1, 2]
+    assert source.has_captions
+
+
+def test_captions_that_are_not_found_are_named(tmp_path):
+    files = {"images/0.png": picture(0), "texts/0.txt": "zero", "labels.json": '[{"file": "0.png", '}
+    source = open_source(write_files(tmp_path, files))
+    assert not source.has_captions
+    assert {line.split(":")[0] for line in source.problems} == {"texts/0.txt", "labels.json"}
+
+
+def test_bare_names_never_take_a_namesake_from_another_folder(tmp_path):
+    folders = {"train": range(100, 140), "val": [200, 201, 202, 203]}
+    for name, numbers in folders.items():
+        write_files(tmp_path / name, {f"{n % 100}.png": picture(n) for n in numbers})
+        rows = "".join(f"{n % 100}.png,sample {n}\n" for n in numbers)
+        write_files(tmp_path, {f"{name}.csv": f"file,text\n{rows}"})
+    (tmp_path / "val/3.png").unlink()
+    assert sorted(scanned(open_source(tmp_path))) == [*range(100, 140), 200, 201, 202]
+    (tmp_path / "val.csv").rename(tmp_path / "other.csv")
+    with pytest.raises(InputError, match=r"other\.csv lists '0\.png', but several pictures"):
+        open_source(tmp_path)
+
+
+def test_full_paths_in_a_folder_that_is_reached_by_a_link(tmp_path):
+    real = write_files(tmp_path / "mnt/disk/pets", PICTURES)
+    write_files(real, {"metadata.csv": table(names=[f"{real}/{name}" for name in NAMES])})
+    (tmp_path / "pets").symlink_to(real)
+    source = open_source(tmp_path / "pets")
+    assert dict(pairs(source)) == CLEAN and source.problems == []
+
+
+def test_problems_too_many_to_name_do_not_add_up_over_the_epochs(tmp_path, monkeypatch):
+    monkeypatch.setattr("dalle2_data.problems.MAX_NAMED", 1)
+    monkeypatch.setattr("dalle2_data.problems.ENOUGH_TO_JUDGE", 20)
+    source = open_source(write_files(write_folder(tmp_path, 20), {f"{n}.png": b"" for n in ("0003", "0009")}))
+    assert all(len(scanned(source)) == 18 for _ in range(10))
+    assert source.bad_share == pytest.approx(0.1)

@@ -23,6 +23,7 @@ UNTIDY = {
     "deep.tif": Image.fromarray(LEVELS.astype(np.uint16) * 257),
     "float.tiff": Image.fromarray(LEVELS.astype(np.float32) / 255),
     "v1.2 画像.webp": GREY.convert("RGB"),
+    "web.avif": GREY.convert("RGB"),
     "old.bmp": GREY.convert("RGB"),
     "black ink.png": Image.merge("LA", [Image.new("L", GREY.size), Image.fromarray(255 - LEVELS)]),
 }
@@ -42,7 +43,7 @@ def test_every_kind_of_picture_gives_the_clean_pixels(tmp_path, name):
     assert_clean(tmp_path)
 
 
-@pytest.mark.parametrize("extension", ["jpg", "png", "webp", "tiff"])
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp", "tiff", "avif"])
 @pytest.mark.parametrize(("orientation", "stored"), [(3, 180), (6, 90), (8, 270)])
 def test_exif_rotation_is_undone(tmp_path, extension, orientation, stored):
     exif = Image.Exif()

@@ -24,6 +24,7 @@ from .numbered import (
     write_shards,
     write_tar,
 )
+from .servers import QuietHandler, web_server
 
 
 @pytest.mark.parametrize("form", ["{}", "{}/*.tar", "{}/{{00000..00002}}.tar", "file://{}/0000?.tar"])
@@ -47,10 +48,11 @@ def test_a_missing_shard_is_named(tmp_path):
 def test_untidy_members(tmp_path, mode):
     files = members({"./img.v1": 1, "./img.v2": 2, "img": 3, "a dir/猫": 4})
     files |= {"5.PNG": picture(5), "5.TXT": "sample 5\r\n".encode("utf-16"), "._img.png": b"", "README": b""}
+    files |= {"6.png": picture(6), "6.png.txt": b"sample 6"}
     source = open_source(
         write_tar(tmp_path / "a.tar", dict(sorted(files.items(), key=lambda f: f[0][::-1])), mode)
     )
-    assert sorted(scanned(source)) == [1, 2, 3, 4, 5] and source.problems == []
+    assert sorted(scanned(source)) == [1, 2, 3, 4, 5, 6] and source.problems == []
 
 
 def test_captions_in_json_members(tmp_path):
@@ -238,3 +240,49 @@ def test_long_names_folders_and_links_in_each_tar_dialect(tmp_path, dialect):
     source = open_source(tmp_path / "a.tar")
     assert next(source.scan(9)).keys == list(keys) and scanned(source) == [0, 1, 2, 3]
     assert source.problems == []
+
+
+@pytest.mark.parametrize("data", ["{pipe:touch ran #://,pipe:touch ran #://}", "{pip*,file://none/*}"])
+def test_braces_hide_no_command(tmp_path, monkeypatch, data):
+    monkeypatch.chdir(write_files(tmp_path, {"pipe:touch ran #.tar": b""}))
+    with pytest.raises(InputError):
+        open_source(data)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("rest", [bytes(2 << 20), bytes(4096) + b"more"], ids=["zeros", "a hole"])
+def test_an_unfinished_download_of_the_full_size_is_named(tmp_path, rest):
+    path = write_tar(tmp_path / "a.tar", members({str(n): n for n in range(9)}))
+    path.write_bytes(path.read_bytes()[: 6 * 2048] + rest)
+    source = open_source(path)
+    assert scanned(source) == list(range(6)) and source.problems == ["a.tar: is cut short or damaged"]
+
+
+def test_an_empty_first_shard_costs_only_its_own_share(tmp_path, monkeypatch):
+    monkeypatch.setattr("dalle2_data.problems.ENOUGH_TO_JUDGE", 4)
+    numbers = write_shards(tmp_path, [20] * 5)
+    write_files(tmp_path, {f"{n:05d}_stats.json": '{"successes": 20}' for n in range(5)} | {"00000.tar": b""})
+    source = open_source(tmp_path)
+    assert source.has_captions and sorted(scanned(source)) == numbers[20:]
+    with pytest.raises(InputError, match=r"unusable.*00000\.tar: holds 0 samples, not 20"):
+        scanned(open_source(write_files(tmp_path, {"00001.tar": b""})))
+
+
+def test_a_server_that_denies_what_it_does_not_have(tmp_path):
+    class Denying(QuietHandler):
+        def send_error(self, *_):
+            super().send_error(403)
+
+    numbers = write_shards(tmp_path, [3])
+    with web_server(tmp_path, Denying) as address:
+        assert sorted(scanned(open_source(f"{address}/00000.tar"))) == numbers
+
+
+def test_namesakes_without_captions_never_share_an_embedding(tmp_path):
+    write_tar(tmp_path / "shards/a.tar", members({"0": 0, "1": 1}, txt=None))
+    write_tar(tmp_path / "shards/b.tar", members({"0": 100}, txt=None))
+    write_files(tmp_path / "folder", {"0.png": picture(100), "dog/0.png": picture(0)})
+    for data, key in ("shards", str), ("folder", "/mnt/dog/{}.png".format):
+        stored = write_retrieval(tmp_path / f"of {data}", [range(2)], key)
+        with pytest.raises(InputError, match="both match row 0"):
+            scanned(open_source(tmp_path / data), embeddings=stored)

@@ -1,11 +1,10 @@
 """Finding the captions of the pictures in a folder."""
 
-import os
 import posixpath
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from diffusion_core.errors import InputError
 
 from .listing import Listing
+from .names import Finder, fold, unique
 from .problems import Problems
 from .storage import in_parallel
 from .tables import NotATable, read_table
@@ -38,23 +38,45 @@ class Captioned:
 def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
     """From metadata tables, sidecar files, other tables or folder names: the first that exists."""
     metadata = [name for name in listing.tables if Path(name).stem.lower() == "metadata"]
+    # A photo album's export has a metadata.json too.
+    metadata = [name for name in metadata if not _is_json(name) or _is_table(listing.root / name)]
     if metadata:
-        return from_tables(listing, metadata, problems)
-    return (
-        from_sidecars(listing, problems)
-        or _from_other_tables(listing, problems)
-        or (from_folder_names(listing) if _folders_have_meaning(listing) else None)
-    )
+        try:
+            return from_tables(listing, metadata, problems)
+        except NotATable:
+            if captioned := from_sidecars(listing, problems):
+                return captioned
+            raise
+    if captioned := from_sidecars(listing, problems) or _from_other_tables(listing, problems):
+        return captioned
+    _note_strays(listing.sidecars, problems)
+    return from_folder_names(listing) if _folders_have_meaning(listing) else None
+
+
+def _is_json(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def _is_table(path: Path) -> bool:
+    with suppress(NotATable):
+        return bool(read_table(path))
+    return False
+
+
+def _note_strays(sidecars: Iterable[str], problems: Problems) -> None:
+    for sidecar in sidecars:
+        if not Path(sidecar).name.lower().startswith(("readme", "licen")):
+            problems.note(sidecar, "is the caption of no picture beside it")
 
 
 def from_sidecars(listing: Listing, problems: Problems) -> Captioned | None:
     exact = {name.rpartition(".")[0]: name for name in listing.sidecars}
-    loose = _unique((_fold(stem), name) for stem, name in exact.items())
+    loose = unique((fold(stem), name) for stem, name in exact.items())
     stems = {picture.rpartition(".")[0] for picture in listing.pictures}
 
     def sidecar_of(picture: str) -> str | None:
         stem = picture.rpartition(".")[0]
-        found = exact.get(picture) or exact.get(stem) or loose.get(_fold(picture)) or loose.get(_fold(stem))
+        found = exact.get(picture) or exact.get(stem) or loose.get(fold(picture)) or loose.get(fold(stem))
         belongs_to_another = found and (owner := found.rpartition(".")[0]) != stem and owner in stems
         return None if belongs_to_another else found
 
@@ -72,9 +94,7 @@ def from_sidecars(listing: Listing, problems: Problems) -> Captioned | None:
             pairs.append((picture, caption))
         else:
             problems.skip(picture, f"its caption file {sidecar} is unusable ({caption})")
-    for sidecar in listing.sidecars:
-        if sidecar not in owners and not Path(sidecar).name.lower().startswith(("readme", "licen")):
-            problems.note(sidecar, "is the caption of no picture")
+    _note_strays((sidecar for sidecar in listing.sidecars if sidecar not in owners), problems)
     return Captioned(pairs, "the text files beside them", len(listing.pictures))
 
 
@@ -128,17 +148,17 @@ def _from_other_tables(listing: Listing, problems: Problems) -> Captioned | None
             read_table(listing.root / name)
             usable.append(name)
         except InputError as error:
-            is_json = name.lower().endswith(".json")
-            if "caption" in name.lower() or not (is_json or isinstance(error, NotATable)):
+            is_json, is_sound = _is_json(name), isinstance(error, NotATable)
+            if "caption" in name.lower() or not (is_json or is_sound):
                 raise
-            if not is_json:
+            if not (is_json and is_sound):
                 problems.note(name, f"is not used: {error}")
     return from_tables(listing, usable, problems) if usable else None
 
 
 def from_tables(listing: Listing, names: list[str], problems: Problems) -> Captioned:
     pairs: dict[tuple[str, str], None] = {}
-    finder, listed, bad = _Finder(listing), set(), 0
+    finder, listed, bad = Finder(listing), set(), 0
     tables = {name: read_table(listing.root / name) for name in names}
     paths = {
         name: [posixpath.normpath(file.replace("\\", "/")) for file, _ in tables[name]] for name in names
@@ -148,7 +168,7 @@ def from_tables(listing: Listing, names: list[str], problems: Problems) -> Capti
     for name, rows in tables.items():
         found = beside[name]
         if not any(found):
-            found = [None if picture in taken else picture for picture in finder.anywhere(paths[name])]
+            found = [None if picture in taken else picture for picture in finder.anywhere(name, paths[name])]
         if not any(found):
             example = f", such as {rows[0][0]!r:.80}," if rows else ""
             problems.note(name, f"none of the files that it lists{example} is under {listing.root}")
@@ -169,74 +189,3 @@ def from_tables(listing: Listing, names: list[str], problems: Problems) -> Capti
         if picture not in listed:
             problems.note(picture, "is in no caption table, so it is left out")
     return Captioned(sorted(pairs), ", ".join(names[:3]) + (", ..." if names[3:] else ""), len(pairs) + bad)
-
-
-class _Finder:
-    """Matches a table's file names to pictures.
-
-    One rule serves a whole table, so a row whose picture is missing cannot take a namesake from elsewhere.
-    """
-
-    def __init__(self, listing: Listing) -> None:
-        self.root, self.pictures = listing.root, listing.pictures
-        self.exact = set(listing.pictures)
-        self.loose = _unique((key, picture) for picture in listing.pictures for key in _spellings(picture))
-
-    def under(self, folder: str, paths: list[str]) -> list[str | None]:
-        joined = [posixpath.normpath(posixpath.join(folder, path)) for path in paths]
-        found, spelled_out = [self._at(path) for path in joined], self.exact.intersection(joined)
-        # "A.png" may stand for a.png, but not when another row names that.
-        return [None if p in spelled_out and p != path else p for path, p in zip(joined, found, strict=True)]
-
-    def anywhere(self, paths: list[str]) -> list[str | None]:
-        found = self.under("", paths)
-        return found if any(found) else self._by_ending(paths)
-
-    def _at(self, path: str) -> str | None:
-        if path in self.exact:
-            return path
-        outside = self.root / path
-        path = os.path.relpath(outside, self.root).replace(os.sep, "/")
-        if path.startswith("../"):
-            return path if os.path.isfile(outside) else None  # noqa: PTH113 (Path.is_file raises on long names)
-        return path if path in self.exact else self.loose.get(_fold(path))
-
-    def _by_ending(self, paths: list[str]) -> list[str | None]:
-        """For bare names of pictures in a subfolder, and for full paths from another machine."""
-        by_ending = _unique(
-            (key, picture)
-            for picture in self.pictures
-            for end in _endings(picture)
-            for key in _spellings(end)
-        )
-
-        def find(path: str) -> str | None:
-            whole = (self.loose.get(ending) for ending in _endings(_fold(path)))
-            return by_ending.get(_fold(path)) or next(filter(None, whole), None)
-
-        found = [find(path) for path in paths]
-        claimed_by = _unique(
-            (picture, _fold(path)) for path, picture in zip(paths, found, strict=True) if picture
-        )
-        return [picture if picture in claimed_by else None for picture in found]
-
-
-def _fold(name: str) -> str:
-    return (name if name.isascii() else unicodedata.normalize("NFC", name)).casefold()
-
-
-def _spellings(picture: str) -> tuple[str, str]:
-    folded = _fold(picture)
-    return folded, folded.rpartition(".")[0]
-
-
-def _endings(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[i:]) for i in range(len(parts))]
-
-
-def _unique(items: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """A dictionary that leaves out keys with two different values."""
-    found: dict[str, str] = {}
-    ambiguous = {key for key, value in items if found.setdefault(key, value) != value}
-    return {key: value for key, value in found.items() if key not in ambiguous}

@@ -165,9 +165,7 @@ class StoredEmbeddings(Store):
         vectors = self.vectors(rows)
         for part, places, inner in by_part(self._starts, rows):
             name = base_name(self.images.headers[part].url)
-            table = self._metadata.get(part, self._read_metadata) if self.columns else None
-            records = table.take(inner).to_pylist() if table else [{}] * len(inner)
-            for place, row, record in zip(places, inner, records, strict=True):
+            for place, row, record in zip(places, inner, self.records_at(rows[places]), strict=True):
                 key, caption = str(record.get(KEY_COLUMN, f"{name}:{row}")), record.get(CAPTION_COLUMN)
                 if (pair := vectors[place]) is None:
                     self.problems.note(name, "has gaps (rows that are zero or not finite), which are skipped")
@@ -177,6 +175,13 @@ class StoredEmbeddings(Store):
                     caption = None if caption is None else tidy_caption(str(caption))
                     samples[place] = Sample(key, key, caption, image_embed=pair[0], text_embed=pair[1])
         return samples
+
+    def records_at(self, rows: np.ndarray) -> list[dict[str, Any]]:
+        """The metadata of some rows."""
+        records = np.full(len(rows), {}, object)
+        for part, places, inner in by_part(self._starts, rows) if self.columns else ():
+            records[places] = self._metadata.get(part, self._read_metadata).take(inner).to_pylist()
+        return records.tolist()
 
     def records(self) -> Iterator[tuple[str, str | None]]:
         """Each row's key and caption."""
@@ -201,8 +206,12 @@ class StoredEmbeddings(Store):
             return []
         footers = in_parallel(read_footer, self.metadata_urls)
         check_aligned(image_urls, self.part_sizes, self.metadata_urls, [rows for rows, _ in footers])
-        filled = [columns for rows, columns in footers if rows]
-        return [name for name in (KEY_COLUMN, CAPTION_COLUMN) if all(name in columns for columns in filled)]
+        filled = {url: names for url, (rows, names) in zip(self.metadata_urls, footers, strict=True) if rows}
+        columns = [name for name in (KEY_COLUMN, CAPTION_COLUMN) if any(name in n for n in filled.values())]
+        for url, names in filled.items():
+            for name in set(columns) - set(names):
+                raise InputError(f"{url} has no {name} column, but the files beside it do. Embed it again.")
+        return columns
 
     def _read_metadata(self, part: int) -> Any:
         import pyarrow as pa

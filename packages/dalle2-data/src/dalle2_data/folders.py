@@ -29,8 +29,8 @@ class Folder(Store):
         if not self.keys:
             cause = f" ({problems.lines[0]})" if problems.lines else ""
             raise InputError(
-                f"Found no usable pictures in {listing.root}{cause}. Give a folder of JPEG, PNG, WebP, BMP, "
-                "TIFF or GIF files, a caption table, .tar shards or stored embeddings."
+                f"Found no usable pictures in {listing.root}{cause}. Give a folder of JPEG, PNG, WebP, AVIF, "
+                "BMP, TIFF or GIF files, a caption table, .tar shards or stored embeddings."
             )
         problems.finish_listing(captioned.expected if captioned else len(self.keys))
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from .embeddings import KEY_COLUMN, MAX_FILE_ROWS, StoredEmbeddings
+from .embeddings import CAPTION_COLUMN, KEY_COLUMN, MAX_FILE_ROWS, StoredEmbeddings
 from .order import OPEN_PARTS
 from .pictures import EXTENSIONS
 from .store import Sample, Store
+from .text import storable
 
 EMBEDDING_BUDGET = 1 << 30
 
@@ -52,21 +53,36 @@ class JoinByRow(Join):
         return row
 
 
+class JoinByCheckedRow(JoinByRow):
+    """A shard can be packed anew beside its old statistics, which leaves the data's fingerprint as it was."""
+
+    def attach(self, rows: np.ndarray, samples: Sequence[Sample | None]) -> list[Sample | None]:
+        joined = super().attach(rows, samples)
+        for sample, record in zip(joined, self.stored.records_at(rows), strict=True):
+            stored = record[KEY_COLUMN], record.get(CAPTION_COLUMN, "")
+            if sample and stored != (storable(sample.key), storable(sample.caption or "")):
+                raise InputError(
+                    f"{sample.name} is not the sample that {self.stored.location} has in its place: "
+                    "the shard has changed. Embed the data again into a new folder."
+                )
+        return joined
+
+
 class JoinByKey(Join):
     """For clip-retrieval's output, whose order and file numbers say nothing: only `image_path` does."""
 
-    def __init__(self, stored: StoredEmbeddings) -> None:
+    def __init__(self, stored: StoredEmbeddings, picture_of_row: np.ndarray | None) -> None:
         if KEY_COLUMN not in stored.columns:
             raise InputError(
                 f"{stored.location} has no metadata with an {KEY_COLUMN} column, so its rows cannot "
                 "be matched to pictures. Restore the metadata, or embed the data again."
             )
         super().__init__(stored)
-        self._lock = threading.Lock()
+        self._picture_of_row, self._lock = picture_of_row, threading.Lock()
         self._indexes: dict[int, sqlite3.Connection] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JoinByKey, (self.stored,)
+        return JoinByKey, (self.stored, self._picture_of_row)
 
     def __del__(self) -> None:
         if index := getattr(self, "_indexes", {}).get(os.getpid()):
@@ -84,17 +100,36 @@ class JoinByKey(Join):
             if _same_picture(path, key) and (None in (caption, sample.caption) or caption == sample.caption)
         ]
         if len(rows) == 1:
+            self._claim(rows[0], row, sample)
             return rows[0]
         self.stored.problems.skip(
             sample.name, f"has {len(rows) or 'no'} embeddings under its name and caption"
         )
         return None
 
+    def _claim(self, stored_row: int, row: int, sample: Sample) -> None:
+        """Namesakes with one caption, or with none, are told apart by nothing: one would be mismatched."""
+        picture = row if self._picture_of_row is None else int(self._picture_of_row[row])
+        with self._lock:
+            index = self._index()
+            index.execute(
+                "INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", [stored_row, picture, storable(sample.name)]
+            )
+            owner, name = index.execute(
+                "SELECT picture, name FROM owners WHERE row = ?", [stored_row]
+            ).fetchone()
+        if owner != picture:
+            raise InputError(
+                f"{name} and {sample.name} both match row {stored_row:,} of {self.stored.location}. "
+                "Give them different names, or embed the data with `dalle2-train embed`."
+            )
+
     def _index(self) -> sqlite3.Connection:
         """Keys in a temporary database on disk, so that memory does not grow with their number."""
         if os.getpid() not in self._indexes:
             index = sqlite3.connect("", check_same_thread=False)
             index.execute("CREATE TABLE rows (name, path, caption, row)")
+            index.execute("CREATE TABLE owners (row INTEGER PRIMARY KEY, picture, name)")
             records = ((_plain(path), caption) for path, caption in self.stored.records())
             rows = ((_name(path), path, caption, row) for row, (path, caption) in enumerate(records))
             index.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
@@ -104,7 +139,7 @@ class JoinByKey(Join):
 
 
 def _plain(path: str) -> str:
-    return re.sub(r"^(\./)+", "", path.replace("\\", "/")).encode(errors="backslashreplace").decode()
+    return storable(re.sub(r"^(\./)+", "", path.replace("\\", "/")))
 
 
 def _stem(path: str) -> str:
@@ -131,10 +166,10 @@ def open_join(store: Store, folder: str) -> Join:
     if listed_in_memory:
         stored.keep_in_memory(EMBEDDING_BUDGET)
     if stored.manifest is None:
-        return JoinByKey(stored)
+        return JoinByKey(stored, store.picture_of_row)
     if stored.manifest["data_fingerprint"] != store.fingerprint or stored.count != store.count:
         raise InputError(
             f"The embeddings in {folder} were made from other data than {store.location} now holds. "
             "Embed it again into a new folder."
         )
-    return JoinByRow(stored)
+    return JoinByRow(stored) if listed_in_memory else JoinByCheckedRow(stored)

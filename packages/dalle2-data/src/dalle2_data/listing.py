@@ -12,6 +12,7 @@ SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 CONTACT_SHEET = "contact-sheet.png"
 """What `dalle2-train check .` leaves among the pictures."""
 SIDECAR_EXTENSIONS = ("txt", "caption")
+TEXT_TABLE = "captions.txt"
 
 
 @dataclass
@@ -51,10 +52,11 @@ def list_folder(root: Path, problems: Problems) -> Listing:
         for name in files:
             if is_litter(name) or name == CONTACT_SHEET:
                 continue
-            kind = kinds.get(name.rpartition(".")[2].lower())
+            lower = name.lower()
+            kind = listing.tables if lower == TEXT_TABLE else kinds.get(lower.rpartition(".")[2])
             if kind is not None:
                 kind.append(prefix + name)
-            elif name.lower().endswith(SHARD_SUFFIXES):
+            elif lower.endswith(SHARD_SUFFIXES):
                 listing.shards.append(prefix + name)
     for paths in listing.pictures, listing.unsupported, listing.sidecars, listing.tables:
         paths.sort()

@@ -89,7 +89,12 @@ def open_source(
 def find_shards(data: Data) -> list[str]:
     """Each shard that a path, folder, glob, brace range, URL or `pipe:` command stands for."""
     places = [as_url(place) for place in ([data] if isinstance(data, str | os.PathLike) else data)]
-    shards = [shard for place in places for pattern in _expand(place) for shard in _shards_at(pattern)]
+    shards = []
+    for place in places:
+        found = [shard for pattern in _expand(place) for shard in _shards_at(pattern)]
+        if not is_pipe(place) and any(map(is_pipe, found)):
+            raise InputError(f"{place!r} hides a command. One runs only if what you give starts with pipe:.")
+        shards += found
     if not shards:
         raise InputError(
             f"Found no .tar shards in {', '.join(places[:3]) or 'an empty list'}. Check the path."
@@ -151,7 +156,7 @@ def _open_folder(listing: Listing, captions: Captions, problems: Problems) -> Fo
 
 
 def _open_table(path: Path, captions: Captions, problems: Problems) -> Folder:
-    if path.suffix[1:].lower() not in tables.EXTENSIONS:
+    if path.suffix[1:].lower() not in (*tables.EXTENSIONS, "txt"):
         raise InputError(f"{path} is neither a caption table nor a .tar shard. Give the folder of pictures.")
     if captions != "auto":
         raise InputError(f"{path} is a caption table. To take captions from elsewhere, give the folder.")

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_PIXELS = 120_000_000
-EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif"})
-UNSUPPORTED_EXTENSIONS = frozenset({"heic", "heif", "avif", "jxl", "svg", "psd", "dng", "cr2", "nef", "arw"})
+EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "avif"})
+UNSUPPORTED_EXTENSIONS = frozenset({"heic", "heif", "jxl", "svg", "psd", "dng", "cr2", "nef", "arw"})
 # Pillow knows more, among them formats that it hands to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 SIDEWAYS = (5, 6, 7, 8)
 
@@ -69,7 +69,7 @@ def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None)
     except Image.DecompressionBombError:
         raise BadSample(f"has more than {MAX_PIXELS:,} pixels; shrink it") from None
     except UnidentifiedImageError:
-        raise BadSample("is not a JPEG, PNG, WebP, BMP, TIFF or GIF picture") from None
+        raise BadSample("is not a JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF picture") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise BadSample(f"is unreadable ({error})") from None
     if image.format == "TIFF":  # Pillow turns these itself, and reports the upright size.

@@ -25,7 +25,11 @@ class Problems:
         self.max_bad_share = max_bad_share
         self.listener: Callable[[str], object] = self._log
         self._lines: dict[str, None] = {}
-        self._tried = self._bad = self._unlisted = 0
+        self.opening_share = 0.0
+        """Of the samples, or of the shards, that were found unusable on opening."""
+        self._tried = self._bad = 0
+        self._unnamed = 0  # Bad reads past MAX_NAMED, which cannot be told from those of earlier epochs.
+        self._lost: dict[str, int] = {}
         self._example = ""
 
     @property
@@ -48,28 +52,41 @@ class Problems:
 
     def skip(self, name: str, reason: str) -> None:
         """Record a sample that is left out."""
+        is_named = len(self._lines) < MAX_NAMED
         if self.note(name, reason):
-            self._bad += 1
+            self._bad += is_named
+            self._unnamed += not is_named
             self._example = self._example or f"{name}: {reason}"
+
+    def lose(self, name: str, reason: str, samples: int) -> None:
+        """Record the samples that a shard lacks. They are read together, so they count against all."""
+        self._lost[name] = samples
+        self._example = self._example or f"{name}: {reason}"
+        self.note(name, reason)
 
     def finish_listing(self, expected: int) -> None:
         """Judge the samples dropped while listing `expected` ones; `judge` does not count them again."""
-        self._stop_if_many(expected, ', and captions="none" trains on the pictures alone')
-        self._unlisted, self._bad, self._example = self._bad, 0, ""
+        self.opening_share = (self._bad + self._unnamed) / expected
+        self._stop_if_many(self.opening_share, expected, ", and --captions none takes the pictures alone")
+        self._bad, self._unnamed, self._example = 0, 0, ""
 
     def judge(self, tried: int, count: int) -> None:
         """Count `tried` more reads from `count` samples, and stop if too many were bad."""
         self._tried += tried
-        self._stop_if_many(min(count, max(self._tried, ENOUGH_TO_JUDGE)))
+        reads = max(self._tried, ENOUGH_TO_JUDGE)
+        self._stop_if_many(self._share(reads, count), min(count, reads))
 
     def bad_share(self, count: int) -> float:
-        """The larger of the two shares that are judged: while listing, and while reading."""
-        return max(self._unlisted / (self._unlisted + count), self._bad / max(1, min(count, self._tried)))
+        """The larger of the two shares that are judged: on opening, and while reading."""
+        return max(self.opening_share, self._share(max(self._tried, 1), count))
 
-    def _stop_if_many(self, among: int, other_remedy: str = "") -> None:
-        if self.max_bad_share < 1 and self._bad > self.max_bad_share * among:
+    def _share(self, reads: int, count: int) -> float:
+        return self._bad / min(count, reads) + self._unnamed / reads + sum(self._lost.values()) / count
+
+    def _stop_if_many(self, share: float, among: int, other_remedy: str = "") -> None:
+        if self.max_bad_share < 1 and share > self.max_bad_share:
             raise InputError(
-                f"{self._bad:,} of {among:,} samples are unusable, past the limit of "
+                f"{round(share * among):,} of {among:,} samples are unusable, past the limit of "
                 f"{self.max_bad_share:.0%}. The first is {self._example}. "
                 f"Mend or remove them; `dalle2-train check` lists them all{other_remedy}."
             )

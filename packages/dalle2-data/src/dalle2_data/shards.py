@@ -17,7 +17,7 @@ from .arrays import gaps
 from .order import OPEN_PARTS
 from .problems import BadSample, Problems
 from .shard_arrays import ShardArrays
-from .storage import Missing, OpenParts, base_name, in_parallel, is_pipe, read_bytes
+from .storage import Denied, Missing, OpenParts, base_name, in_parallel, is_pipe, read_bytes
 from .store import Sample, Store, by_part
 from .tars import MAX_MEMBER_BYTES, PICTURE, Entry, Member, Tar
 from .text import decode_text, tidy_caption
@@ -56,7 +56,8 @@ class Shards(Store):
         self.part_sizes = [census.count for census in censuses]
         self._starts = np.cumsum([0, *self.part_sizes])
         unreadable = sum(census.is_unreadable for census in censuses)
-        if not self.count or unreadable > problems.max_bad_share * len(urls):
+        problems.opening_share = unreadable / len(urls)
+        if not self.count or problems.opening_share > problems.max_bad_share:
             cause = (
                 f"{unreadable} of {len(urls)} shards are unreadable ({problems.lines[0]})"
                 if unreadable
@@ -64,7 +65,9 @@ class Shards(Store):
             )
             raise InputError(f"Cannot use {self.location}: {cause or 'found no pictures'}. Check the files.")
 
-        first = self._tar(int(np.flatnonzero(self.part_sizes)[0]))[0]
+        tars = (self._tar(part)[0] for part in np.flatnonzero(self.part_sizes).tolist())
+        if (first := next((tar for tar in tars if tar.entries), None)) is None:
+            raise InputError(f"Cannot use {self.location}: found no pictures. Check the files.")
         fields = _field_names(first).union(*(census.fields for census in censuses))
         self._caption_field = next((f for f in CAPTION_FIELDS if f in fields), None) or _json_field(first)
         self.has_captions = with_captions and self._caption_field is not None
@@ -94,12 +97,8 @@ class Shards(Store):
         for part, places, inner in by_part(self._starts, rows):
             tar, array_rows = self._tar(part)
             shard, present = base_name(self.urls[part]), inner < len(tar.entries)
-            if len(tar.entries) != self.part_sizes[part]:
-                self.problems.note(
-                    shard, f"holds {len(tar.entries):,} samples, not {self.part_sizes[part]:,}"
-                )
-            for row in inner[~present]:
-                self.problems.skip(f"{shard}, sample {row}", "is missing")
+            if (held := len(tar.entries)) != (stated := self.part_sizes[part]):
+                self.problems.lose(shard, f"holds {held:,} samples, not {stated:,}", max(stated - held, 0))
             places, inner = places[present], inner[present]
             with tar.blob.open() as file:
                 found = [self._sample(file, tar.entries[row], shard, pictures) for row in inner.tolist()]
@@ -170,7 +169,8 @@ class Shards(Store):
         """From img2dataset's statistics where they exist; otherwise the shard is read."""
         url = self.urls[part]
         if url.endswith(".tar") and not is_pipe(url):
-            with suppress(Missing, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            # A bucket that may not be listed denies access to what it does not have.
+            with suppress(Missing, Denied, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
                 statistics = read_bytes(f"{url.removesuffix('.tar')}_stats.json")
                 return Census(max(0, int(json.loads(statistics)["successes"])), zlib.crc32(statistics))
         tar = self._tar(part)[0]

@@ -29,6 +29,10 @@ class Missing(InputError):
     """A file does not exist."""
 
 
+class Denied(InputError):
+    """A file may not be read."""
+
+
 def is_pipe(url: str) -> bool:
     return url.startswith("pipe:")
 
@@ -60,11 +64,14 @@ def retrying(url: str, action: Callable[[], T], known_to_exist: bool = False) ->
             # A server that is starting up may deny that a file exists.
             if isinstance(error, FileNotFoundError | NotADirectoryError) and not (known_to_exist and waits):
                 raise Missing(f"{url} does not exist. Check the path.") from error
-            if isinstance(error, PermissionError) or not waits:
+            is_denied = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+            if is_denied or not waits:
                 remedy = (
                     "Check the file" if is_local(url) else "Check the address, the access and the network"
                 )
-                raise InputError(f"Cannot read {url}: {error}. {remedy}.") from error
+                raise (Denied if is_denied else InputError)(
+                    f"Cannot read {url}: {error}. {remedy}."
+                ) from error
             time.sleep(waits.pop(0))
 
 

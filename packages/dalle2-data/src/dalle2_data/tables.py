@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -42,7 +43,7 @@ def read_table(path: Path) -> list[Row]:
             raise ValueError("it is larger than 4 GiB; data of that size belongs in shards")
         if suffix == ".parquet":
             cells = _parquet_cells(path)
-        elif suffix in (".csv", ".tsv"):
+        elif suffix in (".csv", ".tsv", ".txt"):
             cells = _delimited_cells(decode_text(path.read_bytes()), path)
         else:
             cells = _json_cells(decode_text(path.read_bytes()), path)
@@ -55,16 +56,16 @@ def read_table(path: Path) -> list[Row]:
 
 def _rows(name: Any, captions: Any) -> Iterator[Row]:
     for caption in (captions or [""]) if isinstance(captions, list) else [captions]:
-        if isinstance(name, dict | list | bytes) or isinstance(caption, dict | list | bytes):
-            raise ValueError(
-                f"file names and captions must be text, but one row has {(name, caption)!r:.100}"
-            )
-        row = (
-            "" if name is None else str(name).strip(),
-            "" if caption is None else tidy_caption(str(caption)),
-        )
-        if any(row):
+        if any(row := (_text(name).strip(), tidy_caption(_text(caption)))):
             yield row
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, dict | list):
+        raise ValueError(f"file names and captions must be text, but one is {cell!r:.100}")
+    if isinstance(cell, float):  # pandas makes an empty cell NaN, and the whole numbers around it floats.
+        return "" if math.isnan(cell) else str(cell).removesuffix(".0")
+    return "" if cell is None else cell.decode() if isinstance(cell, bytes) else str(cell)
 
 
 def _plain(column: object) -> str:
@@ -99,10 +100,16 @@ def _named_columns(names: Sequence[str], path: Path) -> tuple[str, str]:
 
 
 def _parquet_cells(path: Path) -> Iterable[tuple[Any, Any]]:
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path) as file:
         columns = _named_columns(file.schema_arrow.names, path)
+        if pa.types.is_struct(file.schema_arrow.field(columns[0]).type):
+            raise InputError(
+                f"{path} holds the pictures themselves. Save them as files with a table of their names and "
+                "captions, or as WebDataset shards."
+            )
         table = file.read(list(columns))
     return zip(table[columns[0]].to_pylist(), table[columns[1]].to_pylist(), strict=True)
 
@@ -163,7 +170,7 @@ def _split_lines(lines: list[str], lines_before: int, delimiter: str) -> Iterato
 
 
 def _holds_rows(cell: str, delimiter: str) -> bool:
-    picture_cell = rf"\.(jpe?g|png|webp|bmp|tiff?|gif) *({re.escape(delimiter)}|$)"
+    picture_cell = rf"\.(jpe?g|png|webp|bmp|tiff?|gif|avif) *({re.escape(delimiter)}|$)"
     return "\n" in cell and re.search(picture_cell, cell, re.IGNORECASE | re.MULTILINE) is not None
 
 
@@ -174,6 +181,8 @@ def _json_cells(text: str, path: Path) -> Iterator[tuple[Any, Any]]:
     elif len(records) == 1 and isinstance(records[0], dict) and {"images", "annotations"} <= set(records[0]):
         yield from _coco_cells(records[0], path)
         return
+    elif len(records) == 1 and path.suffix.lower() == ".json":  # Such as a data set's name and description.
+        raise NotATable(f"{path} is neither a list of records nor COCO's captions. Make it one of these.")
     columns: dict[tuple[str, ...], tuple[int, int] | None] = {}
     for record in records:
         if not isinstance(record, dict):

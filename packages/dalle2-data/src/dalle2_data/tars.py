@@ -16,7 +16,7 @@ from .text import is_litter
 
 MAX_MEMBER_BYTES = 512 << 20
 PICTURE = "picture"
-BLOCK, MAX_NAME_BYTES = 512, 1 << 16
+BLOCK, MAX_NAME_BYTES, MAX_PADDING = 512, 1 << 16, 1 << 20
 PAX_PATH = re.compile(rb"^\d+ path=(.*)$", re.MULTILINE)
 
 Member = tuple[int, int]
@@ -81,6 +81,9 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, Member]]:
         file.seek(offset)
         header = file.read(BLOCK)
         if header == bytes(BLOCK):
+            # An unfinished download may be all zeros from some point on, or have a hole.
+            if total - offset > MAX_PADDING or file.read().strip(b"\0"):
+                raise ValueError("early end")
             return
         if len(header) < BLOCK or _number(header[148:156]) != sum(header) - sum(header[148:156]) + 256:
             raise ValueError("bad header")
@@ -127,7 +130,9 @@ def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
         while key and key not in entries:
             key = key.rpartition(".")[0]
         if key:
-            _add(entries[key], name[len(key) + 1 :].lower(), member)
+            kind = name[len(key) + 1 :].lower()
+            extension, _, rest = kind.partition(".")  # As in dog.jpg.txt
+            _add(entries[key], rest if rest and extension in EXTENSIONS else kind, member)
     return list(entries.values())
 
 

@@ -44,6 +44,11 @@ def tidy_caption(text: str) -> str:
     return " ".join(text.split())
 
 
+def storable(text: str) -> str:
+    """File names need not be valid Unicode, but what Parquet and SQLite keep must."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def is_litter(name: str) -> bool:
     """Whether a file or folder is one that operating systems and tools leave behind."""
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")

@@ -19,7 +19,7 @@ from .pictures import Frame, ImageSize
 from .source import Source, check_layout
 from .storage import as_url, is_local
 from .store import Block, Sample, Store
-from .text import is_litter
+from .text import is_litter, storable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -158,10 +158,8 @@ def _write_file(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    def column(index: int) -> Any:  # Names that are not valid Unicode cannot go into Parquet as they are.
-        return pa.array(
-            [(text[index] or "").encode(errors="backslashreplace") for text in texts], pa.string()
-        )
+    def column(index: int) -> Any:
+        return pa.array([storable(text[index] or "") for text in texts], pa.string())
 
     for kind, array in zip(KINDS, arrays, strict=False):
         with atomic_path(_array_path(folder, kind, label)) as draft:

@@ -138,6 +138,7 @@ def test_a_refused_import_changes_nothing(tmp_path, command):
     for file, folder, message in (
         (prior, out, "already holds a prior"),
         (decoder, out, "different CLIPs"),
+        (decoder, out, f"add --clip {out / 'clip'}"),
         (prior, narrow, "different widths: 16 in the new prior, 4 in"),
         (decoder, tmp_path, "holds something other"),
         (decoder, prior, "is a file"),
@@ -146,3 +147,32 @@ def test_a_refused_import_changes_nothing(tmp_path, command):
         assert message in command("import", file, "--out", folder, status=2)
     assert files(tmp_path) == before
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("clip.extra", (2,)), ("clip.clip.positional_embedding", (9, WIDTH)), ("clip.clip.ln_final.bias", (3,))],
+)
+def test_no_tensor_of_an_open_clip_is_dropped_or_resized(tmp_path, tiny_open_clip, name, shape):
+    state = with_clip(weights("prior"), open_clip.create_model("Tiny")) | {name: torch.ones(shape)}
+    with pytest.raises(CheckpointError, match=f"does not fit the file's CLIP: .*{name.rpartition('.')[2]}"):
+        import_checkpoint(save(tmp_path, state), config("prior", clip={"make": "open_clip", "model": "Tiny"}))
+
+
+def test_one_clip_at_two_precisions_joins_when_it_is_named(tmp_path, command, tiny_open_clip):
+    theirs, section, out = (
+        open_clip.create_model("Tiny"),
+        {"make": "open_clip", "model": "Tiny"},
+        tmp_path / "out",
+    )
+    command("import", tracker_save(tmp_path, "prior", theirs, clip=section), "--out", out)
+    decoder = tracker_save(tmp_path, "decoder", theirs.half(), clip=section)
+    assert "two precisions" in command("import", decoder, "--out", out, status=2)
+    assert "dalle2-train generate" in command("import", decoder, "--out", out, "--clip", out / "clip")
+
+
+def test_an_unconditional_decoder_is_not_told_to_add_a_prior(tmp_path, command):
+    names = ("image_to_tokens", "to_image_hiddens")
+    state = {name: x for name, x in weights("decoder").items() if not any(part in name for part in names)}
+    file = save(tmp_path, {"config": config("decoder", unconditional=True), "model": state})
+    assert "Next: dalle2-train generate" in command("import", file, "--out", tmp_path / "out")

@@ -285,3 +285,18 @@ def test_load_keeps_the_arithmetic_of_an_older_version(here, reference):
     assert "starts from the weights" in succeed("prior", "--config_file", config, *options)
     torch.testing.assert_close(weights(here / ".tracker_data", "prior"), dict(old.state_dict()))
     assert RunFolder(here / ".tracker_data").config.prior.model.net == old.config.net
+
+
+def test_a_command_in_a_config_runs_only_when_it_is_typed(here):
+    shards = {"webdataset_base_url": "pipe:touch ran; cat shards/{}.tar", "end_shard": 1}
+    typed = "pipe:touch ran; cat shards/{0..1}.tar"
+    assert f"DATA: '{typed}'" in refuse("decoder", "--config_file", written(here, DECODER, {"data": shards}))
+    vectors = {"image_url": "pipe:touch ran", "meta_url": None}
+    assert "only when you type it" in refuse(
+        "prior", "--config_file", written(here, PRIOR, {"data": vectors})
+    )
+    assert not (here / "ran").exists()
+    assert (
+        translate_file(written(here, DECODER, {"data": shards}), Request("decoder", typed)).request.data
+        == typed
+    )

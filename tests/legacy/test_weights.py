@@ -199,3 +199,9 @@ def test_a_missing_or_foreign_config_and_a_foreign_model_are_named(tmp_path):
         import_checkpoint(file, PriorSection(**config("prior")["prior"]))
     with pytest.raises(CheckpointError, match=r"neither a decoder nor a prior.*weight, bias"):
         import_checkpoint(save(tmp_path, torch.nn.Linear(1, 1).state_dict()))
+
+
+@each_kind
+def test_an_option_whose_tensors_the_file_cannot_have_is_refused(tmp_path, kind):
+    with pytest.raises(CheckpointError, match="is absent in the file"):
+        import_checkpoint(save(tmp_path, weights(kind)), config(kind, standardize_embeds=True))

@@ -7,7 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from ..drawing.layout import CLIP, DECODER, PRIOR, holds
+from diffusion_core.files import read_json
+
+from ..drawing.layout import CLIP, DECODER, MODEL_FILE, PRIOR, holds
 
 
 def import_(
@@ -32,6 +34,8 @@ def import_(
 
 def _next_step(out: Path) -> str:
     folder = shlex.quote(str(out))
+    if holds(out, DECODER) and read_json(out / DECODER / MODEL_FILE)["config"]["unconditional"]:
+        return f"Next: dalle2-train generate {folder} --num 4 --out pictures"
     if missing := [part for part in (PRIOR, DECODER) if not holds(out, part)]:
         clip = "" if holds(out, CLIP) else " [--clip NAME]"
         return f"To draw from text, add its {missing[0]}: dalle2-train import FILE --out {folder}{clip}"

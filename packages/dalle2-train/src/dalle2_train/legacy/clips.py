@@ -10,7 +10,6 @@ from dalle2_clip_adapters import OpenClipAdapter
 from dalle2_clip_adapters.adapters.open_clip import architecture_name
 from dalle2_clip_adapters.base import ClipModel
 from diffusion_core.errors import CheckpointError
-from diffusion_core.pretrained import write_tensors
 
 from .contents import Tensors
 from .sections import ClipSection
@@ -23,7 +22,9 @@ def find_clip(section: ClipSection | None, embedded: Tensors) -> ClipModel | Non
     """`None` comes with a warning, unless the model never had a CLIP."""
     if embedded and section and section.make != "coca":
         architecture = _architecture(section)
-        return _from_architecture(architecture, embedded) if architecture else _refilled(section, embedded)
+        weights = {name: tensor for name, tensor in embedded.items() if name not in _OPENAI_SIZES}
+        with torch.random.fork_rng(devices=[]):
+            return _filled(_blank(architecture, weights) if architecture else section.create(), weights)
     if embedded:
         reason = "JSON cannot describe a CoCa" if section else "the config has no clip section to describe it"
         warnings.warn(f"Left out the {len(embedded)} tensors of the file's CLIP: {reason}.", stacklevel=1)
@@ -52,27 +53,33 @@ def _architecture(section: ClipSection) -> str | None:
     return next((name for name in names if name in open_clip.list_models()), None)
 
 
-def _from_architecture(name: str, embedded: Tensors) -> ClipModel:
+def _blank(name: str, embedded: Tensors) -> ClipModel:
+    """The adapter insists on a file of weights and holds it whole, so it gets zeros that take no room."""
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "embedded.safetensors")
-        write_tensors(file, {key: x.read() for key, x in embedded.items() if key not in _OPENAI_SIZES})
-        clip = OpenClipAdapter(name, file)
+        file = Path(folder, "zeros.pt")
+        torch.save({key: torch.zeros(()).expand(x.shape) for key, x in embedded.items()}, file)
+        try:
+            clip = OpenClipAdapter(name, file)
+        except CheckpointError as error:
+            raise _misfit(" ".join(f"{error.__cause__!s:.300}".split())) from None
     clip.config = clip.config.replace(pretrained=None)
     return clip
 
 
 @torch.no_grad()
-def _refilled(section: ClipSection, embedded: Tensors) -> ClipModel:
-    with torch.random.fork_rng(devices=[]):
-        clip = section.create()
+def _filled(clip: ClipModel, embedded: Tensors) -> ClipModel:
     ours = getattr(clip, "model", clip).state_dict()
     for name in [*embedded, *ours]:
         stored, needed = (tuple(side[name].shape) if name in side else "absent" for side in (embedded, ours))
         if stored != needed:
-            raise CheckpointError(
-                f"The clip section does not fit the file's CLIP: {name} is {stored} in the file and "
-                f"{needed} by the config. Use the config and the library version that trained it."
-            )
+            raise _misfit(f"{name} is {stored} in the file and {needed} by the config")
     for name, tensor in embedded.items():
         ours[name].copy_(tensor.read())
     return clip
+
+
+def _misfit(first: str) -> CheckpointError:
+    return CheckpointError(
+        f"The clip section does not fit the file's CLIP: {first}. "
+        "Use the config and the library version that trained it."
+    )

@@ -1,5 +1,6 @@
 """Imported models in a folder laid out like a run's, which a prior and a decoder can share."""
 
+import shlex
 from pathlib import Path
 
 from dalle2_clip_adapters import load_clip
@@ -60,10 +61,15 @@ def _check_joins(out: Path, part: str, model: Decoder | DiffusionPrior) -> None:
             )
     identities = {name: config.clip_identity for name, config in configs.items()}
     widths = {name: _embedding_width(config) for name, config in configs.items()}
-    if holds(out, CLIP):
+    # A model that came with the CLIP speaks for it, which spares holding a second one in memory.
+    if holds(out, CLIP) and not any(list(identities.values())[1:]):
         clip = load_clip(out / CLIP)
         identities[str(out / CLIP)], widths[str(out / CLIP)] = clip.identity, clip.dim_latent
-    check_same_clip(**identities)
+    try:
+        check_same_clip(**identities)
+    except InputError as error:
+        remedy = f" If it is one CLIP saved at two precisions, add --clip {shlex.quote(str(out / CLIP))}."
+        raise InputError(f"{error}{remedy * holds(out, CLIP)}") from None
     if len(set(widths.values())) > 1:
         found = ", ".join(f"{width or 'none'} in {name}" for name, width in widths.items())
         raise InputError(f"These parts have embeddings of different widths: {found}. Give another --out.")

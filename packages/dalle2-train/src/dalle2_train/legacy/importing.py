@@ -35,7 +35,7 @@ def import_checkpoint(
         section = _model_section(contents, config, path)
         _warn_of_doubts(contents, use_ema)
         tensors = contents.tensors(use_ema)
-        embedded = under("clip.clip.", tensors) or under("clip.", tensors)
+        embedded = {name.removeprefix("clip."): tensor for name, tensor in under("clip.", tensors).items()}
         if clip is None:
             clip = find_clip(section.clip, embedded)
         elif embedded:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dalle2_data.storage import is_pipe
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 
@@ -53,13 +55,13 @@ def translate_file(path: Path, request: Request) -> Translation:
         settings = _decoder_settings(config, bool(request.get("clip.pretrained")), notices)
         request = replace(
             request,
-            data=request.data or shard_pattern(config.data, notices),
+            data=request.data or _no_command(shard_pattern(config.data, notices)),
             unets=request.unets or _unets(config),
             device=request.device or _device(config, notices),
         )
     else:
         section, settings = config.prior, _prior_settings(config)
-        request = replace(request, data=request.data or config.data.image_url)
+        request = replace(request, data=request.data or _no_command(config.data.image_url))
     common = {
         "preset": NO_PRESET,
         "precision": _mixed_precision(request.device) if config.train.amp else "fp32",
@@ -71,6 +73,16 @@ def translate_file(path: Path, request: Request) -> Translation:
     settings = merged(settings, common, tracker_settings(config.tracker, notices), start)
     request = replace(request, options=(settings, *request.options), loaders=loaders)
     return Translation(request, Path(config.tracker.data_path).expanduser(), list(dict.fromkeys(notices)))
+
+
+def _no_command(data: str) -> str:
+    """Configs are passed around with the models that they trained."""
+    if is_pipe(data):
+        raise ConfigError(
+            "The config reads its data through a command, which runs only when you type it. "
+            f"If you trust it, add it to the command line as DATA: {shlex.quote(data)}"
+        )
+    return data
 
 
 def _decoder_settings(config: TrainDecoderConfig, other_clip: bool, notices: list[str]) -> Settings:

@@ -35,6 +35,7 @@ def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Cl
     if under("vaes.", tensors):
         raise CheckpointError("The decoder works in the latents of a VQGanVAE, which cannot be imported.")
     _refuse_others(tensors, rf"unets\.({'|'.join(map(str, range(len(unets))))})\..+")
+    _refuse_unfilled(decoder, r"stages\.\d+\.unet\..+")
 
     plans = []
     for index, stage in enumerate(decoder.stages):
@@ -66,6 +67,7 @@ def load_prior(config: PriorConfig, tensors: Tensors, version: str, clip: Clip |
     with torch.device("meta"):
         prior = DiffusionPrior.from_config(with_arithmetic(config, version), clip=clip)
     _refuse_others(tensors, r"net\..+")
+    _refuse_unfilled(prior, r"net\..+")
     stored = {name: x for name, x in under("net.", tensors).items() if not name.endswith(_ROTARY)}
     rotary = any(name.endswith(_ROTARY) for name in tensors)
     if rotary != config.net.rotary_emb:
@@ -125,6 +127,13 @@ def _refuse_others(tensors: Tensors, networks: str) -> None:
     for name, tensor in tensors.items():
         if not re.fullmatch(rf"{networks}|{_SCHEDULE}|clip\..+", name):
             raise _misfit(name, tensor.shape, "absent")
+
+
+def _refuse_unfilled(model: nn.Module, networks: str) -> None:
+    """Options of our own, such as `standardize_embeds`, add tensors that no such file has."""
+    for name, tensor in model.state_dict().items():
+        if not re.fullmatch(networks, name):
+            raise _misfit(name, "absent", tuple(tensor.shape))
 
 
 def _allocate(model: nn.Module) -> None:

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from dalle2_train.checkpoints import CheckpointConfig, file
 from dalle2_train.engine import Budget, Engine, EngineConfig, Interrupted, make_accelerator, ranks
 from dalle2_train.trackers import TrackerConfig, open_tracker
+from diffusion_core.errors import InputError
 from tests.engine.toy import Stream, toy, train
 from tests.trainers.models import cascade
 
@@ -50,6 +52,27 @@ def gradient():
     means = ranks.mean_over_samples({"x": [1.0, 5.0][rank]}, [3, 1][rank])
     lonely = ranks.mean_over_samples({"x": 2.0} if rank else {}, rank)
     report("gradient", gradients, device=str(engine.device), size=size, means=means, lonely=lonely)
+
+
+def waiting():
+    """Nothing of this may use the default group, which on GPUs is NCCL with its ten minutes."""
+    late, errors = folder / "late", []
+    if rank == 0:
+        threading.Timer(0.3, late.touch).start()
+    default = torch.distributed.group.WORLD
+    before = default._get_sequence_number_for_group()
+    ranks.see_files(folder, [late] if rank == 0 else [])
+    seen = late.exists()
+    ranks.wait()
+    ranks._SECONDS_FOR_FILES_TO_SHOW = 0
+    for fail in lambda: ranks.see_files(folder, [folder / "never"]), lambda: ranks.on_main(folder.read_text):
+        try:
+            fail()
+        except (InputError, OSError) as error:
+            errors.append(type(error).__name__)
+    order = ranks.gather([rank] * (rank + 1))
+    default_calls = default._get_sequence_number_for_group() - before
+    report("waiting", {}, seen=seen, errors=errors, order=order, default_calls=default_calls)
 
 
 def seeds():

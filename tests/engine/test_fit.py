@@ -37,6 +37,7 @@ def clock(monkeypatch):
 
         return Stream(on_batch=tick)
 
+    stream.wait = lambda seconds: now.__setitem__(0, now[0] + seconds)
     return stream
 
 
@@ -115,12 +116,55 @@ def test_a_time_budget_counts_what_was_spent_and_drives_the_schedule(tmp_path, c
     with pytest.raises(Interrupted):
         train(tmp_path, budget=budget, stream=clock(stop_at=8))
     _, result = train(tmp_path, budget=budget, stream=clock(), tracker=Tracker([rows], 4))
-    assert (result.steps, result.seconds) == (20, 20)
-    assert [(row["seconds_left"], row["samples_per_second"]) for row in rows.rows] == [(8, 4), (4, 4), (0, 4)]
-    assert [row["lr"] for row in rows.rows] == pytest.approx([0.009, 0.005, 0.001])
+    assert (result.steps, result.seconds) == (22, 20)  # Each call's first step is free.
+    assert [row["seconds_left"] for row in rows.rows] == [10, 6, 2, 0]
+    assert {row["samples_per_second"] for row in rows.rows} == {4}
+    assert [row["lr"] for row in rows.rows] == pytest.approx([0.01, 0.007, 0.003, 0.001])
 
 
-@pytest.mark.parametrize(("seconds", "steps"), [(None, [60, 70]), (30, [30, 60, 70])])
+def test_a_slow_first_step_takes_neither_the_budget_nor_the_warm_up(tmp_path, clock):
+    rows, model = Rows(), toy()
+    compiling = model.register_forward_pre_hook(lambda *_: clock.wait(300) or compiling.remove())
+    engine = Engine(model, EngineConfig(lr=1, warmup_share=0.2))
+    train(tmp_path, engine=engine, budget=Budget(seconds=20), stream=clock(), tracker=Tracker([rows], 1))
+    assert [row["lr"] for row in rows.rows[:6]] == pytest.approx([0, 0, 0.25, 0.5, 0.75, 1])
+
+
+def test_no_validation_comes_just_before_the_last_one(tmp_path, clock):
+    options = {"validate": lambda _: clock.wait(1) or {}, "stream": clock()}
+    config = CheckpointConfig(every_seconds=10, keep_last=None)
+    train(tmp_path, budget=Budget(seconds=23), checkpoints=config, **options)
+    assert saved_steps(tmp_path) == [11, 22]
+
+
+def test_an_extension_warms_up_again_and_resumes_exactly(tmp_path):
+    options = {"config": {"warmup_share": 0.5}, "extends": (6, 0.0)}
+    rows = Rows()
+    for name in "unbroken", "broken":
+        train(tmp_path / name, 6, config=options["config"])
+    unbroken, _ = train(tmp_path / "unbroken", 12, tracker=Tracker([rows], 1), **options)
+    fall = [(12 - step - 0.5) / 6 for step in range(6, 12)]
+    rise = [1 / 6, 3 / 6, 5 / 6, 1, 1, 1]
+    assert [row["lr"] for row in rows.rows] == pytest.approx(
+        [0.01 * a * b for a, b in zip(fall, rise, strict=True)]
+    )
+    with pytest.raises(Interrupted):
+        train(tmp_path / "broken", 12, stream=signal_at(7), **options)
+    assert_same(train(tmp_path / "broken", 12, **options)[0].state_dict(), unbroken.state_dict())
+
+
+def test_a_closed_terminal_saves_unless_it_is_ignored(tmp_path):
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        with pytest.raises(Interrupted, match="SIGHUP"):
+            train(tmp_path, stream=signal_at(2, signal.SIGHUP))
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        assert train(tmp_path, 4, stream=signal_at(3, signal.SIGHUP))[1].steps == 4
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(None, [61, 70]), (30, [31, 61, 70])])
 def test_checkpoints_come_on_a_timer(tmp_path, clock, seconds, steps):
     train(tmp_path, 70, stream=clock(), checkpoints=CheckpointConfig(every_seconds=seconds, keep_last=None))
     assert saved_steps(tmp_path) == steps

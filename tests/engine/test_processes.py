@@ -36,8 +36,8 @@ def job(tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
-    scenes = ("gradient", "seeds", "unbroken", "stopped", "timed", "poisoned", "grown", "trainer", "dying")
-    ended = start(torchrun.split(), folder, *scenes)
+    scenes = ("gradient", "waiting", "seeds", "unbroken", "stopped", "timed", "poisoned", "grown", "trainer")
+    ended = start(torchrun.split(), folder, *scenes, "dying")
     assert (folder / "dying").exists(), ended.stderr
 
     def outcome(name, rank=0):
@@ -64,6 +64,17 @@ def test_both_ranks_end_at_the_same_step_with_the_same_state(job, scene):
     assert_same(first, second)
     assert facts == other_facts
     assert first["counters/skipped"] == (scene == "poisoned")
+
+
+def test_ranks_wait_for_files_and_share_errors_apart_from_the_gradients_group(job):
+    errors = ["InputError", "IsADirectoryError"]
+    for rank in range(2):
+        assert job("waiting", rank)[1] == {
+            "seen": True,
+            "errors": errors,
+            "order": [0, 1, 1],
+            "default_calls": 0,
+        }
 
 
 def test_each_rank_and_step_has_its_own_noise(job):

@@ -86,3 +86,9 @@ def test_the_average_of_bf16_weights_moves_and_copies_batch_norm_statistics():
     torch.testing.assert_close(average.module.unused, torch.full((4, 4), 1.001))
     assert torch.equal(average.module.norm.running_mean, model.norm.running_mean.float())
     assert average.module.norm.num_batches_tracked == 1
+
+
+def test_a_rate_that_never_fell_needs_no_second_warm_up():
+    for options in {"decay": "constant"}, {"decay_steps": 1000}:
+        config = EngineConfig(**options)
+        assert learning_rate(config, 50, 0.5, ended=(50, 0.5)) == learning_rate(config, 50, 0.5) > 0

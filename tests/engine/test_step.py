@@ -201,3 +201,10 @@ def test_a_muon_step_is_the_orthogonalised_gradient_at_adamws_size(layout):
     left, _, right = torch.linalg.svd(gradient.flatten(1), full_matrices=False)
     assert F.cosine_similarity(update.flatten(), (left @ right).flatten(), dim=0) > 0.97
     assert update.square().mean().sqrt().item() == pytest.approx(0.2, rel=0.2)
+
+
+def test_a_process_that_should_have_others_does_not_train_alone(monkeypatch):
+    make_accelerator()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="torchrun"):
+        make_accelerator()

@@ -7,15 +7,16 @@ import torch
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source, write_embeddings
 from dalle2_prior import DiffusionPrior
+from dalle2_train.evaluation.models import Models
 from dalle2_train.evaluation.record import read_evaluation
 from dalle2_train.evaluation.run import evaluate_run
 from dalle2_train.report import write_report
 from dalle2_train.report.diagnosis import diagnose, summary
-from dalle2_unet import Decoder
+from dalle2_unet import Decoder, VQGanVAE
 from dalle2_unet.stage import Stage
 from diffusion_core import CheckpointError, InputError
 
-from .toy import CONFIG, SIZE, new_clip, new_decoder, write_bars
+from .toy import CONFIG, SIZE, new_clip, new_decoder, new_prior, write_bars
 
 
 @pytest.fixture
@@ -87,6 +88,33 @@ def test_the_unet_of_a_cascade_that_draws_noise_is_named(run, evaluate):
     weak = weak_parts(evaluate())
     assert weak["Unet 2"] == "draws noise"
     assert "Unet 1" not in weak
+
+
+def test_a_latent_unet_is_not_blamed_for_its_autoencoder(run, evaluate, monkeypatch):
+    pytest.importorskip("vector_quantize_pytorch")
+    vae = VQGanVAE(dim=8, image_size=SIZE, layers=1, use_attn=False, use_vgg_and_gan=False)
+    new_decoder(vae=vae).save_pretrained(run / "decoder")
+    # An autoencoder that loses the contrast, and a Unet that draws exactly the real picture's latents.
+    monkeypatch.setattr(VQGanVAE, "encode", lambda self, images: images)
+    monkeypatch.setattr(VQGanVAE, "decode", lambda self, latents: 0.45 + latents / 10)
+    from_embeddings = lambda self, batch: [self.autoencoded(self.stages[0], batch)]  # noqa: E731
+    monkeypatch.setattr(Models, "from_embeddings", from_embeddings)
+    monkeypatch.setattr(Models, "from_captions", lambda self, batch: torch.rand(len(batch), 3, SIZE, SIZE))
+    findings = diagnose(evaluate().scores["ema"])
+    assert summary(findings)[1] == "The weak link is the VQGAN: it draws nearly blank pictures."
+    assert "new run" in findings["VQGAN"].remedy
+    assert findings["Unet 1"].level == "good"
+
+
+def test_a_prior_without_sample_timesteps_is_scored_in_fewer_steps_than_all(run, evaluate, monkeypatch):
+    shutil.rmtree(run / "decoder")
+    new_prior(sample_timesteps=None, standardize_embeds=False).save_pretrained(run / "prior")
+    asked = set()
+    monkeypatch.setattr(
+        DiffusionPrior, "sample", lambda self, text_embed, timesteps, **_: asked.add(timesteps) or text_embed
+    )
+    assert "after 64 steps and not all 1,000" in evaluate().notices[0]
+    assert asked == {64}
 
 
 def test_an_untrained_clip_is_named_first(run, evaluate):

@@ -113,3 +113,15 @@ def test_training_logs_scores_that_show_learning(trained):
             last["prior"][f"{prefix}similarity_to_image"] > last["prior"][f"{prefix}control_similarity"] + 0.3
         )
         assert last["unet1"][f"{prefix}loss"] < 0.3
+
+
+def test_the_loss_takes_no_float64_which_apples_gpus_lack(splits):
+    class Without64(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    engine, validate = build("stage", lambda: splits[1].scan(16, image_size=SIZE))
+    with Without64():
+        assert validate(engine.module)["loss"] > 0

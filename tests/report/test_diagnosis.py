@@ -66,6 +66,28 @@ def test_a_clip_that_learned_by_heart_is_told_to_get_data_and_its_prior_is_not_b
     assert "Add pictures" in findings["CLIP"].remedy
 
 
+def test_ten_held_out_of_200_pictures_with_free_text_convict_nobody():
+    """A real run's figures: its CLIP is far better on training pictures, but ten samples cannot prove it."""
+    clip = {"match": 0.725, "match_error": 0.104, "training_match": 0.961, "training_match_error": 0.007}
+    real = {"real_match": 0.725, "real_match_error": 0.104}
+    texture = {
+        "roughness": 0.038,
+        "roughness_error": 0.003,
+        "real_roughness": 0.046,
+        "real_roughness_error": 0.005,
+    }
+    findings = diagnose(
+        {
+            "clip": clip,
+            "prior": real | {"match": 0.95, "match_error": 0.083},
+            "unet1": texture | {"pictures": 10, "picture_match": 0.956, "picture_match_error": 0.083},
+            "pipeline": real | {"match": 0.788, "match_error": 0.097},
+        }
+    )
+    assert [finding.level for finding in findings.values()] == ["unclear", "unclear", "good", "unclear"]
+    assert summary(findings)[1] == "No stage is clearly weak, but CLIP cannot be judged on so few samples."
+
+
 def textured(count, grain):
     """Smooth pictures under more or less detail: flat drawings, or photographs."""
     smooth = F.interpolate(torch.rand(count, 3, 2, 2), size=32, mode="bilinear")

@@ -26,6 +26,15 @@ def test_a_moved_run_gives_the_same_page(run, tmp_path):
     assert "secret" not in before
 
 
+def test_the_settings_show_no_login_or_token(run):
+    places = ["https://me:se/cret@example.org/a", "simplecache::s3://key:secret@bucket/b", "hf://owner/name"]
+    config = {"checkpoints": {"copy_to": places, "load_from": "https://example.org/c?token=secret"}}
+    (run / "run.json").write_text(json.dumps({"config": config}))
+    text = page(run)
+    assert "cret" not in text
+    assert all(rest in text for rest in ("example.org/a", "bucket/b", "hf://owner/name", "example.org/c"))
+
+
 def test_samples_over_time_span_the_training(run):
     text = page(run)
     assert text.count("<small>step ") == 8

@@ -153,6 +153,7 @@ def test_a_latent_stage_works_in_the_trained_vqgan(uncaptioned, tmp_path):
     trained, inside = weights(out, "vqgan"), weights(out, "decoder")
     copied = {name.removeprefix("stages.0.vae."): x for name, x in inside.items() if ".vae." in name}
     assert copied and same(copied, {name: trained[name] for name in copied})
+    assert list(json.loads((out / "evaluation.json").read_text())["scores"]["ema"])[:2] == ["vqgan", "unet1"]
     assert "vqgan: stays as it is" in succeed("run", uncaptioned, "--out", out, "--steps", 3)
     succeed("generate", out, "--out", tmp_path / "drawn")
 

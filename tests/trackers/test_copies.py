@@ -27,7 +27,9 @@ def round_trip(folder, place):
     moved, result = train(folder / "new", 6, engine=Engine(toy(seed=1)), checkpoints=config)
     assert not result.trained
     assert_same(moved.state_dict(), engine.state_dict())
-    assert [path.name for path in (folder / "new").iterdir()] == ["step-000000006.safetensors"]
+    assert sorted(path.stem for path in (folder / "new").iterdir()) == ["step-000000004", "step-000000006"]
+    train(folder / "new", 8, checkpoints=config, validate=lambda _: {"loss": 1.5})
+    assert read_record(download(f"{place}/toy/latest.safetensors", folder))["step"] == 8
     assert read_record(download(f"{place}/toy/best.safetensors", folder))["step"] == 4
 
 

@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_bar_with_time_left_and_names_stay_text(tmp_path, caps
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    monkeypatch.setattr("dalle2_train.trackers.console._SECONDS_BETWEEN_REDRAWS", 0)
+    monkeypatch.setattr("dalle2_train.trackers.bar._SECONDS_BETWEEN_REDRAWS", 0)
     tracker = open_tracker(TrackerConfig(jsonl=False), tmp_path)
     tracker.begin("[red]a", 0)
     tracker.log("[red]a", 5, {"loss": 1, "samples_per_second": 9, "progress": 0.25, "seconds_left": 90})

@@ -116,6 +116,18 @@ def test_a_loss_that_stays_non_finite_ends_in_an_error():
         steps(trainer, 4, **PAIRS, noise=torch.full((8, 8), math.nan))
 
 
+def test_so_does_a_gradient_under_a_finite_loss_and_its_file_gets_a_fresh_chance(tmp_path):
+    trainer = DiffusionPriorTrainer(prior(), max_skipped_steps=3)
+    hooks = [weight.register_hook(lambda gradient: gradient * math.nan) for weight in trainer.parameters()]
+    with pytest.raises(Diverged):
+        steps(trainer, 4, **PAIRS)
+    trainer.save(tmp_path / "file")
+    for hook in hooks:
+        hook.remove()
+    trainer.load(tmp_path / "file")
+    assert all(map(math.isfinite, steps(trainer, 2, **PAIRS)))
+
+
 def test_clip_learns_to_match_captions_and_pictures():
     captions = ("red", "green", "blue")
     images = torch.eye(3)[:, :, None, None].expand(3, 3, 16, 16)

@@ -6,7 +6,7 @@ from diffusion_core.config import Config
 
 
 class CheckpointConfig(Config):
-    """Checkpoints are also saved when a stage ends, and on SIGINT or SIGTERM."""
+    """Checkpoints are also saved when a stage ends, and on SIGINT, SIGTERM or SIGHUP."""
 
     every_seconds: float | None = Field(default=None, gt=0)
     """Time between checkpoints; by default 1 to 30 minutes, so that saving and validating take about 1%."""

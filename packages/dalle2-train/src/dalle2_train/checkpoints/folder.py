@@ -69,14 +69,6 @@ class CheckpointFolder:
                 if path not in kept:
                     path.unlink()
 
-    def remove_drafts(self) -> None:
-        """Removes what a process that was killed while saving left behind: ours, and safetensors' own."""
-        for draft in (*self.path.glob(".partial-*"), *self.path.glob(".tmp??????")):
-            if draft.is_dir():
-                shutil.rmtree(draft)
-            else:
-                draft.unlink()
-
     def _loss(self, path: Path) -> float:
         if path in self._losses:
             return self._losses[path]
@@ -84,3 +76,12 @@ class CheckpointFolder:
             return read_record(path).get("validation", {}).get("loss", math.inf)
         except DamagedCheckpoint:
             return math.inf
+
+
+def remove_drafts(folder: Path, deep: bool = False) -> None:
+    """Removes what a process that was killed while writing left behind: ours, and safetensors' own."""
+    for pattern in ".partial-*", ".tmp??????":
+        for draft in list(folder.rglob(pattern) if deep else folder.glob(pattern)):
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            draft.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """The `dalle2-train` and `dream` commands. Each imports torch only when it runs."""
 
-import errno
 import sys
 import warnings
 
@@ -26,7 +25,6 @@ _GROUPS = {
     "Look": (check.check, evaluating.evaluate, evaluating.report, models.inspect),
     "Move models": (importing.import_, models.export),
 }
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 def _app(**options: object) -> typer.Typer:
@@ -60,9 +58,8 @@ def _run(commands: typer.Typer, name: str, arguments: list[str] | None) -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
-        if error.errno not in _DISK_FAULTS:
-            raise
-        print(f"Error: {error}. Make room or give access; the same command then goes on.", file=sys.stderr)
+        remedy = "Check the path, its permissions and the free space; what was saved is intact."
+        print(f"Error: {error}. {remedy}", file=sys.stderr)
         sys.exit(2)
     except Interrupted as stop:
         print(stop, file=sys.stderr)

@@ -43,11 +43,13 @@ def evaluate(
     from ..evaluation.run import evaluate_run
     from ..report import write_report
     from ..report.text import describe
+    from ..run.faults import explained
 
     accelerator = make_accelerator(folder.config.precision if folder.exists else "auto", device)
     if train is None:
         accelerator.print(f"All of {data} counts as held out: it is not the data that this folder records.")
-    evaluation = evaluate_run(run, held_out, config, accelerator, train=train)
+    with explained("The evaluation", "evaluation.batch_size", config.batch_size):
+        evaluation = evaluate_run(run, held_out, config, accelerator, train=train)
     if accelerator.is_main_process:
         echo("\n".join(describe(run, evaluation)))
         echo(f"The report is {write_report(run)}.")

@@ -194,9 +194,8 @@ def _train(request: "Request", out: Path, notices: list[str]) -> None:
 
     folder = RunFolder(out)
     folder.check_usable()
-    source = open_requested(
-        request, folder
-    )  # Before torch is imported, so that a wrong path is named at once.
+    # Before torch is imported, so that a wrong path is named at once.
+    source = open_requested(request, folder)
 
     from ..run import workflow
 

@@ -109,9 +109,9 @@ class Engine:
         return total
 
     @torch.no_grad()
-    def update(self, spent: float | None = None) -> None:
-        """Applies the gradient. `spent`, the share of the budget that is gone, drives the schedule."""
-        self.lr = learning_rate(self.config, self.step, spent)
+    def update(self, spent: float | None = None, ended: tuple[int, float] | None = None) -> None:
+        """Applies the gradient. `spent` and `ended` drive the schedule, as in `learning_rate`."""
+        self.lr = learning_rate(self.config, self.step, spent, ended)
         if gradients := [p.grad for p in self._parameters if p.grad is not None]:
             norm = self._unscale_and_clip(gradients)
             finite = norm.isfinite()

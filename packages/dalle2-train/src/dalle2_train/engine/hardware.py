@@ -78,6 +78,11 @@ def make_accelerator(
         gpus = torch.cuda.is_available() or torch.xpu.is_available()
         options.setdefault("cpu", wanted.type == "cpu" if wanted else not gpus)
     accelerator = _OwnAccelerator(**options)
+    if launched() and accelerator.num_processes == 1:
+        raise InputError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has joined no others. "
+            "Start it with torchrun, which also sets LOCAL_RANK, or unset WORLD_SIZE."
+        )
     if wanted and launched() and wanted.type != "cpu":
         if wanted.index is not None and wanted != accelerator.device:
             raise InputError(f"Each process gets a GPU of its own: ask for {wanted.type!r}, not '{wanted}'.")

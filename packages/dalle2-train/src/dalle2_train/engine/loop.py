@@ -12,6 +12,7 @@ from diffusion_core.files import PathLike
 from diffusion_core.pretrained import evaluating
 
 from ..checkpoints.config import CheckpointConfig
+from ..checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
 from ..trackers.console import ConsoleSink
 from ..trackers.tracker import Tracker
 from . import ranks
@@ -22,12 +23,9 @@ from .errors import Interrupted
 from .resume import StageStore
 from .seeds import reseed, seed_from, seeded
 from .signals import StopRequest
+from .timer import SaveTimer
 
 _MOST_SECONDS_BETWEEN_ROWS = 10
-_SECONDS_BETWEEN_SAVES = (60, 1800)
-_SAVING_SHARE = 0.01
-# Schedulers kill a job about 30 s after SIGTERM; a finished stage can wait, but not for a dead link.
-_UPLOAD_PATIENCE_AFTER_SIGNAL, _UPLOAD_PATIENCE = 20, 1500
 
 Validate = Callable[[nn.Module], Mapping[str, float]]
 
@@ -67,15 +65,17 @@ def fit(
     clip_identity: str | None = None,
     must_match: Mapping[str, Any] | None = None,
     metadata: Mapping[str, Any] | None = None,
+    extends: tuple[int, float] | None = None,
 ) -> FitResult:
     """Trains `engine` until `budget` is spent, going on from the latest checkpoint in `folder`.
 
     `inputs_of` turns a batch into the keywords of the loss. `partners`, such as a GAN's critic, take their
     own step on the same keywords, after `engine`. At each checkpoint, on every rank, `validate` gets the
     online and then the averaged module, whose "loss" picks the best. `metadata` is stored; so is
-    `must_match`, and a checkpoint that differs in it is refused.
+    `must_match`, and a checkpoint that differs in it is refused. `extends` has the steps and seconds at
+    which the stage ended before, if it did.
 
-    SIGINT and SIGTERM save, then raise `Interrupted`.
+    SIGINT, SIGTERM and SIGHUP save, then raise `Interrupted`.
     """
     engines = {"": engine} | {f"{role}/": partner for role, partner in (partners or {}).items()}
     identity = clip_identity or getattr(getattr(engine.module, "config", None), "clip_identity", None)
@@ -90,9 +90,11 @@ def fit(
     if tracker is None:
         tracker = Tracker([ConsoleSink()] if engine.accelerator.is_main_process else [])
     notes = {"clip_identity": identity, "budget": budget.model_dump(), "metadata": dict(metadata or {})}
+    ended = (extends[0], budget.spent(*extends)) if extends else None
     # The caller's generators end as they began, so what follows is the same whether or not this trained.
     with seeded(seed_from(seed, name, engine.accelerator.process_index), engine.device):
-        return _Loop(store, stream, inputs_of, budget, tracker, validate, seed_from(seed, name), notes).run()
+        own_seed = seed_from(seed, name)
+        return _Loop(store, stream, inputs_of, budget, tracker, validate, own_seed, notes, ended).run()
 
 
 @dataclass
@@ -105,6 +107,7 @@ class _Loop:
     validate: Validate | None
     seed: int
     notes: dict[str, Any]
+    ended: tuple[int, float] | None
 
     def __post_init__(self) -> None:
         self.engine, self.name = self.store.engine, self.store.name
@@ -116,19 +119,19 @@ class _Loop:
         self.samples: int = record.get("samples", 0)
         self.validation: dict[str, float] = record.get("validation", {})
         self.first_step, self.first_seconds = self.engine.step, self.seconds
-        self.logged_at = self.saved_at = self.seconds
-        self.save_interval = self.store.config.every_seconds or _SECONDS_BETWEEN_SAVES[0]
+        self.logged_at = self.seconds
+        self.timer = SaveTimer(self.store.config, self.budget, self.seconds)
         self.unlogged_samples = 0
         self.started = time.monotonic() - self.seconds
 
     def run(self) -> FitResult:
         if self.budget.spent(self.engine.step, self.seconds) < 1:
             self.tracker.begin(self.name, self.engine.step)
-            patience = _UPLOAD_PATIENCE_AFTER_SIGNAL
+            patience = PATIENCE_AFTER_SIGNAL
             try:
                 with StopRequest() as stop:
                     self._train(stop)
-                patience = _UPLOAD_PATIENCE
+                patience = PATIENCE
             finally:
                 self.tracker.end(self.name)
                 self.store.copier.wait(patience)
@@ -139,19 +142,17 @@ class _Loop:
         for engine in self.engines:
             engine.module.train()
         batches = iter(self.stream)
-        every_steps = self.store.config.every_steps
         finished = False
         while not finished:
             self._step(batches)
+            if self.engine.step == self.first_step + 1:
+                self._start_clock()
             # Every decision below rests on these two, so all ranks make it together.
             self.seconds, stopping = ranks.largest(time.monotonic() - self.started, stop.number)
             step = self.engine.step
             finished = self.budget.spent(step, self.seconds) >= 1
-            due = self.seconds - self.saved_at >= self.save_interval or (
-                every_steps and step % every_steps == 0
-            )
             # Weights that give no finite step must not push good checkpoints out.
-            if finished or stopping or (due and self._healthy()):
+            if finished or stopping or (self.timer.due(step, self.seconds) and self._healthy()):
                 self._checkpoint(finished, validating=finished or not stopping)
                 # A signal that came while saving must not be lost with the end of the stage.
                 (stopping,) = ranks.largest(stop.number)
@@ -163,6 +164,12 @@ class _Loop:
                 self._log({})
             if stopping:
                 raise Interrupted(self.name, step, int(stopping))
+
+    def _start_clock(self) -> None:
+        """The first step is free: it imports and compiles, which can outlast the warm-up."""
+        started = time.monotonic() - self.seconds
+        self.logged_at -= ranks.largest(started - self.started)[0]
+        self.started = started
 
     def _step(self, batches: Iterator[Any]) -> None:
         try:
@@ -177,7 +184,7 @@ class _Loop:
         spent = self.budget.spent(step + 0.5, self.seconds)
         for engine in self.engines:
             engine.backward(**inputs)
-            engine.update(spent)
+            engine.update(spent, self.ended)
         self.unlogged_samples += batch_size(((), inputs))
 
     def _healthy(self, finished: bool = False) -> bool:
@@ -195,11 +202,7 @@ class _Loop:
         ranks_used = self.engine.accelerator.num_processes
         state = {"data": self.stream.state_dict(), "validation": self.validation, "processes": ranks_used}
         self.store.save({**progress, **state, **self.notes})
-        self.saved_at, cost = ranks.largest(time.monotonic() - self.started, time.monotonic() - began)
-        shortest, longest = _SECONDS_BETWEEN_SAVES
-        self.save_interval = self.store.config.every_seconds or min(
-            max(cost / _SAVING_SHARE, shortest), longest
-        )
+        self.timer.saved(*ranks.largest(time.monotonic() - self.started, time.monotonic() - began))
 
     def _validate(self) -> dict[str, float]:
         if self.validate is None:

@@ -1,7 +1,13 @@
-"""What the processes of one job tell each other. With one process, each of these is a plain call."""
+"""What the processes of one job tell each other. With one process, each of these is a plain call.
 
+All but tensors goes between the CPUs: NCCL would wait for the GPU, and give up after ten minutes.
+"""
+
+import time
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,21 +18,53 @@ from diffusion_core.errors import InputError
 
 T = TypeVar("T")
 
+# A process that dies is noticed at once. These bound the wait for one whose machine has gone silent.
+_TIMEOUT, _LONG_TIMEOUT = timedelta(minutes=30), timedelta(hours=24)
+_SECONDS_FOR_FILES_TO_SHOW = 90
+
 
 def on_main(action: Callable[[], T]) -> T:
-    """Runs `action` in the main process. Every process gets its result, or its `InputError`."""
+    """Runs `action` in the main process. Every process gets its result, or its `InputError` or `OSError`."""
     if not _distributed():
         return action()
+    group = _host_group(_TIMEOUT)
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:
         try:
             outcome[0] = action()
-        except InputError as error:
+        except (InputError, OSError) as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, src=0, group=_host_group(), device=torch.device("cpu"))
+    dist.broadcast_object_list(outcome, src=0, group=group, device=torch.device("cpu"))
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def wait() -> None:
+    """Waits for the slowest process, after work that is shared out unevenly and may take hours."""
+    if _distributed():
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=_host_group(_LONG_TIMEOUT))
+
+
+def gather(own: list[T]) -> list[T]:
+    """The items of all processes, in the order of their ranks."""
+    if not _distributed():
+        return own
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, own, group=_host_group(_TIMEOUT))
+    return [item for part in parts for item in part]
+
+
+def see_files(folder: Path, written: Iterable[Path]) -> None:
+    """Waits until each process sees the files that any names. A network file system takes its time."""
+    if not _distributed():
+        return
+    names = set(gather([str(path.relative_to(folder)) for path in written]))
+    deadline = time.monotonic() + _SECONDS_FOR_FILES_TO_SHOW
+    while (names := {n for n in names if not (folder / n).exists()}) and time.monotonic() < deadline:
+        time.sleep(1)
+    for name in gather(sorted(names)[:1]):
+        raise InputError(f"Not every machine sees {folder / name}. Give --out a folder that they share.")
 
 
 def largest(*values: float) -> list[float]:
@@ -36,11 +74,7 @@ def largest(*values: float) -> list[float]:
 
 def mean_over_samples(means: Mapping[str, float], count: int) -> dict[str, float]:
     """Joins each process's means over its `count` samples, which may be none, into means over all."""
-    parts: list[Any] = [(dict(means), count)]
-    if _distributed():
-        own, parts = parts[0], [None] * dist.get_world_size()
-        dist.all_gather_object(parts, own, group=_host_group())
-    parts = [(each, size) for each, size in parts if size]
+    parts = gather([(dict(means), count)] if count else [])
     total = sum(size for _, size in parts)
     names = parts[0][0] if parts else ()
     return {name: sum(each[name] * size for each, size in parts) / total for name in names}
@@ -64,15 +98,19 @@ def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _host_group(timeout: timedelta) -> Any:
+    return _host_groups()[timeout]
+
+
 @cache
-def _host_group() -> Any:
-    """A group on the CPUs, so that agreeing on the time does not wait for a GPU."""
-    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+def _host_groups() -> dict[timedelta, Any]:
+    """Both at the first call, while the processes are still in step."""
+    return {each: dist.new_group(backend="gloo", timeout=each) for each in (_TIMEOUT, _LONG_TIMEOUT)}
 
 
 def _reduce(values: list[float], operation: Any) -> list[float]:
     if not _distributed():
         return values
     message = torch.tensor(values, dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, operation, group=_host_group())
+    dist.all_reduce(message, operation, group=_host_group(_TIMEOUT))
     return message.tolist()

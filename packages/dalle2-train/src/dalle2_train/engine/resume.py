@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from ..checkpoints import remote
 from ..checkpoints.config import CheckpointConfig
 from ..checkpoints.copier import Copier
 from ..checkpoints.file import Checkpoint, check_fit, write_checkpoint
-from ..checkpoints.folder import CheckpointFolder
-from ..checkpoints.record import SUFFIX, Record
+from ..checkpoints.folder import CheckpointFolder, remove_drafts
+from ..checkpoints.record import SUFFIX, DamagedCheckpoint, Record
 from . import ranks
 from .engine import Engine
 from .errors import Diverged
@@ -37,14 +37,12 @@ class StageStore:
     path: PathLike
     config: CheckpointConfig
     must_match: dict[str, Any]
-    copier: Copier = field(default_factory=Copier)
 
     def __post_init__(self) -> None:
         self.folder = CheckpointFolder(self.path)
         self.engine = self.engines[""]
         self.must_match = json.loads(json.dumps(self.must_match))
-        for place in self.config.copy_to:
-            remote.check_place(place)
+        self.copier = Copier(self.config.copy_to)
 
     def restore(self) -> Record | None:
         """Loads the latest checkpoint, if there is one, and returns its record."""
@@ -82,13 +80,11 @@ class StageStore:
         path = self.folder.path_of(self.engine.step)
         settings = {"engine": self.engine.config.model_dump(mode="json"), "must_match": self.must_match}
         write_checkpoint(path, self._tensors(), {"stage": self.name, **record, **settings})
-        for place in self.config.copy_to:
-            for label in ("latest", "best") if self.folder.best() == path else ("latest",):
-                self.copier.submit(path, remote.address(place, self.name, label))
+        self.copier.send(self.name, self.folder)
         self.folder.prune(self.config.keep_last, self.copier.in_use())
 
     def _load(self) -> Record | None:
-        self.folder.remove_drafts()
+        remove_drafts(self.folder.path)
         if checkpoint := self.folder.open_latest():
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
@@ -109,7 +105,23 @@ class StageStore:
                 return None
             record = self._take(checkpoint, url)
             write_checkpoint(self.folder.path_of(self.engine.step), self._tensors(), record)
+            if not one_file:
+                self._fetch_best(remote.address(source, self.name, "best"), Path(scratch, "best"))
         return record
+
+    def _fetch_best(self, url: str, scratch: Path) -> None:
+        """Without it, the next checkpoint would pass for the best and be copied over a better one."""
+        scratch.mkdir()
+        try:
+            best = Checkpoint(remote.download(url, scratch))
+        except remote.NothingThere:
+            return
+        except DamagedCheckpoint as error:
+            log.warning("%s is damaged (%s), and is left out.", url, error.cause)
+            return
+        same_run = not any(_changes(best.record["must_match"], self.must_match))
+        if same_run and best.record["step"] < self.engine.step:
+            write_checkpoint(self.folder.path_of(best.record["step"]), best, best.record)
 
     def _take(self, checkpoint: Checkpoint, source: object) -> Record:
         record = checkpoint.record

@@ -5,9 +5,19 @@ import math
 from .config import EngineConfig
 
 
-def learning_rate(config: EngineConfig, step: int, spent: float | None) -> float:
-    """The rate of the update after `step` earlier ones; `spent` is the share of the budget, if any."""
-    return config.lr * _warmup(config, step, spent) * _decay(config, step, spent)
+def learning_rate(
+    config: EngineConfig, step: int, spent: float | None, ended: tuple[int, float] | None = None
+) -> float:
+    """The rate of the update after `step` earlier ones; `spent` is the share of the budget, if any.
+
+    `ended` is the step, and the share of this budget, at which a smaller budget ran out. A rate that fell
+    with that budget warms up again.
+    """
+    warmup = _warmup(config, step, spent)
+    fell = config.decay != "constant" and config.decay_steps is None
+    if fell and ended and spent is not None and step >= ended[0] and ended[1] < 1:
+        warmup = min(warmup, _warmup(config, step - ended[0], max(spent - ended[1], 0) / (1 - ended[1])))
+    return config.lr * warmup * _decay(config, step, spent)
 
 
 def _warmup(config: EngineConfig, step: int, spent: float | None) -> float:

@@ -1,4 +1,4 @@
-"""Turning SIGINT and SIGTERM into a request that the loop answers between two steps."""
+"""Turning SIGINT, SIGTERM and SIGHUP into a request that the loop answers between two steps."""
 
 import signal
 import threading
@@ -14,7 +14,11 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # Windows has no SIGHUP, and under nohup a closed terminal is no reason to stop.
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 self._previous[number] = signal.signal(number, self._receive)
         return self
 

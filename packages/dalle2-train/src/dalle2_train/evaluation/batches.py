@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from dalle2_data import Batch, Source
 
+from ..engine.ranks import gather
 from ..engine.seeds import seed_from
 
 _FIELDS = [field.name for field in fields(Batch)]
@@ -66,7 +66,7 @@ def own_share(batch: Batch, size: int, accelerator: Accelerator) -> list[Batch]:
 def gathered(results: list[tuple[Batch, dict[str, Tensor]]]) -> tuple[Batch, dict[str, Tensor]] | None:
     """The samples of all processes, some of which may have none, with a row of each result per sample."""
     on_host = [(batch, {name: rows.cpu() for name, rows in named.items()}) for batch, named in results]
-    if not (parts := gather_object(on_host)):
+    if not (parts := gather(on_host)):
         return None
     samples = joined([batch for batch, _ in parts])
     order = mixed_order(samples)

@@ -46,6 +46,8 @@ class Drawings:
                 drawn[f"unet{stage.plan.number}"] = alone
             if self.models.prior:
                 drawn["pipeline"] = self.models.from_captions(batch)
+            if latent := self.models.latent_stage:
+                drawn["vqgan"] = self.models.autoencoded(latent, batch)
             results.append((batch, drawn))
         return gathered(results)
 
@@ -55,6 +57,11 @@ class Drawings:
         parts = {}
         for stage in self.models.stages:
             name, real = f"unet{stage.plan.number}", resize(batch.images, stage.plan.size)
+            if stage is self.models.latent_stage:
+                # The Unet can do no better than its autoencoder, so each answers for its own part.
+                parts["vqgan"] = pixel_scores(drawn["vqgan"], real)
+                parts["vqgan"] |= self._picture_match(batch, drawn["vqgan"], real, by_clip=False)
+                real = drawn["vqgan"].nan_to_num()
             parts[name] = pixel_scores(drawn[name], real)
             if self.models.conditional or stage.plan.lowres_size:
                 parts[name] |= self._picture_match(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dalle2_data import Batch, Source
+from dalle2_prior import DiffusionPrior
 from diffusion_core.errors import InputError
 
 from ..engine.seeds import seed_from, seeded
@@ -15,6 +16,8 @@ from .record import Scores
 
 # Every sample is compared with every other, so memory grows with the square of this.
 MOST_COMPARED = 2000
+# As in Ramesh et al. (2022).
+PRIOR_STEPS = 64
 
 
 def embed_source(models: Models, source: Source, config: EvaluationConfig) -> Batch | None:
@@ -48,6 +51,12 @@ def clip_scores(samples: Batch | None, name: str = "match") -> Scores:
     return pairs.match(pairs.image_embed, name) | (pairs.retrieval() if name == "match" else {})
 
 
+def scoring_steps(prior: DiffusionPrior) -> int | None:
+    """None for the prior's own. Two draws for each of many samples cannot take every timestep."""
+    config = prior.config
+    return PRIOR_STEPS if config.sample_timesteps is None and config.timesteps > PRIOR_STEPS else None
+
+
 def prior_scores(models: Models, samples: Batch, config: EvaluationConfig) -> Scores:
     """Of single unguided draws: guidance, or the best of several, would hide what the prior learned."""
     prior, samples = models.prior, compared(samples)
@@ -63,7 +72,8 @@ def prior_scores(models: Models, samples: Batch, config: EvaluationConfig) -> Sc
         with seeded(seed_from("loss", batch.keys[0]), prior.device):
             loss = prior(image_embed=batch.image_embed.to(prior.device), **inputs)
         # The other step counts start from the first draw's noise, so that only the steps differ.
-        wanted = {"first": (0, None), "second": (1, None)} | {str(n): (0, n) for n in config.prior_timesteps}
+        own = scoring_steps(prior)
+        wanted = {"first": (0, own), "second": (1, own)} | {str(n): (0, n) for n in config.prior_timesteps}
         return {"loss": loss.expand(len(batch))} | {
             name: prior.sample(
                 **inputs, num_samples_per_batch=1, timesteps=steps, generator=generators(batch, seed)

@@ -15,6 +15,7 @@ from dalle2_data import Batch
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from dalle2_unet.config.decoder import per_unet
+from dalle2_unet.pictures import resize
 from dalle2_unet.stage import Stage
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.guidance import Guidance
@@ -127,6 +128,17 @@ class Models:
     @property
     def stages(self) -> Sequence[Stage]:
         return list(self.decoder.stages) if self.decoder else []
+
+    @property
+    def latent_stage(self) -> Stage | None:
+        """The first that draws in an autoencoder's latents."""
+        return next((stage for stage in self.stages if stage.vae), None)
+
+    def autoencoded(self, stage: Stage, batch: Batch) -> Tensor:
+        """The real pictures after the stage's autoencoder: the best that its Unet could draw."""
+        assert stage.vae and batch.images is not None
+        real = resize(batch.images.to(stage.vae.device), stage.plan.size)
+        return stage.vae.decode(stage.vae.encode(real)).float()
 
     def _cascade(self, batch: Batch, image_embed: Tensor | None, purpose: object) -> list[Tensor]:
         pictures: list[Tensor] = []

@@ -22,7 +22,7 @@ REAL_PREVIEW = "real.png"
 Scores = dict[str, float]
 """By metric. `<metric>_error` is a standard error; what could not be measured is absent."""
 Parts = dict[str, Scores]
-"""By part: `clip`, `prior`, `unet1`, `unet2`, ..., `decoder` (the whole cascade) and `pipeline`."""
+"""By part: `clip`, `prior`, `vqgan`, `unet1`, `unet2`, ..., `decoder` (the whole cascade) and `pipeline`."""
 
 
 class Comparison(Config):

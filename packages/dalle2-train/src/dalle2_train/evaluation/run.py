@@ -17,7 +17,7 @@ from .availability import available_metrics
 from .batches import at_most, identities
 from .config import EvaluationConfig
 from .drawings import Drawings
-from .embeddings import clip_scores, embed_source, prior_scores
+from .embeddings import clip_scores, embed_source, prior_scores, scoring_steps
 from .models import Models
 from .networks import NetworkMetric, load_metric
 from .pictures import thumbnails
@@ -46,6 +46,11 @@ def evaluate_run(
     if models.prior and max(config.prior_timesteps, default=0) > (most := models.prior.config.timesteps):
         notices.append(f"The prior is not scored at more steps than the {most:,} that it has.")
         config = config.replace(prior_timesteps=[steps for steps in config.prior_timesteps if steps <= most])
+    if models.prior and (steps := scoring_steps(models.prior)):
+        notices.append(
+            f"The prior sets no sample_timesteps, so it is scored after {steps} steps and not all "
+            f"{models.prior.config.timesteps:,}."
+        )
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
     source = train if stand_in else held_out
     source = source and at_most(source, config.samples)
@@ -93,13 +98,7 @@ def evaluate_run(
         write_evaluation(run, evaluation)
         return evaluation
 
-    def write_or_explain() -> Evaluation:
-        try:
-            return write()
-        except OSError as error:
-            raise InputError(f"Cannot write to {run}: {error.strerror}. Free space, or copy it.") from error
-
-    return on_main(write_or_explain)
+    return on_main(write)
 
 
 @dataclass

@@ -153,9 +153,7 @@ class _HeldOut:
 
 def _mean_loss(losses: list[tuple[Tensor, int]]) -> Scores:
     count = sum(size for _, size in losses)
-    return mean_over_samples(
-        {"loss": float(sum(loss.double() * size / count for loss, size in losses))}, count
-    )
+    return mean_over_samples({"loss": sum(float(loss) * size / count for loss, size in losses)}, count)
 
 
 def _write_preview(stage: Any, batch: Batch, inputs: dict[str, Any], folder: Path, step: int) -> None:

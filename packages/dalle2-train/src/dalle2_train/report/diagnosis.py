@@ -1,7 +1,7 @@
 """Which stage is weak, in plain words. docs/evaluation.md gives the reasons for the thresholds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..evaluation.record import Parts, Scores
@@ -15,6 +15,7 @@ STANDARD_ERRORS = 1.65  # A one-sided bound of 95%.
 FEWEST_PICTURES = 4
 TRAIN_LONGER = "Unless it is learning its data by heart, train on with more --minutes or --steps."
 MORE_DATA = "More pictures would settle it."
+NEW_VQGAN = "Training its Unet on cannot mend that. Start a new run with a larger vqgan.train.share."
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ def diagnose(parts: Parts) -> dict[str, Finding]:
             found = _clip(scores)
         elif name == "prior":
             found = _prior(scores)
+        elif name == "vqgan":
+            found = _vqgan(scores)
         elif name.startswith("unet"):
             found = _unet(scores, "embedding" if name == "unet1" else "low-resolution picture")
         elif name == "pipeline":
@@ -49,7 +52,9 @@ def summary(findings: dict[str, Finding]) -> tuple[Level, str]:
     if not findings:
         return "unclear", "There is nothing to judge yet."
     title, worst = min(findings.items(), key=lambda item: LEVELS.index(item[1].level))
-    subject = {"Prior": "the prior", part_title("pipeline"): "the whole chain"}.get(title, title)
+    subject = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole chain"}.get(
+        title, title
+    )
     return worst.level, {
         "weak": f"The weak link is {subject}: it {worst.verdict}.",
         "unclear": f"No stage is clearly weak, but {subject} {worst.verdict}.",
@@ -171,6 +176,12 @@ def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
         yield Finding("weak", "draws nearly the same picture every time", evidence, TRAIN_LONGER)
     evidence = "Figures cannot tell whether they also make sense: look at the samples."
     yield Finding("good", "draws pictures with about the texture and variety of real ones", evidence)
+
+
+def _vqgan(scores: Scores) -> Iterator[Finding]:
+    """It is judged as a Unet is, by what it makes of the real pictures."""
+    for finding in _unet(scores, "latents"):
+        yield replace(finding, remedy=NEW_VQGAN) if finding.level in ("weak", "fair") else finding
 
 
 def _texture(scores: Scores) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,13 +61,8 @@ def write_report(run_folder: PathLike) -> Path:
     )
     environment.filters |= {"duration": duration, "part_title": part_title}
     page = environment.get_template("report.html").render(_content(run))
-    try:
-        with atomic_path(run / REPORT_FILE) as draft:
-            draft.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {run}: {error.strerror}. Free space or copy it elsewhere."
-        ) from error
+    with atomic_path(run / REPORT_FILE) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
     return run / REPORT_FILE
 
 
@@ -87,9 +83,20 @@ def _content(run: Path) -> dict[str, Any]:
         "stages": stages,
         "previews": {name: rows for name, rows in previews.items() if rows},
         "picture": lambda name: name and _picture(run / PICTURE_FOLDER / Path(name).name),
-        "settings": settings and json.dumps(settings, indent=2, ensure_ascii=False),
+        "settings": settings and json.dumps(_without_secrets(settings), indent=2, ensure_ascii=False),
         "plot": charts,
     }
+
+
+def _without_secrets(value: Any) -> Any:
+    """A URL may hold a login before its host, and a token after its path."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        return re.sub(r"[?#].*", "?…", re.sub(r"://.*@", "://…@", value, flags=re.S), flags=re.S)
+    return value
 
 
 def _previews(folder: Path) -> list[tuple[str, Picture]]:

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
 from torch import Tensor
-from tqdm import tqdm
 
 from dalle2_clip_adapters.base import ClipModel
-from dalle2_data import Batch, Source, write_embeddings
+from dalle2_data import Batch, Source
 from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import InputError
 
@@ -64,36 +62,6 @@ class Conditions:
         count = min(_STATISTICS_BATCHES, -(-source.count // _BATCH_SIZE))
         rows = [[part(batch) for part in parts] for batch in (next(batches) for _ in range(count))]
         return [torch.cat(column) for column in zip(*rows, strict=True)]
-
-
-def embed_once(source: Source, clip: ClipModel, folder: Path, accelerator: Accelerator, workers: int) -> None:
-    """Write the embeddings that `folder` lacks; each process takes its part."""
-
-    def embed(batch: Batch) -> tuple[Tensor, Tensor | None]:
-        images = clip.embed_image(to_device(batch.images, clip.device)).image_embed
-        return images, clip.embed_text(batch.captions).text_embed if batch.captions else None
-
-    with tqdm(
-        desc="embed", unit=" pictures", delay=1, mininterval=2, disable=not accelerator.is_main_process
-    ) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        write_embeddings(
-            source,
-            folder,
-            embed,
-            clip.identity,
-            image_size=clip.image_size,
-            batch_size=_BATCH_SIZE,
-            rank=accelerator.process_index,
-            world_size=accelerator.num_processes,
-            workers=workers,
-            progress=progress,
-        )
-    accelerator.wait_for_everyone()
 
 
 @torch.no_grad()

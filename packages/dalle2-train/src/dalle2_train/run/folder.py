@@ -1,7 +1,5 @@
 """A run's folder: its layout, its record and its lock. Nothing in it depends on where it lies."""
 
-import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +12,12 @@ from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, read_json, write_json
 from diffusion_core.versions import check_stamp, stamp
 
+from ..checkpoints.folder import remove_drafts
 from .config import RunConfig
 
 FORMAT_VERSION = 1
-_PATIENCE_SECONDS = 90
 _LOCK = ".lock"
-_LITTER = (_LOCK, ".partial-", ".DS_Store", "Thumbs.db", "desktop.ini")
+_LITTER = (_LOCK, ".partial-", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
 class RunFolder:
@@ -38,19 +36,14 @@ class RunFolder:
     def exists(self) -> bool:
         return self.record_file.is_file()
 
-    def appears(self) -> bool:
-        """Whether a run that another machine has written shows here. A network file system takes its time."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self.exists and time.monotonic() < deadline:
-            time.sleep(1)
-        return self.exists
-
     @property
     def record(self) -> dict[str, Any]:
         if not self.exists:
             raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
         record = read_json(self.record_file)
         check_stamp(record, FORMAT_VERSION, self.record_file)
+        for key in sorted({"config", "data", "data_fingerprint", "finished"} - record.keys()):
+            raise CheckpointError(f"{self.record_file} lacks its {key}. Restore it, or give a new --out.")
         return record
 
     @property
@@ -102,6 +95,10 @@ class RunFolder:
             raise InputError(
                 f"Another run is using {self.path}. Wait for it, or give another --out."
             ) from None
+        except NotImplementedError:
+            raise InputError(
+                f"The file system of {self.path} has no locks. Mount it with flock, or give another --out."
+            ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from error
         try:
@@ -122,22 +119,17 @@ class RunFolder:
     def finish(self, stage: str, steps: int, seconds: float) -> None:
         self._save(self.record | {"finished": self.finished | {stage: {"steps": steps, "seconds": seconds}}})
 
+    def model_files(self) -> list[Path]:
+        """Of the saved models, and of a cascade that waits among the checkpoints."""
+        parts = self.clip, self.prior, self.vqgan, self.decoder, self.checkpoints / "decoder"
+        return [path for part in parts for path in part.glob("[!.]*")]
+
     def _remove_drafts(self) -> None:
-        """What a process that was killed while writing left behind."""
-        parts = (
-            self.clip,
-            self.embeddings,
-            self.prior,
-            self.vqgan,
-            self.decoder,
-            self.checkpoints,
-            self.samples,
-        )
-        for pattern in ".partial-*", ".tmp??????":
-            for draft in [*self.path.glob(pattern), *(found for p in parts for found in p.rglob(pattern))]:
-                if draft.is_dir():
-                    shutil.rmtree(draft)
-                draft.unlink(missing_ok=True)
+        """Only in the run's own folders: the data may lie here too."""
+        remove_drafts(self.path)
+        models = self.clip, self.prior, self.vqgan, self.decoder
+        for part in *models, self.embeddings, self.checkpoints, self.samples:
+            remove_drafts(part, deep=True)
 
     def _save(self, record: dict[str, Any]) -> None:
         write_json(self.record_file, record | stamp(FORMAT_VERSION))

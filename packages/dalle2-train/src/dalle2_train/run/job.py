@@ -16,7 +16,8 @@ from ..engine.loop import Validate
 from ..evaluation.batches import at_most
 from ..trackers.tracker import Tracker
 from .budget import stage_budget, with_enough_looks
-from .config import RunConfig
+from .config import RunConfig, Training
+from .faults import explained
 from .folder import RunFolder
 
 
@@ -42,8 +43,19 @@ class Job:
             "workers": self.config.data.workers,
         }
 
+    @property
+    def finished(self) -> dict[str, dict[str, float]]:
+        """As the main process sees it. Another machine's view may lag, and ranks that disagree hang."""
+        return ranks.on_main(lambda: self.folder.finished)
+
+    def see_models(self) -> None:
+        """Waits until every process can open the models that the main one has saved."""
+        ranks.see_files(
+            self.folder.path, self.folder.model_files() if self.accelerator.is_main_process else []
+        )
+
     def budget(self, stage: str) -> Budget:
-        spent = {name: done["seconds"] for name, done in self.folder.finished.items()}
+        spent = {name: done["seconds"] for name, done in self.finished.items()}
         samples = self.train.count / self.accelerator.num_processes
         return stage_budget(self.config, self.stages, stage, spent, samples)
 
@@ -51,13 +63,13 @@ class Job:
         """Whether this command has training left to do for `stage`."""
         if stage not in self.stages:
             return False
-        done = self.folder.finished.get(stage)
+        done = self.finished.get(stage)
         if done is None:
             return True
         if self.budget(stage).spent(done["steps"], done["seconds"]) >= 1:
             self.say(f"{stage}: finished earlier, at step {done['steps']:,}.")
             return False
-        if not self.folder.has_checkpoint(stage):
+        if not ranks.on_main(lambda: self.folder.has_checkpoint(stage)):
             raise CheckpointError(
                 f"{stage} cannot be extended, because {self.folder.checkpoints / stage} holds no checkpoint. "
                 f"Restore it, or fine-tune with --from {self.folder.path} and a new --out."
@@ -87,7 +99,7 @@ class Job:
         partners: Mapping[str, Engine] | None = None,
     ) -> None:
         """Train `engine`'s module, which is `model` or a part of it; give it the averaged weights; `save`."""
-        config, budget = self.config, self.budget(stage)
+        config, budget, done = self.config, self.budget(stage), self.finished.get(stage)
         augmentation = config.data.augmentation if reading.get("image_size") else None
         stream = self.train.stream(
             config.stages[stage].batch_size,
@@ -99,23 +111,34 @@ class Job:
         metadata = {"model": type(model).__name__, "config": model.config.model_dump(mode="json")}
         if stage.startswith("unet"):
             metadata["unet_number"] = int(stage.removeprefix("unet"))
-        result = fit(
-            engine,
-            stream,
-            inputs_of,
-            budget=budget,
-            name=stage,
-            folder=self.folder.checkpoints / stage,
-            seed=config.seed,
-            tracker=self.tracker,
-            validate=validate,
-            checkpoints=with_enough_looks(config.checkpoints, budget),
-            partners=partners,
-            clip_identity=getattr(model.config, "clip_identity", None),
-            must_match={"data": self.train.fingerprint},
-            metadata=metadata,
-        )
+        with explained(stage, *_chunk_option(stage, config.stages[stage])):
+            result = fit(
+                engine,
+                stream,
+                inputs_of,
+                budget=budget,
+                name=stage,
+                folder=self.folder.checkpoints / stage,
+                seed=config.seed,
+                tracker=self.tracker,
+                validate=validate,
+                checkpoints=with_enough_looks(config.checkpoints, budget),
+                partners=partners,
+                clip_identity=getattr(model.config, "clip_identity", None),
+                must_match={"data": self.train.fingerprint},
+                metadata=metadata,
+                extends=(int(done["steps"]), done["seconds"]) if done else None,
+            )
         engine.module.load_state_dict(engine.averaged.state_dict())
         engine.module.zero_grad()
         ranks.on_main(save)
         ranks.on_main(lambda: self.folder.finish(stage, result.steps, result.seconds))
+        self.see_models()
+
+
+def _chunk_option(stage: str, training: Training) -> tuple[str, int]:
+    """The option that says how many samples a step takes at once, and that number."""
+    number = stage.removeprefix("unet")
+    section = f"decoder.train.{int(number) - 1}" if number.isdecimal() else f"{stage}.train"
+    size = training.batch_size
+    return f"{section}.max_batch_size", min(training.max_batch_size or size, size)

@@ -64,7 +64,8 @@ def prepare(request: Request, source: Source, folder: RunFolder, accelerator: Ac
 def _hardware(accelerator: Accelerator) -> Hardware:
     processes = accelerator.num_processes
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    gpus = 0 if accelerator.device.type == "cpu" else processes
+    # A laptop's GPU is nearer to its cores than to the cards that the larger presets are for.
+    gpus = 0 if accelerator.device.type in ("cpu", "mps") else processes
     return Hardware(processes, gpus, cores, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 

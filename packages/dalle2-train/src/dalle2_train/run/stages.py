@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.pretrained import WEIGHTS_FILE, Pretrained, load_weights, read_tensors
 
+from ..engine import ranks
 from ..evaluation.validators import clip_validator, prior_validator, stage_validator
 from .conditions import Conditions
 from .config import ClipSection, DecoderSection, PriorSection, VqganSection
@@ -29,7 +31,9 @@ def train_clip(job: Job, section: ClipSection) -> None:
     )
 
     def inputs_of(batch: Batch) -> dict[str, Any]:
-        return {"text": batch.captions, "images": batch.images, "return_loss": True}
+        # The compiler takes strings for constants, and would start anew for each batch of them.
+        text = clip.tokenize(batch.captions or []) if engine.config.compile else batch.captions
+        return {"text": text, "images": batch.images, "return_loss": True}
 
     validate = clip_validator(engine, job.held_out_batches(**reading), inputs_of, job.config.evaluation)
     job.fit(
@@ -71,7 +75,9 @@ def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number
     name, folder = f"unet{number}", job.folder
     # The cascade waits among the checkpoints until every Unet has been trained once.
     draft = folder.checkpoints / "decoder"
-    saved = next((place for place in (folder.decoder, draft) if (place / WEIGHTS_FILE).exists()), None)
+    places = folder.decoder, draft
+    found = ranks.on_main(lambda: [(place / WEIGHTS_FILE).exists() for place in places])
+    saved = next(compress(places, found), None)
     decoder = _decoder(job, section, conditions, saved)
     stage = decoder.stages[number - 1]
 

@@ -10,18 +10,22 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.errors import InputError
 
+from ..checkpoints import CheckpointFolder
+from ..checkpoints.copier import Copier
 from ..checkpoints.remote import check_place
 from ..drawing import layout
-from ..drawing.config import write_pipeline
+from ..drawing.config import PIPELINE_FILE, write_pipeline
 from ..engine import Precision, make_accelerator, ranks
 from ..evaluation.availability import available_metrics
 from ..evaluation.run import evaluate_run
 from ..report import write_report
 from ..report.diagnosis import diagnose, summary
 from ..trackers import open_tracker
-from .conditions import Conditions, embed_once
+from .conditions import Conditions
 from .config import RunConfig
 from .data import check_same_data, splits
+from .embedding import embed_once
+from .faults import explained
 from .folder import RunFolder
 from .job import Job
 from .memory import keep_freed_memory
@@ -42,13 +46,16 @@ def train(request: Request, source: Source, folder: RunFolder, notices: Sequence
         parts = ranks.on_main(lambda: {part for part in layout.PARTS if layout.holds(folder.path, part)})
         if parts - {layout.CLIP}:
             ranks.on_main(lambda: write_pipeline(folder.path, job.config.drawing))
+            ranks.see_files(folder.path, [folder.path / PIPELINE_FILE])
         job.say("Evaluating, and writing the report.")
         if parts:
-            found = evaluate_run(
-                folder.path, job.held_out, job.config.evaluation, job.accelerator, train=job.train
-            )
+            options = job.config.evaluation
+            with explained("The evaluation", "evaluation.batch_size", options.batch_size):
+                found = evaluate_run(folder.path, job.held_out, options, job.accelerator, train=job.train)
             job.say(summary(diagnose(found.scores["ema"]))[1])
         ranks.on_main(lambda: write_report(folder.path))
+        if job.accelerator.is_main_process:
+            _copy_what_is_missing(job)
     return job.accelerator.is_main_process
 
 
@@ -60,6 +67,11 @@ def embed(
     with ExitStack() as stack:
         if not clip_name:
             check_same_data(folder, source, data)
+            if not layout.holds(folder.path, layout.CLIP):
+                raise InputError(
+                    f"{folder.path} has no finished CLIP to embed with. Train one with `dalle2-train clip`, "
+                    "or give --clip and a new folder."
+                )
             ranks.on_main(lambda: stack.enter_context(folder.locked()))
         clip = load_clip(clip_name or folder.clip).to(accelerator.device)
         embed_once(source, clip, place, accelerator, workers)
@@ -102,11 +114,19 @@ def _begin(
     accelerator = make_accelerator(_precision(config), request.device)
     tracker = stack.enter_context(open_tracker(config.tracker, folder.path, accelerator))
     ranks.on_main(write)
-    if ranks.total(not folder.appears()) != [0]:
-        raise InputError(f"Not every machine sees {folder.path}. Give --out a folder that they share.")
+    ranks.see_files(folder.path, [folder.record_file])
     job = Job(config, folder, train, held_out, stages, accelerator, tracker)
+    job.see_models()
     job.say("\n".join([*notices, *_introduction(job, source), *left_out]))
     return job
+
+
+def _copy_what_is_missing(job: Job) -> None:
+    """A stage's last upload may have failed or been cut off, or `copy_to` may be new."""
+    copier = Copier(job.config.checkpoints.copy_to)
+    for stage in job.folder.finished:
+        copier.send(stage, CheckpointFolder(job.folder.checkpoints / stage))
+    copier.wait()
 
 
 def _forget_copies(folder: RunFolder) -> None:
@@ -127,7 +147,8 @@ def _precision(config: RunConfig) -> Precision:
 def _train_stages(job: Job) -> None:
     config, folder = job.config, job.folder
     # What later stages were built on must not move under them.
-    dependants = {"clip": folder.begun - {"clip", "vqgan"}, "vqgan": {s for s in folder.begun if "unet" in s}}
+    begun = ranks.on_main(lambda: folder.begun)
+    dependants = {"clip": begun - {"clip", "vqgan"}, "vqgan": {stage for stage in begun if "unet" in stage}}
 
     def needs(stage: str) -> bool:
         if stage in job.stages and dependants.get(stage):
@@ -154,7 +175,9 @@ def _conditions(job: Job) -> Conditions:
     clip = load_clip(job.folder.clip).to(job.accelerator.device)
     if data.embeddings != "once":
         return Conditions(clip, on_the_fly=data.embeddings == "on_the_fly")
-    embed_once(job.train, clip, job.folder.embeddings, job.accelerator, data.workers)
+    embed_once(
+        job.train, clip, job.folder.embeddings, job.accelerator, data.workers, job.config.tracker.console
+    )
     return Conditions(clip, job.folder.embeddings)
 
 

@@ -1,6 +1,5 @@
 """What all trainers share: a model, its engines by name, and saving and loading them."""
 
-import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -102,7 +101,8 @@ class Trainer(nn.Module):
             states = {part: self._state_for(part, checkpoint, only_model, strict) for part in parts}
             for part, state in states.items():
                 engine = self._engines[part]
-                engine.load_state_dict(state)
+                # A file from a run that diverged gets a fresh chance.
+                engine.load_state_dict(state | {"counters/skipped_in_a_row": torch.tensor(0)})
                 if stored_lr and not only_model:
                     settings = record.get("engine") or record["engines"][part]
                     engine.config = engine.config.replace(lr=settings["lr"])
@@ -139,7 +139,8 @@ class Trainer(nn.Module):
         several, rank = self.accelerator.num_processes > 1, self.accelerator.process_index
         with seeded(int(torch.randint(2**31, ())) + rank, self.device) if several else nullcontext():
             loss = float((engine.backward if self.training else engine.loss)(*args, **kwargs))
-        if self.training and not several and not math.isfinite(loss):
+        # The loss has waited for the device already. The counters are the same on every rank.
+        if self.training:
             engine.check_health()
         return loss
 

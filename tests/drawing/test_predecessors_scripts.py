@@ -141,6 +141,7 @@ def test_inpainting():
 
 
 def test_latent_diffusion():
+    pytest.importorskip("vector_quantize_pytorch")
     vae1 = VQGanVAE(dim=8, image_size=8, layers=2, layer_mults=(1, 2))
     vae2 = VQGanVAE(dim=8, image_size=16, layers=2, layer_mults=(1, 2))
     with pytest.warns(UserWarning, match="sparse_attn_window has no effect"):
@@ -202,6 +203,7 @@ def test_unconditional():
 
 
 def test_a_misspelt_keyword_of_any_call_suggests_the_nearest():
+    pytest.importorskip("vector_quantize_pytorch")
     clip = make_clip()
     prior, decoder = make_prior(clip=clip), Decoder(make_unet(), clip=clip)
     x, t = torch.zeros(1, 3, 8, 8), torch.zeros(1)

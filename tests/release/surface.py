@@ -21,6 +21,7 @@ from .projects import PACKAGES, PROJECTS
 
 LIST = Path(__file__).with_name("surface.txt")
 SPECIAL_METHODS = {"__call__", "__iter__", "__len__", "__getitem__"}
+BUILT_ONLY_BY_US = {"dalle2_data.Source", "dalle2_data.Stream"}
 
 
 def is_ours(thing):
@@ -57,7 +58,7 @@ def members(path, cls) -> Iterator[str]:
         yield from (f"{path}({key})" for key in keys(cls))
     elif hasattr(cls, "_fields"):
         yield from parameters(path, cls)
-    elif is_ours(cls.__init__):
+    elif is_ours(cls.__init__) and path not in BUILT_ONLY_BY_US:
         yield from parameters(path, cls.__init__)
     if config := getattr(cls, "config_class", None):
         yield from (f"{path}.config.{key}" for key in keys(config))

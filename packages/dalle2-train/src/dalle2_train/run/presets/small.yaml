@@ -41,4 +41,4 @@ decoder:
   train:
     - {share: 8, batch_size: 64, optimizer: muon, lr: 1.0e-3}
     - {share: 3, batch_size: 32, optimizer: muon, lr: 1.0e-3}
-drawing: {cond_scale: 2.0, prior_cond_scale: 1.0, prior_num_samples: 1}
+drawing: {cond_scale: 2.0, prior_cond_scale: 1.5, prior_num_samples: 1}

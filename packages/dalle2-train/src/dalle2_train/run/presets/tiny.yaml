@@ -40,4 +40,4 @@ decoder:
   train:
     - {share: 8, batch_size: 48, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
     - {share: 3, batch_size: 32, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
-drawing: {cond_scale: 2.0, prior_cond_scale: 1.0, prior_num_samples: 1}
+drawing: {cond_scale: 2.0, prior_cond_scale: 1.5, prior_num_samples: 1}

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from dalle2_data import get_reader, joins, open_source, write_embeddings
+from dalle2_data import ImageEmbeddingDataset, get_reader, joins, open_source, write_embeddings
 from diffusion_core import CheckpointError, InputError
 
 from .numbered import (
@@ -173,6 +173,7 @@ def test_a_shard_packed_anew_beside_its_old_statistics_is_refused(tmp_path, keys
     data = write_files(tmp_path / "data", {"0_stats.json": '{"successes": 2}'})
     write_tar(data / "0.tar", members({"a": 0, "b": 1}))
     folder = write(open_source(data), tmp_path / "stored")
+    assert len(list(ImageEmbeddingDataset(data, folder))) == 2  # It reads no captions to compare.
     write_tar(data / "0.tar", members(keys))
     with pytest.raises(InputError, match="the shard has changed"):
         scanned(open_source(data), embeddings=folder)

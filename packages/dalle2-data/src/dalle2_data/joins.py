@@ -59,8 +59,8 @@ class JoinByCheckedRow(JoinByRow):
     def attach(self, rows: np.ndarray, samples: Sequence[Sample | None]) -> list[Sample | None]:
         joined = super().attach(rows, samples)
         for sample, record in zip(joined, self.stored.records_at(rows), strict=True):
-            stored = record[KEY_COLUMN], record.get(CAPTION_COLUMN, "")
-            if sample and stored != (storable(sample.key), storable(sample.caption or "")):
+            read = {KEY_COLUMN: sample.key, CAPTION_COLUMN: sample.caption} if sample else {}
+            if sample and any(text and storable(text) != record[name] for name, text in read.items()):
                 raise InputError(
                     f"{sample.name} is not the sample that {self.stored.location} has in its place: "
                     "the shard has changed. Embed the data again into a new folder."

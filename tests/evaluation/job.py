@@ -10,9 +10,11 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_train.engine import Engine, make_accelerator
 from dalle2_train.evaluation import run as evaluation
+from dalle2_train.evaluation import validators
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.networks import NetworkMetric, frechet_distance
 from dalle2_train.evaluation.validators import clip_validator, stage_validator
+from dalle2_unet import Decoder
 
 from .toy import CONFIG, SIZE, clip_inputs
 
@@ -35,8 +37,9 @@ class Brightness(torch.nn.Linear):
 def measure(run, data, patch=setattr):
     accelerator = make_accelerator("fp32", "cpu")
     layout = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
-    patch(evaluation, "available_metrics", lambda config: (config, []))
-    patch(evaluation, "load_metric", lambda option, config: ColourDistance())
+    for module in evaluation, validators:
+        patch(module, "available_metrics", lambda config: (config, []))
+        patch(module, "load_metric", lambda option, config: ColourDistance())
     clip, results = load_clip(Path(run, "clip")), {}
     for count in 1, 41:  # With one sample, a process has none.
         source = at_most(open_source(data), count)
@@ -51,6 +54,11 @@ def measure(run, data, patch=setattr):
             engine.module
         )
         config = CONFIG.replace(pictures=5, fid={})
+        stage = Decoder.from_pretrained(Path(run, "decoder"), clip=clip).stages[1]
+        scores["upsampler"] = stage_validator(
+            engine, batches, lambda b: {"images": b.images}, config, clip=clip
+        )(stage)
+        del scores["upsampler"]["loss"]  # Its noise is a process's own.
         scores |= evaluation.evaluate_run(run, source, config, accelerator).scores["ema"]
         results |= {
             f"{count}/{part}/{name}": x for part, named in scores.items() for name, x in named.items()

@@ -9,14 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from dalle2_train.engine import Engine
 from dalle2_train.evaluation.availability import available_metrics
 from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.networks import frechet_distance, load_metric
 from dalle2_train.evaluation.run import evaluate_run
+from dalle2_train.evaluation.validators import stage_validator
 from dalle2_train.report import write_report
+from dalle2_train.trackers import read_metrics
 from diffusion_core import ConfigError
 
-from .toy import CONFIG
+from .test_commands import command
+from .toy import CONFIG, SIZE, new_clip, new_decoder, write_bars
 
 image = pytest.importorskip("torchmetrics.image")
 inception = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")
@@ -157,3 +161,52 @@ def test_a_run_reports_each_metric_under_the_name_of_its_features(cached, run, s
 
     metric, real = load_metric("dinov2", config), torch.rand(5, 3, 8, 8)
     assert metric.score(metric.features(real, real)) == pytest.approx(0, abs=1e-6)  # No dropout.
+
+
+FID, CLIP_SCORE = "FID (Inception v3, 64 features)", "CLIP score (this run's CLIP)"
+
+
+def unconditional_validator(source, config, **options):
+    engine = Engine(new_decoder(unconditional=True).stages[0])
+    config = config.replace(validation_samples=4)
+    return engine, stage_validator(
+        engine, lambda: source.scan(3, image_size=SIZE), lambda b: {"images": b.images}, config, **options
+    )
+
+
+def test_validation_scores_the_given_weights_and_changes_nothing_else(cached, splits):
+    engine, validate = unconditional_validator(splits[1], ALL.replace(inception_score=None))
+    state = torch.get_rng_state()
+    scores = validate(engine.module)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert set(scores) == {"loss", FID, FID.replace("FID", "KID")}  # Nothing has an original for LPIPS.
+    assert unconditional_validator(splits[1], CONFIG)[1](engine.module) == {"loss": scores["loss"]}
+    with torch.no_grad():
+        for parameter in engine.averaged.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    assert validate(engine.module) == scores
+    assert validate(engine.averaged)[FID] != scores[FID]
+
+
+@pytest.mark.parametrize(("fid", "names"), [(None, {"loss"}), ({}, {"loss", CLIP_SCORE})])
+def test_validation_goes_on_without_weights_and_adds_clip_score_only_if_asked(fid, names, splits):
+    engine, validate = unconditional_validator(splits[1], CONFIG.replace(fid=fid), clip=new_clip().eval())
+    assert set(validate(engine.module)) == names
+
+
+def test_a_run_logs_and_charts_the_metrics_while_it_trains(cached, tmp_path, capsys):
+    run, data = tmp_path / "run", tmp_path / "data"
+    write_bars(data, 24)
+    settings = ["data.held_out=4", "checkpoints.every_steps=1", "evaluation.fid.feature=64"]
+    settings += ["evaluation.lpips.net_type=squeeze"]
+    options = [word for setting in settings for word in ("--set", setting)]
+    status, said = command(capsys, "run", data, "--out", run, "--preset", "debug", "--steps", 2, *options)
+    assert status == 0, said
+    rows = [row for row in read_metrics(run) if row["stage"] == "unet1" and "validation/loss" in row]
+    assert [row["step"] for row in rows] == [1, 2]
+    for row in rows:
+        for prefix in "validation/", "validation/online/":
+            assert row[prefix + FID] > 0
+            assert row[prefix + "LPIPS (squeeze features, mean)"] > 0
+            assert 0 <= row[prefix + CLIP_SCORE] <= 100
+    assert f"Unet 1: {FID}" in (run / "report.html").read_text(encoding="utf-8")

@@ -14,9 +14,9 @@ class EvaluationConfig(Config):
     """How held-out data is scored. The defaults download nothing."""
 
     validation_samples: PositiveInt = 256
-    """The most held-out samples that each validation during training looks at."""
+    """The most held-out samples that each validation in training looks at, also for the metrics below."""
     samples: PositiveInt = 1000
-    """The most held-out samples that the final evaluation looks at; the metrics below draw this many."""
+    """The most held-out samples that the final evaluation looks at, also for the metrics below."""
     pictures: PositiveInt = 24
     """How many real pictures are redrawn from their embeddings and captions; the grid has as many."""
     batch_size: PositiveInt = 64
@@ -24,7 +24,7 @@ class EvaluationConfig(Config):
     prior_timesteps: tuple[PositiveInt, ...] = ()
     """Numbers of sampling steps at which the prior is also scored, beside its own."""
     cond_scale: float | None = Field(default=None, ge=0)
-    """The decoder's guidance scale; by default the run's own."""
+    """The decoder's guidance scale in the final evaluation; by default the run's own."""
     online: bool = False
     """Whether the final evaluation also scores the last checkpoints' online weights, beside their average."""
 

@@ -9,13 +9,12 @@ from torch import Tensor
 from dalle2_data import Batch, Source
 from dalle2_unet.pictures import resize
 
-from ..engine.seeds import seeded
 from .batches import at_most, gathered, identities, joined, own_share, take
 from .config import EvaluationConfig
 from .embeddings import compared, pairs_of
-from .matching import cosines, match_rate, non_finite, numbered, paired_cosines
+from .matching import cosines, match_rate, non_finite, numbered
 from .models import Models
-from .networks import NetworkMetric
+from .networks import NetworkMetric, clip_score, embed_pictures, score_features
 from .pixels import pixel_scores
 from .record import Parts, Scores
 
@@ -92,10 +91,9 @@ class Drawings:
             }
             results.append((replace(batch, images=None), features))
         parts: Parts = {}
-        if (everyone := gathered(results)) and len(everyone[0]) > 1:
-            with seeded(0, torch.device("cpu")):  # KID and the Inception Score draw subsets.
-                for (part, name), metric in chosen.items():
-                    parts.setdefault(part, {})[name] = metric.score(everyone[1][str((part, name))])
+        if everyone := gathered(results):
+            for (part, name), score in score_features(chosen, everyone[1]).items():
+                parts.setdefault(part, {})[name] = score
         return parts
 
     def galleries(self) -> list[tuple[str | None, Tensor]]:
@@ -133,8 +131,8 @@ class Drawings:
 
     def _embed(self, pictures: Tensor) -> Tensor:
         assert self.models.clip
-        chunks = pictures.nan_to_num().clamp(0, 1).split(self.config.batch_size)
-        return torch.cat([self.models.clip.embed_image(chunk)[0].float().cpu() for chunk in chunks])
+        chunks = pictures.split(self.config.batch_size)
+        return torch.cat([embed_pictures(self.models.clip, chunk) for chunk in chunks])
 
     def _picture_match(self, batch: Batch, drawn: Tensor, real: Tensor, by_clip: bool) -> Scores:
         """Whether each drawn picture is nearer to its real one than to the others."""
@@ -150,15 +148,13 @@ class Drawings:
         return match_rate("picture_match", similarity, torch.arange(len(batch)), rivals)
 
     def _caption_scores(self, batch: Batch, drawn: Tensor) -> Scores:
-        """CLIP score as in Hessel et al. (2021), on torchmetrics' scale of 100, and the match rate."""
+        """CLIP score and the match rate."""
         if not self.models.clip or batch.text_embed is None or batch.images is None:
             return {}
         pairs = pairs_of(joined([replace(batch, images=None), compared(self.samples)]))
         assert pairs
         scores: Scores = {}
         for prefix, embed in ("", self._embed(drawn)), ("real_", self._embed(batch.images)):
-            scores[f"{prefix}clip_score"] = (
-                100 * paired_cosines(embed, batch.text_embed).clamp_min(0).mean().item()
-            )
+            scores[f"{prefix}clip_score"] = clip_score(embed, batch.text_embed)
             scores |= pairs.match(embed, f"{prefix}match")
         return scores

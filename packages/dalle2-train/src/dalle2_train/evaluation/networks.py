@@ -3,19 +3,24 @@
 import os
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dalle2_clip_adapters.base import ClipModel
 from dalle2_clip_adapters.images import convert_channels, resize
 from diffusion_core.errors import import_extra
 
+from ..engine.seeds import seeded
 from .config import EvaluationConfig
+from .matching import paired_cosines
+
+Key = TypeVar("Key")
 
 DOWNLOAD_TIMEOUT = 30
 LPIPS_SMALLEST_SIDE = 32
@@ -149,6 +154,21 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     a, b = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second))
     spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.matrix_norm(a @ b.T, "nuc")
     return ((first.mean(0) - second.mean(0)).square().sum() + spread).clamp_min(0).item()
+
+
+def score_features(metrics: Mapping[Key, NetworkMetric], columns: Mapping[str, Tensor]) -> dict[Key, float]:
+    """Each metric's score from the column `str(key)`, if that holds two samples or more."""
+    with seeded(0, torch.device("cpu")):  # KID and the Inception Score draw subsets.
+        return {key: each.score(rows) for key, each in metrics.items() if len(rows := columns[str(key)]) > 1}
+
+
+def embed_pictures(clip: ClipModel, pictures: Tensor) -> Tensor:
+    return clip.embed_image(pictures.nan_to_num().clamp(0, 1))[0].float().cpu()
+
+
+def clip_score(image_embed: Tensor, text_embed: Tensor) -> float:
+    """As in Hessel et al. (2021), on torchmetrics' scale of 100."""
+    return 100 * paired_cosines(image_embed, text_embed).clamp_min(0).mean().item()
 
 
 def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch
 from dalle2_unet.pictures import resize
 from diffusion_core.files import PathLike, atomic_path
@@ -22,9 +23,11 @@ from ..engine.engine import Engine
 from ..engine.loop import Validate
 from ..engine.ranks import mean_over_samples
 from ..engine.seeds import seed_from, seeded
+from .availability import available_metrics
 from .batches import cut_up, gathered, generators, joined, mixed_order, take
 from .config import EvaluationConfig
 from .matching import Pairs
+from .networks import NetworkMetric, clip_score, embed_pictures, load_metric, score_features
 from .pictures import draw_stage, strip, to_unit_range
 from .record import REAL_PREVIEW, Scores
 
@@ -81,9 +84,16 @@ def stage_validator(
     inputs_of: InputsOf,
     config: EvaluationConfig,
     samples: PathLike | None = None,
+    clip: ClipModel | None = None,
 ) -> Validate:
-    """Loss. The averaged weights also leave a row of pictures in the folder `samples`, named by the step."""
+    """Loss; and if `config` turns on any picture metrics, those that can be had and `clip`'s CLIP score.
+
+    The averaged weights also leave a row of pictures in the folder `samples`, named by the step.
+    """
     held_out = _HeldOut(engine, batches, inputs_of, config)
+    options = available_metrics(config)[0].downloaded_metrics
+    metrics = [load_metric(option, config).to(engine.device) for option in options]
+    judge = clip if config.downloaded_metrics else None
 
     def validate(stage: nn.Module) -> Scores:
         losses = []
@@ -95,7 +105,8 @@ def stage_validator(
                 shown = [take(candidates, mixed_order(candidates)[:PREVIEW_PICTURES])]
             if samples and shown and stage is engine.averaged and engine.accelerator.is_main_process:
                 _write_preview(stage, shown[0], held_out.inputs(shown[0]), Path(samples), engine.step)
-        return _mean_loss(losses)
+        scores = _mean_loss(losses)
+        return scores | _picture_scores(held_out, stage, metrics, judge) if metrics or judge else scores
 
     return validate
 
@@ -156,7 +167,34 @@ def _mean_loss(losses: list[tuple[Tensor, int]]) -> Scores:
     return mean_over_samples({"loss": sum(float(loss) * size / count for loss, size in losses)}, count)
 
 
-def _write_preview(stage: Any, batch: Batch, inputs: dict[str, Any], folder: Path, step: int) -> None:
+def _picture_scores(
+    held_out: _HeldOut, stage: Any, metrics: list[NetworkMetric], clip: ClipModel | None
+) -> Scores:
+    has_originals = stage.plan.lowres_size or not stage.config.unconditional
+    chosen = {metric.name: metric for metric in metrics if has_originals or not metric.paired}
+    results = []
+    for batch in held_out.read():
+        if not chosen and not (clip and batch.captions):
+            break
+        with held_out.fixed(stage):
+            drawn, real = _redraw(stage, batch, held_out.inputs(batch))
+        # Outside the training's autocast, as in the final evaluation.
+        rows = {name: metric.features(drawn, real).cpu() for name, metric in chosen.items()}
+        if clip and batch.captions:
+            rows["image_embed"] = embed_pictures(clip, drawn)
+            rows["text_embed"] = clip.embed_text(batch.captions)[0].float().cpu()
+        results.append((replace(batch, images=None), rows))
+    if not (everyone := gathered(results)):
+        return {}
+    columns = everyone[1]
+    scores = score_features(chosen, columns)
+    if "text_embed" in columns:
+        scores["CLIP score (this run's CLIP)"] = clip_score(columns["image_embed"], columns["text_embed"])
+    return scores
+
+
+def _redraw(stage: Any, batch: Batch, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """What the stage alone draws in a few steps, and the real pictures at its size."""
     real = to_unit_range(stage, inputs["images"])
     drawn = draw_stage(
         stage,
@@ -167,8 +205,13 @@ def _write_preview(stage: Any, batch: Batch, inputs: dict[str, Any], folder: Pat
         sampler="ddim",
         timesteps=min(QUICK_STEPS, stage.config.timesteps),
     )
+    return drawn, resize(real, stage.plan.size)
+
+
+def _write_preview(stage: Any, batch: Batch, inputs: dict[str, Any], folder: Path, step: int) -> None:
+    drawn, real = _redraw(stage, batch, inputs)
     name = f"step-{step:09d}.png"
-    for file, images in (REAL_PREVIEW, resize(real, stage.plan.size)), (name, drawn):
+    for file, images in (REAL_PREVIEW, real), (name, drawn):
         with atomic_path(folder / file) as draft:
             strip(images).save(draft, "PNG")
     # Training that went back to an earlier checkpoint must not show the pictures of its lost steps.

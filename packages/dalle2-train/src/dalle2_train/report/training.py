@@ -53,6 +53,9 @@ class Training:
         if len(self.series("validation/loss")) > 1:
             for title, lines in _SCORES.items():
                 yield from self._chart(title, lines)
+            for name in self._picture_metrics():
+                lines = {"EMA": f"validation/{name}", "no EMA": f"validation/online/{name}"}
+                yield from self._chart(name, lines)
 
     def optimizer_charts(self) -> Iterator[Chart]:
         yield from self._chart("learning rate", {"": "lr"})
@@ -69,6 +72,11 @@ class Training:
                 f"{self.title}'s validation loss {sign}: it is learning its data by heart. "
                 "More data helps; more time does not."
             )
+
+    def _picture_metrics(self) -> list[str]:
+        """Their names end in the features that they used, in brackets."""
+        keys = (key for row in self.rows for key in row if key.endswith(")"))
+        return list(dict.fromkeys(key.rpartition("/")[2] for key in keys))
 
     def _sign_of_overfitting(self) -> str | None:
         if not (losses := self.series("validation/loss")):

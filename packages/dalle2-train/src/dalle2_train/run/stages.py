@@ -103,7 +103,7 @@ def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number
     reading = conditions.reading(stage.plan.size) | {"channels": decoder.config.channels}
     batches = job.held_out_batches(**reading)
     validate = stage_validator(
-        engine, batches, inputs_of, job.config.evaluation, samples=folder.samples / name
+        engine, batches, inputs_of, job.config.evaluation, samples=folder.samples / name, clip=conditions.clip
     )
     job.fit(name, decoder, engine, inputs_of, reading, validate, save)
 

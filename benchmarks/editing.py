@@ -1,7 +1,7 @@
 """Score the ways of changing a picture with the demo's pixel rule, and draw the figures of docs/editing.md.
 
 dalle2-train demo --out RUN
-python benchmarks/editing.py RUN --images docs/images
+python -m benchmarks.editing RUN --images docs/images
 """
 
 import argparse

@@ -74,7 +74,7 @@ def test_the_same_command_again_keeps_the_earlier_files(draw, tmp_path):
 GENERATE = "generate run cat --guidance 3 --seed 0"
 VARIATIONS = "variations run a.png --num 1 --seed 0"
 INTERPOLATE = "interpolate run a.png b.png --frames 3"
-EDIT = "edit run a.png cat dog"
+EDIT = "edit run a.png cat dog --seed 0"
 INPAINT = "inpaint run a.png mask.png cat --guidance 3 --resample 2 --seed 0"
 UPSCALE = "upscale cascade a.png --seed 0"
 OPTIONS = {
@@ -82,7 +82,7 @@ OPTIONS = {
     "--sampler ddpm",
     VARIATIONS: "--seed 1, --steps 2, --guidance 9, --eta 1",
     INTERPOLATE: "--steps 2, --guidance 9",
-    EDIT: "--steps 2, --guidance 9, --strength 0.1",
+    EDIT: "--steps 2, --guidance 9, --strength 0.1, --eta 0, --seed 1",
     INPAINT: "--seed 1, --steps 2, --guidance 9, --resample 1, --negative dog, --sampler ddpm",
     UPSCALE: "--seed 1, --steps 2, --sampler ddpm",
 }

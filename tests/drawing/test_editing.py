@@ -68,10 +68,22 @@ def test_interpolation_gives_upsamplers_the_same_noise_in_each_frame(cascade, im
 
 def test_an_edit_grows_with_its_strength_from_nothing(model, images):
     changes = [
-        distance(model.edit(images, "a cat", "a dog", strength=s, **FINE), images) for s in (0, 0.5, 1)
+        distance(model.edit(images, "a cat", "a dog", strength=s, eta=0, **FINE), images) for s in (0, 0.5, 1)
     ]
     assert changes[0] < 0.005
     assert changes[0] < changes[1] < changes[2]
+
+
+def test_inverting_methods_are_unguided_unless_asked_and_an_edit_takes_eta(model, images):
+    guided = DALLE2(prior=model.prior, decoder=model.decoder, cond_scale=3.0)
+
+    def edit(dalle2, **options):
+        return dalle2.edit(images, "a cat", "a dog", generator=seeds(0, 1), **options)
+
+    plain = edit(guided)
+    assert torch.equal(plain, edit(guided, cond_scale=1.0))
+    assert differ(plain, edit(guided, cond_scale=3.0))
+    assert differ(plain, edit(guided, eta=0))
 
 
 def test_inpainting_changes_the_hole_alone_and_follows_its_options(model, images):

@@ -146,7 +146,10 @@ def edit(
     source: Annotated[str, Argument(help="What the picture shows.")],
     target: Annotated[str, Argument(help="What it should show.")],
     out: Out,
-    strength: Annotated[float, Option(min=0, max=1, help="How far to go; 0 is no change.")] = EDIT_STRENGTH,
+    strength: Annotated[
+        float, Option(min=0, max=1, help="How far to go towards the target.")
+    ] = EDIT_STRENGTH,
+    eta: Annotated[float, Option(min=0, max=1, help="How freely the details may change.")] = VARIATION_ETA,
     seed: Seed = None,
     steps: Steps = None,
     guidance: Guidance = None,
@@ -157,7 +160,7 @@ def edit(
     from ..drawing.job import Job
 
     job = Job(run, out, seed, 1, device, clip)
-    options = _given(source_text=source, strength=strength, timesteps=steps, cond_scale=guidance)
+    options = _given(source_text=source, strength=strength, eta=eta, timesteps=steps, cond_scale=guidance)
 
     def draw(items: Sequence["Item"], **call: Any) -> "Tensor":
         return job.model.edit(job.stack(items), target_text=target, **options, **call)

@@ -1,7 +1,7 @@
 """The whole model: CLIP, prior and decoder, and the ways of drawing that Ramesh et al. (2022) show."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +121,7 @@ class DALLE2(nn.Module):
         self._check_images(images)
         if text is not None and not self.decoder.condition_on_text_encodings:
             raise InputError("A text is given, but this model's decoder reads no text. Leave it out.")
-        settings = self._ddim(resolve(options, self.config, len(images), self.variations))
+        settings = self._ddim(options, len(images), self.variations)
         rows = torch.arange(len(images))
         if text is None or isinstance(text, str):  # Repeats of a picture share one inversion.
             images, rows = images.unique_consecutive(return_inverse=True, dim=0)
@@ -134,7 +134,7 @@ class DALLE2(nn.Module):
         """`frames` pictures from `start` to `end`, one picture each, the two included (section 3.2)."""
         if not isinstance(frames, int) or frames < 2:
             raise InputError(f"frames is {frames!r}, but should be at least 2, for the two ends.")
-        settings = self._ddim(resolve(options, self.config, 1, self.interpolate))
+        settings = self._ddim(options, 1, self.interpolate)
         shares, ends = torch.linspace(0, 1, frames), []
         for name, image in (("start", start), ("end", end)):
             image = image[None] if isinstance(image, Tensor) and image.ndim == 3 else image
@@ -156,6 +156,7 @@ class DALLE2(nn.Module):
         target_text: Text,
         *,
         strength: float = EDIT_STRENGTH,
+        eta: float = VARIATION_ETA,
         **options: Unpack[Options],
     ) -> Tensor:
         """Change pictures as `target_text` differs from `source_text`, which describes them (section 3.3)."""
@@ -172,8 +173,8 @@ class DALLE2(nn.Module):
             )
         turned = slerp(before["image_embed"], F.normalize(difference, dim=-1), strength)
         after = self._conditioner.encodings(target) | {"image_embed": turned}
-        settings = self._ddim(resolve(options, self.config, len(images), self.edit))
-        return self._sample(noise=self._invert(images, before, settings), eta=0.0, **after, **settings)
+        settings = self._ddim(options, len(images), self.edit)
+        return self._sample(noise=self._invert(images, before, settings), eta=eta, **after, **settings)
 
     @torch.no_grad()
     def inpaint(
@@ -241,9 +242,11 @@ class DALLE2(nn.Module):
             raise InputError("images is empty, but should hold at least one picture.")
         check_pixel_range(self, "images", images)
 
-    def _ddim(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _ddim(self, given: Options, batch: int, method: Callable[..., Tensor]) -> dict[str, Any]:
         """Options under which the decoder retraces an inversion."""
         config = self.decoder.config
+        # Unguided by default: the noise found under guidance is too wide, and holds the picture's colours.
+        options = resolve(given, self.config.replace(cond_scale=1.0), batch, method)
         if options.setdefault("sampler", "ddim") != "ddim":
             raise InputError(f"sampler is {options['sampler']!r}, but only 'ddim' can retrace a picture.")
         steps = [stage.sample_timesteps or min(INVERSION_STEPS, config.timesteps) for stage in config.stages]

@@ -18,7 +18,7 @@ from PIL import Image
 from .judge import features, frechet_distance, load_judge, per_label, scores
 from .labelled import Split, read, write_folder
 
-PER_PROMPT = 50
+PER_PROMPT, SHOWN = 50, 16
 
 
 def dalle2_train(*arguments: object) -> float:
@@ -46,6 +46,9 @@ def main() -> None:
         print(f"The run took {dalle2_train('run', work / 'data', '--out', run, *budget) / 60:.1f} minutes.")
         dalle2_train("generate", run, *data.prompts, "--num", PER_PROMPT, "--out", pictures, "--seed", 0)
     pixels = np.stack([np.array(Image.open(path).convert("RGB")) for path in sorted(pictures.glob("*.png"))])
+    rows = pixels.reshape(len(data.prompts), PER_PROMPT, 32, 32, 3)[:, :SHOWN]
+    sheet = Image.fromarray(rows.transpose(0, 2, 1, 3, 4).reshape(-1, SHOWN * 32, 3))
+    sheet.resize((2 * sheet.width, 2 * sheet.height), Image.Resampling.NEAREST).save(f"{run}.png")
     labels = torch.arange(len(data.prompts)).repeat_interleave(PER_PROMPT)
     drawn = Split(torch.from_numpy(pixels).permute(0, 3, 1, 2), labels)
 

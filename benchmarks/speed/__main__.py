@@ -20,7 +20,7 @@ import torch.nn.functional as F
 
 Ask = Callable[[str], dict[str, float]]
 # Timed rounds, and rounds before them that warm caches up. The predecessor's sampling is too slow to need it.
-ROUNDS = {"prior_sampling": (3, 0), "decoder_sampling": (3, 0), "decoder_step": (15, 3), "prior_step": (9, 2)}
+ROUNDS = {"prior_sampling": (2, 0), "decoder_sampling": (2, 0), "decoder_step": (15, 3), "prior_step": (9, 2)}
 LARGER = [
     ("prior_sampling", {"batch": 80}),
     ("decoder_sampling", {"batch": 20}),
@@ -93,8 +93,9 @@ def import_time() -> None:
 
 def growth(device: str) -> None:
     def measure(work: str, **sizes: int) -> dict[str, float]:
+        sizes |= {"steps": 2} if work == "decoder_sampling" else {}
         with worker(sys.executable, "ours", work, device, **sizes) as us:
-            return [us("run") for _ in range(3 if work.endswith("step") else 1)][-1]
+            return [us("run") for _ in range(2 if work.endswith("step") else 1)][-1]
 
     print("| Work | At | Time | Peak memory |\n" + "|---" * 4 + "|")
     usual = {work: measure(work) for work in ROUNDS}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 Work = Callable[[], object]
-TEXT_POSITIONS, PRIOR_STEPS, DECODER_STEPS = 77, 64, 25
+TEXT_POSITIONS, PRIOR_STEPS = 77, 64
 
 
 def names(library: str) -> Any:
@@ -64,11 +64,11 @@ def _diffusers_prior(device: str, batch: int) -> Work:
     return torch.no_grad()(lambda: [net(x, t, x, tokens) for t in range(PRIOR_STEPS)])
 
 
-def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64) -> Work:
+def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64, steps: int = 25) -> Work:
     lib = names(library)
     unet = lib.Unet(dim=128, image_embed_dim=768, cond_dim=64)
     # A whole schedule of few steps, so that both make the same number of calls.
-    decoder = lib.Decoder(unet, image_size=side, timesteps=DECODER_STEPS).to(device)
+    decoder = lib.Decoder(unet, image_size=side, timesteps=steps).to(device)
     embed = torch.randn(batch, 768, device=device)
     return lambda: decoder.sample(image_embed=embed, cond_scale=2.0)
 
@@ -118,7 +118,9 @@ def main() -> None:
     work = WORK[name](library, device, **json.loads(sizes))
     for line in sys.stdin:
         if line.strip() == "count":
-            print(json.dumps({"operations": _operations(work)}), file=answers, flush=True)
+            # A trainer reads its loss, which the meta device cannot give.
+            counted = work if name.endswith("step") else WORK[name](library, "meta", **json.loads(sizes))
+            print(json.dumps({"operations": _operations(counted)}), file=answers, flush=True)
             continue
         started = time.perf_counter()
         work()

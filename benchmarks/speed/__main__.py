@@ -18,6 +18,8 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
+from diffusion_core.linear import linear
+
 Ask = Callable[[str], dict[str, float]]
 # Timed rounds, and rounds before them that warm caches up. The predecessor's sampling is too slow to need it.
 ROUNDS = {"prior_sampling": (2, 0), "decoder_sampling": (2, 0), "decoder_step": (15, 3), "prior_step": (9, 2)}
@@ -47,13 +49,11 @@ def worker(python: str, library: str, work: str, device: str, **sizes: int) -> I
 
 
 def matmul_rate(device: str) -> float:
-    """Operations a second in a large fp32 product, by the faster of a matrix product and a convolution."""
-    a = torch.randn(2048, 2048, device=device)
-    pixels = a.view(1, 32, 64, 2048).permute(0, 3, 1, 2)
-    best = float("inf")
-    for product in [lambda: a @ a, lambda: F.conv2d(pixels, a[..., None, None])] * 8:
+    """Operations a second in a large fp32 product, at best, by either of the kernels that we use."""
+    a, best = torch.randn(2048, 2048, device=device), float("inf")
+    for product in [F.linear, linear] * 10:
         started = time.perf_counter()
-        product().flatten()[0].item()
+        product(a, a)[0, 0].item()
         best = min(best, time.perf_counter() - started)
     return 2 * 2048**3 / best
 
@@ -113,13 +113,14 @@ def main() -> None:
     table.add_argument("--growth", action="store_true")
     table.add_argument("--diffusers", action="store_true")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", choices=ROUNDS, nargs="+", default=list(ROUNDS), help="of the comparison")
     options = parser.parse_args()
     if options.growth:
         growth(options.device)
     elif options.diffusers:
         compare(sys.executable, "diffusers", ["prior_sampling"], options.device)
     else:
-        compare(options.predecessor, "predecessor", list(ROUNDS), options.device)
+        compare(options.predecessor, "predecessor", options.only, options.device)
         import_time()
 
 

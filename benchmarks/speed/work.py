@@ -64,7 +64,7 @@ def _diffusers_prior(device: str, batch: int) -> Work:
     return torch.no_grad()(lambda: [net(x, t, x, tokens) for t in range(PRIOR_STEPS)])
 
 
-def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64, steps: int = 25) -> Work:
+def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64, steps: int = 50) -> Work:
     lib = names(library)
     unet = lib.Unet(dim=128, image_embed_dim=768, cond_dim=64)
     # A whole schedule of few steps, so that both make the same number of calls.

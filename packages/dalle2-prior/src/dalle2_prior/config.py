@@ -1,8 +1,6 @@
 """The options of the prior and of its network."""
 
-from typing import Annotated
-
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
 from diffusion_core.config import Config
@@ -12,10 +10,9 @@ from diffusion_core.options import (
     ObjectiveName,
     SamplerName,
     Schedule,
+    Share,
     objective_name,
 )
-
-Probability = Annotated[float, Field(ge=0, le=1)]
 
 ROTARY_FEATURES = 32
 
@@ -51,9 +48,9 @@ class PriorNetworkConfig(Config):
     """Normalise the tokens before the first layer."""
     norm_out: bool = True
     """Normalise the last layer's output."""
-    attn_dropout: Probability = 0.0
+    attn_dropout: Share = 0.0
     """Dropout on the attention weights."""
-    ff_dropout: Probability = 0.0
+    ff_dropout: Share = 0.0
     """Dropout inside the feed-forward layers."""
     final_proj: bool = True
     """End with a linear map."""
@@ -104,9 +101,9 @@ class PriorConfig(ClipConditionedConfig):
     """Steps when sampling; all of `timesteps` if unset."""
     sampler: SamplerName | None = None
     """If unset, `ddpm` with all the steps and `ddim` with fewer."""
-    cond_drop_prob: Probability = 0.0
+    cond_drop_prob: Share = 0.0
     """Share of training items whose text is dropped, which guidance needs."""
-    text_cond_drop_prob: Probability | None = None
+    text_cond_drop_prob: Share | None = None
     """Takes the place of `cond_drop_prob` when set."""
     loss_type: LossType = "l2"
     """Distance between the network's output and its target."""

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from diffusion_core.layers import widen
+
 
 class NormAct(nn.GroupNorm):
     def forward(self, input: Tensor, modulation: Tensor | None = None) -> Tensor:
@@ -29,7 +31,7 @@ class _CpuNormAct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
         # With few channels in a group, torch's half-precision kernel takes four times as long as fp32.
-        wide = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous(memory_format=torch.channels_last)
+        wide = widen(x).contiguous(memory_format=torch.channels_last)
         batch, width, positions = *x.shape[:2], x.shape[2] * x.shape[3]
         normed, _, inverse_std = torch.native_group_norm(
             wide, None, None, batch, width, positions, groups, eps

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .checks import warn_once
 from .guidance import UNGUIDED, Guidance
+from .layers import widen
 from .losses import LOSSES, gaussian_kl, gaussian_nll, pixel_nll
 from .objectives import OBJECTIVES
 from .options import ObjectiveName
@@ -49,7 +50,7 @@ class Diffusion(nn.Module):
         self, network: Network, clean: Tensor, *, times: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
         scheduler = self.scheduler
-        clean = _widen(clean)
+        clean = widen(clean)
         t = scheduler.sample_random_times(len(clean)) if times is None else times
         noise = torch.randn_like(clean) if noise is None else noise
         noisy = scheduler.q_sample(clean, t, noise)
@@ -94,7 +95,7 @@ class Diffusion(nn.Module):
         return OBJECTIVES[self.objective].to_clean(self.scheduler, noisy, t, prediction)
 
     def _split(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
-        output = _widen(output)
+        output = widen(output)
         if not self.learned_variance:
             return output, None
         prediction, variance = output.chunk(2, dim=1)
@@ -132,7 +133,3 @@ def warn_if_unstable(diffusion: Diffusion, timesteps: int | None) -> None:
             "This model predicts noise and is not clamped, so with this few steps its first error can "
             "ruin the sample. Sample with more timesteps, or train with predict_v=True.",
         )
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

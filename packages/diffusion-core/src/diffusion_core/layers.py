@@ -22,6 +22,11 @@ def sinusoidal_features(t: Tensor, dim: int) -> Tensor:
     return F.pad(torch.cat((angles.sin(), angles.cos()), dim=-1), (0, dim % 2))
 
 
+def widen(x: Tensor) -> Tensor:
+    """To fp32, unless it is wider already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def keep_mask(batch: int, drop_prob: float, device: torch.device) -> Tensor:
     """(batch,), True where a condition is kept. A certain outcome draws no random number."""
     if drop_prob in (0, 1):

@@ -1,6 +1,8 @@
 """What the models' configs share. It imports no torch, so a wrong option is refused at once."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from .config import Config
 
@@ -9,6 +11,7 @@ LossType = Literal["l1", "l2", "huber"]
 ObjectiveName = Literal["noise", "x0", "v"]
 SamplerName = Literal["ddpm", "ddim", "dpmpp_2m", "dpmpp_2m_sde"]
 Schedule = Literal["cosine", "linear", "quadratic", "sigmoid", "jsd"]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def objective_name(predict_x_start: bool, predict_v: bool) -> ObjectiveName:

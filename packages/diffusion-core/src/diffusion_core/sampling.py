@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .errors import InputError, unknown_name
+from .layers import widen
 from .samplers import CLEAN, SAMPLERS, Level, Step, added_variance, ddim
 from .scheduler import NoiseScheduler
 from .seeds import Generators, item_generators, randn
@@ -58,7 +59,7 @@ def sample(
     shape = start.shape if isinstance(start, Tensor) else start
     noise = partial(randn, shape, item_generators(generator, shape[0], device), device)
 
-    x = start.to(torch.promote_types(start.dtype, torch.float32)) if isinstance(start, Tensor) else noise()
+    x = widen(start) if isinstance(start, Tensor) else noise()
     clean, before = None, None
     for now, to in tqdm(_strides(scheduler, timesteps), "sampling", leave=False, disable=not progress):
         for repeat in range(1 if to == CLEAN else repeats):
@@ -87,7 +88,7 @@ def invert(
 
     Each step is solved by fixed-point iteration; the usual inversion stops after the first.
     """
-    x = clean.to(torch.promote_types(clean.dtype, torch.float32))
+    x = widen(clean)
     for now, to in tqdm(_strides(scheduler, timesteps)[::-1], "inverting", leave=False, disable=not progress):
         goal = x
         for _ in range(iterations):

@@ -11,6 +11,7 @@ from typing_extensions import Self
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 from diffusion_core.files import PathLike
+from diffusion_core.options import Share
 
 from ..evaluation.config import Keywords
 from ..run.settings import read_settings
@@ -19,7 +20,6 @@ from .tracker_sections import TrackerSection, with_nested_tracker
 
 T = TypeVar("T")
 PerUnet: TypeAlias = T | list[T]
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Splits(Config):

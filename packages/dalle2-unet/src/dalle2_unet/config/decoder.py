@@ -1,6 +1,6 @@
 """The options of a cascade, and what they come to for each of its stages."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
@@ -12,13 +12,13 @@ from diffusion_core.options import (
     ObjectiveName,
     SamplerName,
     Schedule,
+    Share,
     objective_name,
 )
 
 from ..vqgan.config import VQGanVAEConfig
 from .unet import UnetConfig
 
-Share = Annotated[float, Field(ge=0, le=1)]
 Size = PositiveInt | tuple[PositiveInt, PositiveInt]
 Flags = bool | tuple[bool, ...]
 Counts = PositiveInt | tuple[PositiveInt | None, ...] | None

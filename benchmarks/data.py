@@ -21,7 +21,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from dalle2_data import create_image_embedding_dataloader, get_reader, make_splits, open_source
-from dalle2_data.pictures import Frame, load_pixels
+from dalle2_data.files.pictures import Frame, load_pixels
 
 BATCH_SIZE, SIDE = 64, 64
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
-from dalle2_data.shapes import BACKGROUNDS, COLOURS, PLACES, SHAPES, SIDE, Scene, draw, read_scene
+from dalle2_data.shapes.drawing import BACKGROUNDS, COLOURS, PLACES, SHAPES, SIDE, Scene, draw
+from dalle2_data.shapes.scoring import read_scene
 from dalle2_train import DALLE2
 from dalle2_train.drawing.grid import picture_grid
 

@@ -12,8 +12,8 @@ from dalle2_data import (
     create_image_embedding_dataloader,
     get_reader,
     make_splits,
-    prior_dataset,
 )
+from dalle2_data.datasets import prior
 from diffusion_core import InputError
 
 from . import numbered
@@ -126,7 +126,7 @@ def test_the_handler_decides_about_a_bad_picture(tmp_path):
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    monkeypatch.setattr(prior_dataset, "RUN_ROWS", 16)
+    monkeypatch.setattr(prior, "RUN_ROWS", 16)
     return numbered.write_retrieval(tmp_path, [range(0, 35), range(35, 70), range(70, 110)])
 
 

@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from dalle2_data import ImageEmbeddingDataset, get_reader, joins, open_source, write_embeddings
+from dalle2_data import ImageEmbeddingDataset, get_reader, open_source, write_embeddings
+from dalle2_data.embeddings import joins
 from diffusion_core import CheckpointError, InputError
 
 from .numbered import (

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dalle2_data import ImageEmbeddingDataset, open_source, shards, storage
+from dalle2_data import ImageEmbeddingDataset, open_source
+from dalle2_data.files import storage
+from dalle2_data.shards import store as shards
 from diffusion_core import InputError
 
 from .numbered import (

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dalle2_data import Augmentation, loading, open_source
-from dalle2_data.order import Order, cut, even_batches, hold_out
+from dalle2_data import Augmentation, open_source
+from dalle2_data.batches import loading
+from dalle2_data.batches.order import Order, cut, even_batches, hold_out
 from diffusion_core import CheckpointError, ConfigError, InputError
 
 from . import numbered

@@ -7,7 +7,7 @@ import torch
 import x_clip
 
 from dalle2_clip_adapters import CLIP, load_clip
-from dalle2_data.shapes import write_shapes
+from dalle2_data import write_shapes
 from dalle2_prior import DiffusionPrior
 from dalle2_train import cli, import_checkpoint
 from dalle2_unet import Decoder

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from dalle2_clip_adapters import CLIP, load_clip
-from dalle2_data.shapes import write_shapes
+from dalle2_data import write_shapes
 from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
 from dalle2_train import DecoderTrainer
 from dalle2_unet import Decoder, Unet, VQGanVAE

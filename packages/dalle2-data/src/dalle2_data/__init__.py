@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING
 from diffusion_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .batches.loading import Batch
+    from .batches.stream import Stream
     from .config import Augmentation
-    from .image_embedding_dataset import ImageEmbeddingDataset, create_image_embedding_dataloader
-    from .loading import Batch
+    from .datasets.images import ImageEmbeddingDataset, create_image_embedding_dataloader
+    from .datasets.prior import PriorEmbeddingDataset, get_reader, make_splits
+    from .embeddings.writing import write_embeddings
+    from .files.pictures import read_picture
     from .opening import open_source
-    from .pictures import read_picture
-    from .prior_dataset import PriorEmbeddingDataset, get_reader, make_splits
+    from .shapes.drawing import write_shapes
     from .source import Source
-    from .stream import Stream
-    from .writing import write_embeddings
 
 __version__ = "0.1.0"
 
@@ -30,22 +31,24 @@ __all__ = [
     "open_source",
     "read_picture",
     "write_embeddings",
+    "write_shapes",
 ]
 
 __getattr__ = lazy_exports(
     __name__,
     {
         "Augmentation": ".config",
-        "Batch": ".loading",
-        "ImageEmbeddingDataset": ".image_embedding_dataset",
-        "PriorEmbeddingDataset": ".prior_dataset",
+        "Batch": ".batches.loading",
+        "ImageEmbeddingDataset": ".datasets.images",
+        "PriorEmbeddingDataset": ".datasets.prior",
         "Source": ".source",
-        "Stream": ".stream",
-        "create_image_embedding_dataloader": ".image_embedding_dataset",
-        "get_reader": ".prior_dataset",
-        "make_splits": ".prior_dataset",
+        "Stream": ".batches.stream",
+        "create_image_embedding_dataloader": ".datasets.images",
+        "get_reader": ".datasets.prior",
+        "make_splits": ".datasets.prior",
         "open_source": ".opening",
-        "read_picture": ".pictures",
-        "write_embeddings": ".writing",
+        "read_picture": ".files.pictures",
+        "write_embeddings": ".embeddings.writing",
+        "write_shapes": ".shapes.drawing",
     },
 )

@@ -1,34 +1,28 @@
 """Telling the kinds of data apart."""
 
 import os
-from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
-
-from braceexpand import braceexpand
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
-from . import tables
-from .captions import find_captions, from_folder_names, from_tables
-from .embeddings import KEY_COLUMN, StoredEmbeddings, read_footer, read_manifest
-from .folders import Folder
-from .joins import open_join
-from .listing import SHARD_SUFFIXES, Listing, list_folder
+from .embeddings.joins import open_join
+from .embeddings.store import KEY_COLUMN, StoredEmbeddings, read_footer, read_manifest
+from .files.names import as_url, base_name, is_local, natural_order
+from .files.storage import find_in
+from .folders import tables
+from .folders.captions import find_captions, from_folder_names, from_tables
+from .folders.listing import Listing, list_folder
+from .folders.store import Folder
 from .problems import MAX_BAD_SHARE, Problems
-from .shard_arrays import ShardArrays
-from .shards import Shards
+from .shards.arrays import ShardArrays
+from .shards.finding import Data, find_shards, names_shards, shards_in
+from .shards.store import Shards
 from .source import Source
-from .storage import Missing, as_url, base_name, find, find_in, is_local, is_pipe
 from .store import Store
-from .text import natural_order
 
 Captions = Literal["auto", "folders", "none"]
-Data = PathLike | Sequence[PathLike]
-
-MAX_SHARDS = 1_000_000
 
 
 def open_source(
@@ -74,7 +68,7 @@ def open_source(
     else:
         if captions == "folders":
             raise InputError("Shards have no folder names to take captions from. Leave that option out.")
-        if not any(folders) and place and not _names_shards(place):
+        if not any(folders) and place and not names_shards(place):
             folders = _embeddings_beside(place)
         joined = keyed_folder(*folders)
         arrays = (
@@ -84,22 +78,6 @@ def open_source(
     if index_width is not None and not getattr(store, "arrays", None):
         raise InputError("index_width applies only to shards with one embedding file each. Leave it out.")
     return Source(store, open_join(store, joined) if joined else None)
-
-
-def find_shards(data: Data) -> list[str]:
-    """Each shard that a path, folder, glob, brace range, URL or `pipe:` command stands for."""
-    places = [as_url(place) for place in ([data] if isinstance(data, str | os.PathLike) else data)]
-    shards = []
-    for place in places:
-        found = [shard for pattern in _expand(place) for shard in _shards_at(pattern)]
-        if not is_pipe(place) and any(map(is_pipe, found)):
-            raise InputError(f"{place!r} hides a command. One runs only if what you give starts with pipe:.")
-        shards += found
-    if not shards:
-        raise InputError(
-            f"Found no .tar shards in {', '.join(places[:3]) or 'an empty list'}. Check the path."
-        )
-    return list(dict.fromkeys(shards))
 
 
 def keyed_folder(image_folder: str | None, text_folder: str | None) -> str | None:
@@ -123,14 +101,14 @@ def keyed_folder(image_folder: str | None, text_folder: str | None) -> str | Non
 def _find(data: Data, place: str, captions: Captions, problems: Problems) -> Store | list[str]:
     """A store, or else the shards to make one from."""
     path = Path(place)
-    if not place or _names_shards(place):
+    if not place or names_shards(place):
         return find_shards(data)
     if is_local(place) and not path.exists():
         raise InputError(f"{place} does not exist. Check the path.")
     if is_local(place) and path.is_file():
         return _open_table(path, captions, problems)
     root = place.removesuffix("/img_emb")
-    if not _shards_in(root, "*") and (find_in(root, "img_emb/*.npy") or read_manifest(root)):
+    if not shards_in(root, "*") and (find_in(root, "img_emb/*.npy") or read_manifest(root)):
         if captions != "auto":
             raise InputError(
                 f"{root} holds stored embeddings, whose captions are fixed. Leave that option out."
@@ -175,46 +153,4 @@ def _embeddings_beside(folder: str) -> list[str | None]:
 
 
 def _holds_only_arrays(place: str) -> bool:
-    return bool(place and not _names_shards(place) and find_in(place, "*.npy") and not _shards_in(place, "*"))
-
-
-def _is_literal(place: str) -> bool:
-    return is_local(place) and os.path.exists(place)  # noqa: PTH110 (Path.exists raises on long names)
-
-
-def _names_shards(place: str) -> bool:
-    """Whether `place` is a shard or a pattern of shards, rather than a folder or a table."""
-    if _is_literal(place):
-        return Path(place).is_file() and place.lower().endswith(SHARD_SUFFIXES)
-    return is_pipe(place) or _is_shard(place) or any(sign in place for sign in "*?[{")
-
-
-def _is_shard(url: str) -> bool:
-    return (url.partition("?")[0] if url.startswith("http") else url).lower().endswith(SHARD_SUFFIXES)
-
-
-def _expand(place: str) -> list[str]:
-    if _is_literal(place):
-        return [place]
-    try:
-        places = list(islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
-    except ValueError:
-        raise InputError(f"The braces in {place} do not match. Write a range like {{00..99}}.tar.") from None
-    if len(places) > MAX_SHARDS:
-        raise InputError(f"{place} stands for more than {MAX_SHARDS:,} shards. Narrow the range.")
-    return places
-
-
-def _shards_at(place: str) -> list[str]:
-    if _is_literal(place):
-        return _shards_in(place, "**/*") if Path(place).is_dir() else [place]
-    # In a web address a question mark starts the query.
-    if not is_pipe(place) and any(sign in place for sign in ("*" if place.startswith("http") else "*?[")):
-        return list(filter(_is_shard, find(place)))
-    if is_local(place):
-        raise Missing(f"{place} does not exist. Check the path.")
-    return [place] if is_pipe(place) or _is_shard(place) else _shards_in(place, "**/*")
-
-
-def _shards_in(folder: str, pattern: str) -> list[str]:
-    return list(filter(_is_shard, find_in(folder, f"{pattern}.[tT]*[rRzZ]")))
+    return bool(place and not names_shards(place) and find_in(place, "*.npy") and not shards_in(place, "*"))

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
+from .batches.loading import Batch, Loader, PixelCache, collate, map_ahead
+from .batches.order import Order, as_rows, even_batches, hold_out, hold_out_pictures
+from .batches.stream import Stream
 from .config import Augmentation
-from .joins import Join, JoinByRow, open_join
-from .loading import Batch, Loader, PixelCache, collate, map_ahead
-from .order import Order, as_rows, even_batches, hold_out, hold_out_pictures
-from .pictures import Frame, ImageSize
-from .storage import as_url
+from .embeddings.joins import Join, JoinByRow, open_join
+from .files.names import as_url
+from .files.pictures import Frame, ImageSize
 from .store import Store
-from .stream import Stream
 from .survey import Survey, take_survey
 
 

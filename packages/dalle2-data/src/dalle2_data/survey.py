@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from .loading import Loader, map_ahead
-from .order import Order, even_batches
-from .pictures import decode
+from .batches.loading import Loader, map_ahead
+from .batches.order import Order, even_batches
+from .files.pictures import decode
 from .problems import BadSample
 from .store import Block
 

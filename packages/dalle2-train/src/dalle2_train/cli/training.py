@@ -166,7 +166,7 @@ def demo(
     options = _options(None, {"preset": preset, "seed": seed, "minutes": minutes, "steps": steps}, sets)
     request = Request("run", str(data), (own, *options), image_size, device=device)
 
-    from dalle2_data.shapes import write_shapes
+    from dalle2_data import write_shapes
 
     from ..engine import make_accelerator, ranks
     from ..run import workflow

@@ -13,7 +13,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from dalle2_data.pictures import Frame, decode, fit
+from dalle2_data.files.pictures import Frame, decode, fit
 from dalle2_data.problems import BadSample
 from diffusion_core.checks import check_tensor
 from diffusion_core.errors import InputError

@@ -4,8 +4,9 @@ import glob
 import re
 from itertools import groupby
 
-from dalle2_data.opening import MAX_SHARDS
-from dalle2_data.storage import as_url, find, is_local, is_pipe
+from dalle2_data.files.names import as_url, is_local, is_pipe
+from dalle2_data.files.storage import find
+from dalle2_data.shards.finding import MAX_SHARDS
 from diffusion_core.errors import ConfigError
 
 from .train_configs import DecoderData

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from dalle2_data.storage import as_url
+from dalle2_data.files.names import as_url
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 

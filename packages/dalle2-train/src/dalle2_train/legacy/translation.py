@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dalle2_data.storage import is_pipe
+from dalle2_data.files.names import is_pipe
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 

@@ -7,7 +7,7 @@ from typing_extensions import Self
 
 from dalle2_clip_adapters import CLIPConfig
 from dalle2_data import Augmentation
-from dalle2_data.storage import is_pipe
+from dalle2_data.files.names import is_pipe
 from dalle2_prior.config import PriorConfig
 from dalle2_unet.config import DecoderConfig
 from dalle2_unet.vqgan.config import VQGanVAEConfig

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dalle2_data.storage import is_pipe
+from dalle2_data.files.names import is_pipe
 from diffusion_core.errors import InputError
 
 from .config import DataSection

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dalle2_data.storage import as_url, is_local
+from dalle2_data.files.names import as_url, is_local
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, read_json, write_json
 from diffusion_core.versions import check_stamp, stamp

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dalle2_data.storage import as_url
+from dalle2_data.files.names import as_url
 from diffusion_core.errors import ConfigError
 
 from .config import RunConfig

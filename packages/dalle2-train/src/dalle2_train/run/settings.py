@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from dalle2_data.text import decode_text
+from dalle2_data.files.text import decode_text
 from diffusion_core.errors import ConfigError
 
 Settings = dict[str, Any]

@@ -13,14 +13,15 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from .arrays import gaps
-from .order import OPEN_PARTS
-from .problems import BadSample, Problems
-from .shard_arrays import ShardArrays
-from .storage import Denied, Missing, OpenParts, base_name, in_parallel, is_pipe, read_bytes
-from .store import Sample, Store, by_part
+from ..batches.order import OPEN_PARTS
+from ..files.arrays import gaps
+from ..files.names import base_name, is_pipe
+from ..files.storage import Denied, Missing, OpenParts, in_parallel, read_bytes
+from ..files.text import decode_text, tidy_caption
+from ..problems import BadSample, Problems
+from ..store import Sample, Store, by_part
+from .arrays import ShardArrays
 from .tars import MAX_MEMBER_BYTES, PICTURE, Entry, Member, Tar
-from .text import decode_text, tidy_caption
 
 CAPTION_FIELDS = ("txt", "caption", "text")
 IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")

@@ -11,9 +11,9 @@ import numpy as np
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import check_stamp
 
+from ..store import Block
 from .loading import Batch, Loader, collate, map_ahead
 from .order import Order, Spans, cut, length
-from .store import Block
 
 FORMAT_VERSION = 1
 MAX_REDRAWS = 1000

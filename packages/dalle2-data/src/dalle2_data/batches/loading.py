@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from .config import Augmentation
-from .joins import Join
-from .pictures import Frame, load_pixels
-from .problems import BadSample
-from .store import Sample, Store
+from ..config import Augmentation
+from ..embeddings.joins import Join
+from ..files.pictures import Frame, load_pixels
+from ..problems import BadSample
+from ..store import Sample, Store
 
 if TYPE_CHECKING:
     from torch import Tensor

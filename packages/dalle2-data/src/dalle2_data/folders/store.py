@@ -8,10 +8,10 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
+from ..problems import Problems
+from ..store import Block, Sample, Store
 from .captions import Captioned
 from .listing import Listing
-from .problems import Problems
-from .store import Block, Sample, Store
 
 HASHED_PICTURES = 256
 HASHED_BYTES = 1 << 16

@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from .config import Augmentation
-from .problems import BadSample
+from ..config import Augmentation
+from ..problems import BadSample
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,10 +8,11 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from .arrays import ArrayFiles, gaps
-from .embeddings import file_number
-from .order import OPEN_PARTS
-from .storage import base_name, find_in
+from ..batches.order import OPEN_PARTS
+from ..embeddings.store import file_number
+from ..files.arrays import ArrayFiles, gaps
+from ..files.names import base_name
+from ..files.storage import find_in
 
 TEXT_PREFIXES = ("text", "txt")
 

@@ -12,14 +12,14 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.versions import stamp
 
-from .embeddings import CAPTION_COLUMN, FORMAT_VERSION, KEY_COLUMN, MANIFEST, MAX_FILE_ROWS, read_manifest
-from .loading import Batch, Loader, collate, map_ahead
-from .order import as_rows
-from .pictures import Frame, ImageSize
-from .source import Source, check_layout
-from .storage import as_url, is_local
-from .store import Block, Sample, Store
-from .text import is_litter, storable
+from ..batches.loading import Batch, Loader, collate, map_ahead
+from ..batches.order import as_rows
+from ..files.names import as_url, is_litter, is_local
+from ..files.pictures import Frame, ImageSize
+from ..files.text import storable
+from ..source import Source, check_layout
+from ..store import Block, Sample, Store
+from .store import CAPTION_COLUMN, FORMAT_VERSION, KEY_COLUMN, MANIFEST, MAX_FILE_ROWS, read_manifest
 
 if TYPE_CHECKING:
     from torch import Tensor

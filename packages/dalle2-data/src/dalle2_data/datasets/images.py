@@ -13,20 +13,21 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
-from .arrays import read_header
+from ..batches.loading import Loader
+from ..batches.order import MIXED_BLOCKS, Order, cut
+from ..embeddings.joins import open_join
+from ..files.arrays import read_header
+from ..files.names import as_url
+from ..files.pictures import EXTENSIONS, decode
+from ..files.text import decode_text
+from ..opening import keyed_folder
+from ..problems import BadSample, Problems
+from ..shards.arrays import ShardArrays, ShardFiles
+from ..shards.finding import Data, find_shards
+from ..shards.store import Shards, read_array
+from ..source import check_layout
+from ..store import Sample
 from .epochs import EpochCounter, this_rank, worker_share
-from .joins import open_join
-from .loading import Loader
-from .opening import Data, find_shards, keyed_folder
-from .order import MIXED_BLOCKS, Order, cut
-from .pictures import EXTENSIONS, decode
-from .problems import BadSample, Problems
-from .shard_arrays import ShardArrays, ShardFiles
-from .shards import Shards, read_array
-from .source import check_layout
-from .storage import as_url
-from .store import Sample
-from .text import decode_text
 
 Handler = Callable[[Exception], bool]
 

@@ -47,13 +47,3 @@ def tidy_caption(text: str) -> str:
 def storable(text: str) -> str:
     """File names need not be valid Unicode, but what Parquet and SQLite keep must."""
     return text.encode(errors="backslashreplace").decode()
-
-
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is one that operating systems and tools leave behind."""
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-
-
-def natural_order(name: str) -> list[str | int]:
-    """A sort key under which 2 comes before 10."""
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"(\d+)", name))]

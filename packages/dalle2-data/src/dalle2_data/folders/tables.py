@@ -12,7 +12,7 @@ from typing import Any
 
 from diffusion_core.errors import InputError
 
-from .text import MAX_CAPTION_BYTES, decode_text, tidy_caption
+from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 
 EXTENSIONS = frozenset({"csv", "tsv", "jsonl", "ndjson", "json", "parquet"})
 # In order of preference; letter case, spaces and punctuation are ignored.

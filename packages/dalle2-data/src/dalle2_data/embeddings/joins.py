@@ -12,11 +12,11 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from .embeddings import CAPTION_COLUMN, KEY_COLUMN, MAX_FILE_ROWS, StoredEmbeddings
-from .order import OPEN_PARTS
-from .pictures import EXTENSIONS
-from .store import Sample, Store
-from .text import storable
+from ..batches.order import OPEN_PARTS
+from ..files.pictures import EXTENSIONS
+from ..files.text import storable
+from ..store import Sample, Store
+from .store import CAPTION_COLUMN, KEY_COLUMN, MAX_FILE_ROWS, StoredEmbeddings
 
 EMBEDDING_BUDGET = 1 << 30
 

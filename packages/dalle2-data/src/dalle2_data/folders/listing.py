@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import pictures, tables
-from .problems import Problems
-from .text import is_litter
+from ..files import pictures
+from ..files.names import is_litter
+from ..problems import Problems
+from . import tables
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 CONTACT_SHEET = "contact-sheet.png"

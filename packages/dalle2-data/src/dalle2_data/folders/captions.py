@@ -11,12 +11,12 @@ from pathlib import Path
 
 from diffusion_core.errors import InputError
 
+from ..files.storage import in_parallel
+from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
+from ..problems import Problems
 from .listing import Listing
-from .names import Finder, fold, unique
-from .problems import Problems
-from .storage import in_parallel
+from .matching import Finder, fold, unique
 from .tables import NotATable, read_table
-from .text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 
 FILES_PER_TASK = 4096
 # Names that say nothing of what a picture shows: numbers, dates, camera folders, splits.

@@ -10,9 +10,9 @@ from typing import IO
 
 from diffusion_core.errors import InputError
 
-from .pictures import EXTENSIONS
-from .storage import Blob
-from .text import is_litter
+from ..files.names import is_litter
+from ..files.pictures import EXTENSIONS
+from ..files.storage import Blob
 
 MAX_MEMBER_BYTES = 512 << 20
 PICTURE = "picture"

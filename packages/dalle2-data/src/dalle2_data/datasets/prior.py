@@ -13,12 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from .arrays import ArrayFiles, gaps
-from .embeddings import CAPTION_COLUMN, check_aligned, read_footer
+from ..batches.order import Order, even_batches
+from ..embeddings.store import CAPTION_COLUMN, check_aligned, read_footer
+from ..files.arrays import ArrayFiles, gaps
+from ..files.names import as_url
+from ..files.storage import find_in, in_parallel, retrying
+from ..source import check_layout
 from .epochs import EpochCounter, worker_share
-from .order import Order, even_batches
-from .source import check_layout
-from .storage import as_url, find_in, in_parallel, retrying
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader

@@ -11,22 +11,13 @@ import numpy as np
 from diffusion_core.errors import InputError
 from diffusion_core.versions import check_stamp
 
-from .arrays import ArrayFiles, gaps
-from .order import OPEN_PARTS
-from .problems import Problems
-from .storage import (
-    Blob,
-    Missing,
-    OpenParts,
-    base_name,
-    find_in,
-    in_parallel,
-    open_file,
-    read_bytes,
-    retrying,
-)
-from .store import Block, Sample, Store, by_part
-from .text import tidy_caption
+from ..batches.order import OPEN_PARTS
+from ..files.arrays import ArrayFiles, gaps
+from ..files.names import base_name
+from ..files.storage import Blob, Missing, OpenParts, find_in, in_parallel, open_file, read_bytes, retrying
+from ..files.text import tidy_caption
+from ..problems import Problems
+from ..store import Block, Sample, Store, by_part
 
 MANIFEST = "embeddings.json"
 FORMAT_VERSION = 1

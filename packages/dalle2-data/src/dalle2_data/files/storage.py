@@ -16,7 +16,7 @@ from typing import IO, Any, Generic, TypeVar
 
 from diffusion_core.errors import InputError
 
-from .text import is_litter, natural_order
+from .names import base_name, is_litter, is_local, is_pipe, natural_order
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -31,25 +31,6 @@ class Missing(InputError):
 
 class Denied(InputError):
     """A file may not be read."""
-
-
-def is_pipe(url: str) -> bool:
-    return url.startswith("pipe:")
-
-
-def is_local(url: str) -> bool:
-    return "://" not in url and not is_pipe(url)
-
-
-def as_url(place: str | os.PathLike[str]) -> str:
-    """Local paths become absolute, so that no file's name can ever pass for a `pipe:` command."""
-    if isinstance(place, str) and not is_local(place.removeprefix("file://")):
-        return place if is_pipe(place) else place.rstrip("/")
-    return Path(os.path.abspath(Path(os.fspath(place).removeprefix("file://")).expanduser())).as_posix()  # noqa: PTH100
-
-
-def base_name(url: str) -> str:
-    return url if is_pipe(url) else url.rpartition("/")[2]
 
 
 def retrying(url: str, action: Callable[[], T], known_to_exist: bool = False) -> T:

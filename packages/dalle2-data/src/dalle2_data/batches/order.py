@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .store import Block
+from ..store import Block
 
 MIXED_BLOCKS = 4
 # The blocks being read, those fetched ahead, and those of a held-out split.

@@ -1,0 +1,1 @@
+"""Stored embeddings in clip-retrieval's layout."""

@@ -1,0 +1,1 @@
+"""Reading one file, wherever it lies and however it was saved."""

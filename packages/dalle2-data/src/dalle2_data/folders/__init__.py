@@ -1,0 +1,1 @@
+"""Pictures in a folder, and their captions."""

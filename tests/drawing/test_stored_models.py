@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from dalle2_train import layout
 from dalle2_train.checkpoints import CheckpointFolder
 from dalle2_train.checkpoints.file import write_checkpoint
-from dalle2_train.drawing import layout
 from dalle2_train.drawing.dalle2 import DALLE2
 from dalle2_unet import Decoder
 from diffusion_core import pretrained

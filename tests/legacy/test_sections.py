@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dalle2_prior.config import PriorConfig, PriorNetworkConfig
-from dalle2_train.legacy.sections import ClipSection, DecoderSection, PriorSection, with_nested_unets
+from dalle2_train.legacy.configs.models import ClipSection, DecoderSection, PriorSection, with_nested_unets
 from dalle2_unet.config import DecoderConfig
 from diffusion_core import ConfigError
 

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 
 from dalle2_train import TrainDecoderConfig, TrainDiffusionPriorConfig, import_checkpoint
-from dalle2_train.legacy.translation import translate_file
+from dalle2_train.legacy.translation.request import translate_file
+from dalle2_train.run.config import sections_in
 from dalle2_train.run.folder import RunFolder
-from dalle2_train.run.keys import sections_in
-from dalle2_train.run.request import Request
-from dalle2_train.run.settings import merged, nested
-from dalle2_train.run.widths import Widths, config_of
+from dalle2_train.run.planning.request import Request
+from dalle2_train.run.planning.settings import merged, nested
+from dalle2_train.run.planning.widths import Widths, config_of
 from dalle2_unet import Decoder
 from diffusion_core import ConfigError
 

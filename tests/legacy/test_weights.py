@@ -6,7 +6,7 @@ from packaging.version import Version
 from safetensors.torch import load_file
 
 from dalle2_train import import_checkpoint
-from dalle2_train.legacy.sections import DecoderSection, PriorSection
+from dalle2_train.legacy.configs.models import DecoderSection, PriorSection
 from diffusion_core import CheckpointError, ConfigError
 
 from .checkpoints import config, matches, output, save, trainer_save, weights

@@ -8,7 +8,7 @@ import os
 from dalle2_train import cli
 from dalle2_train.run import workflow
 from dalle2_train.run.folder import RunFolder
-from dalle2_train.run.job import Job
+from dalle2_train.run.training.job import Job
 from diffusion_core.pretrained import write_tensors
 
 fit, train = Job.fit, workflow.train

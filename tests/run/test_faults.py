@@ -11,7 +11,7 @@ import torch
 
 from dalle2_train.checkpoints import CheckpointFolder, read_record, remote
 from dalle2_train.engine import Engine
-from dalle2_train.run import preparation
+from dalle2_train.run.planning import plan
 from dalle2_train.trackers import bar, read_metrics
 
 from .commands import command, refuse, succeed, train
@@ -150,4 +150,4 @@ def test_a_stage_frees_its_memory_before_the_next_begins(pictures, tmp_path, mon
 
 @pytest.mark.parametrize(("device", "gpus"), [("cuda", 1), ("mps", 0), ("cpu", 0)])
 def test_a_laptops_gpu_gets_the_presets_of_a_laptop(device, gpus):
-    assert preparation._hardware(SimpleNamespace(num_processes=1, device=torch.device(device))).gpus == gpus
+    assert plan._hardware(SimpleNamespace(num_processes=1, device=torch.device(device))).gpus == gpus

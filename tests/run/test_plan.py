@@ -12,12 +12,12 @@ from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
 from dalle2_train.checkpoints import CheckpointConfig
 from dalle2_train.engine import Budget
-from dalle2_train.run.budget import stage_budget, with_enough_looks
-from dalle2_train.run.plan import Hardware, defaults
+from dalle2_train.run.planning.defaults import Hardware, defaults
+from dalle2_train.run.planning.request import Request
+from dalle2_train.run.planning.settings import parse_assignment
+from dalle2_train.run.planning.widths import Widths, config_of
 from dalle2_train.run.presets import NAMES, cascade_sizes, choose_preset
-from dalle2_train.run.request import Request
-from dalle2_train.run.settings import parse_assignment
-from dalle2_train.run.widths import Widths, config_of
+from dalle2_train.run.training.budget import stage_budget, with_enough_looks
 from dalle2_unet import Decoder
 
 PRESETS = [name for name in NAMES if name != "finetune"]

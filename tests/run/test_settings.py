@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dalle2_train.run.settings import merged, parse_assignment, read_settings
+from dalle2_train.run.planning.settings import merged, parse_assignment, read_settings
 from diffusion_core import ConfigError
 
 from .commands import refuse

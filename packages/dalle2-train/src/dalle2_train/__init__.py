@@ -6,8 +6,8 @@ from diffusion_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .drawing.dalle2 import DALLE2
-    from .legacy.importing import import_checkpoint
-    from .legacy.train_configs import TrainDecoderConfig, TrainDiffusionPriorConfig
+    from .legacy.configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
+    from .legacy.importing.checkpoint import import_checkpoint
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 
 __version__ = "0.1.0"
@@ -31,8 +31,8 @@ __getattr__ = lazy_exports(
         "DecoderTrainer": ".trainers",
         "DiffusionPriorTrainer": ".trainers",
         "VQGanVAETrainer": ".trainers",
-        "TrainDecoderConfig": ".legacy.train_configs",
-        "TrainDiffusionPriorConfig": ".legacy.train_configs",
-        "import_checkpoint": ".legacy.importing",
+        "TrainDecoderConfig": ".legacy.configs.training",
+        "TrainDiffusionPriorConfig": ".legacy.configs.training",
+        "import_checkpoint": ".legacy.importing.checkpoint",
     },
 )

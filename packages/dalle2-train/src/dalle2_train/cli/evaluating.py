@@ -26,10 +26,10 @@ def evaluate(
     device: Annotated[str | None, Option(help="Such as cpu or cuda; by default the best there is.")] = None,
 ) -> None:
     """Score each finished stage on held-out data, say which is weak, and renew the report."""
-    from ..drawing.layout import PARTS, holds, is_run
     from ..evaluation.config import EvaluationConfig
+    from ..layout import PARTS, holds, is_run
     from ..run.folder import RunFolder
-    from ..run.settings import merged, parse_assignment
+    from ..run.planning.settings import merged, parse_assignment
 
     if not (is_run(run) or any(holds(run, part) for part in PARTS)):
         raise InputError(f"{run} holds no run. Give a folder that `dalle2-train run --out` wrote.")
@@ -43,7 +43,7 @@ def evaluate(
     from ..evaluation.run import evaluate_run
     from ..report import write_report
     from ..report.text import describe
-    from ..run.faults import explained
+    from ..run.training.machine_errors import explained
 
     accelerator = make_accelerator(folder.config.precision if folder.exists else "auto", device)
     if train is None:

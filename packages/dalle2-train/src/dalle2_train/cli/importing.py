@@ -9,7 +9,7 @@ from typer import Argument, Option, echo
 
 from diffusion_core.files import read_json
 
-from ..drawing.layout import CLIP, DECODER, MODEL_FILE, PRIOR, holds
+from ..layout import CLIP, DECODER, MODEL_FILE, PRIOR, holds
 
 
 def import_(
@@ -22,7 +22,7 @@ def import_(
     ] = None,
 ) -> None:
     """Convert a checkpoint of dalle2-pytorch, without running anything in it."""
-    from ..legacy.folder import import_into
+    from ..legacy.importing.folder import import_into
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)

@@ -8,7 +8,7 @@ from typer import Argument, Option, echo
 
 def inspect(path: Annotated[Path, Argument(help="A run, a model's folder or a checkpoint file.")]) -> None:
     """Say what is stored, which versions wrote it and which CLIP it belongs to."""
-    from ..drawing.inspection import describe
+    from ..inspection import describe
 
     for line in describe(path):
         echo(line if line.isprintable() else ascii(line))
@@ -21,7 +21,7 @@ def export(
     out: Annotated[Path, Option(help="A new or empty folder.")],
 ) -> None:
     """Write the averaged weights and a model card, without anything that only training needs."""
-    from ..drawing.export import export_runs
+    from ..export.folder import export_runs
 
     for line in export_runs(runs, out):
         echo(line)

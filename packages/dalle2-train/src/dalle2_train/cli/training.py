@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dalle2_data import Source
 
     from ..run.folder import RunFolder
-    from ..run.request import Request
+    from ..run.planning.request import Request
 
 DEMO_PICTURES, DEMO_MINUTES = 12_000, 4.0
 
@@ -84,7 +84,7 @@ def training_command(command: str, summary: str) -> Callable[..., None]:
         device: Device = None,
         config_file: TrainConfig = None,
     ) -> None:
-        from ..run.request import Request
+        from ..run.planning.request import Request
 
         flags = {"preset": preset, "minutes": minutes, "steps": steps, "seed": seed, "precision": precision}
         flags |= {"compile": compiled, "clip.pretrained": clip, "init_from": str(origin) if origin else None}
@@ -92,7 +92,7 @@ def training_command(command: str, summary: str) -> Callable[..., None]:
         request = Request(command, data or "", options, image_size, tuple(unets or ()), device)
         notices: list[str] = []
         if config_file:
-            from ..legacy.translation import translate_file
+            from ..legacy.translation.request import translate_file
 
             request, own_out, notices = translate_file(config_file, request)
             out = out or own_out
@@ -129,7 +129,7 @@ def embed(
     """Embed pictures and captions once, in clip-retrieval's layout."""
     from ..run.data import open_requested
     from ..run.folder import RunFolder
-    from ..run.request import Request
+    from ..run.planning.request import Request
 
     folder = RunFolder(out)
     if folder.exists == bool(clip):
@@ -156,7 +156,7 @@ def demo(
 ) -> None:
     """Train on built-in drawn shapes, and score the pictures against their prompts."""
     from ..run.folder import RunFolder
-    from ..run.request import Request
+    from ..run.planning.request import Request
 
     folder, data = RunFolder(out), out / "shapes"
     folder.check_usable(beside=data.name)
@@ -207,7 +207,7 @@ def _options(
     file: Path | None, flags: dict[str, Any], sets: list[str] | None = None
 ) -> tuple[dict[str, Any], ...]:
     """The file, then the flags, then each --set."""
-    from ..run.settings import lookup, merged, nested, parse_assignment, read_settings
+    from ..run.planning.settings import lookup, merged, nested, parse_assignment, read_settings
 
     written = read_settings(file) if file else {}
     if any(lookup(written, path) for path in ("unets", "decoder.unets", "prior.net")):
@@ -220,7 +220,7 @@ def _options(
 
 
 def _say_what_next(folder: "RunFolder", source: "Source", data: str) -> None:
-    from ..drawing.layout import CLIP, DECODER, PARTS, PRIOR, holds
+    from ..layout import CLIP, DECODER, PARTS, PRIOR, holds
 
     config, run = folder.config, str(folder.path)
     parts = {part for part in PARTS if holds(folder.path, part)}

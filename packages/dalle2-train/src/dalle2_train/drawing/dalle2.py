@@ -19,8 +19,8 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import locate
 
-from . import layout
-from .conditions import Conditioner, Conditions, check_parts
+from .. import layout
+from .conditioner import Conditioner, Conditions, check_parts
 from .config import EDIT_STRENGTH, VARIATION_ETA, DALLE2Config, read_pipeline, write_pipeline
 from .options import Options, batching, resolve
 from .picture_files import to_pil

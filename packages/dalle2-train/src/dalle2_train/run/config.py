@@ -1,6 +1,7 @@
 """Everything that decides a run. A run folder keeps it, resolved, in `run.json`."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
@@ -183,3 +184,11 @@ class RunConfig(Config):
         if self.vqgan and max(self.vqgan.unets) > count:
             raise ValueError(f"vqgan.unets is {list(self.vqgan.unets)}, but the decoder has {count} Unets")
         return self
+
+
+def sections_in(annotation: Any) -> Iterator[type[Config]]:
+    """The config classes that an option's type holds."""
+    if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Config):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from sections_in(argument)

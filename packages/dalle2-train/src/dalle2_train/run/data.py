@@ -7,7 +7,7 @@ from diffusion_core.errors import InputError
 
 from .config import DataSection
 from .folder import RunFolder
-from .request import Request
+from .planning.request import Request
 
 if TYPE_CHECKING:
     from dalle2_data import Source

@@ -1,28 +1,3 @@
-"""The names of options, checked in settings that may hold only a few of them."""
+"""Moved."""
 
-from collections.abc import Iterator
-from typing import Any, get_args, get_origin
-
-from diffusion_core.config import Config
-from diffusion_core.errors import ConfigError, unknown_name
-
-
-def sections_in(annotation: Any) -> Iterator[type[Config]]:
-    """The config classes that an option's type holds."""
-    if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Config):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from sections_in(argument)
-
-
-def check_keys(settings: Any, section: type[Config], path: str = "") -> None:
-    entries = dict(enumerate(settings)) if isinstance(settings, list) else settings
-    for key, value in entries.items() if isinstance(entries, dict) else ():
-        if path and str(key).isdecimal():
-            check_keys(value, section, f"{path}{key}.")
-        elif key in section.model_fields:
-            for inner in set(sections_in(section.model_fields[key].annotation)):
-                check_keys(value, inner, f"{path}{key}.")
-        else:
-            place = f"{path[:-1]} has" if path else "There is"
-            raise ConfigError(f"{place} an {unknown_name('option', key, section.model_fields)}")
+from .config import sections_in  # noqa: F401

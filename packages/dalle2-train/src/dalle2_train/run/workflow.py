@@ -10,10 +10,10 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.errors import InputError
 
+from .. import layout
 from ..checkpoints import CheckpointFolder
 from ..checkpoints.copier import Copier
 from ..checkpoints.remote import check_place
-from ..drawing import layout
 from ..drawing.config import PIPELINE_FILE, write_pipeline
 from ..engine import Precision, make_accelerator, ranks
 from ..evaluation.availability import available_metrics
@@ -21,17 +21,17 @@ from ..evaluation.run import evaluate_run
 from ..report import write_report
 from ..report.diagnosis import diagnose, summary
 from ..trackers import open_tracker
-from .conditions import Conditions
 from .config import RunConfig
 from .data import check_same_data, splits
-from .embedding import embed_once
-from .faults import explained
 from .folder import RunFolder
-from .job import Job
 from .memory import keep_freed_memory
-from .preparation import Preparation, prepare
-from .request import Request
-from .stages import train_clip, train_prior, train_unet, train_vqgan
+from .planning.plan import Preparation, prepare
+from .planning.request import Request
+from .training.batch_embeddings import Conditions
+from .training.embedding import embed_once
+from .training.job import Job
+from .training.machine_errors import explained
+from .training.stages import train_clip, train_prior, train_unet, train_vqgan
 
 
 def train(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from diffusion_core.errors import ConfigError, unknown_name
 
-from ..settings import Settings, merged, read_settings
+from ..planning.settings import Settings, merged, read_settings
 
 _FOLDER = Path(__file__).parent
 NAMES = sorted(path.stem for path in _FOLDER.glob("*.yaml"))

@@ -15,16 +15,16 @@ from dalle2_data.files.names import is_pipe
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 
-from ..checkpoints import remote
-from ..checkpoints.record import SUFFIX
-from ..run.presets import NO_PRESET
-from ..run.request import Models, Request
-from ..run.settings import Settings, merged
+from ...checkpoints import remote
+from ...checkpoints.record import SUFFIX
+from ...run.planning.request import Models, Request
+from ...run.planning.settings import Settings, merged
+from ...run.presets import NO_PRESET
+from ..configs.models import DecoderSection, PriorSection
+from ..configs.training import Splits, TrainDecoderConfig, TrainDiffusionPriorConfig
 from .notices import keys_without_effect, no_effect
-from .sections import DecoderSection, PriorSection
 from .shard_names import shard_pattern
-from .tracker_translation import file_to_load, tracker_settings
-from .train_configs import Splits, TrainDecoderConfig, TrainDiffusionPriorConfig
+from .tracker import file_to_load, tracker_settings
 
 if TYPE_CHECKING:
     from dalle2_prior import DiffusionPrior
@@ -184,7 +184,7 @@ def _device(config: TrainDecoderConfig, notices: list[str]) -> str | None:
 def _mixed_precision(device: str | None) -> str:
     import torch
 
-    from ..engine.hardware import has_fast_bf16
+    from ...engine.hardware import has_fast_bf16
 
     on_gpu = torch.cuda.is_available() and device != "cpu"
     return "fp16" if on_gpu and not has_fast_bf16(torch.device("cuda")) else "bf16"
@@ -237,7 +237,7 @@ def _start(
 
 
 def _import(url: str, section: DecoderSection | PriorSection) -> "Decoder | DiffusionPrior":
-    from .importing import import_checkpoint
+    from ..importing.checkpoint import import_checkpoint
 
     with tempfile.TemporaryDirectory() as scratch:
         return import_checkpoint(remote.download(url, Path(scratch)), section)

@@ -11,8 +11,8 @@ from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.pretrained import Pretrained
 
-from .config import RunConfig
-from .plan import LACKS
+from ..config import RunConfig
+from .defaults import LACKS
 from .request import Models
 from .settings import differences
 

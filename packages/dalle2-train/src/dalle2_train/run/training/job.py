@@ -11,14 +11,14 @@ from dalle2_data import Batch, Source
 from diffusion_core.errors import CheckpointError
 from diffusion_core.pretrained import Pretrained
 
-from ..engine import Budget, Engine, fit, ranks
-from ..engine.loop import Validate
-from ..evaluation.batches import at_most
-from ..trackers.tracker import Tracker
+from ...engine import Budget, Engine, fit, ranks
+from ...engine.loop import Validate
+from ...evaluation.batches import at_most
+from ...trackers.tracker import Tracker
+from ..config import RunConfig, Training
+from ..folder import RunFolder
 from .budget import stage_budget, with_enough_looks
-from .config import RunConfig, Training
-from .faults import explained
-from .folder import RunFolder
+from .machine_errors import explained
 
 
 @dataclass

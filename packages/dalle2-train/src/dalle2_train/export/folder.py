@@ -19,11 +19,11 @@ from diffusion_core.files import atomic_path, read_json
 from diffusion_core.pretrained import FORMAT_VERSION, Pretrained, load_weights, read_tensors
 from diffusion_core.versions import check_stamp
 
+from .. import layout
 from ..checkpoints import Checkpoint, CheckpointFolder
 from ..checkpoints.record import DamagedCheckpoint
+from ..drawing.config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from ..run.folder import RunFolder
-from . import layout
-from .config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from .model_card import model_card
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from diffusion_core.errors import ConfigError
 
-from .config import RunConfig
-from .folder import RunFolder
+from ..config import RunConfig
+from ..folder import RunFolder
 from .request import Request
 from .settings import Settings, differences, lookup
 from .widths import Widths, config_of

@@ -12,9 +12,9 @@ from torch import Tensor
 from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch, Source, write_embeddings
 
-from ..engine import ranks
-from ..engine.batches import to_device
-from ..trackers.bar import Bar
+from ...engine import ranks
+from ...engine.batches import to_device
+from ...trackers.bar import Bar
 
 _BATCH_SIZE = 128
 

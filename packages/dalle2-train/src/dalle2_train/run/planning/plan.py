@@ -15,14 +15,14 @@ from dalle2_data import Source
 from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import ConfigError, InputError
 
-from ..drawing import layout
-from ..drawing.config import read_pipeline
+from ... import layout
+from ...drawing.config import read_pipeline
+from ..config import RunConfig
+from ..data import check_same_data
+from ..folder import RunFolder
+from ..training.batch_embeddings import check_stored_embeddings
 from .checks import KINDS, check_run
-from .conditions import check_stored_embeddings
-from .config import RunConfig
-from .data import check_same_data
-from .folder import RunFolder
-from .plan import LACKS, Hardware, defaults
+from .defaults import LACKS, Hardware, defaults
 from .request import Models, Request
 from .resuming import resumed_config
 from .settings import Settings

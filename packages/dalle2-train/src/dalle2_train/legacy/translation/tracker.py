@@ -7,10 +7,10 @@ from dalle2_data.files.names import as_url
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
-from ..checkpoints import remote
-from ..run.settings import Settings
+from ...checkpoints import remote
+from ...run.planning.settings import Settings
+from ..configs.tracker import LogSection, SaveSection, TrackerSection
 from .notices import no_effect
-from .tracker_sections import LogSection, SaveSection, TrackerSection
 
 _WANDB_KEYS = {
     "wandb_project": "project",

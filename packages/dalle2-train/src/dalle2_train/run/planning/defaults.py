@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from diffusion_core.errors import ConfigError
 
-from .presets import NO_PRESET, cascade_sizes, choose_preset, load_preset, with_sizes
+from ..presets import NO_PRESET, cascade_sizes, choose_preset, load_preset, with_sizes
 from .request import Request, trainings
 from .settings import Settings, merged
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from diffusion_core.errors import ConfigError
 
-from .config import RunConfig
+from ..config import RunConfig
 from .settings import Settings, lookup
 
 

@@ -11,9 +11,9 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.files import read_json
 from diffusion_core.versions import check_stamp
 
-from ..checkpoints import CheckpointFolder, read_record
-from ..checkpoints.record import FORMAT_VERSION as CHECKPOINT_FORMAT
-from . import config, layout
+from .checkpoints import CheckpointFolder, read_record
+from .checkpoints.record import FORMAT_VERSION as CHECKPOINT_FORMAT
+from .drawing import config, layout
 
 Facts = dict[str, Any]
 

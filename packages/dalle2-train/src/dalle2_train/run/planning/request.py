@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from dalle2_data.files.names import as_url
 from diffusion_core.errors import ConfigError
 
-from .config import RunConfig
+from ..config import RunConfig
+from ..presets import load_preset
 from .keys import check_keys
-from .presets import load_preset
 from .settings import Settings, lookup, merged, nested
 
 if TYPE_CHECKING:

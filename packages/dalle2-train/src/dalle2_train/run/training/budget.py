@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ..checkpoints.config import CheckpointConfig
-from ..engine.config import Budget
-from .config import RunConfig
+from ...checkpoints.config import CheckpointConfig
+from ...engine.config import Budget
+from ..config import RunConfig
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300

@@ -14,7 +14,7 @@ from dalle2_data import Batch, Source
 from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import InputError
 
-from ..engine.batches import to_device
+from ...engine.batches import to_device
 
 _BATCH_SIZE = 128
 _STATISTICS_BATCHES = 64

@@ -13,10 +13,10 @@ from diffusion_core.errors import ConfigError
 from diffusion_core.files import PathLike
 from diffusion_core.options import Share
 
-from ..evaluation.config import Keywords
-from ..run.settings import read_settings
-from .sections import DecoderSection, PriorSection, with_nested_unets
-from .tracker_sections import TrackerSection, with_nested_tracker
+from ...evaluation.config import Keywords
+from ...run.planning.settings import read_settings
+from .models import DecoderSection, PriorSection, with_nested_unets
+from .tracker import TrackerSection, with_nested_tracker
 
 T = TypeVar("T")
 PerUnet: TypeAlias = T | list[T]

@@ -14,10 +14,10 @@ from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.pretrained import WEIGHTS_FILE, Pretrained, load_weights, read_tensors
 
-from ..engine import ranks
-from ..evaluation.validators import clip_validator, prior_validator, stage_validator
-from .conditions import Conditions
-from .config import ClipSection, DecoderSection, PriorSection, VqganSection
+from ...engine import ranks
+from ...evaluation.validators import clip_validator, prior_validator, stage_validator
+from ..config import ClipSection, DecoderSection, PriorSection, VqganSection
+from .batch_embeddings import Conditions
 from .job import Job
 
 Model = TypeVar("Model", bound=Pretrained)

@@ -12,10 +12,10 @@ from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, ConfigError
 from diffusion_core.files import PathLike, read_json
 
+from ..configs.models import DecoderSection, PriorSection, with_nested_unets
 from .clips import find_clip
 from .contents import Contents, under
 from .pickles import open_pickle
-from .sections import DecoderSection, PriorSection, with_nested_unets
 from .weights import load_decoder, load_prior
 
 ConfigSource = PathLike | Mapping[str, Any] | Config | None

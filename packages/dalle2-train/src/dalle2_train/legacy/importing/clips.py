@@ -11,8 +11,8 @@ from dalle2_clip_adapters.adapters.open_clip import architecture_name
 from dalle2_clip_adapters.base import ClipModel
 from diffusion_core.errors import CheckpointError
 
+from ..configs.models import ClipSection
 from .contents import Tensors
-from .sections import ClipSection
 
 # Sizes that OpenAI's files keep among the weights.
 _OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")

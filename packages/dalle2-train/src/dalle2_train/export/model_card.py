@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from diffusion_core.pretrained import Pretrained
 
-from . import layout
+from .. import layout
 
 LOADERS = {
     layout.CLIP: ("dalle2_clip_adapters", "load_clip", 'load_clip("FOLDER/clip")'),

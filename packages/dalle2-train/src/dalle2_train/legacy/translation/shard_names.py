@@ -9,7 +9,7 @@ from dalle2_data.files.storage import find
 from dalle2_data.shards.finding import MAX_SHARDS
 from diffusion_core.errors import ConfigError
 
-from .train_configs import DecoderData
+from ..configs.training import DecoderData
 
 _SLOT = re.compile(r"\{0?\}")
 

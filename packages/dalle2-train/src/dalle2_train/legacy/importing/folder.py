@@ -12,9 +12,9 @@ from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path, read_json
 
-from ..drawing.config import PIPELINE_FILE
-from ..drawing.layout import CLIP, DECODER, MODEL_FILE, PARTS, PRIOR, holds
-from .importing import import_checkpoint
+from ...drawing.config import PIPELINE_FILE
+from ...layout import CLIP, DECODER, MODEL_FILE, PARTS, PRIOR, holds
+from .checkpoint import import_checkpoint
 
 _LITTER = (".", "Thumbs.db", "desktop.ini")
 

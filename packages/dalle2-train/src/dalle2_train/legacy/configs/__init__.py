@@ -1,0 +1,1 @@
+"""The predecessor's JSON training configs as they are written, with their keys as attributes."""

@@ -1,0 +1,1 @@
+"""From the predecessor's checkpoints to our models."""

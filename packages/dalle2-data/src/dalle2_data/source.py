@@ -57,6 +57,9 @@ class Source:
         return self._store.problems.bad_share(self._store.count)
 
     def describe(self) -> str:
+        return str(self)
+
+    def __str__(self) -> str:
         joined = ", and stored embeddings" if self._join else ""
         return f"{self.count:,} {self._store.summary}{joined}"
 
@@ -64,7 +67,7 @@ class Source:
         self, limit: int = 256, *, workers: int = 0, progress: Callable[[int, int], object] | None = None
     ) -> Survey:
         """Read a seeded sample of at most `limit`. `progress` is told (done, total)."""
-        return take_survey(Loader(self._store, None, self._join), self._blocks, limit, workers, progress)
+        return take_survey(self, limit, workers=workers, progress=progress)
 
     def split(self, held_out_count: int) -> tuple["Source", "Source"]:
         """(the rest, the held-out samples), always the same. All captions of a picture stay together."""

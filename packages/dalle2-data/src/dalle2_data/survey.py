@@ -1,7 +1,8 @@
 """A look at a seeded sample of a data set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,9 @@ from .batches.loading import Loader, map_ahead
 from .batches.order import Order, even_batches
 from .files.pictures import decode
 from .problems import BadSample
-from .store import Block
+
+if TYPE_CHECKING:
+    from .source import Source
 
 THUMBNAIL_SIDE = 128
 THUMBNAILS = 48
@@ -32,15 +35,19 @@ class Survey:
     """Whether there are pictures, and none has any colour."""
     thumbnails: list[Image.Image] = field(default_factory=list)
     """Of the first few pictures."""
+    bad_share: float = 0
+    """The share of unusable samples among all that the source has met."""
 
 
 def take_survey(
-    loader: Loader,
-    blocks: Sequence[Block],
-    limit: int,
-    workers: int,
-    progress: Callable[[int, int], object] | None,
+    source: "Source",
+    limit: int = 256,
+    *,
+    workers: int = 0,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Survey:
+    """Read a seeded sample of at most `limit`. `progress` is told (done, total)."""
+    loader, blocks = Loader(source._store, None, source._join), source._blocks
     store, order = loader.store, Order(blocks, seed=[0])
     total, count = min(limit, len(order)), store.count
 
@@ -73,6 +80,7 @@ def take_survey(
         survey.thumbnails += part.thumbnails[: THUMBNAILS - len(survey.thumbnails)]
         if progress:
             progress(survey.examined, total)
+    survey.bad_share = store.problems.bad_share(count)
     return survey
 
 

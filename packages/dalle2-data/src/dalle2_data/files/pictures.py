@@ -78,15 +78,20 @@ def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None)
     return converted
 
 
+def open_picture(path: PathLike, channels: int = 3, needed_side: int | None = None) -> Image.Image:
+    """`decode`, for a file that the user named, and which cannot be skipped."""
+    try:
+        return decode(os.fspath(path), channels, needed_side)
+    except BadSample as error:
+        raise InputError(f"{path} {error}. Give another picture.") from None
+
+
 def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: int = 3) -> "Tensor":
     """One file as floats in [0, 1], shaped (channels, height, width), prepared as training pictures are."""
     import torch
 
     frame = Frame.of(image_size or 1, channels)
-    try:
-        image = decode(os.fspath(path), channels, max(frame.height, frame.width) if image_size else None)
-    except BadSample as error:
-        raise InputError(f"{path} {error}. Give another picture.") from None
+    image = open_picture(path, channels, max(frame.height, frame.width) if image_size else None)
     return torch.tensor(fit(image, frame if image_size else Frame(channels, image.height, image.width))) / 255
 
 

@@ -82,7 +82,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, capl
     path = CheckpointFolder(tmp_path).latest()
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     resumed, result = train(tmp_path, checkpoints=OFTEN)
-    assert f"{path} is damaged" in caplog.text and "Using step-000000008" in caplog.text
+    assert f"{path} is damaged" in caplog.text
     assert result.trained and Path(f"{path}.damaged").exists()
     assert_same(resumed.state_dict(), unbroken.state_dict())
 

@@ -6,8 +6,14 @@ from PIL import Image
 
 from dalle2_train.engine import Engine
 from dalle2_train.evaluation.batches import at_most
-from dalle2_train.evaluation.validators import clip_validator, prior_validator, stage_validator
+from dalle2_train.evaluation.validators import (
+    clip_validator,
+    prior_validator,
+    stage_validator,
+    vqgan_validator,
+)
 from dalle2_train.trackers import read_metrics
+from dalle2_unet import VQGanVAE
 
 from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_prior
 
@@ -19,7 +25,14 @@ def fake_embeddings(batch):
     }
 
 
+def new_vqgan():
+    pytest.importorskip("vector_quantize_pytorch")
+    sizes = {"dim": 8, "image_size": SIZE, "layers": 1, "vq_codebook_size": 8, "discr_layers": 1}
+    return VQGanVAE(**sizes, use_attn=False, perceptual_loss_weight=0).autoencoder_loss()
+
+
 KINDS = {
+    "vqgan": (new_vqgan, lambda batch: {"images": batch.images}, vqgan_validator),
     "clip": (new_clip, clip_inputs, clip_validator),
     "prior": (lambda: new_prior(standardize_embeds=False), fake_embeddings, prior_validator),
     "stage": (
@@ -91,9 +104,10 @@ def test_a_few_samples_come_from_all_over_sorted_data(splits):
     assert len(set(next(at_most(splits[0], 24).scan(64)).captions)) >= 6
 
 
-def test_only_the_average_leaves_pictures_and_lost_steps_leave_none(splits, tmp_path):
+@pytest.mark.parametrize("kind", ["stage", "vqgan"])
+def test_only_the_average_leaves_pictures_and_lost_steps_leave_none(kind, splits, tmp_path):
     folder = tmp_path / "samples"
-    engine, validate = build("stage", lambda: splits[1].scan(16, image_size=SIZE), samples=folder)
+    engine, validate = build(kind, lambda: splits[1].scan(16, image_size=SIZE), samples=folder)
     validate(engine.module)
     assert not folder.exists()
     for engine.step in 10, 30, 20:

@@ -69,6 +69,11 @@ def test_a_single_validation_far_above_the_training_loss_is_named(run):
     assert "is 0.9, against 0.1 in training: it is learning its data by heart" in page(run)
 
 
+def test_a_training_loss_that_an_adversarial_term_lowers_is_no_sign_of_learning_by_heart(run):
+    JsonlSink(run).log("vqgan", 50, {"loss": -0.2, "discriminator/loss": 2.0, "validation/loss": 0.05})
+    assert "by heart" not in page(run)
+
+
 def test_lost_and_damaged_pictures_leave_the_rest(run):
     shutil.rmtree(run / "evaluation")
     (run / "samples/unet1/real.png").write_bytes(b"\x89PNG")

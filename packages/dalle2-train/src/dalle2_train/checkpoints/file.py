@@ -67,6 +67,10 @@ class Checkpoint(Mapping[str, Tensor]):
         """The tensors under `prefix`, named without it. They are mapped from the file, not copied."""
         return {name.removeprefix(prefix): self[name] for name in self if name.startswith(prefix)}
 
+    def weights(self, ema: bool = True) -> dict[str, Tensor]:
+        """A stage's model: its averaged weights if wanted and stored, and else its online ones."""
+        return (self.part("ema/") if ema else {}) or self.part("model/")
+
 
 def check_fit(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: object) -> None:
     """Refuses, naming the first mismatch, tensors that are not exactly those wanted."""

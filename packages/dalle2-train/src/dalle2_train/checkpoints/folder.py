@@ -40,27 +40,29 @@ class CheckpointFolder:
         validated = [path for path, loss in self._losses.items() if math.isfinite(loss)]
         return min(reversed(validated), key=self._losses.__getitem__, default=None)
 
-    def open_latest(self) -> "Checkpoint | None":
-        """The newest whole checkpoint. Damaged ones after it are named and set aside, never deleted."""
+    def newest_whole(self) -> "Checkpoint | None":
+        """Damaged ones after it are named. Nothing is changed, since the folder's run may be training."""
         from .file import Checkpoint
 
-        damaged: list[DamagedCheckpoint] = []
         for path in reversed(self.paths()):
             try:
-                checkpoint = Checkpoint(path)
+                return Checkpoint(path)
             except DamagedCheckpoint as error:
-                damaged.append(error)
-                continue
-            for each in damaged:
-                log.warning("%s is damaged (%s). Using %s instead.", each.path, each.cause, path.name)
-                Path(each.path).replace(f"{each.path}.damaged")
-            return checkpoint
-        if damaged:
-            raise CheckpointError(
-                f"Every checkpoint in {self.path} is damaged ({Path(damaged[0].path).name}: "
-                f"{damaged[0].cause}). Restore one from a copy, or move the folder away to train anew."
-            )
+                log.warning("%s is damaged (%s), and is passed over.", path, error.cause)
         return None
+
+    def open_to_resume(self) -> "Checkpoint | None":
+        """The newest whole checkpoint. Damaged ones after it are set aside, never deleted."""
+        paths, checkpoint = self.paths(), self.newest_whole()
+        if checkpoint is not None:
+            for damaged in paths[paths.index(Path(checkpoint.path)) + 1 :]:
+                damaged.replace(f"{damaged}.damaged")
+        elif paths:
+            raise CheckpointError(
+                f"Every checkpoint in {self.path} is damaged. "
+                "Restore one from a copy, or move the folder away to train anew."
+            )
+        return checkpoint
 
     def prune(self, keep_last: int | None, in_use: Collection[Path] = ()) -> None:
         if keep_last is not None:

@@ -39,8 +39,8 @@ class EngineConfig(Config):
     """The warm-up in steps, in place of `warmup_share`."""
     decay: Literal["constant", "cosine", "linear"] = "linear"
     """How the learning rate falls."""
-    decay_share: float = Field(default=0.5, gt=0, le=1)
-    """The last share of the budget, over which the learning rate falls."""
+    decay_share: float = Field(default=0.5, ge=0, le=1)
+    """The last share of the budget, over which the learning rate falls to zero; 0 keeps it constant."""
     decay_steps: int | None = Field(default=None, ge=1)
     """The fall runs from the first step to this one, in place of `decay_share`."""
     final_lr_share: Share = 0.0

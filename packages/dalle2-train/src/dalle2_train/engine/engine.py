@@ -51,6 +51,7 @@ class Engine:
         *,
         loss_fn: Callable[..., Tensor] | None = None,
         precision: Precision | None = None,
+        compile: bool = False,
     ) -> None:
         self.config = config or EngineConfig()
         self.accelerator = accelerator or make_accelerator("fp32")
@@ -60,6 +61,7 @@ class Engine:
         self.module = module.to(self.device)
         self.loss_fn = module if loss_fn is None else loss_fn
         self.average = Average(module, self.config) if self.config.use_ema else None
+        self.compile = compile or self.config.compile
         self.step = 0
         self.lr = 0.0
         self.accumulating = False
@@ -212,7 +214,7 @@ class Engine:
     @cached_property
     def _forward(self) -> Callable[..., Tensor]:
         forward = self._ddp or self.loss_fn
-        return torch.compile(forward) if self.config.compile else forward
+        return torch.compile(forward) if self.compile else forward
 
     def _begin_step(self) -> None:
         # Another engine's loss may have run through this module, as a generator's does through its critic.

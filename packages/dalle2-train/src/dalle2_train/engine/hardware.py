@@ -24,6 +24,11 @@ def has_fast_bf16(device: torch.device) -> bool:
     return False
 
 
+def half_precision(device: torch.device) -> Precision:
+    """What the predecessor's `amp` means: bf16, or fp16 on a GPU without it."""
+    return "fp16" if device.type == "cuda" and not has_fast_bf16(device) else "bf16"
+
+
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """The dtype of matrix products under one of our precisions, or Accelerate's `no`."""
     if precision == "auto":

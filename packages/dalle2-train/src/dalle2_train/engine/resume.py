@@ -85,7 +85,7 @@ class StageStore:
 
     def _load(self) -> Record | None:
         remove_drafts(self.folder.path)
-        if checkpoint := self.folder.open_latest():
+        if checkpoint := self.folder.open_to_resume():
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
             return None

@@ -14,7 +14,7 @@ def learning_rate(
     with that budget warms up again.
     """
     warmup = _warmup(config, step, spent)
-    fell = config.decay != "constant" and config.decay_steps is None
+    fell = config.decay != "constant" and config.decay_share > 0 and config.decay_steps is None
     if fell and ended and spent is not None and step >= ended[0] and ended[1] < 1:
         warmup = min(warmup, _warmup(config, step - ended[0], max(spent - ended[1], 0) / (1 - ended[1])))
     return config.lr * warmup * _decay(config, step, spent)
@@ -34,7 +34,7 @@ def _decay(config: EngineConfig, step: int, spent: float | None) -> float:
     if config.decay_steps is not None:
         fallen = step / config.decay_steps
     else:
-        fallen = 0.0 if spent is None else 1 - (1 - spent) / config.decay_share
+        fallen = 0.0 if spent is None or not config.decay_share else 1 - (1 - spent) / config.decay_share
     fallen = min(max(fallen, 0.0), 1.0)
     height = 1 - fallen if config.decay == "linear" else (1 + math.cos(math.pi * fallen)) / 2
     return config.final_lr_share + (1 - config.final_lr_share) * height

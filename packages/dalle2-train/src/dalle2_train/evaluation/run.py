@@ -34,6 +34,7 @@ def evaluate_run(
     accelerator: Accelerator,
     *,
     train: Source | None = None,
+    online: bool = False,
 ) -> Evaluation:
     """Scores the finished parts of a run, and writes `evaluation.json` with its pictures.
 
@@ -65,9 +66,9 @@ def evaluate_run(
         seen = embed_source(models, at_most(train, config.validation_samples), config)
         clip |= clip_scores(seen, "training_match")
     scores = {"ema": ({"clip": clip} if models.clip else {}) | judged.parts}
-    if config.online:
-        online, online_clip = models.online(run)
-        parts = _Judged.of(online, source, samples, config, metrics).parts
+    if online or config.online:
+        online_models, online_clip = models.online(run)
+        parts = _Judged.of(online_models, source, samples, config, metrics).parts
         if online_clip:
             parts = {
                 "clip": clip_scores(embed_source(replace(models, clip=online_clip), source, config))

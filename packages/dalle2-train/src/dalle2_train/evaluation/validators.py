@@ -33,6 +33,7 @@ from .record import REAL_PREVIEW, Scores
 
 Batches = Callable[[], Iterable[Batch]]
 InputsOf = Callable[[Batch], Mapping[str, Any]]
+Redraw = Callable[[Any, Batch, dict[str, Any]], tuple[Tensor, Tensor]]
 
 PREVIEW_PICTURES = 8
 QUICK_STEPS = 12
@@ -96,19 +97,26 @@ def stage_validator(
     judge = clip if config.downloaded_metrics else None
 
     def validate(stage: nn.Module) -> Scores:
-        losses = []
-        shown: list[Batch] = []
-        with held_out.fixed(stage):
-            for batch in held_out.read():
-                losses.append((stage(**held_out.inputs(batch)), len(batch)))
-                candidates = joined([*shown, batch])
-                shown = [take(candidates, mixed_order(candidates)[:PREVIEW_PICTURES])]
-            if samples and shown and stage is engine.averaged and engine.accelerator.is_main_process:
-                _write_preview(stage, shown[0], held_out.inputs(shown[0]), Path(samples), engine.step)
-        scores = _mean_loss(losses)
+        scores = held_out.previewed(stage, _redraw, samples)
         return scores | _picture_scores(held_out, stage, metrics, judge) if metrics or judge else scores
 
     return validate
+
+
+def vqgan_validator(
+    engine: Engine,
+    batches: Batches,
+    inputs_of: InputsOf,
+    config: EvaluationConfig,
+    samples: PathLike | None = None,
+) -> Validate:
+    """The autoencoder's loss without its adversarial term, and reconstructions in the folder `samples`."""
+    held_out = _HeldOut(engine, batches, inputs_of, config)
+
+    def reconstruct(loss: Any, _: Batch, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        return loss.with_reconstructions(**inputs)[1].float(), inputs["images"]
+
+    return lambda loss: held_out.previewed(loss, reconstruct, samples)
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,19 @@ class _HeldOut:
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         return to_device(dict(self.inputs_of(batch)), self.engine.device)
+
+    def previewed(self, module: nn.Module, redraw: Redraw, folder: PathLike | None) -> Scores:
+        """The loss. The averaged weights also leave a row of pictures in `folder`."""
+        engine, losses = self.engine, []
+        shown: list[Batch] = []
+        with self.fixed(module):
+            for batch in self.read():
+                losses.append((module(**self.inputs(batch)), len(batch)))
+                candidates = joined([*shown, batch])
+                shown = [take(candidates, mixed_order(candidates)[:PREVIEW_PICTURES])]
+            if folder and shown and module is engine.averaged and engine.accelerator.is_main_process:
+                _write_preview(*redraw(module, shown[0], self.inputs(shown[0])), Path(folder), engine.step)
+        return _mean_loss(losses)
 
     def embedded(
         self, module: nn.Module, embed: Callable[[Any, Batch, dict[str, Any]], dict[str, Tensor]]
@@ -208,8 +229,7 @@ def _redraw(stage: Any, batch: Batch, inputs: dict[str, Any]) -> tuple[Tensor, T
     return drawn, resize(real, stage.plan.size)
 
 
-def _write_preview(stage: Any, batch: Batch, inputs: dict[str, Any], folder: Path, step: int) -> None:
-    drawn, real = _redraw(stage, batch, inputs)
+def _write_preview(drawn: Tensor, real: Tensor, folder: Path, step: int) -> None:
     name = f"step-{step:09d}.png"
     for file, images in (REAL_PREVIEW, real), (name, drawn):
         with atomic_path(folder / file) as draft:

@@ -85,6 +85,8 @@ class Training:
         # The floors are for a loss that is all but zero, which changes by large shares that mean nothing.
         if last - best > OVERFIT_RISE * max(best, losses[0][1] / 2, 0.01):
             return f"rose from {best:.3g} at step {step:,} to {last:.3g}"
+        if self.series("discriminator/loss"):
+            return None  # The training loss then has an adversarial term, of either sign.
         training = dict(self.series("loss")).get(losses[-1][0], math.inf)
         return f"is {last:.3g}, against {training:.3g} in training" if last > 2 * training + 0.1 else None
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from .bar import Bar
-from .tracker import Sink
+from .sink import Sink
 
 
 class ConsoleSink(Sink):

@@ -9,7 +9,7 @@ from typing import Any
 from diffusion_core.files import PathLike, atomic_path
 from diffusion_core.versions import check_stamp
 
-from .tracker import Sink
+from .sink import Sink
 
 FORMAT_VERSION = 1
 FILE_NAME = "metrics.jsonl"

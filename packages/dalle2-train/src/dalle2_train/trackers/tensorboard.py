@@ -6,7 +6,7 @@ from typing import Any
 
 from diffusion_core.errors import import_extra
 
-from .tracker import Sink
+from .sink import Sink
 
 
 class TensorBoardSink(Sink):

@@ -8,27 +8,12 @@ from typing import TYPE_CHECKING, Any
 from diffusion_core.files import PathLike
 
 from .config import TrackerConfig
+from .sink import Sink
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 log = logging.getLogger(__name__)
-
-
-class Sink:
-    """One destination for metrics. It overrides what it needs."""
-
-    def begin(self, stage: str, step: int) -> None:
-        """The stage goes on after `step`: rows beyond it come from work that was lost."""
-
-    def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
-        """Takes one row."""
-
-    def end(self, stage: str) -> None:
-        """The stage has stopped, finished or not."""
-
-    def close(self) -> None:
-        """The run has stopped."""
 
 
 class Tracker:

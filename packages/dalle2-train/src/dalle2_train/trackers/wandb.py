@@ -10,7 +10,7 @@ from diffusion_core.files import read_json, write_json
 from diffusion_core.versions import check_stamp
 
 from .config import WandbConfig
-from .tracker import Sink
+from .sink import Sink
 
 FORMAT_VERSION = 1
 

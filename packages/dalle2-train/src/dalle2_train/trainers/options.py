@@ -17,6 +17,7 @@ from ..engine.hardware import has_fast_bf16, launched, make_accelerator
 # A trainer has no budget to take shares of: its schedule is in steps.
 _BUDGET_OPTIONS = {"warmup_share", "decay", "decay_share", "decay_steps"}
 _KEYWORDS = {*EngineConfig.model_fields, "cosine_decay_max_steps", "amp", "device"} - _BUDGET_OPTIONS
+KEYWORDS = _KEYWORDS
 _DEFAULTS = {"max_grad_norm": None, "ema_beta": 0.9999, "ema_update_after_step": 100, "ema_update_every": 10}
 
 

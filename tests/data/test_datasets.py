@@ -1,5 +1,6 @@
 """The torch data sets that scripts written for the predecessor use."""
 
+import pickle
 from itertools import islice
 
 import numpy as np
@@ -183,3 +184,23 @@ def test_zero_rows_tokenizers_and_bad_options(stored):
     np.save(stored / "img_emb/img_emb_0.npy", rows.astype(np.float16))
     with pytest.raises(InputError, match="float16"):
         splits(stored, True)
+
+
+def test_training_ranks_stay_in_step_through_long_gaps(stored, monkeypatch):
+    monkeypatch.setattr(prior, "RUN_ROWS", 4)
+    np.save(stored / "img_emb/img_emb_0.npy", np.zeros((35, 4), np.float32))
+    np.save(
+        stored / "img_emb/img_emb_1.npy", numbered.embeddings(range(35, 70)) * (np.arange(35) > 30)[:, None]
+    )
+    ranks = [rows_of(splits(stored, True, rank=rank, world_size=2)[0]) for rank in (0, 1)]
+    assert [len(flat(batches)) for batches in ranks] == [35, 35]
+    assert set(flat(flat(ranks))) == {66, 67, 68, 69}
+
+
+def test_workers_that_are_spawned_get_a_whole_copy(tmp_path):
+    numbers = numbered.write_shards(tmp_path / "shards", [3])
+    stored = numbered.write_retrieval(tmp_path / "stored", [numbers], key="{:09d}".format)
+    dataset = ImageEmbeddingDataset(tmp_path / "shards", stored, extra_keys=["__url__"])
+    assert {url for *_, url in dataset} == {str(tmp_path / "shards/00000.tar")}
+    copied = pickle.loads(pickle.dumps(dataset))
+    assert sorted(embeds["img"][0] for _, embeds, _ in copied) == numbers

@@ -2,12 +2,14 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from dalle2_data import ImageEmbeddingDataset, get_reader, open_source, write_embeddings
+from dalle2_data import ImageEmbeddingDataset, get_reader, open_source
 from dalle2_data.embeddings import joins
+from dalle2_data.embeddings.writing import write_embeddings
 from diffusion_core import CheckpointError, InputError
 
 from .numbered import (
@@ -185,3 +187,17 @@ def test_one_file_without_captions_does_not_drop_those_of_the_others(tmp_path):
     pq.write_table(pq.read_table(file, columns=["image_path"]), file)
     with pytest.raises(InputError, match=r"metadata_1\.parquet has no caption column"):
         open_source(tmp_path)
+
+
+@pytest.mark.parametrize("content", [b'{"format_version": 1}', b"{", b"\xff\xff\xff"])
+def test_a_damaged_manifest_is_named(tmp_path, content):
+    with pytest.raises(InputError, match=r"embeddings\.json is damaged"):
+        open_source(write_files(write_retrieval(tmp_path, [[0]]), {"embeddings.json": content}))
+
+
+@pytest.mark.parametrize("caption", [None, "", " \n"])
+def test_a_stored_row_without_a_caption_is_skipped(tmp_path, caption):
+    file = write_retrieval(tmp_path, [range(5)]) / "metadata/metadata_0.parquet"
+    pq.write_table(pa.table({"caption": [caption, "a 1", "a 2", "a 3", "a 4"]}), file)
+    source = open_source(tmp_path)
+    assert scanned(source) == [1, 2, 3, 4] and source.problems == ["img_emb_0.npy, row 0: has no caption"]

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dalle2_data import open_source
+from dalle2_data.survey import take_survey
 from diffusion_core import InputError
 
 from .numbered import picture, scanned, spelled, write_files, write_folder
@@ -100,7 +101,7 @@ def test_folder_names_are_captions_unless_they_say_nothing(tmp_path):
     assert dict(pairs(open_source(pets))) == {1: "tabby cat", 2: "dog"}
     assert not open_source(pets, captions="none").has_captions
     phone = write_files(tmp_path / "phone", {"100APPLE/1.png": picture(1), "2024-05/2.png": picture(2)})
-    assert open_source(phone).describe() == "2 pictures with no captions"
+    assert str(open_source(phone)) == "2 pictures with no captions"
     assert next(open_source(phone).scan(2)).captions is None
     assert dict(pairs(open_source(phone, captions="folders"))) == {1: "100APPLE", 2: "2024-05"}
 
@@ -268,4 +269,4 @@ def test_problems_too_many_to_name_do_not_add_up_over_the_epochs(tmp_path, monke
     monkeypatch.setattr("dalle2_data.problems.ENOUGH_TO_JUDGE", 20)
     source = open_source(write_files(write_folder(tmp_path, 20), {f"{n}.png": b"" for n in ("0003", "0009")}))
     assert all(len(scanned(source)) == 18 for _ in range(10))
-    assert source.bad_share == pytest.approx(0.1)
+    assert take_survey(source).bad_share == pytest.approx(0.1)

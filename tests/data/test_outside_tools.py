@@ -14,8 +14,8 @@ from dalle2_data import (
     get_reader,
     make_splits,
     open_source,
-    write_embeddings,
 )
+from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_train.cli import main
 from dalle2_train.trackers import read_metrics
 

@@ -7,6 +7,7 @@ import torch
 from PIL import Image, ImageFile
 
 from dalle2_data import open_source, read_picture
+from dalle2_data.survey import take_survey
 from diffusion_core import InputError
 
 from .numbered import picture
@@ -34,7 +35,7 @@ def assert_clean(folder):
     (batch,) = source.scan(1, image_size=(32, 48))
     assert (batch.images - torch.tensor(LEVELS) / 255).abs().mean() < 0.01
     assert batch.images.shape == (1, 3, 32, 48) and batch.images.is_contiguous()
-    assert source.survey().sizes == [(32, 48)] and source.survey().grey
+    assert take_survey(source).sizes == [(32, 48)] and take_survey(source).grey
 
 
 @pytest.mark.parametrize("name", UNTIDY)
@@ -85,3 +86,9 @@ def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path, monkeypatch, s
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))
     with pytest.raises(InputError, match=r"huge\.png has more than 120,000,000 pixels"):
         read_picture(tmp_path / "huge.png")
+
+
+def test_a_size_of_zero_is_refused(tmp_path):
+    GREY.save(tmp_path / "grey.png")
+    with pytest.raises(InputError, match="image_size is 0"):
+        read_picture(tmp_path / "grey.png", 0)

@@ -34,7 +34,7 @@ def test_every_way_to_name_shards(tmp_path, form):
     numbers = write_shards(tmp_path, [3, 4, 5])
     source = open_source(form.format(tmp_path))
     assert sorted(scanned(source)) == numbers
-    assert source.describe() == "12 pictures in 3 shards, with captions"
+    assert str(source) == "12 pictures in 3 shards, with captions"
     assert source.fingerprint == open_source(sorted(tmp_path.iterdir())).fingerprint
 
 
@@ -288,3 +288,14 @@ def test_namesakes_without_captions_never_share_an_embedding(tmp_path):
         stored = write_retrieval(tmp_path / f"of {data}", [range(2)], key)
         with pytest.raises(InputError, match="both match row 0"):
             scanned(open_source(tmp_path / data), embeddings=stored)
+
+
+@pytest.mark.parametrize("statistics", ['{"successes": "many"}', '{"successes": Infinity}', "[]", ""])
+def test_statistics_that_give_no_count_are_passed_over(tmp_path, statistics):
+    numbers = write_shards(tmp_path, [3])
+    assert sorted(scanned(open_source(write_files(tmp_path, {"00000_stats.json": statistics})))) == numbers
+
+
+def test_a_member_is_never_taken_for_the_picture(tmp_path):
+    write_shards(tmp_path, [3], picture=lambda n: b"a note")
+    assert sorted(scanned(open_source(tmp_path))) == [0, 1, 2]

@@ -12,7 +12,10 @@ from PIL import Image
 
 from dalle2_data import Augmentation, open_source
 from dalle2_data.batches import loading
-from dalle2_data.batches.order import Order, cut, even_batches, hold_out
+from dalle2_data.batches.order import Order, cut
+from dalle2_data.batches.sharing import Share
+from dalle2_data.batches.splits import hold_out
+from dalle2_data.survey import take_survey
 from diffusion_core import CheckpointError, ConfigError, InputError
 
 from . import numbered
@@ -123,7 +126,7 @@ def test_the_global_random_state_is_left_alone(source):
     before = state()
     augmentation = Augmentation(crop_scale=(0.5, 1), flip_prob=0.5)
     take(streams(source.split(5)[0], 8, workers=2, augmentation=augmentation)[0], 20)
-    source.survey()
+    take_survey(source)
     assert state() == before
 
 
@@ -195,7 +198,7 @@ def test_orders_and_splits_are_permutations(sizes, seed, data):
 
 @given(st.integers(16, 300), st.integers(2, 20), st.integers(1, 8))
 def test_even_batches_tile_the_pass(count, batch_size, world_size):
-    ranks = [even_batches(count, batch_size, rank, world_size) for rank in range(world_size)]
+    ranks = [Share(batch_size, rank, world_size).batches(count) for rank in range(world_size)]
     assert len({len(spans) for spans in ranks}) == 1
     assert all(0 < stop - start <= batch_size for spans in ranks for start, stop in spans)
     assert [i for spans in ranks for span in spans for i in range(*span)] == list(range(count))

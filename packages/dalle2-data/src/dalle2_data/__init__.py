@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from diffusion_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .batches.augmentation import Augmentation
     from .batches.loading import Batch
     from .batches.stream import Stream
-    from .config import Augmentation
     from .datasets.images import ImageEmbeddingDataset, create_image_embedding_dataloader
-    from .datasets.prior import PriorEmbeddingDataset, get_reader, make_splits
+    from .datasets.prior import PriorEmbeddingDataset, make_splits
+    from .datasets.readers import get_reader
     from .embeddings.writing import write_embeddings
     from .files.pictures import read_picture
     from .opening import open_source
@@ -37,14 +38,14 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "Augmentation": ".config",
+        "Augmentation": ".batches.augmentation",
         "Batch": ".batches.loading",
         "ImageEmbeddingDataset": ".datasets.images",
         "PriorEmbeddingDataset": ".datasets.prior",
         "Source": ".source",
         "Stream": ".batches.stream",
         "create_image_embedding_dataloader": ".datasets.images",
-        "get_reader": ".datasets.prior",
+        "get_reader": ".datasets.readers",
         "make_splits": ".datasets.prior",
         "open_source": ".opening",
         "read_picture": ".files.pictures",

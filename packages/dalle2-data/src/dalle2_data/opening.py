@@ -8,12 +8,15 @@ from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
 from .embeddings.joins import open_join
-from .embeddings.store import KEY_COLUMN, StoredEmbeddings, read_footer, read_manifest
-from .files.names import as_url, base_name, is_local, natural_order
+from .embeddings.layout import IMAGES, TEXTS, find_files_apart, keyed_root, read_manifest
+from .embeddings.metadata import KEY_COLUMN
+from .embeddings.store import StoredEmbeddings
+from .files.names import as_url, is_local, natural_order
 from .files.storage import find_in
 from .folders import tables
-from .folders.captions import find_captions, from_folder_names, from_tables
-from .folders.listing import Listing, list_folder
+from .folders.captions import find_captions, from_folder_names
+from .folders.listing import list_folder
+from .folders.matching import from_tables
 from .folders.store import Folder
 from .problems import MAX_BAD_SHARE, Problems
 from .shards.arrays import ShardArrays
@@ -47,87 +50,71 @@ def open_source(
         raise InputError(unknown_name("captions mode", captions, get_args(Captions)))
     if not 0 <= max_bad_share <= 1:
         raise InputError(f"max_bad_share is {max_bad_share}, but must be from 0 to 1.")
-    problems = Problems(max_bad_share)
-    folders = [None if place is None else as_url(place) for place in (image_embeddings, text_embeddings)]
-    place = as_url(data) if isinstance(data, str | os.PathLike) else ""
-    if metadata is not None or (folders[1] and not folders[0] and _holds_only_arrays(place)):
-        if folders[0] or index_width is not None or captions != "auto":
-            raise InputError("Stored embeddings take only metadata and text_embeddings. Leave the rest out.")
-        return Source(
-            StoredEmbeddings(place, problems, apart=(folders[1], as_url(metadata) if metadata else None))
-        )
-    found = _find(data, place, captions, problems)
+    problems, place = Problems(max_bad_share), _folder_or_table(data)
+    images, texts, records = (
+        as_url(each) if each else None for each in (image_embeddings, text_embeddings, metadata)
+    )
 
-    if isinstance(found, Store):
-        store, joined = found, keyed_folder(*folders)
-        if any(folders) and not (joined and store.has_images):
+    if records or (texts and not images and place and _holds_only_arrays(place)):
+        if not place or images or index_width is not None or captions != "auto":
             raise InputError(
-                f"The embeddings in {folders[0] or folders[1]} cannot be matched to {place}. That takes "
-                f"pictures, and either shards or a metadata folder with an {KEY_COLUMN} column."
+                "Stored embeddings are a folder of .npy files, and take only metadata and text_embeddings. "
+                "Leave the rest out."
             )
-    else:
+        return Source(StoredEmbeddings(place, problems, find_files_apart(place, texts, records)))
+
+    found = _look_at(place, captions, problems) if place else find_shards(data)
+    if place and isinstance(found, list) and not (images or texts):
+        images, texts = _embeddings_beside(place)
+    keyed = keyed_root(images, texts)
+    per_shard = bool(images or texts) and not keyed
+    if index_width is not None and not (per_shard and isinstance(found, list)):
+        raise InputError("index_width applies only to shards with one embedding file each. Leave it out.")
+
+    if isinstance(found, list):
         if captions == "folders":
             raise InputError("Shards have no folder names to take captions from. Leave that option out.")
-        if not any(folders) and place and not names_shards(place):
-            folders = _embeddings_beside(place)
-        joined = keyed_folder(*folders)
-        arrays = (
-            ShardArrays(found, folders[0], folders[1], index_width) if any(folders) and not joined else None
-        )
-        store = Shards(found, problems, arrays, with_captions=captions == "auto")
-    if index_width is not None and not getattr(store, "arrays", None):
-        raise InputError("index_width applies only to shards with one embedding file each. Leave it out.")
-    return Source(store, open_join(store, joined) if joined else None)
-
-
-def keyed_folder(image_folder: str | None, text_folder: str | None) -> str | None:
-    """The clip-retrieval folder that these are, or lie in. Its file numbers are not those of shards."""
-
-    def root_of(folder: str) -> str | None:
-        root = folder.rpartition("/")[0] if base_name(folder) in ("img_emb", "text_emb") else folder
-        metadata = find_in(root, "metadata/*.parquet")
-        has_keys = metadata and KEY_COLUMN in read_footer(metadata[0])[1] and find_in(root, "img_emb/*.npy")
-        return root if has_keys else None
-
-    roots = {root_of(folder) for folder in (image_folder, text_folder) if folder}
-    if len(roots) > 1:
+        arrays = ShardArrays(found, images, texts, index_width) if per_shard else None
+        found = Shards(found, problems, arrays, with_captions=captions == "auto")
+    elif per_shard or (keyed and not found.has_images):
         raise InputError(
-            f"{image_folder} and {text_folder} order their rows differently. "
-            "Give the img_emb and text_emb of one folder, or two folders of one file for each shard."
+            f"The embeddings in {images or texts} cannot be matched to {place}. That takes "
+            f"pictures, and either shards or a metadata folder with an {KEY_COLUMN} column."
         )
-    return roots.pop() if roots else None
+    return Source(found, open_join(found, keyed) if keyed else None)
 
 
-def _find(data: Data, place: str, captions: Captions, problems: Problems) -> Store | list[str]:
+def _folder_or_table(data: Data) -> str | None:
+    """None if `data` names shards outright."""
+    if isinstance(data, str | os.PathLike) and not names_shards(as_url(data)):
+        return as_url(data)
+    return None
+
+
+def _look_at(place: str, captions: Captions, problems: Problems) -> Store | list[str]:
     """A store, or else the shards to make one from."""
-    path = Path(place)
-    if not place or names_shards(place):
-        return find_shards(data)
-    if is_local(place) and not path.exists():
+    if is_local(place) and not Path(place).exists():
         raise InputError(f"{place} does not exist. Check the path.")
-    if is_local(place) and path.is_file():
-        return _open_table(path, captions, problems)
-    root = place.removesuffix("/img_emb")
-    if not shards_in(root, "*") and (find_in(root, "img_emb/*.npy") or read_manifest(root)):
+    if is_local(place) and Path(place).is_file():
+        return _open_table(Path(place), captions, problems)
+    root = place.removesuffix(f"/{IMAGES}")
+    if not shards_in(root, "*") and (find_in(root, f"{IMAGES}/*.npy") or read_manifest(root)):
         if captions != "auto":
             raise InputError(
                 f"{root} holds stored embeddings, whose captions are fixed. Leave that option out."
             )
         return StoredEmbeddings(root, problems)
-    if not is_local(place):
-        return find_shards(place)
+    return _open_folder(place, captions, problems) if is_local(place) else find_shards(place)
 
-    listing = list_folder(path, problems)
+
+def _open_folder(place: str, captions: Captions, problems: Problems) -> Folder | list[str]:
+    listing = list_folder(Path(place), problems)
     if len(listing.shards) >= max(1, len(listing.pictures)):
         for name in listing.pictures:
             problems.note(name, "lies beside the shards, so it is left out")
         return [f"{place}/{name}" for name in sorted(listing.shards, key=natural_order)]
     for name in listing.shards:
         problems.note(name, "is an archive among loose pictures, so it is left out")
-    return _open_folder(listing, captions, problems)
-
-
-def _open_folder(listing: Listing, captions: Captions, problems: Problems) -> Folder:
     if captions == "auto":
         return Folder(listing, find_captions(listing, problems), problems)
     return Folder(listing, from_folder_names(listing) if captions == "folders" else None, problems)
@@ -140,17 +127,18 @@ def _open_table(path: Path, captions: Captions, problems: Problems) -> Folder:
         raise InputError(f"{path} is a caption table. To take captions from elsewhere, give the folder.")
     root = path.parent.parent if path.parent.name == "annotations" else path.parent  # COCO's layout
     listing = list_folder(root, problems)
-    return Folder(listing, from_tables(listing, [path.relative_to(root).as_posix()], problems), problems)
+    table = {path.relative_to(root).as_posix(): tables.read_table(path)}
+    return Folder(listing, from_tables(listing, table, problems), problems)
 
 
-def _embeddings_beside(folder: str) -> list[str | None]:
-    def holding(subfolder: str, *patterns: str) -> str | None:
-        if find_in(folder, f"{subfolder}/*.npy"):
-            return f"{folder}/{subfolder}"
-        return folder if any(find_in(folder, pattern) for pattern in patterns) else None
+def _embeddings_beside(folder: str) -> tuple[str | None, str | None]:
+    def holding(kind: str, *loose_names: str) -> str | None:
+        if find_in(folder, f"{kind}/*.npy"):
+            return f"{folder}/{kind}"
+        return folder if any(find_in(folder, f"{name}.npy") for name in loose_names) else None
 
-    return [holding("img_emb", "img_emb_*.npy", "[0-9]*.npy"), holding("text_emb", "text_emb_*.npy")]
+    return holding(IMAGES, f"{IMAGES}_*", "[0-9]*"), holding(TEXTS, f"{TEXTS}_*")
 
 
-def _holds_only_arrays(place: str) -> bool:
-    return bool(place and not names_shards(place) and find_in(place, "*.npy") and not shards_in(place, "*"))
+def _holds_only_arrays(folder: str) -> bool:
+    return bool(find_in(folder, "*.npy")) and not shards_in(folder, "*")

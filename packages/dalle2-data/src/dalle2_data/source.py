@@ -6,29 +6,25 @@ from collections.abc import Callable, Iterator
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from .batches.loading import Batch, Loader, PixelCache, collate, map_ahead
-from .batches.order import Order, as_rows, even_batches, hold_out, hold_out_pictures
+from .batches.augmentation import Augmentation
+from .batches.loading import Batch, Loader, PixelCache, collate
+from .batches.order import Order
+from .batches.sharing import Share
+from .batches.splits import hold_out, hold_out_pictures
 from .batches.stream import Stream
-from .config import Augmentation
-from .embeddings.joins import Join, JoinByRow, open_join
+from .embeddings.joins import Join, ShardJoin, open_join
 from .files.names import as_url
 from .files.pictures import Frame, ImageSize
 from .store import Store
 from .survey import Survey, take_survey
-
-
-def check_layout(batch_size: int, rank: int, world_size: int, workers: int = 0, seed: int = 0) -> None:
-    for name, value, least in ("batch_size", batch_size, 1), ("workers", workers, 0), ("seed", seed, 0):
-        if value < least:
-            raise InputError(f"{name} is {value}, but must be at least {least}.")
-    if not 0 <= rank < world_size:
-        raise InputError(f"rank is {rank}, but must be at least 0 and below world_size ({world_size}).")
+from .threads import map_ahead
 
 
 class Source:
     """What `open_source` returns. Its splits share its cache and its list of problems."""
 
     def __init__(self, store: Store, join: Join | None = None) -> None:
+        # Hidden from users, but read by take_survey and write_embeddings too.
         self._store, self._blocks, self._join = store, store.blocks(), join
         self._joins: dict[str, Join] = {}
         pictures = store.picture_of_row
@@ -74,11 +70,10 @@ class Source:
         if not 0 <= held_out_count < self.count:
             raise InputError(f"Cannot hold out {held_out_count} of {self.count} samples. Hold out fewer.")
         rest, held = copy.copy(self), copy.copy(self)
-        if self._store.picture_of_row is None:
+        if (pictures := self._store.picture_of_row) is None:
             rest._blocks, held._blocks = hold_out(self._blocks, held_out_count)
         else:
-            rows = hold_out_pictures(as_rows(self._blocks[0]), self._store.picture_of_row, held_out_count)
-            rest._blocks, held._blocks = [rows[0]], [rows[1]]
+            rest._blocks, held._blocks = hold_out_pictures(self._blocks[0], pictures, held_out_count)
         rest.fingerprint += f"-{held_out_count}"
         held.fingerprint += f"+{held_out_count}"
         return rest, held
@@ -100,11 +95,11 @@ class Source:
 
         `image_size=None` skips the pictures. `embeddings` is a folder of stored embeddings to join on.
         """
-        check_layout(batch_size, rank, world_size, workers, seed)
+        share = Share(batch_size, rank, world_size, workers, seed)
         if not self.count:
             raise InputError("This split holds no samples to stream. Hold out more.")
         loader = self._loader(image_size, channels, embeddings, augmentation)
-        return Stream(loader, self._blocks, self.fingerprint, batch_size, seed, rank, world_size, workers)
+        return Stream(loader, self._blocks, self.fingerprint, share)
 
     def scan(
         self,
@@ -118,9 +113,9 @@ class Source:
         embeddings: PathLike | None = None,
     ) -> Iterator[Batch]:
         """Every usable sample once across the ranks, in order. Batches may be short, but never empty."""
-        check_layout(batch_size, rank, world_size, workers)
+        share = Share(batch_size, rank, world_size, workers)
         loader, order = self._loader(image_size, channels, embeddings), Order(self._blocks)
-        rows = (order.rows([span]) for span in even_batches(self.count, batch_size, rank, world_size))
+        rows = (order.rows([span]) for span in share.batches(self.count))
         usable = (list(filter(None, samples)) for samples in map_ahead(loader.load, rows, workers))
         return (collate(samples) for samples in usable if samples)
 
@@ -137,7 +132,7 @@ class Source:
         if embeddings is not None:
             folder = as_url(embeddings)
             join = self._joins[folder] = self._joins.get(folder) or open_join(self._store, folder)
-        if image_size is None and isinstance(join, JoinByRow) and self._cache is None:
-            return Loader(join.stored, None)  # It holds the keys and captions too, so the shards stay shut.
+        if image_size is None and isinstance(join, ShardJoin):
+            return Loader(join.stored)  # It holds the keys and captions too, so the shards stay shut.
         frame = None if image_size is None else Frame.of(image_size, channels)
-        return Loader(self._store, frame, join, self._cache, augmentation)
+        return Loader(self._store, join, frame, self._cache, augmentation)

@@ -1,12 +1,21 @@
 """What every kind of data set offers: samples by row number."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import TypeVar
 
 import numpy as np
 
+from diffusion_core.errors import InputError
+
 from .problems import Problems
+
+T = TypeVar("T")
 
 Block = range | np.ndarray
 """Rows that lie together in storage."""
@@ -18,12 +27,14 @@ class Sample:
     name: str
     """Where the sample lies, for messages."""
     caption: str | None = None
-    picture: str | bytes | None = None
+    picture: str | bytes = b""
     """A path, or the encoded bytes."""
     pixels: np.ndarray | None = None
     image_embed: np.ndarray | None = None
     text_embed: np.ndarray | None = None
+    shard: str | None = None
     extras: dict[str, bytes] = field(default_factory=dict)
+    """Those of its members in the shard that were asked for."""
 
 
 class Store(ABC):
@@ -33,6 +44,7 @@ class Store(ABC):
     summary: str
     """What follows the count in a description, such as "pictures with captions"."""
     fingerprint: str
+    """Runs and embeddings record it, so the same data must give the same one in every release."""
     problems: Problems
     part_sizes: list[int]
     has_images = True
@@ -41,26 +53,50 @@ class Store(ABC):
     has_text_embed = False
     clip_identity: str | None = None
     picture_of_row: np.ndarray | None = None
-    """For a store listed in memory: rows that share a picture share a number here."""
-
-    @property
-    def count(self) -> int:
-        return sum(self.part_sizes)
-
-    def blocks(self) -> list[Block]:
-        ends = np.cumsum(self.part_sizes).tolist()
-        return [range(end - size, end) for size, end in zip(self.part_sizes, ends, strict=True) if size]
+    """For a folder: rows that share a picture share a number here."""
 
     @abstractmethod
     def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
         """One entry for each row: None where the sample is a gap, or unusable and named in `problems`."""
 
+    @property
+    def is_folder(self) -> bool:
+        """A folder is listed in memory, and is read in any order at no cost."""
+        return self.picture_of_row is not None
 
-def by_part(
-    starts: Sequence[int] | np.ndarray, rows: np.ndarray
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each part that holds some of `rows`: its number, their places in `rows`, their rows within it."""
-    parts = np.searchsorted(starts, rows, side="right") - 1
-    for part in dict.fromkeys(parts.tolist()):
-        places = np.flatnonzero(parts == part)
-        yield part, places, rows[places] - starts[part]
+    @property
+    def count(self) -> int:
+        return int(self._starts[-1])
+
+    def blocks(self) -> list[Block]:
+        return [range(start, stop) for start, stop in pairwise(self._starts.tolist()) if start < stop]
+
+    def by_part(self, rows: np.ndarray, read: Callable[[int, np.ndarray], Iterable[T]]) -> list[T]:
+        """What `read(part, rows within it)` gives for each of `rows`, with one call for each part."""
+        parts = np.searchsorted(self._starts, rows, side="right") - 1
+        results = {
+            part: iter(read(part, rows[parts == part] - self._starts[part]))
+            for part in dict.fromkeys(parts.tolist())
+        }
+        return [next(results[part]) for part in parts.tolist()]
+
+    def nothing_usable(self) -> InputError:
+        example = f" ({self.problems.lines[-1]})" if self.problems.lines else ""
+        return InputError(
+            f"Found no usable samples in {self.location}{example}. `dalle2-train check` lists the problems."
+        )
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.array([0, *accumulate(self.part_sizes)])
+
+
+def spread(values: Iterable[T], is_present: Iterable[bool]) -> list[T | None]:
+    """`values` where `is_present` is true, and None elsewhere."""
+    remaining = iter(values)
+    return [next(remaining) if present else None for present in is_present]
+
+
+def fingerprint_of(*facts: object) -> str:
+    """Through JSON, which unlike `repr` does not change with the names in our code."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

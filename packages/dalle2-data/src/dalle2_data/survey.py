@@ -1,16 +1,18 @@
-"""A look at a seeded sample of a data set."""
+"""A look at a seeded sample of a data set, for `dalle2-train check` and for planning a run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from .batches.loading import Loader, map_ahead
-from .batches.order import Order, even_batches
+from .batches.loading import Loader
+from .batches.order import Order
+from .batches.sharing import Share
 from .files.pictures import decode
-from .problems import BadSample
+from .store import Sample
+from .threads import map_ahead
 
 if TYPE_CHECKING:
     from .source import Source
@@ -39,6 +41,14 @@ class Survey:
     """The share of unusable samples among all that the source has met."""
 
 
+class Glance(NamedTuple):
+    key: str
+    caption: str | None
+    size: tuple[int, int] | None = None
+    is_grey: bool = False
+    thumbnail: Image.Image | None = None
+
+
 def take_survey(
     source: "Source",
     limit: int = 256,
@@ -46,45 +56,42 @@ def take_survey(
     workers: int = 0,
     progress: Callable[[int, int], object] | None = None,
 ) -> Survey:
-    """Read a seeded sample of at most `limit`. `progress` is told (done, total)."""
-    loader, blocks = Loader(source._store, None, source._join), source._blocks
-    store, order = loader.store, Order(blocks, seed=[0])
-    total, count = min(limit, len(order)), store.count
+    """Read at most `limit` samples. `progress` is told (done, total)."""
+    store, order = source._store, Order(source._blocks, seed=[0])
+    loader, survey, total = (
+        Loader(store, source._join),
+        Survey(grey=store.has_images),
+        min(limit, source.count),
+    )
 
-    def examine(rows: np.ndarray) -> Survey:
-        part = Survey(examined=len(rows), grey=store.has_images)
-        for sample in filter(None, loader.read(rows, pictures=store.has_images)):
-            if sample.picture is not None:
-                try:
-                    image = decode(sample.picture, needed_side=THUMBNAIL_SIDE)
-                except BadSample as error:
-                    store.problems.skip(sample.name, str(error))
-                    continue
-                part.sizes.append(image.info["full_size"])
-                part.grey = part.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
-                if len(survey.thumbnails) < THUMBNAILS:
-                    part.thumbnails.append(_thumbnail(image))
-            part.keys.append(sample.key)
-            part.captions += [] if sample.caption is None else [sample.caption]
-        store.problems.judge(len(rows), count)
-        return part
+    def glance_at(sample: Sample) -> Glance:
+        if not store.has_images:
+            return Glance(sample.key, sample.caption)
+        image = decode(sample.picture, needed_side=THUMBNAIL_SIDE)
+        is_grey = survey.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
+        thumbnail = _thumbnail(image) if len(survey.thumbnails) < THUMBNAILS else None
+        return Glance(sample.key, sample.caption, image.info["full_size"], is_grey, thumbnail)
 
-    survey = Survey(grey=store.has_images)
-    batches = (order.rows([span]) for span in even_batches(total, BATCH_SIZE, 0, 1))
-    for part in map_ahead(examine, batches, workers):
-        survey.examined += part.examined
-        survey.keys += part.keys
-        survey.sizes += part.sizes
-        survey.captions += part.captions
-        survey.grey &= part.grey
-        survey.thumbnails += part.thumbnails[: THUMBNAILS - len(survey.thumbnails)]
+    batches = (order.rows([span]) for span in Share(BATCH_SIZE).batches(total))
+    for glances in map_ahead(lambda rows: list(loader.prepare_each(rows, glance_at)), batches, workers):
+        survey.examined += len(glances)
+        for glance in filter(None, glances):
+            survey.keys.append(glance.key)
+            survey.grey &= glance.is_grey
+            if glance.caption:
+                survey.captions.append(glance.caption)
+            if glance.size:
+                survey.sizes.append(glance.size)
+            if glance.thumbnail and len(survey.thumbnails) < THUMBNAILS:
+                survey.thumbnails.append(glance.thumbnail)
         if progress:
             progress(survey.examined, total)
-    survey.bad_share = store.problems.bad_share(count)
+    survey.bad_share = store.problems.bad_share(store.count)
     return survey
 
 
 def _thumbnail(image: Image.Image) -> Image.Image:
+    """Not `ImageOps.contain`, which shrinks a very thin picture to nothing."""
     scale = THUMBNAIL_SIDE / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)

@@ -1,26 +1,22 @@
 """From row numbers to batches."""
 
-import math
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from ..config import Augmentation
 from ..embeddings.joins import Join
-from ..files.pictures import Frame, load_pixels
+from ..files.pictures import CENTRE, Crop, Frame, load_pixels
 from ..problems import BadSample
 from ..store import Sample, Store
+from .augmentation import Augmentation
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 PIXEL_BUDGET = 2 << 30
 BYTES_PER_ENTRY = 256
@@ -28,6 +24,8 @@ BYTES_PER_ENTRY = 256
 
 @dataclass
 class Batch:
+    """What the data lacks, or was not asked for, is None."""
+
     images: "Tensor | None"
     """Floats in [0, 1], shaped (batch, channels, height, width)."""
     captions: list[str] | None
@@ -56,7 +54,7 @@ class PixelCache:
             return self._frames[frame]
 
     def _cost(self, frame: Frame) -> int:
-        return self._pictures * (math.prod((frame.channels, frame.height, frame.width)) + BYTES_PER_ENTRY)
+        return self._pictures * (frame.channels * frame.height * frame.width + BYTES_PER_ENTRY)
 
 
 class Loader:
@@ -65,54 +63,69 @@ class Loader:
     def __init__(
         self,
         store: Store,
-        frame: Frame | None,
         join: Join | None = None,
+        frame: Frame | None = None,
         cache: PixelCache | None = None,
         augmentation: Augmentation | None = None,
     ) -> None:
-        self.store, self.frame, self.join, self.augmentation = store, frame, join, augmentation
-        crops = augmentation is not None and augmentation.crop_scale is not None
-        self._cache = cache.of(frame) if cache and frame and not crops else None
-        self._count = store.count
+        self.store, self._join, self._frame = store, join, frame
+        self._augmentation = augmentation or Augmentation()
+        self._pixels = cache.of(frame) if cache and frame and not self._augmentation.crop_scale else None
 
     def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
         samples = self.store.read(rows, pictures)
-        return self.join.attach(rows, samples) if self.join else samples
+        return self._join.attach(rows, samples) if self._join else samples
+
+    def prepare_each(
+        self, rows: np.ndarray, prepare: Callable[[Sample], T], pictures: bool = True
+    ) -> Iterator[T | None]:
+        """None for a sample that is unusable, or that `prepare` finds so. Too many of those are an error."""
+        for sample in self.read(rows, pictures):
+            prepared = None
+            if sample:
+                try:
+                    prepared = prepare(sample)
+                except BadSample as error:
+                    self.store.problems.skip(sample.name, str(error))
+            yield prepared
+        self.store.problems.judge(len(rows), self.store.count)
 
     def load(self, rows: np.ndarray, random: np.random.Generator | None = None) -> list[Sample | None]:
-        samples = self.read(rows, pictures=self.frame is not None)
-        if self.frame is not None:
-            draws = random.random((len(rows), 5)) if random and self.augmentation else [None] * len(rows)
-            samples = [
-                s and self._decode(s, self.frame, draw) for s, draw in zip(samples, draws, strict=True)
-            ]
-        self.store.problems.judge(len(rows), self._count)
-        return samples
+        """Samples with their pixels, if there is a frame; augmented, if there is a generator."""
 
-    def _decode(self, sample: Sample, frame: Frame, draws: np.ndarray | None) -> Sample | None:
-        pixels = None if self._cache is None else self._cache.get(sample.key)
-        if pixels is None:
-            assert sample.picture is not None
-            try:
-                pixels = load_pixels(sample.picture, frame, self.augmentation, draws)
-            except BadSample as error:
-                self.store.problems.skip(sample.name, str(error))
-                return None
-            if self._cache is not None:
-                self._cache[sample.key] = pixels
-        if self.augmentation and draws is not None and draws[4] < self.augmentation.flip_prob:
-            pixels = pixels[..., ::-1]
-        sample.pixels, sample.picture = pixels, None
-        return sample
+        def prepare(sample: Sample) -> Sample:
+            if self._frame:
+                sample.pixels, sample.picture = self._augmented(sample, self._frame, random), b""
+            return sample
+
+        return list(self.prepare_each(rows, prepare, pictures=self._frame is not None))
+
+    def _augmented(self, sample: Sample, frame: Frame, random: np.random.Generator | None) -> np.ndarray:
+        if self._pixels is None:
+            pixels = load_pixels(sample.picture, frame, _draw_crop(self._augmentation, random))
+        elif sample.key in self._pixels:
+            pixels = self._pixels[sample.key]
+        else:
+            pixels = self._pixels[sample.key] = load_pixels(sample.picture, frame)
+        flip_prob = self._augmentation.flip_prob
+        return pixels[..., ::-1] if random and flip_prob and random.random() < flip_prob else pixels
+
+
+def _draw_crop(augmentation: Augmentation, random: np.random.Generator | None) -> Crop:
+    """Not torchvision's, which draws from the global random state and so could not be resumed."""
+    if random is None or augmentation.crop_scale is None:
+        return CENTRE
+    ratio = np.exp(random.uniform(*np.log(augmentation.crop_ratio)))
+    return Crop(random.uniform(*augmentation.crop_scale), ratio, x=random.random(), y=random.random())
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
     import torch
 
     def stack(arrays: list[np.ndarray | None]) -> "Tensor | None":
-        return (
-            None if arrays[0] is None else torch.from_numpy(np.array(arrays).astype(np.float32, copy=False))
-        )
+        if arrays[0] is None:
+            return None
+        return torch.from_numpy(np.array(arrays).astype(np.float32, copy=False))
 
     images = stack([sample.pixels for sample in samples])
     if images is not None:
@@ -124,21 +137,3 @@ def collate(samples: Sequence[Sample]) -> Batch:
         text_embed=stack([sample.text_embed for sample in samples]),
         keys=[sample.key for sample in samples],
     )
-
-
-def map_ahead(function: Callable[[T], U], items: Iterable[T], workers: int) -> Generator[U, None, None]:
-    """`map`, in order, with `workers` threads working ahead. Decoding and reading release the GIL."""
-    if workers == 0:
-        yield from map(function, items)
-        return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="dalle2-data")
-    pending: deque[Future[U]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,5 +1,6 @@
 """Endless training batches that are a pure function of the seed and the position."""
 
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -11,19 +12,21 @@ import numpy as np
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import check_stamp
 
-from ..store import Block
-from .loading import Batch, Loader, collate, map_ahead
+from ..store import Block, Sample
+from ..threads import map_ahead
+from .loading import Batch, Loader, collate
 from .order import Order, Spans, cut, length
+from .sharing import Share
 
 FORMAT_VERSION = 1
-MAX_REDRAWS = 1000
+MAX_REDRAWS, NEARBY_REDRAWS = 1000, 20
 
 
 @dataclass(frozen=True)
 class Position:
-    epoch: int = 0
-    spans: Spans | None = None
-    """The positions of the epoch that were dealt out to the ranks; None is all of them."""
+    epoch: int
+    spans: Spans
+    """The positions of the epoch that were dealt out to the ranks."""
     steps: int = 0
     """Batches taken from those."""
     batches: int = 0
@@ -38,49 +41,40 @@ class Job:
 
 
 class Stream:
-    """Full batches without end. Each rank reads its own stretch of each epoch's order.
+    """What `Source.stream` returns: full batches without end. Each rank reads its own stretch of an epoch.
 
     Iterating goes on from the position reached, or from the one loaded before the iteration began.
     """
 
-    def __init__(
-        self,
-        loader: Loader,
-        blocks: Sequence[Block],
-        fingerprint: str,
-        batch_size: int,
-        seed: int,
-        rank: int,
-        world_size: int,
-        workers: int,
-    ) -> None:
-        self.batch_size, self.seed, self.rank, self.world_size = batch_size, seed, rank, world_size
-        self._loader, self._blocks, self._fingerprint, self._workers = loader, blocks, fingerprint, workers
-        self._count = sum(map(len, blocks))
+    def __init__(self, loader: Loader, blocks: Sequence[Block], fingerprint: str, share: Share) -> None:
+        self._loader, self._blocks, self._fingerprint, self._share = loader, blocks, fingerprint, share
+        count = sum(map(len, blocks))
         # Data smaller than one step's batches is gone through several times in an epoch.
-        self._laps = -(-batch_size * world_size // self._count)
-        self._position = Position()
+        self._laps = math.ceil(share.step_size / count)
+        self._epoch_length = count * self._laps
+        self._position = Position(0, [(0, self._epoch_length)])
 
     @property
     def batches_per_epoch(self) -> int:
-        return self._steps_in(self._spans(Position()))
+        return self._epoch_length // self._share.step_size
 
     def __iter__(self) -> Iterator[Batch]:
-        with closing(map_ahead(self._load, self._jobs(self._position), self._workers)) as loaded:
-            for batch, self._position in loaded:
+        with closing(map_ahead(self._load, self._jobs(self._position), self._share.workers)) as loaded:
+            for batch, position in loaded:
+                self._position = position
                 yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank: the epoch, and the positions in it that no rank has read yet."""
-        position = self._position
-        spans = self._spans(position)
-        share, done = self._steps_in(spans) * self.batch_size, position.steps * self.batch_size
-        left = [cut(spans, rank * share + done, (rank + 1) * share) for rank in range(self.world_size)]
-        left.append(cut(spans, self.world_size * share, length(spans)))
+        position, ranks = self._position, self._share.world_size
+        spans, done = position.spans, position.steps * self._share.batch_size
+        stretch = self._stretch(spans)
+        left = [cut(spans, rank * stretch + done, (rank + 1) * stretch) for rank in range(ranks)]
+        left.append(cut(spans, ranks * stretch, length(spans)))
         return {
             "format_version": FORMAT_VERSION,
             "data": self._fingerprint,
-            "seed": self.seed,
+            "seed": self._share.seed,
             "batches": position.batches,
             "epoch": position.epoch,
             "remaining": [list(span) for part in left for span in part],
@@ -94,36 +88,35 @@ class Stream:
                 "The saved data position belongs to other data, or to another split of it. "
                 "Restore the data, or start a new run."
             )
-        if state["seed"] != self.seed:
+        if state["seed"] != self._share.seed:
             raise CheckpointError(
-                f"The saved data position has seed {state['seed']}, not {self.seed}. Resume with that seed."
+                f"The saved data position has seed {state['seed']}, not {self._share.seed}. "
+                "Resume with that seed."
             )
-        spans = [(start, stop) for start, stop in state["remaining"]]
-        spans = [(start, min(stop, self._count * self._laps)) for start, stop in spans]
-        self._position = Position(state["epoch"], [(a, b) for a, b in spans if a < b], 0, state["batches"])
+        end = self._epoch_length  # A smaller step may need fewer laps.
+        spans = [(start, min(stop, end)) for start, stop in state["remaining"] if start < end]
+        self._position = Position(state["epoch"], spans, batches=state["batches"])
 
-    def _spans(self, position: Position) -> Spans:
-        return [(0, self._count * self._laps)] if position.spans is None else position.spans
-
-    def _steps_in(self, spans: Spans) -> int:
-        return length(spans) // (self.batch_size * self.world_size)
+    def _stretch(self, spans: Spans) -> int:
+        """How many of these positions each rank reads: whole batches, and as many for all."""
+        return length(spans) // self._share.step_size * self._share.batch_size
 
     def _jobs(self, position: Position) -> Iterator[Job]:
-        size = self.batch_size
+        size, rank = self._share.batch_size, self._share.rank
         while True:
-            order = Order(self._blocks, (self.seed, position.epoch), laps=self._laps)
-            steps = self._steps_in(self._spans(position))
-            mine = cut(self._spans(position), self.rank * steps * size, (self.rank + 1) * steps * size)
+            order = Order(self._blocks, (self._share.seed, position.epoch), laps=self._laps)
+            stretch = self._stretch(position.spans)
+            mine = cut(position.spans, rank * stretch, (rank + 1) * stretch)
             last_window = -1
-            for step in range(position.steps, steps):
+            for step in range(position.steps, stretch // size):
                 spans = cut(mine, step * size, (step + 1) * size)
-                window = order.window_at(spans[-1][1] - 1)
-                if self._workers and window != last_window and order.starts[window + 1] < mine[-1][1]:
+                window = order.window_at(_last(spans))
+                if self._share.workers and window != last_window and window < order.window_at(_last(mine)):
                     self._fetch_ahead(order.windows[window + 1])
                 last_window = window
                 position = replace(position, steps=step + 1, batches=position.batches + 1)
                 yield Job(order.rows(spans), order.windows[window], position)
-            position = Position(position.epoch + 1, batches=position.batches)
+            position = Position(position.epoch + 1, [(0, self._epoch_length)], batches=position.batches)
 
     def _fetch_ahead(self, blocks: Sequence[Block]) -> None:
         def fetch() -> None:
@@ -135,22 +128,27 @@ class Stream:
 
     def _load(self, job: Job) -> tuple[Batch, Position]:
         """An unusable sample gives its place to a seeded draw, so that all ranks stay in step."""
-        random = np.random.default_rng([self.seed, job.after.batches, 2, self.rank])
-        samples = [sample for sample in self._loader.load(job.rows, random) if sample]
+        random = np.random.default_rng([self._share.seed, job.after.batches, 2, self._share.rank])
+        rows = job.rows
+        samples: list[Sample] = []
         for attempt in range(MAX_REDRAWS):
-            missing = self.batch_size - len(samples)
+            samples += filter(None, self._loader.load(rows, random))
+            missing = self._share.batch_size - len(samples)
             if not missing:
                 return collate(samples), job.after
             # Blocks that are open already come first; the others serve when those are all bad.
-            blocks = (
-                job.neighbours if attempt < 20 else [self._blocks[int(random.integers(len(self._blocks)))]]
-            )
-            sizes = np.array([len(block) for block in blocks])
-            chosen = random.choice(len(blocks), missing, p=sizes / sizes.sum())
-            rows = np.array([blocks[i][random.integers(sizes[i])] for i in chosen])
-            samples += [sample for sample in self._loader.load(rows, random) if sample]
-        store = self._loader.store
-        raise InputError(
-            f"Found no usable samples in {store.location} ({store.problems.lines[-1]}). "
-            "`dalle2-train check` lists the problems."
-        )
+            if attempt < NEARBY_REDRAWS:
+                rows = _draw_rows(job.neighbours, missing, random)
+            else:
+                rows = _draw_rows([self._blocks[int(random.integers(len(self._blocks)))]], missing, random)
+        raise self._loader.store.nothing_usable()
+
+
+def _last(spans: Spans) -> int:
+    return spans[-1][1] - 1
+
+
+def _draw_rows(blocks: Sequence[Block], count: int, random: np.random.Generator) -> np.ndarray:
+    sizes = np.array([len(block) for block in blocks])
+    chosen = random.choice(len(blocks), count, p=sizes / sizes.sum())
+    return np.array([blocks[i][random.integers(sizes[i])] for i in chosen])

@@ -3,8 +3,10 @@
 import os
 
 import torch
-from torch import distributed
+import torch.distributed as dist
 from torch.utils.data import get_worker_info
+
+from diffusion_core.ranks import distributed
 
 MAX_WORKERS = 128
 
@@ -15,8 +17,8 @@ def this_worker() -> tuple[int, int]:
 
 
 def this_rank() -> tuple[int, int]:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
+    if distributed():
+        return dist.get_rank(), dist.get_world_size()
     if "RANK" in os.environ:
         return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
     return 0, 1
@@ -27,9 +29,8 @@ class EpochCounter:
 
     def __init__(self) -> None:
         # A counter for each worker of each worker count: those of one pass agree without a lock.
-        self._passes = torch.zeros(
-            MAX_WORKERS + 1, MAX_WORKERS, dtype=torch.int32, device="cpu"
-        ).share_memory_()
+        self._passes = torch.zeros(MAX_WORKERS + 1, MAX_WORKERS, dtype=torch.int32, device="cpu")
+        self._passes.share_memory_()
 
     def set(self, epoch: int) -> None:
         self._passes.fill_(epoch)
@@ -40,9 +41,7 @@ class EpochCounter:
         return int(self._passes[workers, worker]) - 1
 
 
-def worker_share(start: int, stop: int, batch_size: int) -> tuple[int, int]:
-    """This worker's stretch of a rank's positions, cut between batches."""
+def worker_share(batches: int) -> slice:
+    """This worker's stretch of a rank's batches."""
     worker, workers = this_worker()
-    batches = -(-(stop - start) // batch_size)
-    first, last = (start + batches * i // workers * batch_size for i in (worker, worker + 1))
-    return min(first, stop), min(last, stop)
+    return slice(batches * worker // workers, batches * (worker + 1) // workers)

@@ -1,8 +1,7 @@
 """Stored embeddings through embedding-reader, for training a prior in a loop of one's own."""
 
-import contextlib
 import copy
-import io
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,15 +10,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from diffusion_core.errors import InputError
-from diffusion_core.files import PathLike
 
-from ..batches.order import Order, even_batches
-from ..embeddings.store import CAPTION_COLUMN, check_aligned, read_footer
-from ..files.arrays import ArrayFiles, gaps
-from ..files.names import as_url
-from ..files.storage import find_in, in_parallel, retrying
-from ..source import check_layout
+from ..batches.order import MIXED_BLOCKS, Order, in_pieces
+from ..batches.sharing import Share
+from ..embeddings.metadata import CAPTION_COLUMN
+from ..embeddings.pairs import gaps
+from ..threads import OpenParts
 from .epochs import EpochCounter, worker_share
+from .readers import read_rows
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
@@ -29,92 +27,17 @@ Pair = tuple[np.ndarray, Any]
 
 RUN_ROWS = 8192
 """Rows read by one call. A shuffled pass holds four such runs in memory."""
-
-
-def get_reader(
-    text_conditioned: bool,
-    img_url: PathLike,
-    meta_url: PathLike | None = None,
-    txt_url: PathLike | None = None,
-) -> "EmbeddingReader | tuple[EmbeddingReader, EmbeddingReader]":
-    """One reader of image embeddings with captions if `text_conditioned`, else (image reader, text reader).
-
-    The files are checked first, because embedding-reader turns their faults into wrong rows.
-    """
-    from embedding_reader import EmbeddingReader
-
-    needed, other_url = ("meta_url", meta_url) if text_conditioned else ("txt_url", txt_url)
-    if other_url is None:
-        raise InputError(f"text_conditioned={text_conditioned} needs {needed}. Give that folder.")
-    folder, other = as_url(img_url), as_url(other_url)
-    urls, rows = _checked_arrays(folder)
-    if text_conditioned:
-        _check_captions(other, urls, rows)
-    else:
-        check_aligned(urls, rows, *_checked_arrays(other))
-    with contextlib.redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
-        if text_conditioned:
-            options = {
-                "file_format": "parquet_npy",
-                "meta_columns": [CAPTION_COLUMN],
-                "metadata_folder": other,
-            }
-            reader = retrying(folder, lambda: EmbeddingReader(folder, **options))
-            return _counting(reader, rows)
-        images, texts = (retrying(url, lambda url=url: EmbeddingReader(url)) for url in (folder, other))  # type: ignore[misc]
-        return _counting(images, rows), _counting(texts, rows)
-
-
-def _counting(reader: "EmbeddingReader", rows: list[int]) -> "EmbeddingReader":
-    if reader.count != sum(rows):
-        raise InputError(f"{reader.embeddings_folder} holds hidden .npy files. Delete them.")
-    return reader
-
-
-def _checked_arrays(folder: str) -> tuple[list[str], list[int]]:
-    urls = sorted(find_in(folder, "**/*.npy"))  # As embedding-reader finds and sorts them.
-    files = ArrayFiles(urls, capacity=0)
-    filled = [header for header in files.headers if header.rows]
-    if not filled:
-        raise InputError(f"Found no embeddings in {folder}. Give the folder that holds the .npy files.")
-    for header in filled:
-        if header.url.rpartition("/")[0] != filled[0].url.rpartition("/")[0]:
-            raise InputError(f"{folder} has .npy files in several folders. Give one, such as img_emb.")
-        if header.dtype != filled[0].dtype or len(header.row_shape) != 1:
-            raise InputError(
-                f"{header.url} holds {header.dtype} rows of shape {header.row_shape}, but all must hold "
-                f"{filled[0].dtype} vectors like {filled[0].url}. Convert it, or use open_source."
-            )
-    return urls, files.row_counts
-
-
-def _check_captions(folder: str, array_urls: list[str], rows: list[int]) -> None:
-    urls = sorted(find_in(folder, "**/*.parquet"))
-    if not urls:
-        raise InputError(f"Found no .parquet files in {folder}. Give the folder that holds the captions.")
-    footers = in_parallel(read_footer, urls)
-    check_aligned(array_urls, rows, urls, [count for count, _ in footers])
-    for array_url, url, (count, columns) in zip(array_urls, urls, footers, strict=True):
-        if count == 0:
-            raise InputError(f"{array_url} is empty, which shifts the captions. Remove it and {url}.")
-        if CAPTION_COLUMN not in columns:
-            raise InputError(f"{url} has no {CAPTION_COLUMN} column. Use text embeddings instead.")
+ROUNDING = 1e-6
 
 
 class Run(NamedTuple):
     images: np.ndarray
     texts: np.ndarray
-    usable: np.ndarray
+    is_usable: np.ndarray
 
     def pair(self, row: int) -> Pair:
+        """Copied, so that a batch keeps no run in memory."""
         return self.images[row].copy(), copy.copy(self.texts[row])
-
-
-def _stand_ins(runs: list[Run], count: int, seed: list[int]) -> list[Pair]:
-    """Rows to take the place of gaps, so that training ranks stay in step."""
-    usable = np.flatnonzero(np.concatenate([np.pad(r.usable, (0, RUN_ROWS - len(r.usable))) for r in runs]))
-    chosen = np.random.default_rng(seed).choice(usable, count).tolist() if len(usable) else []
-    return [runs[place // RUN_ROWS].pair(place % RUN_ROWS) for place in chosen]
 
 
 class PriorEmbeddingDataset(IterableDataset):
@@ -139,33 +62,20 @@ class PriorEmbeddingDataset(IterableDataset):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        check_layout(batch_size, rank, world_size, seed=seed)
+        self._share = Share(batch_size, rank, world_size, seed=seed)
         if not text_conditioned and (text_reader is None or text_reader.count != image_reader.count):
             raise InputError("text_conditioned=False needs a text_reader with one row for each image.")
         if tokenizer is not None and not text_conditioned:
             raise InputError("A tokenizer needs captions. Set text_conditioned=True, or leave it out.")
         if not 0 <= start <= stop <= image_reader.count:
             raise InputError(f"Rows {start} to {stop} are not among the {image_reader.count} that there are.")
-        self.text_conditioned, self.batch_size, self.start, self.stop = (
-            text_conditioned,
-            batch_size,
-            start,
-            stop,
-        )
-        self.image_reader, self.text_reader, self.tokenizer = image_reader, text_reader, tokenizer
-        self.shuffle, self.seed, self.rank, self.world_size = shuffle, seed, rank, world_size
-        self._epochs = EpochCounter()
+        self._image_reader, self._text_reader = image_reader, None if text_conditioned else text_reader
+        self._tokenize = getattr(tokenizer, "tokenize", tokenizer)
+        self._rows, self._shuffle, self._epochs = range(start, stop), shuffle, EpochCounter()
 
     def __len__(self) -> int:
         """The number of rows, of all ranks together."""
-        return self.stop - self.start
-
-    def set_start(self, start: int) -> None:
-        """Begin each pass at row `start`, until `reset`."""
-        self._first_start, self.start = getattr(self, "_first_start", self.start), min(start, self.stop)
-
-    def reset(self) -> None:
-        self.start = getattr(self, "_first_start", self.start)
+        return len(self._rows)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, for instance on resuming. Passes count themselves otherwise."""
@@ -175,37 +85,43 @@ class PriorEmbeddingDataset(IterableDataset):
         return self._batches(self._epochs.next())
 
     def _batches(self, epoch: int) -> Iterator[tuple[torch.Tensor, Any]]:
-        rows = range(self.start, self.stop)
-        runs = [rows[at : at + RUN_ROWS] for at in range(0, len(rows), RUN_ROWS)]
-        order = Order(runs, (self.seed, epoch) if self.shuffle else None)
-        count = len(rows) - len(rows) % self.world_size if self.shuffle else len(rows)
-        spans = even_batches(count, self.batch_size, self.rank, self.world_size)
-        held: dict[int, Run] = {}
-        for start, stop in spans[slice(*worker_share(0, len(spans), 1))]:
-            pairs: list[Pair] = []
-            for window in range(order.window_at(start), order.window_at(stop - 1) + 1):
-                numbers = [(run[0] - self.start) // RUN_ROWS for run in order.windows[window]]
-                if numbers != list(held):
-                    held.clear()  # Before reading, so that two windows are never in memory together.
-                    held.update((number, self._read(runs[number])) for number in numbers)
-                span = max(start, order.starts[window]), min(stop, order.starts[window + 1])
-                places = zip(*np.divmod(order.rows([span]) - self.start, RUN_ROWS), strict=True)
-                pairs += [held[number].pair(row) for number, row in places if held[number].usable[row]]
-            if self.shuffle and self.world_size > 1 and len(pairs) < stop - start:
-                pairs += _stand_ins(list(held.values()), stop - start - len(pairs), [self.seed, epoch, start])
+        share, count = self._share, len(self)
+        blocks = in_pieces([range(count)], RUN_ROWS)
+        order = Order(blocks, (share.seed, epoch) if self._shuffle else None)
+        spans = share.batches(count - count % share.world_size if self._shuffle else count)
+        runs: OpenParts[Run] = OpenParts(MIXED_BLOCKS if self._shuffle else 1)
+        for start, stop in spans[worker_share(len(spans))]:
+            pairs = []
+            for row in order.rows([(start, stop)]).tolist():
+                number, place = divmod(row, RUN_ROWS)
+                if runs.get(number, self._read).is_usable[place]:
+                    pairs.append(runs.get(number, self._read).pair(place))
+                elif self._shuffle and share.world_size > 1:
+                    random = np.random.default_rng([share.seed, epoch, row])
+                    pairs.append(self._stand_in(runs, number, random))
             if pairs:
                 images, texts = zip(*pairs, strict=True)
                 yield torch.from_numpy(np.array(images)), self._text(list(texts))
 
-    def _text(self, texts: list[Any]) -> Any:
-        if not self.text_conditioned:
-            return torch.from_numpy(np.array(texts))
-        return texts if self.tokenizer is None else getattr(self.tokenizer, "tokenize", self.tokenizer)(texts)
+    def _stand_in(self, runs: OpenParts[Run], first: int, random: np.random.Generator) -> Pair:
+        """A row to take the place of a gap, so that training ranks stay in step; from its run, if it can."""
+        total = math.ceil(len(self) / RUN_ROWS)
+        for number in range(first, first + total):
+            run = runs.get(number % total, self._read)
+            if run.is_usable.any():
+                return run.pair(random.choice(np.flatnonzero(run.is_usable)))
+        raise InputError(f"Rows {self._rows.start} to {self._rows.stop} are all gaps. Embed the data again.")
 
-    def _read(self, run: range) -> Run:
-        images, metadata = _read_to_end(self.image_reader, run)
-        if not self.text_conditioned:
-            texts = _read_to_end(self.text_reader, run)[0]
+    def _text(self, texts: list[Any]) -> Any:
+        if self._text_reader:
+            return torch.from_numpy(np.array(texts))
+        return self._tokenize(texts) if self._tokenize else texts
+
+    def _read(self, number: int) -> Run:
+        rows = self._rows[number * RUN_ROWS : (number + 1) * RUN_ROWS]
+        images, metadata = read_rows(self._image_reader, rows)
+        if self._text_reader:
+            texts = read_rows(self._text_reader, rows)[0]
             return Run(images, texts, ~gaps(images) & ~gaps(texts))
         if CAPTION_COLUMN not in metadata:
             raise InputError(
@@ -213,15 +129,6 @@ class PriorEmbeddingDataset(IterableDataset):
             )
         captions = metadata[CAPTION_COLUMN]
         return Run(images, captions.to_numpy(), ~gaps(images) & captions.notna().to_numpy())
-
-
-def _read_to_end(reader: "EmbeddingReader", run: range) -> tuple[np.ndarray, Any]:
-    """embedding-reader deadlocks when its generator is left early."""
-
-    def read() -> list[tuple[np.ndarray, Any]]:
-        return list(reader(len(run), run.start, run.stop, parallel_pieces=2, show_progress=False))
-
-    return retrying(str(reader.embeddings_folder), read, known_to_exist=True)[0]
 
 
 def make_splits(
@@ -243,12 +150,14 @@ def make_splits(
 
     The test split takes what the others leave. Training is shuffled, and leaves out the rows before `start`.
     """
-    if min(train_split, eval_split) < 0 or train_split + eval_split > 1 + 1e-9:
+    if min(train_split, eval_split) < 0 or train_split + eval_split > 1 + ROUNDING:
         raise InputError(
             f"The splits {train_split} and {eval_split} must be shares that add up to 1 at most."
         )
     total = min(int(num_data_points), int(image_reader.count))
-    train_stop, eval_stop = (int(total * share + 1e-6) for share in (train_split, train_split + eval_split))
+    train_stop, eval_stop = (
+        min(int(total * share + ROUNDING), total) for share in (train_split, train_split + eval_split)
+    )
     if not 0 <= start <= train_stop:
         raise InputError(f"start is {start}, but the training split has rows 0 to {train_stop}.")
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from .storage import Blob, OpenParts, in_parallel, open_file, retrying
+from ..threads import OpenParts, in_parallel
+from .blobs import Blob
+from .storage import open_file, retrying
 
 HEADER_BYTES = 4096
 
@@ -41,18 +43,16 @@ def read_header(url: str) -> Header:
     start, size = retrying(url, read)
     head = io.BytesIO(start)
     try:
-        is_first_version = np.lib.format.read_magic(head) == (1, 0)
-        parse = (
-            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        )
-        shape, by_columns, dtype = parse(head)
+        if np.lib.format.read_magic(head) == (1, 0):
+            shape, by_columns, dtype = np.lib.format.read_array_header_1_0(head)
+        else:
+            shape, by_columns, dtype = np.lib.format.read_array_header_2_0(head)
     except Exception as error:  # NumPy evaluates the header as a literal, which fails in many ways.
         raise refuse(f"is not a readable .npy file ({error})") from error
-    if shape[:1] == (0,):
-        return Header(url, 0, shape[1:], dtype, head.tell(), zlib.crc32(start))
-    if dtype.kind != "f" or len(shape) < 2:
+    is_empty = shape[:1] == (0,)
+    if not is_empty and (dtype.kind != "f" or len(shape) < 2):
         raise refuse(f"should hold rows of floats, not {dtype} of shape {shape}")
-    if by_columns:
+    if not is_empty and by_columns:
         raise refuse("is in Fortran order; numpy.ascontiguousarray mends that")
     header = Header(url, shape[0], shape[1:], dtype, head.tell(), zlib.crc32(start))
     if size < header.offset + header.rows * header.row_bytes:
@@ -64,7 +64,7 @@ class ArrayFiles:
     """Files of equally wide rows, whose headers are checked before any row is read."""
 
     def __init__(self, urls: Sequence[str], capacity: int) -> None:
-        self.headers = in_parallel(read_header, urls)
+        self.urls, self.headers = urls, in_parallel(read_header, urls)
         self.row_counts = [header.rows for header in self.headers]
         filled = [header for header in self.headers if header.rows]
         for header in filled:
@@ -73,25 +73,27 @@ class ArrayFiles:
                     f"Embeddings have mixed widths: {header.row_shape} in {header.url}, but "
                     f"{filled[0].row_shape} in {filled[0].url}. Embed all the data with one CLIP."
                 )
-        self.total_bytes = sum(header.rows * header.row_bytes for header in filled)
+        self.size = sum(header.rows * math.prod(header.row_shape) for header in filled)
+        """How many numbers they hold."""
         self._blobs: OpenParts[Blob] = OpenParts(capacity)
 
-    def read(self, part: int, rows: np.ndarray | None = None) -> np.ndarray:
-        """Some rows of one file, or all of them, in the stored dtype."""
+    def read(self, part: int, rows: np.ndarray) -> np.ndarray:
+        """Some rows of one file, in the stored dtype."""
+        return self._read_runs(part, rows.tolist(), 1)
+
+    def read_all(self) -> np.ndarray:
+        parts = [self._read_runs(part, [0], rows) for part, rows in enumerate(self.row_counts) if rows]
+        return np.concatenate(parts, dtype=np.float32)
+
+    def _read_runs(self, part: int, starts: list[int], length: int) -> np.ndarray:
+        """Not by a memory map, whose pages would count as ours, and which crashes if the file is cut."""
         header = self.headers[part]
-        spans = [(0, header.rows)] if rows is None else [(row, 1) for row in rows.tolist()]
         row_bytes, pieces = header.row_bytes, []
         with self._blobs.get(part, lambda _: Blob(header.url)).open() as file:
-            for start, length in spans:
+            for start in starts:
                 file.seek(header.offset + start * row_bytes)
                 pieces.append(file.read(length * row_bytes))
-        data, count = b"".join(pieces), header.rows if rows is None else len(rows)
+        data, count = b"".join(pieces), len(starts) * length
         if len(data) != count * row_bytes:
             raise InputError(f"The embedding file {header.url} was cut while in use. Restore it.")
         return np.frombuffer(data, header.dtype).reshape(count, *header.row_shape)
-
-
-def gaps(embeddings: np.ndarray) -> np.ndarray:
-    """Which rows hold no embedding: those that are all zero, or not finite."""
-    largest = np.abs(embeddings.reshape(len(embeddings), -1)).max(axis=1, initial=0)
-    return (largest == 0) | ~np.isfinite(largest)

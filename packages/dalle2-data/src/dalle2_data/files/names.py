@@ -15,15 +15,35 @@ def is_local(url: str) -> bool:
     return "://" not in url and not is_pipe(url)
 
 
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def is_shard(url: str) -> bool:
+    without_query = url.partition("?")[0] if is_web(url) else url
+    return without_query.lower().endswith((".tar", ".tar.gz", ".tgz"))
+
+
 def as_url(place: str | os.PathLike[str]) -> str:
     """Local paths become absolute, so that no file's name can ever pass for a `pipe:` command."""
     if isinstance(place, str) and not is_local(place.removeprefix("file://")):
         return place if is_pipe(place) else place.rstrip("/")
-    return Path(os.path.abspath(Path(os.fspath(place).removeprefix("file://")).expanduser())).as_posix()  # noqa: PTH100
+    path = Path(os.fspath(place).removeprefix("file://")).expanduser()
+    return Path(os.path.abspath(path)).as_posix()  # noqa: PTH100 (resolve would follow links)
 
 
 def base_name(url: str) -> str:
     return url if is_pipe(url) else url.rpartition("/")[2]
+
+
+def file_number(url: str) -> int | None:
+    """The last number in a file's name, padded or not."""
+    numbers = re.findall(r"\d+", base_name(url))
+    return int(numbers[-1]) if numbers else None
+
+
+def without_suffix(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 def is_litter(name: str) -> bool:

@@ -4,7 +4,7 @@ import io
 import math
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -12,7 +12,6 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from ..config import Augmentation
 from ..problems import BadSample
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif
 UNSUPPORTED_EXTENSIONS = frozenset({"heic", "heif", "jxl", "svg", "psd", "dng", "cr2", "nef", "arw"})
 # Pillow knows more, among them formats that it hands to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
+FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF"
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 SIDEWAYS = (5, 6, 7, 8)
 
@@ -47,6 +47,19 @@ class Frame:
         return cls(channels, *sides)
 
 
+class Crop(NamedTuple):
+    area: float = 1
+    """As a share of the largest crop of this shape."""
+    ratio: float = 1
+    """Width over height, relative to the frame's."""
+    x: float = 0.5
+    y: float = 0.5
+    """From 0 at the left or top edge to 1 at the other."""
+
+
+CENTRE = Crop()
+
+
 def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """The upright picture. With `needed_side`, a large JPEG may arrive reduced, to no less than twice that.
 
@@ -69,7 +82,7 @@ def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None)
     except Image.DecompressionBombError:
         raise BadSample(f"has more than {MAX_PIXELS:,} pixels; shrink it") from None
     except UnidentifiedImageError:
-        raise BadSample("is not a JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF picture") from None
+        raise BadSample(f"is not a {FORMAT_NAMES} picture") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise BadSample(f"is unreadable ({error})") from None
     if image.format == "TIFF":  # Pillow turns these itself, and reports the upright size.
@@ -90,41 +103,33 @@ def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: 
     """One file as floats in [0, 1], shaped (channels, height, width), prepared as training pictures are."""
     import torch
 
-    frame = Frame.of(image_size or 1, channels)
-    image = open_picture(path, channels, max(frame.height, frame.width) if image_size else None)
-    return torch.tensor(fit(image, frame if image_size else Frame(channels, image.height, image.width))) / 255
+    frame = Frame.of(1 if image_size is None else image_size, channels)
+    if image_size is None:
+        image = open_picture(path, channels)
+        frame = Frame(channels, image.height, image.width)
+    else:
+        image = open_picture(path, channels, max(frame.height, frame.width))
+    return torch.tensor(fit(image, frame)) / 255
 
 
-def load_pixels(
-    file: str | bytes, frame: Frame, augmentation: Augmentation | None = None, draws: np.ndarray | None = None
-) -> np.ndarray:
-    """uint8 (channels, height, width): the centre, or the augmentation's crop given four uniform `draws`."""
-    side = max(frame.height, frame.width)
-    if augmentation is None or augmentation.crop_scale is None or draws is None:
-        return fit(decode(file, frame.channels, side), frame)
-    (least, most), (narrow, wide) = augmentation.crop_scale, augmentation.crop_ratio
-    area, ratio = least + (most - least) * draws[0], narrow * (wide / narrow) ** draws[1]
-    image = decode(file, frame.channels, math.ceil(side / math.sqrt(area)))
-    return fit(image, frame, area, ratio, (draws[2], draws[3]))
+def load_pixels(file: str | bytes, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
+    needed_side = math.ceil(max(frame.height, frame.width) / math.sqrt(crop.area))
+    return fit(decode(file, frame.channels, needed_side), frame, crop)
 
 
-def fit(
-    image: Image.Image,
-    frame: Frame,
-    area: float = 1,
-    ratio: float = 1,
-    place: tuple[float, float] = (0.5, 0.5),
-) -> np.ndarray:
-    """Crop to the frame's shape and resize with antialiasing."""
-    aspect = ratio * frame.width / frame.height
-    width = min(image.width, image.height * aspect) * math.sqrt(area)
+def fit(image: Image.Image, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
+    """uint8 (channels, height, width): cropped to the frame's shape, and resized with antialiasing."""
+    aspect = crop.ratio * frame.width / frame.height
+    width = min(image.width, image.height * aspect) * math.sqrt(crop.area)
     height = min(image.height, width / aspect)
-    left, top = (image.width - width) * place[0], (image.height - height) * place[1]
     # Whole-pixel corners, so that a picture that needs only a crop is not blurred.
-    left, top = math.floor(left), math.floor(top)
+    left, top = math.floor((image.width - width) * crop.x), math.floor((image.height - height) * crop.y)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
-    resized = image.resize((frame.width, frame.height), Image.Resampling.BICUBIC, box)
-    return np.ascontiguousarray(np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1))
+    return channels_first(image.resize((frame.width, frame.height), Image.Resampling.BICUBIC, box))
+
+
+def channels_first(image: Image.Image) -> np.ndarray:
+    return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -137,7 +142,8 @@ def _orientation(image: Image.Image) -> int:
 def _convert(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these to white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
+        levels = (1, 255) if image.mode == "F" else ()  # Floats come in any of the three usual ranges.
+        white = next((level for level in levels if values.max() <= level), 65535)
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data and mode != "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,25 +1,18 @@
 """Bytes from local paths, fsspec URLs and `pipe:` commands, with bounded retries."""
 
 import glob
-import os
 import shutil
 import subprocess
-import tempfile
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any, TypeVar
 
 from diffusion_core.errors import InputError
 
-from .names import base_name, is_litter, is_local, is_pipe, natural_order
+from .names import base_name, is_litter, is_local, is_pipe, is_web, natural_order
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 RETRY_WAITS = (0.5, 1, 2, 4, 8, 16, 30)
 COPY_BYTES = 8 << 20
@@ -45,14 +38,12 @@ def retrying(url: str, action: Callable[[], T], known_to_exist: bool = False) ->
             # A server that is starting up may deny that a file exists.
             if isinstance(error, FileNotFoundError | NotADirectoryError) and not (known_to_exist and waits):
                 raise Missing(f"{url} does not exist. Check the path.") from error
-            is_denied = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
-            if is_denied or not waits:
-                remedy = (
-                    "Check the file" if is_local(url) else "Check the address, the access and the network"
-                )
-                raise (Denied if is_denied else InputError)(
-                    f"Cannot read {url}: {error}. {remedy}."
-                ) from error
+            remedy = "Check the file" if is_local(url) else "Check the address, the access and the network"
+            message = f"Cannot read {url}: {error}. {remedy}."
+            if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+                raise Denied(message) from error
+            if not waits:
+                raise InputError(message) from error
             time.sleep(waits.pop(0))
 
 
@@ -108,82 +99,14 @@ def read_bytes(url: str) -> bytes:
     return retrying(url, read)
 
 
-class Blob:
-    """Random access to a file. A remote one is first copied to a temporary file that has no name."""
-
-    def __init__(self, url: str, known_to_exist: bool = True) -> None:
-        self.url, self._lock = url, threading.Lock()
-        self._copy = None if is_local(url) else retrying(url, self._download, known_to_exist)
-
-    def __del__(self) -> None:
-        if copy := getattr(self, "_copy", None):
-            copy.close()
-
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        if self._copy is None:
-            with retrying(self.url, lambda: Path(self.url).open("rb")) as file:
-                yield file
-        else:
-            with self._lock:
-                self._copy.seek(0)
-                yield self._copy
-
-    def transform(self, copy_into: Callable[[IO[bytes], IO[bytes]], None]) -> None:
-        """From now on, serve what `copy_into(content, target)` writes."""
-        target = tempfile.TemporaryFile()  # noqa: SIM115
-        with self.open() as content:
-            copy_into(content, target)
-        if self._copy:
-            self._copy.close()
-        self._copy = target
-
-    def _download(self) -> IO[bytes]:
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            if is_pipe(self.url):
-                command = self.url.removeprefix("pipe:")
-                subprocess.run(command, shell=True, check=True, stdin=subprocess.DEVNULL, stdout=copy)
-            else:
-                system, path = _file_system(self.url)
-                # Block size 0 streams, which also serves web servers that know no byte ranges.
-                block_size = 0 if self.url.startswith("http") else COPY_BYTES
-                with system.open(path, "rb", block_size=block_size) as remote:
-                    shutil.copyfileobj(remote, copy, COPY_BYTES)
-        except BaseException:
-            copy.close()
-            raise
-        return copy
-
-
-def in_parallel(function: Callable[[T], U], items: Iterable[T], threads: int = 16) -> list[U]:
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-class OpenParts(Generic[T]):
-    """The parts used last. Each is opened once however many threads ask, and none crosses processes."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self._process = capacity, os.getpid()
-        self._lock = threading.Lock()
-        self._slots: OrderedDict[int, tuple[threading.Lock, list[T]]] = OrderedDict()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OpenParts, (self.capacity,)
-
-    def get(self, part: int, open_part: Callable[[int], T]) -> T:
-        if self._process != os.getpid():
-            self._process, self._lock, self._slots = os.getpid(), threading.Lock(), OrderedDict()
-        with self._lock:
-            lock, content = self._slots.setdefault(part, (threading.Lock(), []))
-            self._slots.move_to_end(part)
-            while len(self._slots) > self.capacity:
-                self._slots.popitem(last=False)
-        with lock:
-            if not content:
-                content.append(open_part(part))
-            return content[0]
+def download(url: str, target: IO[bytes]) -> None:
+    """For a whole remote file or a command's output, inside `retrying`."""
+    if is_pipe(url):
+        subprocess.run(
+            url.removeprefix("pipe:"), shell=True, check=True, stdin=subprocess.DEVNULL, stdout=target
+        )
+        return
+    system, path = _file_system(url)
+    # Block size 0 streams, which also serves web servers that know no byte ranges.
+    with system.open(path, "rb", block_size=0 if is_web(url) else COPY_BYTES) as remote:
+        shutil.copyfileobj(remote, target, COPY_BYTES)

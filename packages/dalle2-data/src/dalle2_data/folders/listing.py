@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..files import pictures
-from ..files.names import is_litter
+from ..files.names import is_litter, is_shard
 from ..problems import Problems
 from . import tables
 
-SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 CONTACT_SHEET = "contact-sheet.png"
 """What `dalle2-train check .` leaves among the pictures."""
 SIDECAR_EXTENSIONS = ("txt", "caption")
@@ -26,6 +25,15 @@ class Listing:
     sidecars: list[str] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Captioned:
+    pairs: list[tuple[str, str]]
+    """(picture, caption); a picture may have several."""
+    origin: str
+    expected: int
+    """How many pairs there would be if nothing were wrong."""
 
 
 def list_folder(root: Path, problems: Problems) -> Listing:
@@ -57,7 +65,7 @@ def list_folder(root: Path, problems: Problems) -> Listing:
             kind = listing.tables if lower == TEXT_TABLE else kinds.get(lower.rpartition(".")[2])
             if kind is not None:
                 kind.append(prefix + name)
-            elif lower.endswith(SHARD_SUFFIXES):
+            elif is_shard(name):
                 listing.shards.append(prefix + name)
     for paths in listing.pictures, listing.unsupported, listing.sidecars, listing.tables:
         paths.sort()

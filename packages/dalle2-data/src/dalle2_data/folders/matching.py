@@ -1,4 +1,4 @@
-"""Matching the file names that people write to the pictures in a folder."""
+"""Matching the file names that people write in tables to the pictures in a folder."""
 
 import os
 import posixpath
@@ -7,16 +7,58 @@ from collections.abc import Iterable
 
 from diffusion_core.errors import InputError
 
-from .listing import Listing
+from ..files.names import without_suffix
+from ..problems import Problems
+from .listing import Captioned, Listing
+from .tables import Row
 
 MAX_UNCLEAR_SHARE = 0.1
 
 
-class Finder:
-    """Matches a table's file names to pictures.
+def from_tables(listing: Listing, tables: dict[str, list[Row]], problems: Problems) -> Captioned:
+    pairs, listed, bad = set(), set(), 0
+    for name, pictures in _pictures_of_rows(listing, tables).items():
+        rows = tables[name]
+        if not any(pictures):
+            example = f", such as {rows[0].file!r:.80}," if rows else ""
+            problems.note(name, f"none of the files that it lists{example} is under {listing.root}")
+            continue
+        listed.update(pictures)
+        for (file, caption), picture in zip(rows, pictures, strict=True):
+            if picture and caption:
+                pairs.add((picture, caption))
+                continue
+            bad += 1
+            if not file:
+                problems.skip(name, f"the caption {caption!r:.60} has no file name")
+            elif not picture:
+                problems.skip(file, f"is in {name}, but not found")
+            else:
+                problems.skip(file, f"has no caption in {name}")
+    for picture in listing.pictures:
+        if pairs and picture not in listed:
+            problems.note(picture, "is in no caption table, so it is left out")
+    names = list(tables)
+    return Captioned(sorted(pairs), ", ".join(names[:3]) + (", ..." if names[3:] else ""), len(pairs) + bad)
 
-    One rule serves a whole table, so a row whose picture is missing cannot take a namesake from elsewhere.
-    """
+
+def _pictures_of_rows(listing: Listing, tables: dict[str, list[Row]]) -> dict[str, list[str | None]]:
+    """A table with no picture beside it looks further, but takes none that lies beside another."""
+    finder = Finder(listing)
+    paths = {
+        name: [posixpath.normpath(row.file.replace("\\", "/")) for row in rows]
+        for name, rows in tables.items()
+    }
+    found = {name: finder.under(posixpath.dirname(name), paths[name]) for name in tables}
+    taken = {picture for pictures in found.values() for picture in pictures}
+    for name in tables:
+        if not any(found[name]):
+            found[name] = [None if each in taken else each for each in finder.anywhere(name, paths[name])]
+    return found
+
+
+class Finder:
+    """One rule serves a whole table, so a row whose picture is missing cannot take a namesake elsewhere."""
 
     def __init__(self, listing: Listing) -> None:
         self.root, self.real_root, self.pictures = listing.root, listing.root.resolve(), listing.pictures
@@ -25,19 +67,22 @@ class Finder:
 
     def under(self, folder: str, paths: list[str]) -> list[str | None]:
         joined = [posixpath.normpath(posixpath.join(folder, path)) for path in paths]
-        found, spelled_out = [self._at(path) for path in joined], self.exact.intersection(joined)
-        # "A.png" may stand for a.png, but not when another row names that.
-        return [None if p in spelled_out and p != path else p for path, p in zip(joined, found, strict=True)]
+        spelled_out = self.exact.intersection(joined)
+
+        def find(path: str) -> str | None:
+            picture = path if path in spelled_out else self._loosely(path)
+            # "A.png" may stand for a.png, but not when another row names that.
+            return None if picture != path and picture in spelled_out else picture
+
+        return list(map(find, joined))
 
     def anywhere(self, table: str, paths: list[str]) -> list[str | None]:
-        for folder in "", table.rpartition(".")[0]:  # The latter for train.csv beside train/.
+        for folder in "", without_suffix(table):  # The latter for train.csv beside train/.
             if any(found := self.under(folder, paths)):
                 return found
         return self._by_ending(table, paths)
 
-    def _at(self, path: str) -> str | None:
-        if path in self.exact:
-            return path
+    def _loosely(self, path: str) -> str | None:
         for root in self.root, self.real_root:  # The system follows ".." from where a link leads.
             relative = os.path.relpath(root / path, root).replace(os.sep, "/")
             if not relative.startswith("../"):
@@ -50,9 +95,8 @@ class Finder:
         by_ending = unique(endings)
         repeated = {key for key, _ in endings} - by_ending.keys()
         # Where folders number their pictures alike, a name that occurs once may still be another folder's.
-        if len(unclear := [path for path in paths if fold(path) in repeated]) > MAX_UNCLEAR_SHARE * len(
-            paths
-        ):
+        unclear = [path for path in paths if fold(path) in repeated]
+        if len(unclear) > MAX_UNCLEAR_SHARE * len(paths):
             raise InputError(
                 f"{table} lists {unclear[0]!r}, but several pictures under {self.root} have that name. "
                 "Write each path with its folder."
@@ -75,7 +119,7 @@ def fold(name: str) -> str:
 
 def _spellings(picture: str) -> tuple[str, str]:
     folded = fold(picture)
-    return folded, folded.rpartition(".")[0]
+    return folded, without_suffix(folded)
 
 
 def _endings(path: str) -> list[str]:

@@ -1,6 +1,7 @@
-"""Pictures in a folder."""
+"""A folder as numbered samples."""
 
 import hashlib
+import math
 import os
 from contextlib import suppress
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
+from ..files.pictures import FORMAT_NAMES
 from ..problems import Problems
-from ..store import Block, Sample, Store
-from .captions import Captioned
-from .listing import Listing
+from ..store import Sample, Store
+from .listing import Captioned, Listing
 
 HASHED_PICTURES = 256
 HASHED_BYTES = 1 << 16
@@ -29,8 +30,8 @@ class Folder(Store):
         if not self.keys:
             cause = f" ({problems.lines[0]})" if problems.lines else ""
             raise InputError(
-                f"Found no usable pictures in {listing.root}{cause}. Give a folder of JPEG, PNG, WebP, AVIF, "
-                "BMP, TIFF or GIF files, a caption table, .tar shards or stored embeddings."
+                f"Found no usable pictures in {listing.root}{cause}. Give a folder of {FORMAT_NAMES} "
+                "files, a caption table, .tar shards or stored embeddings."
             )
         problems.finish_listing(captioned.expected if captioned else len(self.keys))
 
@@ -46,9 +47,6 @@ class Folder(Store):
             self.summary = f"pictures with captions from {captioned.origin}"
         self.fingerprint = self._fingerprint(list(numbers))
 
-    def blocks(self) -> list[Block]:
-        return [np.arange(self.count)]
-
     def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
         keys, captions = self.keys, self.captions
         return [
@@ -61,7 +59,7 @@ class Folder(Store):
         digest = hashlib.sha256()
         for texts in self.keys, self.captions or []:
             digest.update("\0".join(texts).encode(errors="backslashreplace"))
-        stride = -(-len(pictures) // HASHED_PICTURES)
+        stride = math.ceil(len(pictures) / HASHED_PICTURES)
         for number, picture in enumerate(pictures):
             path = f"{self.location}/{picture}"
             with suppress(OSError):  # It is named when it is read.

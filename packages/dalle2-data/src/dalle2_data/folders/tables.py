@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusion_core.errors import InputError
 
+from ..files import pictures
 from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 
 EXTENSIONS = frozenset({"csv", "tsv", "jsonl", "ndjson", "json", "parquet"})
@@ -25,10 +26,15 @@ CAPTION_COLUMNS = (
     *("alt", "txt", "sentence", "comment", "title", "label"),
 )
 DELIMITERS = ",\t;|"
-MAX_TITLE_ROWS = 30
+MAX_TITLE_ROWS, MAX_HEADER_LENGTH = 30, 1 << 16
 MAX_TABLE_BYTES = 4 << 30
 
-Row = tuple[str, str]
+
+class Row(NamedTuple):
+    """Either is "" where the cell is empty."""
+
+    file: str
+    caption: str
 
 
 class NotATable(InputError):
@@ -36,7 +42,7 @@ class NotATable(InputError):
 
 
 def read_table(path: Path) -> list[Row]:
-    """(file name, caption) for each caption. A caption is "" where the cell is empty."""
+    """One row for each caption."""
     suffix = path.suffix.lower()
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
@@ -55,8 +61,11 @@ def read_table(path: Path) -> list[Row]:
 
 
 def _rows(name: Any, captions: Any) -> Iterator[Row]:
-    for caption in (captions or [""]) if isinstance(captions, list) else [captions]:
-        if any(row := (_text(name).strip(), tidy_caption(_text(caption)))):
+    if not isinstance(captions, list):
+        captions = [captions]
+    for caption in captions or [""]:
+        row = Row(_text(name).strip(), tidy_caption(_text(caption)))
+        if row.file or row.caption:
             yield row
 
 
@@ -65,7 +74,9 @@ def _text(cell: Any) -> str:
         raise ValueError(f"file names and captions must be text, but one is {cell!r:.100}")
     if isinstance(cell, float):  # pandas makes an empty cell NaN, and the whole numbers around it floats.
         return "" if math.isnan(cell) else str(cell).removesuffix(".0")
-    return "" if cell is None else cell.decode() if isinstance(cell, bytes) else str(cell)
+    if isinstance(cell, bytes):
+        return cell.decode()
+    return "" if cell is None else str(cell)
 
 
 def _plain(column: object) -> str:
@@ -92,25 +103,21 @@ def _no_columns(path: Path, names: Iterable[object]) -> NotATable:
     )
 
 
-def _named_columns(names: Sequence[str], path: Path) -> tuple[str, str]:
-    columns = _find_columns(names)
-    if columns is None:
-        raise _no_columns(path, names)
-    return names[columns[0]], names[columns[1]]
-
-
 def _parquet_cells(path: Path) -> Iterable[tuple[Any, Any]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path) as file:
-        columns = _named_columns(file.schema_arrow.names, path)
+        names = file.schema_arrow.names
+        if not (found := _find_columns(names)):
+            raise _no_columns(path, names)
+        columns = [names[column] for column in found]
         if pa.types.is_struct(file.schema_arrow.field(columns[0]).type):
             raise InputError(
                 f"{path} holds the pictures themselves. Save them as files with a table of their names and "
                 "captions, or as WebDataset shards."
             )
-        table = file.read(list(columns))
+        table = file.read(columns)
     return zip(table[columns[0]].to_pylist(), table[columns[1]].to_pylist(), strict=True)
 
 
@@ -119,7 +126,7 @@ def _delimited_cells(text: str, path: Path) -> Iterator[tuple[str, str]]:
     lines = io.StringIO(text.replace("\0", ""), newline=None).readlines()
     for number, line in enumerate(lines[:MAX_TITLE_ROWS], 1):
         for delimiter in DELIMITERS:
-            header = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+            header = _cells_of(line[:MAX_HEADER_LENGTH], delimiter)
             if columns := _find_columns(header):
                 return _body_cells(lines[number:], number, header, columns, delimiter)
     raise _no_columns(path, re.split(f"[{DELIMITERS}]", text.lstrip()[:1000].partition("\n")[0].strip()))
@@ -146,49 +153,51 @@ def _split_lines(lines: list[str], lines_before: int, delimiter: str) -> Iterato
     """Each row's line number and cells. A stray quote never swallows the rows below it."""
     start = 0
     while start < len(lines):
+        number = lines_before + start + 1
         rest = (lines[i].rstrip(" \n") + "\n" for i in range(start, len(lines)))
         reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             cells = next(reader)
             if reader.line_num > 1 and any(_holds_rows(cell, delimiter) for cell in cells):
                 raise csv.Error("a quote is never closed")
-        except csv.Error as error:
-            # Tab-separated files are often written with no quoting at all.
-            if delimiter != "\t" and reader.line_num > 1:
-                raise ValueError(f"line {lines_before + start + 1}: {error}; check its quotes") from None
-            if delimiter == "\t":
-                cells = lines[start].rstrip("\n").split("\t")
-            else:
-                cells = next(
-                    csv.reader([lines[start].rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
-                )
-            yield lines_before + start + 1, cells
-            start += 1
-        else:
-            yield lines_before + start + 1, cells
             start += reader.line_num
+        except csv.Error as error:
+            if delimiter == "\t":  # Such files are often written with no quoting at all.
+                cells = lines[start].rstrip("\n").split("\t")
+            elif reader.line_num == 1:
+                cells = _cells_of(lines[start], delimiter)
+            else:
+                raise ValueError(f"line {number}: {error}; check its quotes") from None
+            start += 1
+        yield number, cells
+
+
+def _cells_of(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _holds_rows(cell: str, delimiter: str) -> bool:
-    picture_cell = rf"\.(jpe?g|png|webp|bmp|tiff?|gif|avif) *({re.escape(delimiter)}|$)"
+    picture_cell = rf"\.({'|'.join(pictures.EXTENSIONS)}) *({re.escape(delimiter)}|$)"
     return "\n" in cell and re.search(picture_cell, cell, re.IGNORECASE | re.MULTILINE) is not None
 
 
-def _json_cells(text: str, path: Path) -> Iterator[tuple[Any, Any]]:
+def _json_cells(text: str, path: Path) -> Iterable[tuple[Any, Any]]:
     records = list(_json_values(text))
-    if len(records) == 1 and isinstance(records[0], list):
-        records = records[0]
-    elif len(records) == 1 and isinstance(records[0], dict) and {"images", "annotations"} <= set(records[0]):
-        yield from _coco_cells(records[0], path)
-        return
-    elif len(records) == 1 and path.suffix.lower() == ".json":  # Such as a data set's name and description.
-        raise NotATable(f"{path} is neither a list of records nor COCO's captions. Make it one of these.")
-    columns: dict[tuple[str, ...], tuple[int, int] | None] = {}
-    for record in records:
-        if not isinstance(record, dict):
-            raise _no_columns(path, [])
-        if tuple(record) not in columns:
-            columns[tuple(record)] = _find_columns(list(record))
+    if len(records) == 1:
+        (whole,) = records
+        if isinstance(whole, list):
+            records = whole
+        elif isinstance(whole, dict) and {"images", "annotations"} <= set(whole):
+            return _coco_cells(whole, path)
+        elif path.suffix.lower() == ".json":  # Such as a data set's name and description.
+            raise NotATable(f"{path} is neither a list of records nor COCO's captions. Make it one of these.")
+    return _record_cells(records, path)
+
+
+def _record_cells(records: list[Any], path: Path) -> Iterator[tuple[Any, Any]]:
+    if not all(isinstance(record, dict) for record in records):
+        raise _no_columns(path, [])
+    columns = {keys: _find_columns(keys) for keys in dict.fromkeys(map(tuple, records))}
     if not any(columns.values()):
         raise _no_columns(path, records[0] if records else [])
     for record in records:

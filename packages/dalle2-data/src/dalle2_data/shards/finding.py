@@ -10,9 +10,8 @@ from braceexpand import braceexpand
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from ..files.names import as_url, is_local, is_pipe
+from ..files.names import as_url, is_local, is_pipe, is_shard, is_web
 from ..files.storage import Missing, find, find_in
-from ..folders.listing import SHARD_SUFFIXES
 
 Data = PathLike | Sequence[PathLike]
 
@@ -20,7 +19,6 @@ MAX_SHARDS = 1_000_000
 
 
 def find_shards(data: Data) -> list[str]:
-    """Each shard that a path, folder, glob, brace range, URL or `pipe:` command stands for."""
     places = [as_url(place) for place in ([data] if isinstance(data, str | os.PathLike) else data)]
     shards = []
     for place in places:
@@ -38,20 +36,17 @@ def find_shards(data: Data) -> list[str]:
 def names_shards(place: str) -> bool:
     """Whether `place` is a shard or a pattern of shards, rather than a folder or a table."""
     if _is_literal(place):
-        return Path(place).is_file() and place.lower().endswith(SHARD_SUFFIXES)
-    return is_pipe(place) or _is_shard(place) or any(sign in place for sign in "*?[{")
+        return Path(place).is_file() and is_shard(place)
+    return is_pipe(place) or is_shard(place) or any(sign in place for sign in "*?[{")
 
 
 def shards_in(folder: str, pattern: str) -> list[str]:
-    return list(filter(_is_shard, find_in(folder, f"{pattern}.[tT]*[rRzZ]")))
+    candidates = find_in(folder, f"{pattern}.[tT]*[rRzZ]")  # Spares sorting a folder of many pictures.
+    return list(filter(is_shard, candidates))
 
 
 def _is_literal(place: str) -> bool:
     return is_local(place) and os.path.exists(place)  # noqa: PTH110 (Path.exists raises on long names)
-
-
-def _is_shard(url: str) -> bool:
-    return (url.partition("?")[0] if url.startswith("http") else url).lower().endswith(SHARD_SUFFIXES)
 
 
 def _expand(place: str) -> list[str]:
@@ -69,9 +64,9 @@ def _expand(place: str) -> list[str]:
 def _shards_at(place: str) -> list[str]:
     if _is_literal(place):
         return shards_in(place, "**/*") if Path(place).is_dir() else [place]
-    # In a web address a question mark starts the query.
-    if not is_pipe(place) and any(sign in place for sign in ("*" if place.startswith("http") else "*?[")):
-        return list(filter(_is_shard, find(place)))
+    wildcards = "*" if is_web(place) else "*?["  # In a web address a question mark starts the query.
+    if not is_pipe(place) and any(sign in place for sign in wildcards):
+        return list(filter(is_shard, find(place)))
     if is_local(place):
         raise Missing(f"{place} does not exist. Check the path.")
-    return [place] if is_pipe(place) or _is_shard(place) else shards_in(place, "**/*")
+    return [place] if is_pipe(place) or is_shard(place) else shards_in(place, "**/*")

@@ -2,33 +2,52 @@
 
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, NamedTuple
 
 from diffusion_core.errors import InputError
 
-from ..files.names import is_litter
+from ..files.blobs import Blob
+from ..files.names import is_litter, without_suffix
 from ..files.pictures import EXTENSIONS
-from ..files.storage import Blob
+from ..problems import BadSample
 
 MAX_MEMBER_BYTES = 512 << 20
-PICTURE = "picture"
 BLOCK, MAX_NAME_BYTES, MAX_PADDING = 512, 1 << 16, 1 << 20
+# The fields of a header, and the kinds of member.
+NAME, SIZE, CHECKSUM, KIND = slice(0, 100), slice(124, 136), slice(148, 156), slice(156, 157)
+MAGIC, PREFIX = slice(257, 263), slice(345, 500)
+PLAIN_FILES, GNU_LONG_NAME, PAX_HEADER = b"07\0", b"L", b"x"
 PAX_PATH = re.compile(rb"^\d+ path=(.*)$", re.MULTILINE)
 
-Member = tuple[int, int]
-"""Offset and size."""
+
+class Member(NamedTuple):
+    offset: int
+    size: int
+
+    def read(self, file: IO[bytes]) -> bytes:
+        if self.size > MAX_MEMBER_BYTES:
+            raise BadSample(f"has a member larger than {MAX_MEMBER_BYTES >> 20} MiB")
+        file.seek(self.offset)
+        return file.read(self.size)
 
 
 @dataclass(slots=True)
 class Entry:
     key: str
+    picture: Member
     fields: dict[str, Member] = field(default_factory=dict)
-    """By what follows the key in a member's name, such as "txt"; the picture is also under `PICTURE`."""
+    """By what follows the key in a member's name, such as "txt" or "jpg"."""
     is_ambiguous: bool = False
+
+    def read(self, file: IO[bytes], name: str) -> bytes:
+        if name not in self.fields:
+            raise BadSample(f"has no .{name} member")
+        return self.fields[name].read(file)
 
 
 class Tar:
@@ -40,14 +59,17 @@ class Tar:
         with self.blob.open() as file:
             is_compressed = file.read(2) == b"\x1f\x8b"
         if is_compressed:
-            self.blob.transform(self._decompress)
+            self.blob.replace(self._decompress)
         with self.blob.open() as file:
             self.entries = _group(self._list(file))
 
-    def _decompress(self, content: IO[bytes], target: IO[bytes]) -> None:
+    def field_names(self) -> set[str]:
+        return {name for entry in self.entries for name in entry.fields}
+
+    def _decompress(self, target: IO[bytes]) -> None:
         try:
-            with gzip.open(content) as plain:
-                while chunk := plain.read1(1 << 20):
+            with self.blob.open() as content, gzip.open(content) as plain:
+                while chunk := plain.read1(1 << 20):  # Unlike read, it hands over all that precedes a cut.
                     target.write(chunk)
         except EOFError:
             self.damage = "is cut short"
@@ -65,9 +87,8 @@ class Tar:
             for member in _members(file):
                 members.append(member)
         except ValueError:
-            self.damage = self.damage or (
-                "is cut short or damaged" if members else "is not a readable tar file"
-            )
+            if not self.damage:
+                self.damage = "is cut short or damaged" if members else "is not a readable tar file"
         return members
 
 
@@ -85,23 +106,27 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, Member]]:
             if total - offset > MAX_PADDING or file.read().strip(b"\0"):
                 raise ValueError("early end")
             return
-        if len(header) < BLOCK or _number(header[148:156]) != sum(header) - sum(header[148:156]) + 256:
+        checksum = sum(header) - sum(header[CHECKSUM]) + sum(b" " * 8)
+        if len(header) < BLOCK or _number(header[CHECKSUM]) != checksum:
             raise ValueError("bad header")
-        start, size, kind = offset + BLOCK, _number(header[124:136]), header[156:157]
+        start, size, kind = offset + BLOCK, _number(header[SIZE]), header[KIND]
         if not 0 <= size <= total - start:
             raise ValueError("cut member")
-        offset = start + -(-size // BLOCK) * BLOCK
-        if kind == b"L":
+        offset = start + math.ceil(size / BLOCK) * BLOCK
+        if kind == GNU_LONG_NAME:
             long_name = file.read(min(size, MAX_NAME_BYTES)).rstrip(b"\0")
-        elif kind == b"x":
+        elif kind == PAX_HEADER:
             path = PAX_PATH.search(file.read(min(size, MAX_NAME_BYTES)))
             long_name = path[1] if path else b""
         else:
-            prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-            name = long_name or (prefix and prefix + b"/") + header[:100].partition(b"\0")[0]
+            if kind in PLAIN_FILES:
+                yield (long_name or _name(header)).decode(errors="surrogateescape"), Member(start, size)
             long_name = b""
-            if kind in b"07\0":
-                yield name.decode(errors="surrogateescape"), (start, size)
+
+
+def _name(header: bytes) -> bytes:
+    prefix, name = header[PREFIX].partition(b"\0")[0], header[NAME].partition(b"\0")[0]
+    return prefix + b"/" + name if prefix and header[MAGIC] == b"ustar\0" else name
 
 
 def _number(digits: bytes) -> int:
@@ -119,23 +144,21 @@ def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
         if any(map(is_litter, name.split("/"))):
             continue
         key, _, extension = name.rpartition(".")
-        if extension.lower() in EXTENSIONS:
-            entry = entries.get(key) or entries.setdefault(key, Entry(key))
-            _add(entry, PICTURE, member)
-            entry.fields[extension.lower()] = member
-        else:
+        if extension.lower() not in EXTENSIONS:
             others.append((name, member))
+        elif key in entries:
+            entries[key].is_ambiguous = True
+        else:
+            entries[key] = Entry(key, member, {extension.lower(): member})
     for name, member in others:
-        key = name.rpartition(".")[0]
+        key = without_suffix(name)
         while key and key not in entries:
-            key = key.rpartition(".")[0]
+            key = without_suffix(key)
         if key:
-            kind = name[len(key) + 1 :].lower()
-            extension, _, rest = kind.partition(".")  # As in dog.jpg.txt
-            _add(entries[key], rest if rest and extension in EXTENSIONS else kind, member)
+            entry, kind = entries[key], name[len(key) + 1 :].lower()
+            extension, _, rest = kind.partition(".")
+            if rest and extension in EXTENSIONS:  # As in dog.jpg.txt
+                kind = rest
+            entry.is_ambiguous |= kind in entry.fields
+            entry.fields[kind] = member
     return list(entries.values())
-
-
-def _add(entry: Entry, name: str, member: Member) -> None:
-    entry.is_ambiguous |= name in entry.fields
-    entry.fields[name] = member

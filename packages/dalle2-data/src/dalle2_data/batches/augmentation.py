@@ -1,4 +1,4 @@
-"""Options of the data package. Importing them does not import torch."""
+"""The options of augmentation. Importing them imports neither torch nor Pillow."""
 
 from pydantic import Field, PositiveFloat, model_validator
 from typing_extensions import Self

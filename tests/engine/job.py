@@ -13,9 +13,15 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from dalle2_train.checkpoints import CheckpointConfig, file
-from dalle2_train.engine import Budget, Engine, EngineConfig, Interrupted, make_accelerator, ranks
-from dalle2_train.trackers import TrackerConfig, open_tracker
+from dalle2_train.checkpoints import file
+from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.engine import ranks
+from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.errors import Interrupted
+from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.trackers.config import TrackerConfig
+from dalle2_train.trackers.tracker import open_tracker
 from diffusion_core.errors import InputError
 from tests.engine.toy import Stream, toy, train
 from tests.trainers.models import cascade
@@ -118,7 +124,7 @@ def trainer():
         trainer(torch.rand(3, 3, 16, 16), image_embed=torch.randn(3, 8), unet_number=number, max_batch_size=2)
         trainer.update(number)
     trainer.save(folder / f"saved-by-{rank}")
-    report("trainer", decoder.state_dict(), noise=noise, lr=trainer._first.lr)
+    report("trainer", decoder.state_dict(), noise=noise, lr=trainer._engine.lr)
 
 
 def dying():

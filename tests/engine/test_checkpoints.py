@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 
 import dalle2_train
 from dalle2_train import compatibility
-from dalle2_train.checkpoints import Checkpoint, CheckpointConfig, CheckpointFolder, load_weights, read_record
-from dalle2_train.checkpoints.file import write_checkpoint
+from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.checkpoints.file import Checkpoint, write_checkpoint
+from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.checkpoints.record import read_record
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import DISTRIBUTIONS
 
-from .toy import assert_same, toy, train
+from .toy import assert_same, train
 
 OFTEN = CheckpointConfig(every_steps=4)
 
@@ -60,8 +62,8 @@ def test_no_flipped_bit_gives_other_values(tmp_path_factory, data):
         Checkpoint(path)
 
 
-def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path):
-    engine, _ = train(tmp_path, 3, config={"ema_length": 0.5}, clip_identity="abc", metadata={"note": 1})
+def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path, long_average):
+    engine, _ = train(tmp_path, 3, clip_identity="abc", metadata={"note": 1})
     path = CheckpointFolder(tmp_path).latest()
     assert sorted(name for name in Checkpoint(path) if "head.weight" in name) == [
         "ema/head.weight",
@@ -72,8 +74,7 @@ def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path):
     assert set(record["packages"]) == set(DISTRIBUTIONS.values())
     assert (record["format_version"], record["clip_identity"], record["metadata"]) == (1, "abc", {"note": 1})
     for ema, source in ((True, engine.averaged), (False, engine.module)):
-        load_weights(model := toy(seed=9), path, ema=ema)
-        assert_same(model.state_dict(), source.state_dict())
+        assert_same(Checkpoint(path).weights(ema=ema), source.state_dict())
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -138,9 +139,10 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
 def test_configs_records_and_the_start_up_check_need_no_torch(tmp_path):
     train(tmp_path, 1)
     program = (
-        "import sys, dalle2_train.engine, dalle2_train.trackers, dalle2_train.checkpoints as c;"
+        "import sys, dalle2_train.engine.config, dalle2_train.engine.errors, dalle2_train.trackers.tracker;"
+        "from dalle2_train.checkpoints import config, folder, record as records, remote;"
         "from dalle2_train.compatibility import check_siblings; check_siblings();"
-        "record = c.read_record(c.CheckpointFolder(sys.argv[1]).latest());"
+        "record = records.read_record(folder.CheckpointFolder(sys.argv[1]).latest());"
         "print([record['step'], int('torch' in sys.modules)])"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", program, os.fspath(tmp_path)])) == [1, 0]

@@ -7,9 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dalle2_train.checkpoints import Checkpoint, CheckpointConfig, CheckpointFolder, read_record
-from dalle2_train.engine import Budget, Diverged, Engine, EngineConfig, Interrupted, loop, make_accelerator
-from dalle2_train.trackers import Tracker
+from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.checkpoints.file import Checkpoint
+from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.checkpoints.record import read_record
+from dalle2_train.engine import meter
+from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.errors import Diverged, Interrupted
+from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.trackers.tracker import Tracker
 from diffusion_core.errors import CheckpointError
 
 from .toy import Rows, Stream, assert_same, toy, train
@@ -27,7 +34,7 @@ def saved_steps(folder):
 def clock(monkeypatch):
     """A stream on whose clock each batch takes one second."""
     now = [0.0]
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
     def stream(stop_at=None):
         def tick(number, _):
@@ -90,6 +97,20 @@ def test_validating_and_saving_leave_training_and_the_callers_generators_alone(t
     assert result.validation["loss"] != result.validation["online/loss"]
 
 
+def test_the_loop_reads_from_the_device_only_for_a_row_or_a_checkpoint(tmp_path, clock):
+    engine, read_at = Engine(toy()), set()
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("item", "tolist", "cpu", "__bool__", "__int__", "__float__"):
+                read_at.add(engine.step)
+            return function(*args, **kwargs or {})
+
+    with Reads():
+        train(tmp_path, 9, engine=engine, stream=clock(), tracker=Tracker(every_steps=4))
+    assert read_at == {4, 8, 9}
+
+
 def test_seed_stage_and_step_each_change_the_noise(tmp_path):
     noise = []
     for number, options in enumerate([{}, {"seed": 1}, {"name": "other"}]):
@@ -122,10 +143,10 @@ def test_a_time_budget_counts_what_was_spent_and_drives_the_schedule(tmp_path, c
     assert [row["lr"] for row in rows.rows] == pytest.approx([0.01, 0.007, 0.003, 0.001])
 
 
-def test_a_slow_first_step_takes_neither_the_budget_nor_the_warm_up(tmp_path, clock):
+def test_a_slow_first_step_takes_neither_the_budget_nor_the_warm_up(tmp_path, clock, long_warmup):
     rows, model = Rows(), toy()
     compiling = model.register_forward_pre_hook(lambda *_: clock.wait(300) or compiling.remove())
-    engine = Engine(model, EngineConfig(lr=1, warmup_share=0.2))
+    engine = Engine(model, EngineConfig(lr=1))
     train(tmp_path, engine=engine, budget=Budget(seconds=20), stream=clock(), tracker=Tracker([rows], 1))
     assert [row["lr"] for row in rows.rows[:6]] == pytest.approx([0, 0, 0.25, 0.5, 0.75, 1])
 
@@ -137,11 +158,12 @@ def test_no_validation_comes_just_before_the_last_one(tmp_path, clock):
     assert saved_steps(tmp_path) == [11, 22]
 
 
-def test_an_extension_warms_up_again_and_resumes_exactly(tmp_path):
-    options = {"config": {"warmup_share": 0.5}, "extends": (6, 0.0)}
+def test_an_extension_warms_up_again_and_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("dalle2_train.engine.schedule.WARMUP_SHARE", 0.5)
+    options = {"extends": (6, 0.0)}
     rows = Rows()
     for name in "unbroken", "broken":
-        train(tmp_path / name, 6, config=options["config"])
+        train(tmp_path / name, 6)
     unbroken, _ = train(tmp_path / "unbroken", 12, tracker=Tracker([rows], 1), **options)
     fall = [(12 - step - 0.5) / 6 for step in range(6, 12)]
     rise = [1 / 6, 3 / 6, 5 / 6, 1, 1, 1]
@@ -180,11 +202,11 @@ def test_the_best_and_the_last_few_are_kept(tmp_path):
     assert (folder.best(), folder.latest()) == (folder.path_of(4), folder.path_of(12))
 
 
-def test_repeated_non_finite_steps_stop_the_run_and_leave_the_last_good_checkpoint(tmp_path):
+def test_repeated_non_finite_steps_stop_the_run_and_leave_the_last_good_checkpoint(tmp_path, impatient):
     stream = Stream(on_batch=lambda n, batch: batch * math.nan if n == 2 or n > 4 else None)
     config = CheckpointConfig(every_steps=2, keep_last=1)
-    with pytest.raises(Diverged, match="6 steps up to step 10"):
-        train(tmp_path, 100, stream=stream, config={"max_skipped_steps": 6}, checkpoints=config)
+    with pytest.raises(Diverged, match="4 steps up to step 8"):
+        train(tmp_path, 100, stream=stream, checkpoints=config)
     assert saved_steps(tmp_path) == [4]
     assert all(tensor.isfinite().all() for tensor in Checkpoint(CheckpointFolder(tmp_path).latest()).values())
 
@@ -215,7 +237,7 @@ def test_an_incompatible_change_is_named(tmp_path, change, message):
 
 def test_a_compatible_change_is_announced_and_takes_effect(tmp_path, caplog):
     train(tmp_path, 1)
-    engine, _ = train(tmp_path, 2, config={"lr": 0.5, "decay": "constant"})
+    engine, _ = train(tmp_path, 2, config={"lr": 0.5, "decay_share": 0})
     assert "lr was 0.01 and is now 0.5" in caplog.text
     assert engine.lr == 0.5
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from dalle2_train.engine import Budget, EngineConfig
 from dalle2_train.engine.average import Average
+from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.schedule import learning_rate
 from diffusion_core.errors import ConfigError
 
@@ -15,27 +15,21 @@ from .toy import toy
 
 
 @pytest.mark.parametrize(
-    ("decay", "spent", "share"),
-    [
-        ("linear", 0.05, 0.5),
-        ("linear", 0.6, 1),
-        ("linear", 0.7, 0.75),
-        ("linear", 1, 0),
-        ("cosine", 0.7, (1 + 0.5**0.5) / 2),
-        ("constant", 1, 1),
-    ],
+    ("decay_share", "spent", "share"),
+    [(0.4, 0.015, 0.5), (0.4, 0.6, 1), (0.4, 0.7, 0.75), (0.4, 1, 0), (0, 0.015, 0.5), (0, 1, 1)],
 )
-def test_the_rate_follows_the_share_of_the_budget(decay, spent, share):
-    config = EngineConfig(lr=2, warmup_share=0.1, decay=decay, decay_share=0.4)
-    assert learning_rate(config, 123, spent) == pytest.approx(2 * share)
+def test_the_rate_follows_the_share_of_the_budget(decay_share, spent, share):
+    assert learning_rate(EngineConfig(lr=2, decay_share=decay_share), 123, spent) == pytest.approx(2 * share)
 
 
-@given(st.sampled_from(["cosine", "linear"]), st.integers(1, 50), st.floats(0, 1))
-def test_a_decay_never_climbs_again(decay, steps, floor):
-    config = EngineConfig(lr=1, decay=decay, decay_steps=steps, final_lr_share=floor)
-    rates = [learning_rate(config, step, None) for step in range(3 * steps)]
+@given(st.integers(1, 12), st.sampled_from([None, 0.9]))
+def test_a_cosine_never_climbs_again(quarter, spent):
+    config = EngineConfig(lr=1, cosine_decay_max_steps=4 * quarter)
+    rates = [learning_rate(config, step, spent) for step in range(12 * quarter)]
     assert rates == sorted(rates, reverse=True)
-    assert (rates[0], rates[steps], rates[-1]) == pytest.approx((1, floor, floor))
+    assert (rates[0], rates[quarter], rates[4 * quarter], rates[-1]) == pytest.approx(
+        (1, (1 + 0.5**0.5) / 2, 0, 0)
+    )
 
 
 def test_a_budget_ends_at_its_first_limit():
@@ -57,8 +51,9 @@ def average_of_a_ramp(steps, **options):
 
 @pytest.mark.parametrize("steps", [500, 5000])
 @pytest.mark.parametrize("length", [0.05, 0.2])
-def test_the_averages_age_is_a_fixed_share_of_any_run(steps, length):
-    age = steps - average_of_a_ramp(steps, ema_length=length).module.weight.item()
+def test_the_averages_age_is_a_fixed_share_of_any_run(steps, length, monkeypatch):
+    monkeypatch.setattr("dalle2_train.engine.average.AGE_SHARE", length)
+    age = steps - average_of_a_ramp(steps).module.weight.item()
     assert age == pytest.approx(length * steps, rel=0.1)
 
 
@@ -89,6 +84,6 @@ def test_the_average_of_bf16_weights_moves_and_copies_batch_norm_statistics():
 
 
 def test_a_rate_that_never_fell_needs_no_second_warm_up():
-    for options in {"decay": "constant"}, {"decay_steps": 1000}:
+    for options in {"decay_share": 0}, {"cosine_decay_max_steps": 1000}:
         config = EngineConfig(**options)
         assert learning_rate(config, 50, 0.5, ended=(50, 0.5)) == learning_rate(config, 50, 0.5) > 0

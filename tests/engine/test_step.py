@@ -1,14 +1,20 @@
 import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from dalle2_train.engine import Diverged, Engine, EngineConfig, make_accelerator
+from dalle2_train.engine.config import EngineConfig
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.errors import Diverged
+from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.optimizers import Muon, make_optimizers, orthogonalise
+from dalle2_train.engine.tally import Tally
 from diffusion_core.errors import InputError
+from tests.trainers.models import cascade, clip, prior
 
 from .toy import assert_same, snapshot, toy
 
@@ -76,7 +82,7 @@ def test_unusable_batches_are_named(inputs, message):
 
 @OPTIMIZERS
 @pytest.mark.parametrize("fault", ["input", "loss only", "gradient only"])
-def test_a_non_finite_step_changes_nothing(optimizer, fault):
+def test_a_non_finite_step_changes_nothing(optimizer, fault, impatient):
     model, broken = toy(), []
 
     def loss(images):
@@ -86,9 +92,7 @@ def test_a_non_finite_step_changes_nothing(optimizer, fault):
             return model(images) + math.inf
         return model(images * math.nan if broken else images)
 
-    engine = Engine(
-        model, EngineConfig(optimizer=optimizer, use_ema=False, max_skipped_steps=2), loss_fn=loss
-    )
+    engine = Engine(model, EngineConfig(optimizer=optimizer, use_ema=False), loss_fn=loss)
     learned = lambda: {k: v for k, v in snapshot(engine).items() if "counters/" not in k}  # noqa: E731
     good = step(engine, images=torch.randn(4, 3, 4, 4))
     before = learned()
@@ -98,8 +102,9 @@ def test_a_non_finite_step_changes_nothing(optimizer, fault):
     statistics = engine.statistics()
     assert (statistics["skipped_steps"], statistics["loss"]) == (1, good.item())
     assert not engine.check_health()
-    step(engine, images=torch.randn(4, 3, 4, 4))
-    with pytest.raises(Diverged, match="2 steps"):
+    for _ in range(2):
+        step(engine, images=torch.randn(4, 3, 4, 4))
+    with pytest.raises(Diverged, match="3 steps"):
         engine.check_health()
 
 
@@ -113,6 +118,25 @@ def test_a_step_never_reads_from_the_device(optimizer):
         assert step(engine).is_meta
     on_host = {name for name, tensor in engine.state_dict().items() if not tensor.is_meta}
     assert on_host == {"counters/step", "counters/ema_step"}
+
+
+REAL_MODELS = {
+    "clip": (clip, {"text": ["a", "b"], "images": torch.rand(2, 3, 16, 16), "return_loss": True}),
+    "prior": (prior, {"text_embed": torch.randn(2, 8), "image_embed": torch.randn(2, 8)}),
+    "unet1": (
+        lambda: cascade().stages[0],
+        {"images": torch.rand(2, 3, 8, 8), "image_embed": torch.randn(2, 8)},
+    ),
+    "unet2": (lambda: cascade().stages[1], {"images": torch.rand(2, 3, 16, 16)}),
+}
+
+
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_nor_does_a_step_of_a_real_model_with_a_scaled_loss(name, monkeypatch):
+    monkeypatch.setattr(Engine, "autocast", lambda _: nullcontext())  # The meta device has none.
+    build, inputs = REAL_MODELS[name]
+    engine = Engine(build(), EngineConfig(optimizer="muon"), make_accelerator("fp16", "meta"))
+    assert step(engine, **inputs).is_meta
 
 
 @pytest.mark.parametrize(
@@ -143,6 +167,14 @@ def test_fp16_scales_the_loss_down_after_an_overflow_and_reports_the_true_gradie
     assert statistics["grad_norm"] == pytest.approx(norm, rel=1e-2)
 
 
+def test_the_loss_scale_doubles_after_2000_steps_in_a_row():
+    tally = Tally(torch.device("cpu"))
+    for taken, count, scale in (True, 1999, 2**16), (False, 1, 2**15), (True, 1999, 2**15), (True, 1, 2**16):
+        for _ in range(count):
+            tally.adjust_loss_scale(torch.tensor(taken))
+        assert tally.loss_scale == scale
+
+
 @pytest.mark.parametrize(("fast", "expected"), [(True, "bf16"), (False, "no")])
 def test_auto_is_bf16_only_where_the_hardware_has_it(monkeypatch, fast, expected):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: fast)
@@ -165,7 +197,7 @@ def test_compile_takes_the_loss_through_the_compiler(monkeypatch):
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
     monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
     inputs = batch()
-    losses = [step(Engine(toy(norm=False), EngineConfig(compile=flag)), **inputs) for flag in (False, True)]
+    losses = [step(Engine(toy(norm=False), compile=flag), **inputs) for flag in (False, True)]
     assert len(graphs) == 1
     torch.testing.assert_close(*losses)
 

@@ -1,11 +1,18 @@
 """A small denoiser with one of each awkward thing, and data for it."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from dalle2_train.engine import Budget, Engine, EngineConfig, fit
-from dalle2_train.trackers import Sink, Tracker
+from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.checkpoints.record import read_record
+from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.loop import fit
+from dalle2_train.trackers.sink import Sink
+from dalle2_train.trackers.tracker import Tracker
 
 
 class Toy(nn.Module):
@@ -40,7 +47,7 @@ class Stream:
 
     def __init__(self, batch_size=4, rank=0, world_size=1, on_batch=None):
         self.batch_size, self.rank, self.world_size, self.on_batch = batch_size, rank, world_size, on_batch
-        self.position = 0
+        self.position = self.batches = 0
         self.pictures = torch.randn(101, 3, 4, 4, generator=torch.Generator().manual_seed(1))
 
     def __iter__(self):
@@ -48,6 +55,7 @@ class Stream:
         while True:
             first = self.position + self.rank * self.batch_size
             self.position += self.batch_size * self.world_size
+            self.batches += 1
             batch = self.pictures[torch.arange(first, first + self.batch_size) % 101]
             number = self.position // (self.batch_size * self.world_size)
             replacement = self.on_batch and self.on_batch(number, batch)
@@ -69,10 +77,14 @@ class Rows(Sink):
 
 
 def train(folder, steps=12, *, engine=None, stream=None, config=None, **options):
-    """Fits a new toy, as a restarted process would. Returns the engine and the result."""
+    """Fits a new toy, as a restarted process would. Returns the engine, and what came of it."""
     engine = engine or Engine(toy(), EngineConfig(**{"lr": 1e-2, **(config or {})}))
     options = {"budget": Budget(steps=steps), "tracker": Tracker(), "name": "toy", **options}
-    return engine, fit(engine, stream or Stream(), lambda batch: {"images": batch}, folder=folder, **options)
+    stream = stream or Stream()
+    steps, seconds = fit(engine, stream, lambda batch: {"images": batch}, folder=folder, **options)
+    record = read_record(CheckpointFolder(folder).latest())
+    stored = {name: record[name] for name in ("samples", "validation")}
+    return engine, SimpleNamespace(steps=steps, seconds=seconds, trained=stream.batches > 0, **stored)
 
 
 def snapshot(holder):

@@ -3,7 +3,7 @@ from urllib.error import URLError
 
 import pytest
 
-from dalle2_train.engine import make_accelerator
+from dalle2_train.engine.hardware import make_accelerator
 
 from .toy import train_run, write_bars
 

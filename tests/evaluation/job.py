@@ -8,11 +8,13 @@ import torch
 
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
-from dalle2_train.engine import Engine, make_accelerator
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation import run as evaluation
 from dalle2_train.evaluation import validators
 from dalle2_train.evaluation.batches import at_most
-from dalle2_train.evaluation.networks import NetworkMetric, frechet_distance
+from dalle2_train.evaluation.metrics.networks import NetworkMetric, frechet_distance
 from dalle2_train.evaluation.validators import clip_validator, stage_validator
 from dalle2_unet import Decoder
 
@@ -34,12 +36,15 @@ class Brightness(torch.nn.Linear):
         return images.mean()
 
 
+def pictures(batch):
+    return {"images": batch.images}
+
+
 def measure(run, data, patch=setattr):
     accelerator = make_accelerator("fp32", "cpu")
     layout = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
     for module in evaluation, validators:
-        patch(module, "available_metrics", lambda config: (config, []))
-        patch(module, "load_metric", lambda option, config: ColourDistance())
+        patch(module, "load_metrics", lambda config, _: ([ColourDistance()] if config.fid == {} else [], []))
     clip, results = load_clip(Path(run, "clip")), {}
     for count in 1, 41:  # With one sample, a process has none.
         source = at_most(open_source(data), count)
@@ -48,16 +53,15 @@ def measure(run, data, patch=setattr):
             return source.scan(16, image_size=SIZE, **layout)
 
         engine = Engine(Brightness(1, 1), accelerator=accelerator)
-        scores = {"validator": clip_validator(engine, batches, clip_inputs, CONFIG)(clip)}
+        scores = {
+            "validator": validate_module(engine, clip_validator(engine, batches, clip_inputs, CONFIG), clip)
+        }
         del scores["validator"]["loss"]  # Its negatives are those of a process's own batches.
-        scores["stage"] = stage_validator(engine, batches, lambda b: {"images": b.images}, CONFIG)(
-            engine.module
-        )
+        scores["stage"] = stage_validator(engine, batches, pictures, CONFIG)(engine.module)
         config = CONFIG.replace(pictures=5, fid={})
         stage = Decoder.from_pretrained(Path(run, "decoder"), clip=clip).stages[1]
-        scores["upsampler"] = stage_validator(
-            engine, batches, lambda b: {"images": b.images}, config, clip=clip
-        )(stage)
+        validate = stage_validator(engine, batches, pictures, config, clip=clip)
+        scores["upsampler"] = validate_module(engine, validate, stage)
         del scores["upsampler"]["loss"]  # Its noise is a process's own.
         scores |= evaluation.evaluate_run(run, source, config, accelerator).scores["ema"]
         results |= {

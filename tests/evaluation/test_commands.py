@@ -44,7 +44,15 @@ def test_a_run_is_evaluated_on_its_own_split_wherever_the_data_is(tmp_path, caps
 
 def test_a_folder_of_models_is_evaluated_on_given_data(run, data, capsys):
     assert "does not record its data" in command(capsys, "evaluate", run)[1]
-    options = "--no-online", "--set", "evaluation.samples=9", "--set", "pictures=2", "--set", "fid.feature=64"
+    options = (
+        "--no-online",
+        "--set",
+        "evaluation.samples=9",
+        "--set",
+        "evaluation.pictures=2",
+        "--set",
+        "evaluation.fid.feature=64",
+    )
     status, said = command(capsys, "evaluate", run, "--data", data, *options)
     assert (status, record(run)["samples"], list(record(run)["scores"])) == (0, 9, ["ema"])
     assert "The metric fid is left out" in said
@@ -54,7 +62,7 @@ def test_a_folder_of_models_is_evaluated_on_given_data(run, data, capsys):
 
 
 def test_a_misspelt_option_suggests_the_nearest(run, data, capsys):
-    status, said = command(capsys, "evaluate", run, "--data", data, "--set", "sample=9")
+    status, said = command(capsys, "evaluate", run, "--data", data, "--set", "evaluation.sample=9")
     assert (status, "Did you mean 'samples'" in said) == (2, True)
 
 

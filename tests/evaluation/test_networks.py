@@ -4,19 +4,22 @@ import os
 import pickle
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from dalle2_train.engine import Engine
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation.availability import available_metrics
+from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.config import EvaluationConfig
-from dalle2_train.evaluation.networks import frechet_distance, load_metric
+from dalle2_train.evaluation.metrics.networks import frechet_distance, load_metric
 from dalle2_train.evaluation.run import evaluate_run
 from dalle2_train.evaluation.validators import stage_validator
-from dalle2_train.report import write_report
-from dalle2_train.trackers import read_metrics
+from dalle2_train.report.page import write_report
+from dalle2_train.trackers.jsonl import read_metrics
 from diffusion_core import ConfigError
 
 from .test_commands import command
@@ -168,10 +171,9 @@ FID, CLIP_SCORE = "FID (Inception v3, 64 features)", "CLIP score (this run's CLI
 
 def unconditional_validator(source, config, **options):
     engine = Engine(new_decoder(unconditional=True).stages[0])
-    config = config.replace(validation_samples=4)
-    return engine, stage_validator(
-        engine, lambda: source.scan(3, image_size=SIZE), lambda b: {"images": b.images}, config, **options
-    )
+    batches = partial(at_most(source, 4).scan, 3, image_size=SIZE)
+    validate = stage_validator(engine, batches, lambda b: {"images": b.images}, config, **options)
+    return engine, partial(validate_module, engine, validate)
 
 
 def test_validation_scores_the_given_weights_and_changes_nothing_else(cached, splits):

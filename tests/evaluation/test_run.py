@@ -5,13 +5,15 @@ import pytest
 import torch
 
 from dalle2_clip_adapters import load_clip
-from dalle2_data import open_source, write_embeddings
+from dalle2_data import open_source
+from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_prior import DiffusionPrior
-from dalle2_train.evaluation.models import Models
+from dalle2_train.drawing.config import read_pipeline, write_pipeline
+from dalle2_train.evaluation.final.models import Models
 from dalle2_train.evaluation.record import read_evaluation
 from dalle2_train.evaluation.run import evaluate_run
-from dalle2_train.report import write_report
 from dalle2_train.report.diagnosis import diagnose, summary
+from dalle2_train.report.page import write_report
 from dalle2_unet import Decoder, VQGanVAE
 from dalle2_unet.stage import Stage
 from diffusion_core import CheckpointError, InputError
@@ -21,8 +23,8 @@ from .toy import CONFIG, SIZE, new_clip, new_decoder, new_prior, write_bars
 
 @pytest.fixture
 def evaluate(run, splits, accelerator):
-    def evaluate(held_out=splits[1], train=splits[0], **options):
-        return evaluate_run(run, held_out, CONFIG.replace(**options), accelerator, train=train)
+    def evaluate(held_out=splits[1], train=splits[0], online=False, **options):
+        return evaluate_run(run, held_out, CONFIG.replace(**options), accelerator, train=train, online=online)
 
     return evaluate
 
@@ -138,12 +140,22 @@ def test_online_weights_come_from_the_checkpoints(run, evaluate):
     assert "online weights are left out" in evaluate(online=True).notices[0]
 
 
+def test_online_weights_come_from_the_checkpoint_before_a_damaged_one(run, evaluate, caplog):
+    damaged = run / "checkpoints/unet1/step-000000200.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    assert "unet1" in evaluate(online=True, pictures=4).scores["online"]
+    assert f"{damaged} is damaged" in caplog.text and damaged.exists()
+
+
 def test_evaluation_repeats_and_keeps_only_its_own_pictures(run, evaluate):
     state = torch.get_rng_state()
     first = evaluate(pictures=4)
     assert torch.equal(torch.get_rng_state(), state)
     files = set((run / "evaluation").iterdir())
-    assert evaluate(pictures=4, cond_scale=3).comparisons != first.comparisons
+    drawing = read_pipeline(run)
+    write_pipeline(run, drawing.replace(cond_scale=3))
+    assert evaluate(pictures=4).comparisons != first.comparisons
+    write_pipeline(run, drawing)
     assert evaluate(pictures=4) == first
     assert set((run / "evaluation").iterdir()) == files
 

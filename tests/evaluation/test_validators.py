@@ -1,10 +1,12 @@
 import random
+from functools import partial
 
 import pytest
 import torch
 from PIL import Image
 
-from dalle2_train.engine import Engine
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.validators import (
     clip_validator,
@@ -12,7 +14,7 @@ from dalle2_train.evaluation.validators import (
     stage_validator,
     vqgan_validator,
 )
-from dalle2_train.trackers import read_metrics
+from dalle2_train.trackers.jsonl import read_metrics
 from dalle2_unet import VQGanVAE
 
 from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_prior
@@ -46,7 +48,7 @@ KINDS = {
 def build(kind, batches, config=CONFIG, **options):
     make, inputs_of, validator = KINDS[kind]
     engine = Engine(make())
-    return engine, validator(engine, batches, inputs_of, config, **options)
+    return engine, partial(validate_module, engine, validator(engine, batches, inputs_of, config, **options))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -81,23 +83,22 @@ def test_no_data_gives_no_scores(kind):
     assert validate(engine.module) == {}
 
 
-def test_the_loss_is_a_mean_over_samples_up_to_the_limit(splits):
+def test_the_loss_is_a_mean_over_samples_in_uneven_batches(splits):
     class Brightness(torch.nn.Linear):
         def forward(self, images):
             return images.mean()
 
-    engine, config = Engine(Brightness(1, 1)), CONFIG.replace(validation_samples=19)
-    validate = stage_validator(engine, lambda: splits[1].scan(16, image_size=SIZE), KINDS["stage"][1], config)
-    expected = next(splits[1].scan(19, image_size=SIZE)).images.mean().item()
+    engine, source = Engine(Brightness(1, 1)), at_most(splits[1], 19)
+    validate = stage_validator(engine, lambda: source.scan(16, image_size=SIZE), KINDS["stage"][1], CONFIG)
+    expected = next(source.scan(19, image_size=SIZE)).images.mean().item()
     assert validate(engine.module) == pytest.approx({"loss": expected})
 
 
 def test_sorted_data_is_mixed_for_the_contrastive_loss(splits):
     config = CONFIG.replace(batch_size=8)
     engine, validate = build("clip", lambda: splits[0].scan(8, image_size=SIZE), config)
-    assert (
-        validate(engine.module)["loss"] > 1.5
-    )  # In stored order most batches hold one caption, and score 0.
+    # In stored order most batches hold one caption, and score 0.
+    assert validate(engine.module)["loss"] > 1.5
 
 
 def test_a_few_samples_come_from_all_over_sorted_data(splits):

@@ -9,8 +9,12 @@ import fsspec
 import huggingface_hub
 import pytest
 
-from dalle2_train.checkpoints import CheckpointConfig, CheckpointFolder, download, read_record, remote
-from dalle2_train.engine import Engine
+from dalle2_train.checkpoints import remote
+from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.checkpoints.record import read_record
+from dalle2_train.checkpoints.remote import download
+from dalle2_train.engine.engine import Engine
 from diffusion_core.errors import CheckpointError, InputError
 from tests.engine.toy import Stream, assert_same, toy, train
 

@@ -5,8 +5,11 @@ import time
 
 import pytest
 
-from dalle2_train.checkpoints import CheckpointConfig
-from dalle2_train.trackers import Sink, Tracker, TrackerConfig, open_tracker, read_metrics
+from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.trackers.config import TrackerConfig
+from dalle2_train.trackers.jsonl import read_metrics
+from dalle2_train.trackers.sink import Sink
+from dalle2_train.trackers.tracker import Tracker, open_tracker
 from diffusion_core.errors import InputError
 from tests.engine.toy import Rows, Stream, train
 
@@ -58,13 +61,12 @@ def test_a_terminal_gets_a_bar_with_time_left_and_names_stay_text(tmp_path, caps
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr("dalle2_train.trackers.bar._SECONDS_BETWEEN_REDRAWS", 0)
-    tracker = open_tracker(TrackerConfig(jsonl=False), tmp_path)
+    tracker = open_tracker(TrackerConfig(), tmp_path)
     tracker.begin("[red]a", 0)
     tracker.log("[red]a", 5, {"loss": 1, "samples_per_second": 9, "progress": 0.25, "seconds_left": 90})
     tracker.end("[red]a")
     printed = capsys.readouterr().err
     assert "25%" in printed and "[red]a: step 5, loss 1.0000, 9 samples/s, 0:01:30 left" in printed
-    assert not list(tmp_path.iterdir())
 
 
 def test_tensorboard_shows_each_step_once(tmp_path):

@@ -10,7 +10,9 @@ from .models import cascade, clip
 
 IMAGES = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 EMBEDS = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
-LAGGING = {"lr": 1e-2, "ema_update_after_step": 0, "ema_update_every": 1, "ema_length": 0.5}
+LAGGING = {"lr": 1e-2, "ema_update_after_step": 0, "ema_update_every": 1}
+
+pytestmark = pytest.mark.usefixtures("long_average")
 
 
 def steps(trainer, *numbers):
@@ -41,7 +43,7 @@ def test_chunks_equal_the_whole_batch():
 
 
 def test_updating_one_unet_leaves_the_others_weights_and_gradients():
-    trainer = DecoderTrainer(cascade(), max_grad_norm=1e-4, amp="fp16")
+    trainer = DecoderTrainer(cascade(), max_grad_norm=1e-4, accelerator_mixed_precision="fp16")
     for number in (1, 2):
         trainer(IMAGES, image_embed=EMBEDS, unet_number=number)
     second = trainer.decoder.unets[1]
@@ -67,6 +69,8 @@ def test_options_apply_per_unet():
         ({"lr": (1, 2, 3)}, "3 values for 2"),
         ({"cosine_decay_max_step": 5}, "Did you mean 'cosine_decay_max_steps'"),
         ({"accelerator_cpus": True}, "Did you mean 'accelerator_cpu'"),
+        ({"amp": "fp16"}, "accelerator_mixed_precision='fp16'"),
+        ({"decay_share": 0.5}, "unknown option 'decay_share'"),
         ({"lr": -1}, "lr is -1"),
     ],
 )

@@ -6,11 +6,14 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from dalle2_train.engine import Diverged
+from dalle2_train.engine.config import EngineConfig
+from dalle2_train.engine.discriminator import DiscriminatorEngine
+from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.errors import Diverged
 from dalle2_train.trainers import ClipTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 from dalle2_unet import VQGanVAE
 from diffusion_core.errors import InputError
-from tests.engine.toy import assert_same, snapshot
+from tests.engine.toy import Stream, assert_same, snapshot, train
 
 from .models import clip, prior
 
@@ -58,8 +61,8 @@ def test_overwrite_lr_chooses_between_the_trainers_rate_and_the_files(tmp_path, 
     assert any(not torch.equal(tensor, before[name]) for name, tensor in snapshot(trainer).items()) == moves
 
 
-def test_a_loaded_average_outlives_the_next_update(tmp_path):
-    options = {"ema_update_after_step": 0, "ema_update_every": 1, "ema_length": 0.5, "lr": 1e-2}
+def test_a_loaded_average_outlives_the_next_update(tmp_path, long_average):
+    options = {"ema_update_after_step": 0, "ema_update_every": 1, "lr": 1e-2}
     source, trainer = (DiffusionPriorTrainer(prior(), **options) for _ in range(2))
     steps(source, 9, **PAIRS)
     source.save(tmp_path / "a.pt")
@@ -110,14 +113,14 @@ def test_a_model_stays_on_the_device_that_it_was_given():
     assert DiffusionPriorTrainer(prior().to("meta")).device.type == "meta"
 
 
-def test_a_loss_that_stays_non_finite_ends_in_an_error():
-    trainer = DiffusionPriorTrainer(prior(), max_skipped_steps=3)
+def test_a_loss_that_stays_non_finite_ends_in_an_error(impatient):
+    trainer = DiffusionPriorTrainer(prior())
     with pytest.raises(Diverged):
         steps(trainer, 4, **PAIRS, noise=torch.full((8, 8), math.nan))
 
 
-def test_so_does_a_gradient_under_a_finite_loss_and_its_file_gets_a_fresh_chance(tmp_path):
-    trainer = DiffusionPriorTrainer(prior(), max_skipped_steps=3)
+def test_so_does_a_gradient_under_a_finite_loss_and_its_file_gets_a_fresh_chance(tmp_path, impatient):
+    trainer = DiffusionPriorTrainer(prior())
     hooks = [weight.register_hook(lambda gradient: gradient * math.nan) for weight in trainer.parameters()]
     with pytest.raises(Diverged):
         steps(trainer, 4, **PAIRS)
@@ -136,6 +139,23 @@ def test_clip_learns_to_match_captions_and_pictures():
     similarity = trainer.embed_text(captions)[0] @ trainer.embed_image(images)[0].T
     assert losses[-1] < losses[0] / 5
     assert similarity.argmax(dim=1).tolist() == [0, 1, 2]
+
+
+def test_the_gradient_penalty_comes_at_every_fourth_step_for_the_trainer_and_for_fit(tmp_path, monkeypatch):
+    vae = VQGanVAE(dim=8, image_size=4, layers=1, use_attn=False, perceptual_loss_weight=0, discr_layers=1)
+    kind, asked = type(vae.discriminator_loss()), []
+    forward = kind.forward
+
+    def spy(self, images, add_gradient_penalty):
+        asked.append(add_gradient_penalty)
+        return forward(self, images, add_gradient_penalty)
+
+    monkeypatch.setattr(kind, "forward", spy)
+    steps(VQGanVAETrainer(vae), 5, torch.rand(2, 3, 4, 4))
+    partners = {"discriminator": DiscriminatorEngine(vae.discriminator_loss(), EngineConfig())}
+    stream = Stream(on_batch=lambda _, batch: batch.sigmoid())
+    train(tmp_path, 5, engine=Engine(vae.autoencoder_loss()), stream=stream, partners=partners)
+    assert asked == [True, False, False, False, True] * 2
 
 
 def test_the_vqgans_two_players_learn_alone_or_together_and_resume(tmp_path):

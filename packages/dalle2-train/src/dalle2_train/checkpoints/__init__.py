@@ -1,4 +1,4 @@
-"""Checkpoint files, their folders and their copies. Only `Checkpoint` and `load_weights` need torch."""
+"""Checkpoint files, their folders and their copies. Only `Checkpoint` needs torch."""
 
 from typing import TYPE_CHECKING
 
@@ -10,8 +10,8 @@ from .record import read_record
 from .remote import download
 
 if TYPE_CHECKING:
-    from .file import Checkpoint, load_weights
+    from .file import Checkpoint
 else:
-    __getattr__ = lazy_exports(__name__, {"Checkpoint": ".file", "load_weights": ".file"})
+    __getattr__ = lazy_exports(__name__, {"Checkpoint": ".file"})
 
-__all__ = ["Checkpoint", "CheckpointConfig", "CheckpointFolder", "download", "load_weights", "read_record"]
+__all__ = ["Checkpoint", "CheckpointConfig", "CheckpointFolder", "download", "read_record"]

@@ -32,15 +32,19 @@ class Copier:
 
     def send(self, stage: str, folder: CheckpointFolder) -> None:
         """Starts copying the latest and the best checkpoint to each place that lacks them."""
+        if not self.places:
+            return
+        wanted = {"latest": folder.latest(), "best": folder.best()}
         for place in self.places:
-            for label, path in ("latest", folder.latest()), ("best", folder.best()):
+            for label, path in wanted.items():
                 url = remote.address(place, stage, label)
                 if path and not _has_arrived(path, url):
                     self._submit(path, url)
 
     def in_use(self) -> set[Path]:
         with self._lock:
-            return {*self._jobs.values(), *([self._current[1]] if self._current else [])}
+            waiting = set(self._jobs.values())
+            return waiting | {self._current[1]} if self._current else waiting
 
     def wait(self, seconds: float = PATIENCE) -> None:
         if thread := self._thread:
@@ -67,7 +71,7 @@ class Copier:
                 self._current = url, path
             try:
                 remote.upload(path, url)
-                _receipt(path, url).write_text(_label(path))
+                _receipt(path, url).write_text(_signature(path))
             except Exception as error:
                 log.warning("Could not copy %s to %s: %s. It is tried again later.", path, url, error)
 
@@ -77,13 +81,13 @@ def _receipt(path: Path, url: str) -> Path:
     return path.with_name(f".copied-{hashlib.sha256(url.encode()).hexdigest()[:12]}")
 
 
-def _label(path: Path) -> str:
+def _signature(path: Path) -> str:
     return f"{path.name} {read_record(path)['tensors_crc32']}"
 
 
 def _has_arrived(path: Path, url: str) -> bool:
     try:
-        return _receipt(path, url).read_text(errors="replace") == _label(path)
+        return _receipt(path, url).read_text(errors="replace") == _signature(path)
     except OSError:
         return False
     except CheckpointError:

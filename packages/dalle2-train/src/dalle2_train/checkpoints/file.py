@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path
@@ -67,9 +67,10 @@ class Checkpoint(Mapping[str, Tensor]):
         """The tensors under `prefix`, named without it. They are mapped from the file, not copied."""
         return {name.removeprefix(prefix): self[name] for name in self if name.startswith(prefix)}
 
-    def weights(self, ema: bool = True) -> dict[str, Tensor]:
-        """A stage's model: its averaged weights if wanted and stored, and else its online ones."""
-        return (self.part("ema/") if ema else {}) or self.part("model/")
+    def weights(self, prefix: str = "", ema: bool = True) -> dict[str, Tensor]:
+        """A model's averaged weights if they are wanted and stored, and else its online ones."""
+        averaged = self.part(f"{prefix}ema/") if ema else {}
+        return averaged or self.part(f"{prefix}model/")
 
 
 def check_fit(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: object) -> None:
@@ -84,15 +85,6 @@ def check_fit(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source
         else:
             continue
         raise CheckpointError(f"{source} does not fit: {problem}. Use the settings that it was saved with.")
-
-
-def load_weights(module: nn.Module, path: PathLike, ema: bool = True) -> Record:
-    """Fills `module` from a checkpoint of `fit`, with the averaged weights if wanted and stored."""
-    checkpoint = Checkpoint(path)
-    weights = (checkpoint.part("ema/") if ema else {}) or checkpoint.part("model/")
-    check_fit(weights, module.state_dict(), path)
-    module.load_state_dict(weights)
-    return checkpoint.record
 
 
 def _checksum(tensors: Iterable[tuple[str, Tensor]]) -> int:

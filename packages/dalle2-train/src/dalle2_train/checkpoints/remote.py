@@ -5,13 +5,12 @@ An address is PLACE/STAGE/latest.safetensors or PLACE/STAGE/best.safetensors, wh
 
 import secrets
 from pathlib import Path
-from typing import Any
+
+import fsspec
 
 from diffusion_core.errors import CheckpointError, InputError, import_extra
 
 from .record import SUFFIX
-
-_HUB, _WANDB = "hf://", "wandb://"
 
 
 class NothingThere(CheckpointError):
@@ -24,43 +23,44 @@ def address(place: str, stage: str, label: str) -> str:
 
 def check_place(place: str) -> None:
     """Refuses, without any request, a place that could never work."""
-    if place.startswith((_HUB, _WANDB)):
-        _split(place)
-        if place.startswith(_WANDB):
-            _wandb()
-        return
-    import fsspec
-
-    try:
-        fsspec.get_filesystem_class(fsspec.utils.get_protocol(place))
-    except (ValueError, ImportError) as error:
-        raise InputError(f"Cannot use {place}: {error}. Check the URL and the installed extras.") from error
+    _service(place).check(place)
 
 
 def upload(path: Path, url: str) -> None:
-    if url.startswith(_HUB):
-        from huggingface_hub import HfApi
+    _service(url).upload(path, url)
 
-        repository, name = _split(url)
-        hub = HfApi()
-        hub.create_repo(repository, private=True, exist_ok=True)
-        hub.upload_file(path_or_fileobj=str(path), path_in_repo=name, repo_id=repository)
-    elif url.startswith(_WANDB):
-        project, name = _split(url)
-        entity, project = project.split("/")
-        wandb = _wandb()
-        artifact = wandb.Artifact(_artifact_name(name), type="model")
-        artifact.add_file(str(path), name=Path(name).name)
-        if wandb.run is not None and wandb.run.project == project:
-            wandb.run.log_artifact(artifact)
-        else:
-            with wandb.init(
-                entity=entity, project=project, job_type="checkpoint", reinit="create_new"
-            ) as run:
-                run.log_artifact(artifact)
-    else:
-        import fsspec
 
+def download(url: str, folder: Path) -> Path:
+    """Brings the file at `url` into `folder`, and returns its path. A local file stays where it is."""
+    if "://" not in url:
+        if not Path(url).expanduser().is_file():
+            raise NothingThere(f"There is no checkpoint file at {url}. Check the path.")
+        return Path(url).expanduser()
+    check_place(url)
+    try:
+        return _service(url).download(url, folder)
+    except FileNotFoundError as error:
+        raise NothingThere(f"There is no checkpoint at {url}. Check the address and your login.") from error
+    except Exception as error:  # Each service has errors of its own.
+        raise CheckpointError(f"Cannot fetch {url}: {error}. Check the address and your login.") from error
+
+
+def _service(url: str) -> "_Fsspec | _Hub | _Wandb":
+    if url.startswith("hf://"):
+        return _Hub()
+    return _Wandb() if url.startswith("wandb://") else _Fsspec()
+
+
+class _Fsspec:
+    def check(self, place: str) -> None:
+        try:
+            fsspec.get_filesystem_class(fsspec.utils.get_protocol(place))
+        except (ValueError, ImportError) as error:
+            raise InputError(
+                f"Cannot use {place}: {error}. Check the URL and the installed extras."
+            ) from error
+
+    def upload(self, path: Path, url: str) -> None:
         filesystem, target = fsspec.url_to_fs(url)
         folder = target.rpartition("/")[0]
         draft = f"{folder}/.partial-{secrets.token_hex(4)}"
@@ -72,24 +72,26 @@ def upload(path: Path, url: str) -> None:
             if filesystem.exists(draft):
                 filesystem.rm_file(draft)
 
-
-def download(url: str, folder: Path) -> Path:
-    """Brings the file at `url` into `folder`, and returns its path. A local file stays where it is."""
-    if "://" not in url:
-        if not Path(url).expanduser().is_file():
-            raise NothingThere(f"There is no checkpoint file at {url}. Check the path.")
-        return Path(url).expanduser()
-    check_place(url)
-    try:
-        return _download(url, folder)
-    except FileNotFoundError as error:
-        raise NothingThere(f"There is no checkpoint at {url}. Check the address and your login.") from error
-    except Exception as error:  # Each service has errors of its own.
-        raise CheckpointError(f"Cannot fetch {url}: {error}. Check the address and your login.") from error
+    def download(self, url: str, folder: Path) -> Path:
+        filesystem, source = fsspec.url_to_fs(url)
+        target = folder / f"download{SUFFIX}"
+        filesystem.get_file(source, str(target))
+        return target
 
 
-def _download(url: str, folder: Path) -> Path:
-    if url.startswith(_HUB):
+class _Hub:
+    def check(self, place: str) -> None:
+        _split(place)
+
+    def upload(self, path: Path, url: str) -> None:
+        from huggingface_hub import HfApi
+
+        repository, name = _split(url)
+        hub = HfApi()
+        hub.create_repo(repository, private=True, exist_ok=True)
+        hub.upload_file(path_or_fileobj=str(path), path_in_repo=name, repo_id=repository)
+
+    def download(self, url: str, folder: Path) -> Path:
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -98,23 +100,44 @@ def _download(url: str, folder: Path) -> Path:
             raise ConnectionError("the Hub cannot be reached") from error
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
             raise FileNotFoundError(url) from error
-    if url.startswith(_WANDB):
+
+
+class _Wandb:
+    """A copy is an artifact. The predecessor's are files of a run: wandb://entity/project/runs/ID/FILE."""
+
+    def __init__(self) -> None:
+        self.wandb = import_extra("wandb", "dalle2-train", "wandb")
+
+    def check(self, place: str) -> None:
+        _split(place)
+
+    def upload(self, path: Path, url: str) -> None:
         project, name = _split(url)
-        api = _wandb().Api()
+        entity, project = project.split("/")
+        artifact = self.wandb.Artifact(self._artifact_name(name), type="model")
+        artifact.add_file(str(path), name=Path(name).name)
+        if self.wandb.run is not None and self.wandb.run.project == project:
+            self.wandb.run.log_artifact(artifact)
+            return
+        with self.wandb.init(
+            entity=entity, project=project, job_type="checkpoint", reinit="create_new"
+        ) as run:
+            run.log_artifact(artifact)
+
+    def download(self, url: str, folder: Path) -> Path:
+        project, name = _split(url)
+        api = self.wandb.Api()
         if name.startswith("runs/"):
             _, run_id, name = name.split("/", 2)
             api.run(f"{project}/{run_id}").file(name).download(str(folder), replace=True).close()
             return folder / name
-        artifact = f"{project}/{_artifact_name(name)}:latest"
+        artifact = f"{project}/{self._artifact_name(name)}:latest"
         if not api.artifact_exists(artifact):
             raise FileNotFoundError(url)
         return Path(api.artifact(artifact).download(str(folder))) / Path(name).name
-    import fsspec
 
-    filesystem, source = fsspec.url_to_fs(url)
-    target = folder / f"download{SUFFIX}"
-    filesystem.get_file(source, str(target))
-    return target
+    def _artifact_name(self, name: str) -> str:
+        return name.removesuffix(SUFFIX).replace("/", "-")
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -123,11 +146,3 @@ def _split(url: str) -> tuple[str, str]:
     if len(parts) < 2 or not all(parts[:2]):
         raise InputError(f"{url} is incomplete. Write hf://owner/repository or wandb://entity/project.")
     return "/".join(parts[:2]), "/".join(parts[2:])
-
-
-def _artifact_name(name: str) -> str:
-    return name.removesuffix(SUFFIX).replace("/", "-")
-
-
-def _wandb() -> Any:
-    return import_extra("wandb", "dalle2-train", "wandb")

@@ -10,6 +10,9 @@ from torch import nn
 from .buffers import BufferSlot
 from .config import EngineConfig
 
+# The mean age of the averaged weights, as a share of the steps so far.
+AGE_SHARE = 0.05
+
 
 class _ListedEMA(EMA):
     """Lists the parameters once: walking a Unet's modules takes longer than averaging them."""
@@ -51,7 +54,7 @@ class Average:
         if step > start and self.step > 0 and step - self.step < self._spacing(step - start):
             return
         kept = max(self.step - start, 0) / max(step - start, 1)
-        self.decay = kept ** (1 / self.config.ema_length - 1)
+        self.decay = kept ** (1 / AGE_SHARE - 1)
         if self.config.ema_beta is not None:
             self.decay = min(self.decay, self.config.ema_beta)
         self.step = step
@@ -65,4 +68,4 @@ class Average:
         if self.config.ema_beta is not None:
             return 1
         # Four updates within the average's length describe it as well as hundreds do.
-        return min(max(int(age * self.config.ema_length / 4), 1), 10)
+        return min(max(int(age * AGE_SHARE / 4), 1), 10)

@@ -1,29 +1,35 @@
 """Moving a call's arguments to the device and cutting them into chunks."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffusion_core.errors import InputError
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+class Chunk(NamedTuple):
+    args: list[Any]
+    kwargs: dict[str, Any]
+    share: float
+    """Of the whole batch."""
+    is_last: bool
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    """A tensor, or those in a dict. The copy to a GPU does not wait for the work that is queued there."""
     if isinstance(value, dict):
         return {key: to_device(item, device) for key, item in value.items()}
     if not isinstance(value, Tensor):
         return value
-    if device.type == "cuda" and value.device.type == "cpu":
+    if device.type == "cuda" and value.is_cpu:
         return value.contiguous().pin_memory().to(device, non_blocking=True)
     return value.to(device)
 
 
-def batch_size(arguments: Arguments) -> int:
-    args, kwargs = arguments
-    sizes = {len(value) for value in (*args, *kwargs.values()) if _is_batch(value)}
+def batch_size(arguments: Iterable[Any]) -> int:
+    sizes = {len(value) for value in arguments if _is_batch(value)}
     if len(sizes) > 1:
         raise InputError(f"The arguments hold batches of {sorted(sizes)} items. Give each the same number.")
     if sizes == {0}:
@@ -32,21 +38,23 @@ def batch_size(arguments: Arguments) -> int:
 
 
 def chunks(
-    arguments: Arguments, limit: int | None, device: torch.device
-) -> Iterator[tuple[float, bool, Arguments]]:
-    """Each chunk's share of the batch, whether it is the last, and its arguments on the device."""
+    args: Sequence[Any], kwargs: Mapping[str, Any], limit: int | None, device: torch.device
+) -> Iterator[Chunk]:
     if limit is not None and limit < 1:
         raise InputError(f"max_batch_size is {limit}. Give 1 or more, or None for the whole batch.")
-    args, kwargs = arguments
-    size = batch_size(arguments)
-    for start in range(0, size, limit or size):
-        stop = min(start + (limit or size), size)
+    size = batch_size([*args, *kwargs.values()])
+    limit = limit or size
 
-        def cut(value: Any, items: slice = slice(start, stop)) -> Any:
-            return to_device(value[items] if _is_batch(value) else value, device)
+    def cut(value: Any, start: int) -> Any:
+        return to_device(value[start : start + limit] if _is_batch(value) else value, device)
 
-        chunk = tuple(map(cut, args)), {key: cut(value) for key, value in kwargs.items()}
-        yield (stop - start) / size, stop == size, chunk
+    for start in range(0, size, limit):
+        yield Chunk(
+            args=[cut(value, start) for value in args],
+            kwargs={name: cut(value, start) for name, value in kwargs.items()},
+            share=min(limit, size - start) / size,
+            is_last=start + limit >= size,
+        )
 
 
 def _is_batch(value: Any) -> bool:

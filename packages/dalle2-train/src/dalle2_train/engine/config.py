@@ -28,30 +28,20 @@ class EngineConfig(Config):
     """AdamW's two momenta."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
-    muon_momentum: Momentum = 0.95
-    """Muon's Nesterov momentum."""
     max_grad_norm: Positive | None = 1.0
     """The gradient is scaled down to this norm; none leaves it alone."""
 
-    warmup_share: Share = 0.03
-    """The share of the budget over which the learning rate rises."""
     warmup_steps: int | None = Field(default=None, ge=0)
-    """The warm-up in steps, in place of `warmup_share`."""
-    decay: Literal["constant", "cosine", "linear"] = "linear"
-    """How the learning rate falls."""
-    decay_share: float = Field(default=0.5, ge=0, le=1)
+    """The steps over which the learning rate rises; by default the first 3% of the budget."""
+    decay_share: Share = 0.5
     """The last share of the budget, over which the learning rate falls to zero; 0 keeps it constant."""
-    decay_steps: int | None = Field(default=None, ge=1)
-    """The fall runs from the first step to this one, in place of `decay_share`."""
-    final_lr_share: Share = 0.0
-    """Where the fall ends, as a share of `lr`."""
+    cosine_decay_max_steps: int | None = Field(default=None, ge=1)
+    """In place of that fall, a cosine from the first step that reaches zero at this one."""
 
     use_ema: bool = True
     """Whether to keep a moving average of the weights, which is what gets sampled."""
-    ema_length: float = Field(default=0.05, gt=0, le=0.5)
-    """The mean age of the averaged weights, as a share of the steps so far."""
     ema_beta: Momentum | None = None
-    """A fixed decay per update: the average lengthens until it reaches this, and no further."""
+    """The largest decay per update. Without it, the average goes on growing with the run."""
     ema_update_after_step: int = Field(default=0, ge=0)
     """Up to this step the average is a copy of the weights."""
     ema_update_every: int | None = Field(default=None, ge=1)
@@ -59,8 +49,12 @@ class EngineConfig(Config):
 
     max_batch_size: int | None = Field(default=None, ge=1)
     """Larger batches are taken in chunks of this size, and their gradients added."""
-    max_skipped_steps: int = Field(default=50, ge=1)
-    """Training stops after this many steps in a row with a non-finite loss or gradient."""
+    muon_momentum: Momentum = 0.95
+    """Muon's Nesterov momentum."""
+    warmup_share: Share | None = None
+    """The share of the budget over which the learning rate rises."""
+    decay: Literal["constant", "linear"] = "linear"
+    """How the learning rate falls."""
     compile: bool = False
     """Whether the loss goes through `torch.compile`."""
 

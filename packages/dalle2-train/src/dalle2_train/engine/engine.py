@@ -1,9 +1,13 @@
-"""One model's training step: accumulation, precision, clipping, schedule, optimizer and average."""
+"""One model's training step: accumulation, precision, clipping, schedule, optimizer and average.
 
-import math
-from collections.abc import Callable, Mapping
+Accelerate gives the processes and their devices, but nothing is `prepare`d. Its precision, loss scale and
+accumulation are shared by the whole process, while each engine needs its own; and its scaler waits for the
+device at each step. So an engine has its own autocast, loss scale and DDP wrapper.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,16 +16,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .average import Average
-from .batches import chunks
+from .batches import Chunk, chunks
 from .buffers import BufferSlot
 from .config import EngineConfig, Precision
 from .errors import Diverged
 from .hardware import autocast, check_accelerator, compute_dtype, make_accelerator, plain_device
 from .optimizers import AdamW, Muon, make_optimizers
 from .schedule import learning_rate
+from .tally import Tally
 
-_FIRST_LOSS_SCALE = 2.0**16
-_LOSS_SCALE_DOUBLES_EVERY = 2000
+MOST_SKIPPED_IN_A_ROW = 50
 
 
 class _Loss(nn.Module):
@@ -30,7 +34,7 @@ class _Loss(nn.Module):
     def __init__(self, module: nn.Module, loss_fn: Callable[..., Tensor]) -> None:
         super().__init__()
         self.module = module
-        self.loss_fn = lambda *args, **kwargs: loss_fn(*args, **kwargs)
+        self.loss_fn = partial(loss_fn)  # Wrapped, or a module would become a child.
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.loss_fn(*args, **kwargs)
@@ -67,13 +71,9 @@ class Engine:
         self.accumulating = False
         self._buffers = BufferSlot.all_of(module)
         self._buffers_before: list[Tensor] = []
-        self._counters = {
-            name: torch.zeros((), dtype=torch.long, device=self.device)
-            for name in ("skipped", "skipped_in_a_row", "taken_in_a_row")
-        }
-        self._loss_scale = torch.full((), _FIRST_LOSS_SCALE, device=self.device)
+        self._scales_loss = self.dtype == torch.float16
         self._step_loss = torch.zeros((), device=self.device)
-        self._window = torch.zeros(3, device=self.device)  # Sums of: loss, gradient norm, steps taken.
+        self._tally = Tally(self.device)
 
     @property
     def averaged(self) -> nn.Module:
@@ -88,15 +88,14 @@ class Engine:
         if not self.accumulating:
             self._begin_step()
         total = torch.zeros((), device=self.device)
-        limit = self.config.max_batch_size if max_batch_size is None else max_batch_size
-        for share, last, (chunk_args, chunk_kwargs) in chunks((args, kwargs), limit, self.device):
-            with self._ddp.no_sync() if self._ddp and not last else nullcontext():
+        for chunk in self._chunks(args, kwargs, max_batch_size):
+            with self._ddp.no_sync() if self._ddp and not chunk.is_last else nullcontext():
                 with self.autocast():
-                    loss = self._forward(*chunk_args, **chunk_kwargs).float()
+                    loss = self._forward(*chunk.args, **chunk.kwargs).float()
                 # NaN for a non-finite loss, so that the gradient tells every rank to skip the step.
-                weight = loss.detach() * 0 + share
-                loss.backward(weight * self._loss_scale if self.dtype == torch.float16 else weight)
-            total += loss.detach() * share
+                weight = loss.detach() * 0 + chunk.share
+                loss.backward(weight * self._tally.loss_scale if self._scales_loss else weight)
+            total += loss.detach() * chunk.share
         self._step_loss = total
         return total
 
@@ -104,10 +103,9 @@ class Engine:
     def loss(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """The batch's mean loss under the online weights, with no gradient."""
         total = torch.zeros((), device=self.device)
-        limit = self.config.max_batch_size if max_batch_size is None else max_batch_size
-        for share, _, (chunk_args, chunk_kwargs) in chunks((args, kwargs), limit, self.device):
+        for chunk in self._chunks(args, kwargs, max_batch_size):
             with self.autocast():
-                total += self.loss_fn(*chunk_args, **chunk_kwargs).float() * share
+                total += self.loss_fn(*chunk.args, **chunk.kwargs).float() * chunk.share
         return total
 
     @torch.no_grad()
@@ -122,7 +120,9 @@ class Engine:
             if self.accumulating:
                 for slot, before in zip(self._buffers, self._buffers_before, strict=True):
                     torch.where(finite, slot.tensor, before, out=slot.tensor)
-            self._count(finite, norm)
+            self._tally.count(finite, self._step_loss, norm)
+            if self._scales_loss:
+                self._tally.adjust_loss_scale(finite)
         self._clear_gradients()
         self.accumulating = False
         self.step += 1
@@ -130,23 +130,16 @@ class Engine:
             self.average.update(self.step)
 
     def statistics(self) -> dict[str, float]:
-        """Means over the steps taken since the last call, on this rank. Waits for the device."""
-        loss, norm, taken = self._window.tolist()
-        self._window.zero_()
-        return {
-            "loss": loss / taken if taken else math.nan,
-            "grad_norm": norm / taken if taken else math.nan,
-            "lr": self.lr,
-            "skipped_steps": int(self._counters["skipped"]),
-            **({"ema_decay": self.average.decay} if self.average else {}),
-        }
+        """Of this rank; loss and gradient norm are means since the last call. Waits for the device."""
+        decay = {"ema_decay": self.average.decay} if self.average else {}
+        return self._tally.statistics() | {"lr": self.lr} | decay
 
     def check_health(self, finished: bool = False) -> bool:
         """Whether the last step was taken; raises after too many that were not. Waits for the device."""
-        skipped = int(self._counters["skipped_in_a_row"])
+        skipped = int(self._tally.skipped_in_a_row)
         # In fp16 the first few steps are meant to overflow, while the loss scale settles.
-        learned_nothing = finished and skipped == self.step > 0 and self.dtype != torch.float16
-        if skipped >= self.config.max_skipped_steps or learned_nothing:
+        learned_nothing = finished and skipped == self.step > 0 and not self._scales_loss
+        if skipped >= MOST_SKIPPED_IN_A_ROW or learned_nothing:
             raise Diverged(
                 f"The loss or gradient was not finite in the {skipped} steps up to step {self.step}. "
                 "Checkpoints saved before are intact. Lower the learning rate, train in fp32 or check the "
@@ -156,8 +149,8 @@ class Engine:
 
     def state_dict(self, optimizer: bool = True) -> dict[str, Tensor]:
         """The live tensors, under `model/`, `ema/`, `optimizer/` and `counters/`."""
-        counters = {"step": torch.tensor(self.step), "loss_scale": self._loss_scale, **self._counters}
-        counters["ema_step"] = torch.tensor(self.average.step if self.average else 0)
+        steps = {"step": self.step, "ema_step": self.average.step if self.average else 0}
+        counters = {name: torch.tensor(step) for name, step in steps.items()} | self._tally.state_dict()
         parts: dict[str, Mapping[str, Tensor]] = {"model": self.module.state_dict(), "counters": counters}
         if self.average:
             parts["ema"] = self.averaged.state_dict()
@@ -170,7 +163,7 @@ class Engine:
         """Copies in the tensors that `state` has; the caller has checked that they fit."""
         has_optimizer = any(name.startswith("optimizer/") for name in state)
         if "counters/step" in state and not has_optimizer:
-            vars(self).pop("_optimizers", None)
+            self._forget("_optimizers")  # The state is of a model that has taken no step.
         own = self.state_dict(optimizer=has_optimizer)
         for name, tensor in own.items():
             if name in state:
@@ -184,12 +177,10 @@ class Engine:
     def follow_module(self) -> None:
         """Brings all state along after the module was moved, cast or laid out anew."""
         state = self.state_dict(optimizer=self.step > 0)
-        for cached in ("_parameters", "_optimizers", "_ddp", "_forward"):
-            vars(self).pop(cached, None)
+        self._forget("_parameters", "_optimizers", "_ddp", "_forward")
         self.device = next(self.module.parameters()).device
         self.average = Average(self.module, self.config) if self.average else None
-        self._counters = {name: counter.to(self.device) for name, counter in self._counters.items()}
-        self._loss_scale, self._window = self._loss_scale.to(self.device), self._window.to(self.device)
+        self._tally = Tally(self.device)
         self.load_state_dict(state)
 
     # These wait for the first step, so that a Unet that this job never trains costs no more memory.
@@ -216,6 +207,13 @@ class Engine:
         forward = self._ddp or self.loss_fn
         return torch.compile(forward) if self.compile else forward
 
+    def _forget(self, *cached: str) -> None:
+        for name in cached:
+            vars(self).pop(name, None)
+
+    def _chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int | None) -> Iterator[Chunk]:
+        return chunks(args, kwargs, self.config.max_batch_size if limit is None else limit, self.device)
+
     def _begin_step(self) -> None:
         # Another engine's loss may have run through this module, as a generator's does through its critic.
         self._clear_gradients()
@@ -227,10 +225,11 @@ class Engine:
             parameter.grad = None
 
     def _unscale_and_clip(self, gradients: list[Tensor]) -> Tensor:
+        """Both in one pass over the gradients. Returns their true norm before clipping."""
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)).float())
         factor = None
-        if self.dtype == torch.float16:
-            factor = 1 / self._loss_scale
+        if self._scales_loss:
+            factor = 1 / self._tally.loss_scale
             norm = norm * factor
         if self.config.max_grad_norm is not None:
             clip = (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
@@ -238,12 +237,3 @@ class Engine:
         if factor is not None:
             torch._foreach_mul_(gradients, factor)
         return norm
-
-    def _count(self, finite: Tensor, norm: Tensor) -> None:
-        self._window += torch.stack([self._step_loss, norm, torch.ones_like(norm)]).where(finite, 0)
-        self._counters["skipped"].add_(~finite)
-        self._counters["skipped_in_a_row"].add_(1).mul_(~finite)
-        if self.dtype == torch.float16:
-            taken = self._counters["taken_in_a_row"].add_(1).mul_(finite)
-            growth = 1 + (taken % _LOSS_SCALE_DOUBLES_EVERY == 0).float()
-            self._loss_scale.mul_(growth.where(finite, 0.5)).clamp_(min=1)

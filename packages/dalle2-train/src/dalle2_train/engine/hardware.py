@@ -56,7 +56,7 @@ def launched() -> bool:
 
 
 class _OwnAccelerator(Accelerator):
-    """Has its own device and precision: Accelerate's are shared by the process and fixed for good."""
+    """Has a device and a precision of its own, for the reason in `engine.py`."""
 
     _device: torch.device | None = None
     _dtype = torch.float32

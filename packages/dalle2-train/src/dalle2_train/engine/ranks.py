@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from diffusion_core.errors import InputError
+from diffusion_core.ranks import distributed
 
 T = TypeVar("T")
 
@@ -25,46 +26,51 @@ _SECONDS_FOR_FILES_TO_SHOW = 90
 
 def on_main(action: Callable[[], T]) -> T:
     """Runs `action` in the main process. Every process gets its result, or its `InputError` or `OSError`."""
-    if not _distributed():
+    if not distributed():
         return action()
-    group = _host_group(_TIMEOUT)
+    group = _host_group()
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:
         try:
-            outcome[0] = action()
+            outcome = [action(), None]
         except (InputError, OSError) as error:
-            outcome[1] = error
+            outcome = [None, error]
     dist.broadcast_object_list(outcome, src=0, group=group, device=torch.device("cpu"))
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+    result, failure = outcome
+    if failure is not None:
+        raise failure
+    return result
 
 
 def wait() -> None:
     """Waits for the slowest process, after work that is shared out unevenly and may take hours."""
-    if _distributed():
+    if distributed():
         dist.all_reduce(torch.zeros(1, device="cpu"), group=_host_group(_LONG_TIMEOUT))
 
 
 def gather(own: list[T]) -> list[T]:
     """The items of all processes, in the order of their ranks."""
-    if not _distributed():
+    if not distributed():
         return own
     parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, own, group=_host_group(_TIMEOUT))
+    dist.all_gather_object(parts, own, group=_host_group())
     return [item for part in parts for item in part]
 
 
 def see_files(folder: Path, written: Iterable[Path]) -> None:
     """Waits until each process sees the files that any names. A network file system takes its time."""
-    if not _distributed():
+    if not distributed():
         return
     names = set(gather([str(path.relative_to(folder)) for path in written]))
     deadline = time.monotonic() + _SECONDS_FOR_FILES_TO_SHOW
-    while (names := {n for n in names if not (folder / n).exists()}) and time.monotonic() < deadline:
+    while (
+        unseen := [name for name in names if not (folder / name).exists()]
+    ) and time.monotonic() < deadline:
         time.sleep(1)
-    for name in gather(sorted(names)[:1]):
-        raise InputError(f"Not every machine sees {folder / name}. Give --out a folder that they share.")
+    if unseen := gather(unseen):
+        raise InputError(
+            f"Not every machine sees {folder / min(unseen)}. Give --out a folder that they share."
+        )
 
 
 def largest(*values: float) -> list[float]:
@@ -75,9 +81,9 @@ def largest(*values: float) -> list[float]:
 def mean_over_samples(means: Mapping[str, float], count: int) -> dict[str, float]:
     """Joins each process's means over its `count` samples, which may be none, into means over all."""
     parts = gather([(dict(means), count)] if count else [])
-    total = sum(size for _, size in parts)
+    samples = sum(size for _, size in parts)
     names = parts[0][0] if parts else ()
-    return {name: sum(each[name] * size for each, size in parts) / total for name in names}
+    return {name: sum(each[name] * size for each, size in parts) / samples for name in names}
 
 
 def total(*values: float) -> list[float]:
@@ -87,18 +93,14 @@ def total(*values: float) -> list[float]:
 
 @torch.no_grad()
 def copy_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
-    if _distributed():
+    if distributed():
         for tensor in tensors:
             message = tensor.to(device).contiguous()
             dist.broadcast(message, src=0)
             tensor.copy_(message)
 
 
-def _distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def _host_group(timeout: timedelta) -> Any:
+def _host_group(timeout: timedelta = _TIMEOUT) -> Any:
     return _host_groups()[timeout]
 
 
@@ -109,8 +111,8 @@ def _host_groups() -> dict[timedelta, Any]:
 
 
 def _reduce(values: list[float], operation: Any) -> list[float]:
-    if not _distributed():
+    if not distributed():
         return values
     message = torch.tensor(values, dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, operation, group=_host_group(_TIMEOUT))
+    dist.all_reduce(message, operation, group=_host_group())
     return message.tolist()

@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -37,11 +38,15 @@ class StageStore:
     path: PathLike
     config: CheckpointConfig
     must_match: dict[str, Any]
+    """A checkpoint that differs in one of these is refused."""
+    notes: dict[str, Any]
+    """Stored with each checkpoint, for its readers."""
 
     def __post_init__(self) -> None:
         self.folder = CheckpointFolder(self.path)
         self.engine = self.engines[""]
-        self.must_match = json.loads(json.dumps(self.must_match))
+        own = self.engine.config.model_dump(include={"optimizer", "use_ema"})
+        self.must_match = json.loads(json.dumps(own | self.must_match))  # As a record gives it back.
         self.copier = Copier(self.config.copy_to)
 
     def restore(self) -> Record | None:
@@ -59,8 +64,8 @@ class StageStore:
         for engine in self.engines.values():
             ranks.copy_from_main(chain(engine.module.buffers(), engine.averaged.buffers()), engine.device)
 
-    def save(self, record: Record) -> None:
-        ranks.on_main(lambda: self._write(record))
+    def save(self, progress: Record) -> None:
+        ranks.on_main(lambda: self._write(progress))
 
     def _tensors(self) -> dict[str, Tensor]:
         return {
@@ -69,17 +74,23 @@ class StageStore:
             for name, tensor in engine.state_dict().items()
         }
 
-    def _write(self, record: Record) -> None:
-        if not all(
-            p.isfinite().all() for engine in self.engines.values() for p in engine.module.parameters()
-        ):
+    def _write(self, progress: Record) -> None:
+        weights = chain.from_iterable(engine.module.parameters() for engine in self.engines.values())
+        if not all(weight.isfinite().all() for weight in weights):
             raise Diverged(
                 f"The weights of {self.name} are not finite at step {self.engine.step}. Checkpoints saved "
                 "before are intact. Lower the learning rate, then start again."
             )
-        path = self.folder.path_of(self.engine.step)
-        settings = {"engine": self.engine.config.model_dump(mode="json"), "must_match": self.must_match}
-        write_checkpoint(path, self._tensors(), {"stage": self.name, **record, **settings})
+        record = {
+            "stage": self.name,
+            "step": self.engine.step,
+            "processes": self.engine.accelerator.num_processes,
+            "engine": self.engine.config.model_dump(mode="json"),
+            "must_match": self.must_match,
+        }
+        write_checkpoint(
+            self.folder.path_of(self.engine.step), self._tensors(), record | progress | self.notes
+        )
         self.copier.send(self.name, self.folder)
         self.folder.prune(self.config.keep_last, self.copier.in_use())
 
@@ -89,45 +100,51 @@ class StageStore:
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
             return None
-        one_file = source.partition("?")[0].endswith((SUFFIX, ".pt", ".pth"))
-        url = source if one_file else remote.address(source, self.name, "latest")
+        # torch's suffixes too, so that such a file is named for what it is.
+        if source.partition("?")[0].endswith((SUFFIX, ".pt", ".pth")):
+            return self._take_copy(source)
+        latest = remote.address(source, self.name, "latest")
+        try:
+            record = self._take_copy(latest)
+        except remote.NothingThere:
+            log.warning("There is no checkpoint at %s, so %s starts from its first step.", latest, self.name)
+            return None
+        self._fetch_best(remote.address(source, self.name, "best"))
+        return record
+
+    @contextmanager
+    def _fetched(self, url: str) -> Iterator[Checkpoint]:
+        """On the checkpoints' own disk, which has room for one."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.folder.path) as scratch:
-            try:
-                checkpoint = Checkpoint(remote.download(url, Path(scratch)))
-            except remote.NothingThere:
-                if one_file:
-                    raise
-                log.warning("There is no checkpoint at %s, so %s starts from its first step.", url, self.name)
-                return None
+            yield Checkpoint(remote.download(url, Path(scratch)))
+
+    def _take_copy(self, url: str) -> Record | None:
+        with self._fetched(url) as checkpoint:
             if (stage := checkpoint.record.get("stage", self.name)) != self.name:
                 log.warning("%s is of %s, so %s starts from its first step.", url, stage, self.name)
                 return None
             record = self._take(checkpoint, url)
-            write_checkpoint(self.folder.path_of(self.engine.step), self._tensors(), record)
-            if not one_file:
-                self._fetch_best(remote.address(source, self.name, "best"), Path(scratch, "best"))
-        return record
+            write_checkpoint(self.folder.path_of(self.engine.step), checkpoint, record)
+            return record
 
-    def _fetch_best(self, url: str, scratch: Path) -> None:
+    def _fetch_best(self, url: str) -> None:
         """Without it, the next checkpoint would pass for the best and be copied over a better one."""
-        scratch.mkdir()
         try:
-            best = Checkpoint(remote.download(url, scratch))
+            with self._fetched(url) as best:
+                same_run = not any(_changes(best.record["must_match"], self.must_match))
+                if same_run and best.record["step"] < self.engine.step:
+                    write_checkpoint(self.folder.path_of(best.record["step"]), best, best.record)
         except remote.NothingThere:
-            return
+            pass
         except DamagedCheckpoint as error:
             log.warning("%s is damaged (%s), and is left out.", url, error.cause)
-            return
-        same_run = not any(_changes(best.record["must_match"], self.must_match))
-        if same_run and best.record["step"] < self.engine.step:
-            write_checkpoint(self.folder.path_of(best.record["step"]), best, best.record)
 
     def _take(self, checkpoint: Checkpoint, source: object) -> Record:
         record = checkpoint.record
         if "must_match" not in record:
             raise CheckpointError(f"{source} was saved by a trainer. Read it with that trainer's `load`.")
-        for change in _changes(record["must_match"], self.must_match):
+        if change := next(_changes(record["must_match"], self.must_match), None):
             raise CheckpointError(
                 f"{source} cannot be resumed: {change}. Restore that, or train into a new folder."
             )

@@ -4,6 +4,8 @@ import math
 
 from .config import EngineConfig
 
+WARMUP_SHARE = 0.03
+
 
 def learning_rate(
     config: EngineConfig, step: int, spent: float | None, ended: tuple[int, float] | None = None
@@ -14,27 +16,20 @@ def learning_rate(
     with that budget warms up again.
     """
     warmup = _warmup(config, step, spent)
-    fell = config.decay != "constant" and config.decay_share > 0 and config.decay_steps is None
-    if fell and ended and spent is not None and step >= ended[0] and ended[1] < 1:
-        warmup = min(warmup, _warmup(config, step - ended[0], max(spent - ended[1], 0) / (1 - ended[1])))
-    return config.lr * warmup * _decay(config, step, spent)
+    if config.cosine_decay_max_steps is not None:
+        fallen = min(step / config.cosine_decay_max_steps, 1.0)
+        return config.lr * warmup * (1 + math.cos(math.pi * fallen)) / 2
+    if spent is None or config.decay_share == 0 or config.decay == "constant":
+        return config.lr * warmup
+    if ended is not None:
+        last_step, last_spent = ended
+        if step >= last_step and last_spent < 1:
+            spent_of_addition = max(spent - last_spent, 0) / (1 - last_spent)
+            warmup = min(warmup, _warmup(config, step - last_step, spent_of_addition))
+    return config.lr * warmup * min((1 - spent) / config.decay_share, 1.0)
 
 
 def _warmup(config: EngineConfig, step: int, spent: float | None) -> float:
     if config.warmup_steps is not None:
-        return min(1.0, (step + 1) / max(config.warmup_steps, 1))
-    if spent is None or spent >= config.warmup_share:
-        return 1.0
-    return spent / config.warmup_share
-
-
-def _decay(config: EngineConfig, step: int, spent: float | None) -> float:
-    if config.decay == "constant":
-        return 1.0
-    if config.decay_steps is not None:
-        fallen = step / config.decay_steps
-    else:
-        fallen = 0.0 if spent is None or not config.decay_share else 1 - (1 - spent) / config.decay_share
-    fallen = min(max(fallen, 0.0), 1.0)
-    height = 1 - fallen if config.decay == "linear" else (1 + math.cos(math.pi * fallen)) / 2
-    return config.final_lr_share + (1 - config.final_lr_share) * height
+        return min((step + 1) / max(config.warmup_steps, 1), 1.0)
+    return 1.0 if spent is None else min(spent / (config.warmup_share or WARMUP_SHARE), 1.0)

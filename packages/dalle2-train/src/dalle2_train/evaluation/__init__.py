@@ -1,1 +1,1 @@
-"""Measuring each stage on held-out data."""
+"""Measuring each stage on held-out data: `validators` while it trains, and `run` once it is finished."""

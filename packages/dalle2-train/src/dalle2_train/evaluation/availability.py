@@ -1,11 +1,20 @@
 """Finding out, before training starts, which of the wanted metrics can be had."""
 
+from typing import TYPE_CHECKING
+
 from diffusion_core.errors import ConfigError, InputError
 
 from .config import EvaluationConfig
 
-_REMEDIES = {"dinov2": "Check the name and the connection, or give a folder that holds the model."}
-_HUB_CACHE = "Check the connection, or copy torch's hub cache (TORCH_HOME) from a machine that has them."
+if TYPE_CHECKING:
+    import torch
+
+    from .metrics.networks import NetworkMetric
+
+_DINOV2_REMEDY = "Check the name and the connection, or give a folder that holds the model."
+_TORCH_HUB_REMEDY = (
+    "Check the connection, or copy torch's hub cache (TORCH_HOME) from a machine that has them."
+)
 
 
 def available_metrics(config: EvaluationConfig) -> tuple[EvaluationConfig, list[str]]:
@@ -23,8 +32,16 @@ def available_metrics(config: EvaluationConfig) -> tuple[EvaluationConfig, list[
     return config.replace(**dict.fromkeys(missing)), notices
 
 
+def load_metrics(config: EvaluationConfig, device: "torch.device") -> tuple[list["NetworkMetric"], list[str]]:
+    """As `available_metrics`, but with the metrics themselves."""
+    from .metrics.networks import load_metric
+
+    config, notices = available_metrics(config)
+    return [load_metric(option, config).to(device) for option in config.downloaded_metrics], notices
+
+
 def _obstacle(option: str, config: EvaluationConfig) -> str | None:
-    from .networks import load_metric
+    from .metrics.networks import load_metric
 
     try:
         load_metric(option, config)
@@ -36,6 +53,6 @@ def _obstacle(option: str, config: EvaluationConfig) -> str | None:
         ) from error
     except Exception as error:  # Each library has errors of its own for a failed download or a damaged file.
         cause = str(error).partition("\n")[0][:160]
-        remedy = _REMEDIES.get(option, _HUB_CACHE)
+        remedy = _DINOV2_REMEDY if option == "dinov2" else _TORCH_HUB_REMEDY
         return f"Its weights cannot be had ({type(error).__name__}: {cause}). {remedy}"
     return None

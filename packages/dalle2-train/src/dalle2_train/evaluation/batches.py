@@ -1,9 +1,9 @@
 """Choosing held-out samples, and sharing them and their results among the processes of a job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -15,6 +15,12 @@ from ..engine.ranks import gather
 from ..engine.seeds import seed_from
 
 _FIELDS = [field.name for field in fields(Batch)]
+
+
+class Results(NamedTuple):
+    samples: Batch
+    columns: Mapping[Any, Tensor]
+    """Each has a row per sample."""
 
 
 def at_most(source: Source, count: int) -> Source:
@@ -34,7 +40,9 @@ def generators(batch: Batch, purpose: object) -> list[torch.Generator]:
 
 def take(batch: Batch, rows: Sequence[int]) -> Batch:
     def cut(column: Any) -> Any:
-        return column[list(rows)] if isinstance(column, Tensor) else column and [column[row] for row in rows]
+        if isinstance(column, Tensor):
+            return column[list(rows)]
+        return None if column is None else [column[row] for row in rows]
 
     return Batch(**{name: cut(getattr(batch, name)) for name in _FIELDS})
 
@@ -50,8 +58,8 @@ def joined(batches: Sequence[Batch]) -> Batch:
 
 def mixed_order(batch: Batch) -> list[int]:
     """The rows in an order that looks random, and depends on the samples alone."""
-    ranks = [seed_from(*sample) for sample in identities(batch)]
-    return sorted(range(len(batch)), key=ranks.__getitem__)
+    lots = [seed_from(*sample) for sample in identities(batch)]
+    return sorted(range(len(batch)), key=lots.__getitem__)
 
 
 def cut_up(batch: Batch, size: int) -> Iterator[Batch]:
@@ -63,12 +71,17 @@ def own_share(batch: Batch, size: int, accelerator: Accelerator) -> list[Batch]:
     return list(cut_up(batch, size))[accelerator.process_index :: accelerator.num_processes]
 
 
-def gathered(results: list[tuple[Batch, dict[str, Tensor]]]) -> tuple[Batch, dict[str, Tensor]] | None:
-    """The samples of all processes, some of which may have none, with a row of each result per sample."""
-    on_host = [(batch, {name: rows.cpu() for name, rows in named.items()}) for batch, named in results]
+def own_scan(source: Source, size: int, accelerator: Accelerator, **reading: Any) -> Iterator[Batch]:
+    """This process's part of `source`."""
+    return source.scan(size, rank=accelerator.process_index, world_size=accelerator.num_processes, **reading)
+
+
+def gathered(own: Sequence[Results]) -> Results | None:
+    """The results of all processes, some of which may have none, on the host and in a mixed order."""
+    on_host = [Results(batch, {name: rows.cpu() for name, rows in columns.items()}) for batch, columns in own]
     if not (parts := gather(on_host)):
         return None
-    samples = joined([batch for batch, _ in parts])
+    samples = joined([part.samples for part in parts])
     order = mixed_order(samples)
-    columns = {name: torch.cat([named[name] for _, named in parts])[order] for name in parts[0][1]}
-    return take(samples, order), columns
+    columns = {name: torch.cat([part.columns[name] for part in parts])[order] for name in parts[0].columns}
+    return Results(take(samples, order), columns)

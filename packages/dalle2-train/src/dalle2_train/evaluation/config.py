@@ -1,6 +1,6 @@
 """What to measure, and on how many samples."""
 
-from pydantic import Field, JsonValue, PositiveInt
+from pydantic import JsonValue, PositiveInt
 
 from diffusion_core.config import Config
 
@@ -23,10 +23,10 @@ class EvaluationConfig(Config):
     """The most samples that pass through a model at once."""
     prior_timesteps: tuple[PositiveInt, ...] = ()
     """Numbers of sampling steps at which the prior is also scored, beside its own."""
-    cond_scale: float | None = Field(default=None, ge=0)
-    """The decoder's guidance scale in the final evaluation; by default the run's own."""
+    cond_scale: None = None
+    """Unused."""
     online: bool = False
-    """Whether the final evaluation also scores the last checkpoints' online weights, beside their average."""
+    """Whether the final evaluation also scores the online weights."""
 
     fid: Keywords | None = None
     """Keywords of torchmetrics' `FrechetInceptionDistance`; `{}` turns it on with its defaults."""

@@ -1,4 +1,4 @@
-"""Drawing with one stage of a decoder, and turning the result into small pictures to keep."""
+"""Drawing with one stage of a decoder, and turning the result into embeddings or small pictures to keep."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dalle2_clip_adapters.base import ClipModel
 from dalle2_unet.stage import Stage
 from diffusion_core.seeds import item_generators
 
@@ -28,6 +29,11 @@ def draw_stage(
         lowres = lowres * 2 - 1
     own = item_generators(generators, len(generators), stage.unet.device)
     return to_unit_range(stage, stage.sample(generators=own, lowres=lowres, **options)).float()
+
+
+def embed_pictures(clip: ClipModel, pictures: Tensor) -> Tensor:
+    """On the host. Drawn pictures may be out of range, or not finite."""
+    return clip.embed_image(pictures.nan_to_num().clamp(0, 1)).image_embed.float().cpu()
 
 
 def thumbnails(images: Tensor) -> list[Image.Image]:

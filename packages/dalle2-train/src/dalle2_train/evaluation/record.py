@@ -18,6 +18,7 @@ RECORD_FILE = "evaluation.json"
 PICTURE_FOLDER = "evaluation"
 SAMPLES_FOLDER = "samples"
 REAL_PREVIEW = "real.png"
+PREVIEWS = f"step-{'[0-9]' * 9}.png"
 
 Scores = dict[str, float]
 """By metric. `<metric>_error` is a standard error; what could not be measured is absent."""

@@ -1,25 +1,25 @@
 """The final evaluation of a run folder."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from dalle2_data import Batch, Source
+from dalle2_data import Source
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
 from ..engine.ranks import on_main
-from .availability import available_metrics
-from .batches import at_most, identities
+from .availability import load_metrics
+from .batches import Results, at_most, identities
 from .config import EvaluationConfig
-from .drawings import Drawings
-from .embeddings import clip_scores, embed_source, prior_scores, scoring_steps
-from .models import Models
-from .networks import NetworkMetric, load_metric
+from .final.drawings import Drawings
+from .final.embeddings import clip_scores, embed_source, prior_notices, prior_scores
+from .final.models import Models
+from .metrics.networks import NetworkMetric
 from .pictures import thumbnails
 from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_picture
 
@@ -39,19 +39,12 @@ def evaluate_run(
     """Scores the finished parts of a run, and writes `evaluation.json` with its pictures.
 
     Every process of a job calls this. `train` shows whether the CLIP learned its data by heart, and stands
-    in where next to nothing is held out.
+    in where next to nothing is held out. `online` also scores the last checkpoints' online weights.
     """
     run = Path(run_folder)
-    config, notices = available_metrics(config)
-    models = Models.load(run, accelerator, config.cond_scale)
-    if models.prior and max(config.prior_timesteps, default=0) > (most := models.prior.config.timesteps):
-        notices.append(f"The prior is not scored at more steps than the {most:,} that it has.")
-        config = config.replace(prior_timesteps=[steps for steps in config.prior_timesteps if steps <= most])
-    if models.prior and (steps := scoring_steps(models.prior)):
-        notices.append(
-            f"The prior sets no sample_timesteps, so it is scored after {steps} steps and not all "
-            f"{models.prior.config.timesteps:,}."
-        )
+    online = online or config.online
+    models = Models.load(run, accelerator)
+    metrics, notices = load_metrics(config, accelerator.device)
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
     source = train if stand_in else held_out
     source = source and at_most(source, config.samples)
@@ -59,31 +52,25 @@ def evaluate_run(
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
-    metrics = [load_metric(option, config).to(accelerator.device) for option in config.downloaded_metrics]
-    judged = _Judged.of(models, source, samples, config, metrics)
-    clip = clip_scores(samples) if models.clip else {}
-    if models.clip and train and not stand_in:
-        seen = embed_source(models, at_most(train, config.validation_samples), config)
-        clip |= clip_scores(seen, "training_match")
-    scores = {"ema": ({"clip": clip} if models.clip else {}) | judged.parts}
-    if online or config.online:
-        online_models, online_clip = models.online(run)
-        parts = _Judged.of(online_models, source, samples, config, metrics).parts
-        if online_clip:
-            parts = {
-                "clip": clip_scores(embed_source(replace(models, clip=online_clip), source, config))
-            } | parts
-        if parts:
-            scores["online"] = parts
-        else:
-            notices.append("The online weights are left out: the run holds no checkpoints.")
-    scored = {name for part in judged.parts.values() for name in part}
-    notices += [
-        f"{metric.name} is left out: it needs two samples and a{' conditional' * metric.paired} decoder."
-        for metric in metrics
-        if metric.name not in scored
-    ]
-    galleries = Drawings(models, source, samples, config).galleries() if models.decoder else []
+    drawings = Drawings(models, source, samples, config)
+    parts, redrawn = _judge(drawings, metrics)
+    if models.clip:
+        seen = None
+        if train and not stand_in:
+            seen = embed_source(models, at_most(train, config.validation_samples), config)
+        parts = {"clip": clip_scores(samples, seen)} | parts
+    if models.prior:
+        notices += prior_notices(models.prior, config)
+    scores = {"ema": parts}
+    if online and (online_parts := _judge_online(run, drawings, metrics)):
+        scores["online"] = online_parts
+    elif online:
+        notices.append("The online weights are left out: the run holds no checkpoints.")
+    for metric in metrics:
+        if not any(metric.name in part for part in parts.values()):
+            decoder = "a conditional decoder" if metric.paired else "a decoder"
+            notices.append(f"{metric.name} is left out: it needs two samples and {decoder}.")
+    galleries = drawings.galleries() if models.decoder else []
 
     def write() -> Evaluation:
         evaluation = Evaluation(
@@ -92,8 +79,8 @@ def evaluate_run(
             distinct_captions=len(set(samples.captions or ())),
             steps=steps_trained(run),
             notices=notices,
-            scores={weights: _finite(parts) for weights, parts in scores.items()},
-            comparisons=judged.comparisons(run),
+            scores={weights: _finite(each) for weights, each in scores.items()},
+            comparisons=_comparisons(run, redrawn, models.conditional) if redrawn else [],
             galleries=[Gallery(prompt=prompt, pictures=_written(run, drawn)) for prompt, drawn in galleries],
         )
         write_evaluation(run, evaluation)
@@ -102,41 +89,39 @@ def evaluate_run(
     return on_main(write)
 
 
-@dataclass
-class _Judged:
-    """The scores of one set of weights behind the CLIP, and the pictures to show."""
-
-    parts: Parts = field(default_factory=dict)
-    shown: Batch | None = None
-    pictures: dict[str, Tensor | None] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        models: Models,
-        source: Source,
-        samples: Batch,
-        config: EvaluationConfig,
-        metrics: list[NetworkMetric],
-    ) -> "_Judged":
-        parts = {"prior": prior_scores(models, samples, config)} if models.prior else {}
-        drawings = Drawings(models, source, samples, config)
-        if not (models.decoder and (redrawn := drawings.redraw())):
-            return cls(parts)
-        shown, drawn = redrawn
-        parts |= drawings.scores(shown, drawn)
+def _judge(drawings: Drawings, metrics: list[NetworkMetric]) -> tuple[Parts, Results | None]:
+    """The scores of the models behind the CLIP, and the pictures that the decoder redrew."""
+    models = drawings.models
+    parts = {"prior": prior_scores(models, drawings.samples, drawings.config)} if models.prior else {}
+    redrawn = drawings.redraw() if models.decoder else None
+    if redrawn:
+        parts |= drawings.scores(redrawn)
         for name, scores in drawings.network_scores(metrics).items():
             parts[name] |= scores
-        reconstructions = drawn["decoder"] if models.conditional else None
-        pictures = {"real": shown.images, "reconstruction": reconstructions, "drawn": drawn.get("pipeline")}
-        return cls(parts, shown, pictures)
+    return parts, redrawn
 
-    def comparisons(self, run: Path) -> list[Comparison]:
-        files = {kind: _written(run, images) for kind, images in self.pictures.items() if images is not None}
-        return [
-            Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
-            for row, (_, caption) in enumerate(identities(self.shown) if self.shown else ())
-        ]
+
+def _judge_online(run: Path, drawings: Drawings, metrics: list[NetworkMetric]) -> Parts:
+    models, clip = drawings.models.online(run)
+    parts, _ = _judge(replace(drawings, models=models), metrics)
+    if clip is None:
+        return parts
+    samples = embed_source(replace(models, clip=clip), drawings.source, drawings.config)
+    return {"clip": clip_scores(samples)} | parts
+
+
+def _comparisons(run: Path, redrawn: Results, conditional: bool) -> list[Comparison]:
+    samples, drawn = redrawn
+    pictures = {
+        "real": samples.images,
+        "reconstruction": drawn["decoder"] if conditional else None,
+        "drawn": drawn.get("pipeline"),
+    }
+    files = {kind: _written(run, images) for kind, images in pictures.items() if images is not None}
+    return [
+        Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
+        for row, (_, caption) in enumerate(identities(samples))
+    ]
 
 
 def _written(run: Path, images: Tensor) -> list[str]:

@@ -5,7 +5,6 @@ validator, and each gets the scores over the samples of all.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,20 +15,18 @@ from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch
 from dalle2_unet.pictures import resize
 from diffusion_core.files import PathLike, atomic_path
-from diffusion_core.pretrained import evaluating
 
 from ..engine.batches import to_device
 from ..engine.engine import Engine
-from ..engine.loop import Validate
 from ..engine.ranks import mean_over_samples
-from ..engine.seeds import seed_from, seeded
-from .availability import available_metrics
-from .batches import cut_up, gathered, generators, joined, mixed_order, take
+from ..engine.validation import Validate
+from .availability import load_metrics
+from .batches import Results, cut_up, gathered, generators, joined, mixed_order, take
 from .config import EvaluationConfig
-from .matching import Pairs
-from .networks import NetworkMetric, clip_score, embed_pictures, load_metric, score_features
-from .pictures import draw_stage, strip, to_unit_range
-from .record import REAL_PREVIEW, Scores
+from .metrics.matching import Pairs, clip_score
+from .metrics.networks import NetworkMetric, score_features
+from .pictures import draw_stage, embed_pictures, strip, to_unit_range
+from .record import PREVIEWS, REAL_PREVIEW, Scores
 
 Batches = Callable[[], Iterable[Batch]]
 InputsOf = Callable[[Batch], Mapping[str, Any]]
@@ -46,8 +43,8 @@ def clip_validator(
     held_out = _HeldOut(engine, batches, inputs_of, config)
 
     def embed(clip: Any, batch: Batch, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        image_embed = clip.embed_image(inputs["images"] if "images" in inputs else inputs["image"])[0]
-        return {"image_embed": image_embed, "text_embed": clip.embed_text(inputs["text"])[0]}
+        image, text = clip.embed_image(inputs["images"]), clip.embed_text(inputs["text"])
+        return {"image_embed": image.image_embed, "text_embed": text.text_embed}
 
     def validate(clip: nn.Module) -> Scores:
         loss, pairs, _ = held_out.embedded(clip, embed)
@@ -92,8 +89,7 @@ def stage_validator(
     The averaged weights also leave a row of pictures in the folder `samples`, named by the step.
     """
     held_out = _HeldOut(engine, batches, inputs_of, config)
-    options = available_metrics(config)[0].downloaded_metrics
-    metrics = [load_metric(option, config).to(engine.device) for option in options]
+    metrics, _ = load_metrics(config, engine.device)
     judge = clip if config.downloaded_metrics else None
 
     def validate(stage: nn.Module) -> Scores:
@@ -130,19 +126,9 @@ class _HeldOut:
     def batch_size(self) -> int:
         return min(self.config.batch_size, self.engine.config.max_batch_size or self.config.batch_size)
 
-    @contextmanager
-    def fixed(self, module: nn.Module) -> Iterator[None]:
-        """The same noise each time, and no trace in the training's generators or the module's mode."""
-        seed = seed_from("validation", self.engine.accelerator.process_index)
-        with seeded(seed, self.engine.device), evaluating(module), self.engine.autocast():
-            yield
-
     def read(self) -> Iterator[Batch]:
-        left = -(-self.config.validation_samples // self.engine.accelerator.num_processes)
         for batch in self.batches():
-            yield from cut_up(take(batch, range(min(left, len(batch)))), self.batch_size)
-            if (left := left - len(batch)) <= 0:
-                return
+            yield from cut_up(batch, self.batch_size)
 
     def read_mixed(self) -> Iterator[Batch]:
         """A batch of sorted data may hold a single caption, and so a contrastive loss of nothing."""
@@ -157,7 +143,7 @@ class _HeldOut:
         """The loss. The averaged weights also leave a row of pictures in `folder`."""
         engine, losses = self.engine, []
         shown: list[Batch] = []
-        with self.fixed(module):
+        with self.engine.autocast():
             for batch in self.read():
                 losses.append((module(**self.inputs(batch)), len(batch)))
                 candidates = joined([*shown, batch])
@@ -168,14 +154,14 @@ class _HeldOut:
 
     def embedded(
         self, module: nn.Module, embed: Callable[[Any, Batch, dict[str, Any]], dict[str, Tensor]]
-    ) -> tuple[Scores, Pairs | None, dict[str, Tensor]]:
+    ) -> tuple[Scores, Pairs | None, Mapping[str, Tensor]]:
         """The loss, and the rows that `embed` gives for the samples of all processes."""
         losses, results = [], []
-        with self.fixed(module):
+        with self.engine.autocast():
             for batch in self.read_mixed():
                 inputs = self.inputs(batch)
                 losses.append((module(**inputs), len(batch)))
-                results.append((replace(batch, images=None), embed(module, batch, inputs)))
+                results.append(Results(replace(batch, images=None), embed(module, batch, inputs)))
         loss, everyone = _mean_loss(losses), gathered(results)
         if everyone is None:
             return loss, None, {}
@@ -197,17 +183,17 @@ def _picture_scores(
     for batch in held_out.read():
         if not chosen and not (clip and batch.captions):
             break
-        with held_out.fixed(stage):
+        with held_out.engine.autocast():
             drawn, real = _redraw(stage, batch, held_out.inputs(batch))
         # Outside the training's autocast, as in the final evaluation.
         rows = {name: metric.features(drawn, real).cpu() for name, metric in chosen.items()}
         if clip and batch.captions:
             rows["image_embed"] = embed_pictures(clip, drawn)
-            rows["text_embed"] = clip.embed_text(batch.captions)[0].float().cpu()
-        results.append((replace(batch, images=None), rows))
+            rows["text_embed"] = clip.embed_text(batch.captions).text_embed.float().cpu()
+        results.append(Results(replace(batch, images=None), rows))
     if not (everyone := gathered(results)):
         return {}
-    columns = everyone[1]
+    columns = everyone.columns
     scores = score_features(chosen, columns)
     if "text_embed" in columns:
         scores["CLIP score (this run's CLIP)"] = clip_score(columns["image_embed"], columns["text_embed"])
@@ -235,6 +221,6 @@ def _write_preview(drawn: Tensor, real: Tensor, folder: Path, step: int) -> None
         with atomic_path(folder / file) as draft:
             strip(images).save(draft, "PNG")
     # Training that went back to an earlier checkpoint must not show the pictures of its lost steps.
-    for later in folder.glob("step-?????????.png"):
+    for later in folder.glob(PREVIEWS):
         if later.name > name:
             later.unlink()

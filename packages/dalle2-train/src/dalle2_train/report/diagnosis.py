@@ -14,8 +14,8 @@ CHANCE = 0.5
 STANDARD_ERRORS = 1.65  # A one-sided bound of 95%.
 FEWEST_PICTURES = 4
 TRAIN_LONGER = "Unless it is learning its data by heart, train on with more --minutes or --steps."
-MORE_DATA = "More pictures would settle it."
 NEW_VQGAN = "Training its Unet on cannot mend that. Start a new run with a larger vqgan.train.share."
+_IN_A_SENTENCE = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole chain"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Finding:
     """A predicate, such as "ignores its embedding"."""
     evidence: str
     remedy: str = ""
+
+
+_ONE_CAPTION = Finding("unclear", "cannot be judged", "That takes at least two different captions.")
 
 
 def diagnose(parts: Parts) -> dict[str, Finding]:
@@ -43,7 +46,9 @@ def diagnose(parts: Parts) -> dict[str, Finding]:
             found = _pipeline(scores)
         else:
             continue
-        findings[part_title(name)] = min(found, key=lambda finding: LEVELS.index(finding.level))
+        findings[part_title(name)] = min(
+            [*_non_finite(scores), *found], key=lambda finding: LEVELS.index(finding.level)
+        )
     return findings
 
 
@@ -52,9 +57,7 @@ def summary(findings: dict[str, Finding]) -> tuple[Level, str]:
     if not findings:
         return "unclear", "There is nothing to judge yet."
     title, worst = min(findings.items(), key=lambda item: LEVELS.index(item[1].level))
-    subject = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole chain"}.get(
-        title, title
-    )
+    subject = _IN_A_SENTENCE.get(title, title)
     return worst.level, {
         "weak": f"The weak link is {subject}: it {worst.verdict}.",
         "unclear": f"No stage is clearly weak, but {subject} {worst.verdict}.",
@@ -77,9 +80,16 @@ def _match_level(scores: Scores, name: str, weak_below: float, good_from: float)
     return "good" if scores[name] >= good_from else "fair"
 
 
+def _graded(level: Level, evidence: str, weak: tuple[str, str], fair: tuple[str, str], good: str) -> Finding:
+    """`weak` and `fair` are a verdict and its remedy."""
+    unclear = "cannot be judged on so few samples", "More pictures would settle it."
+    verdict, remedy = {"weak": weak, "unclear": unclear, "fair": fair, "good": (good, "")}[level]
+    return Finding(level, verdict, evidence, remedy)
+
+
 def _clip(scores: Scores) -> Iterator[Finding]:
     if "match" not in scores:
-        yield Finding("unclear", "cannot be judged", "That takes at least two different captions.")
+        yield _ONE_CAPTION
         return
     level = _match_level(scores, "match", weak_below=0.8, good_from=0.95)
     evidence = (
@@ -91,25 +101,25 @@ def _clip(scores: Scores) -> Iterator[Finding]:
         and _bounds(scores, "training_match")[0] > _bounds(scores, "match")[1] + 0.1
     ):
         yield Finding(
-            "weak" if level == "weak" else "fair" if level == "good" else level,
+            "fair" if level == "good" else level,
             "knows its training pictures far better than new ones",
             f"{evidence} On training pictures it is {scores['training_match']:.0%}.",
             "More time will not help. Add pictures, or start a new run on a pretrained CLIP with --clip.",
         )
     new_run = "Start a new run with more time, or on a pretrained CLIP with --clip."
-    verdict, remedy = {
-        "weak": ("hardly tells which caption belongs to a picture", new_run),
-        "unclear": ("cannot be judged on so few samples", MORE_DATA),
-        "fair": ("confuses some captions", f"{new_run} Or write captions that tell the pictures apart."),
-        "good": ("matches pictures with their captions", ""),
-    }[level]
-    yield Finding(level, verdict, evidence, remedy)
+    yield _graded(
+        level,
+        evidence,
+        weak=("hardly tells which caption belongs to a picture", new_run),
+        fair=("confuses some captions", f"{new_run} Or write captions that tell the pictures apart."),
+        good="matches pictures with their captions",
+    )
 
 
 def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
     """Judges by the share kept of the real pictures' lead over chance, which is all that CLIP can see."""
     if "match" not in scores or "real_match" not in scores:
-        return Finding("unclear", "cannot be judged", "That takes at least two different captions.")
+        return _ONE_CAPTION
     lead = scores["real_match"] - CHANCE
     evidence = (
         f"{what} nearer to its own caption than to another {scores['match']:.0%} of the time; for real "
@@ -118,18 +128,16 @@ def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
     if _bounds(scores, "real_match")[0] < 0.6:
         return Finding("unclear", "cannot be judged until CLIP clearly matches the real pictures", evidence)
     level = _match_level(scores, "match", weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead)
-    verdict, remedy = {
-        "weak": ("largely ignores the caption", remedy),
-        "unclear": ("cannot be judged on so few samples", MORE_DATA),
-        "fair": ("loses some of the caption", remedy),
-        "good": ("follows the caption", ""),
-    }[level]
-    return Finding(level, verdict, evidence, remedy)
+    return _graded(
+        level,
+        evidence,
+        weak=("largely ignores the caption", remedy),
+        fair=("loses some of the caption", remedy),
+        good="follows the caption",
+    )
 
 
 def _prior(scores: Scores) -> Iterator[Finding]:
-    if scores.get("non_finite"):
-        yield _non_finite(scores)
     if "gain_over_text" in scores and _bounds(scores, "gain_over_text")[1] < 0.05:
         evidence = (
             f"Its embeddings have a cosine of {scores['similarity_to_image']:.2f} to the true image's, and "
@@ -149,8 +157,6 @@ def _prior(scores: Scores) -> Iterator[Finding]:
 
 
 def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
-    if scores.get("non_finite"):
-        yield _non_finite(scores)
     if scores["pictures"] < FEWEST_PICTURES or "real_roughness" not in scores:
         yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_PICTURES} real pictures.")
         return
@@ -161,16 +167,13 @@ def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
             f"Given a real picture's {condition}, it draws something nearer to that picture than to another "
             f"{scores['picture_match']:.0%} of the time; chance is 50%."
         )
-        verdict, remedy = {
-            "weak": (f"largely ignores its {condition}", TRAIN_LONGER),
-            "unclear": ("cannot be judged on so few samples", MORE_DATA),
-            "fair": (
-                f"follows its {condition} only loosely",
-                f"{TRAIN_LONGER} Or draw with more --guidance.",
-            ),
-            "good": (f"follows its {condition}", ""),
-        }[level]
-        yield Finding(level, verdict, evidence, remedy)
+        yield _graded(
+            level,
+            evidence,
+            weak=(f"largely ignores its {condition}", TRAIN_LONGER),
+            fair=(f"follows its {condition} only loosely", f"{TRAIN_LONGER} Or draw with more --guidance."),
+            good=f"follows its {condition}",
+        )
     if scores.get("variety", 1) < 0.3:
         evidence = f"Its pictures differ from each other {scores['variety']:.0%} as much as real ones."
         yield Finding("weak", "draws nearly the same picture every time", evidence, TRAIN_LONGER)
@@ -204,15 +207,13 @@ def _texture(scores: Scores) -> Iterator[Finding]:
 
 
 def _pipeline(scores: Scores) -> Iterator[Finding]:
-    if scores.get("non_finite"):
-        yield _non_finite(scores)
     yield _follows_captions(
         scores, "A drawn picture is", "Mend the stages before it, or draw with more --guidance."
     )
 
 
-def _non_finite(scores: Scores) -> Finding:
-    evidence = f"{scores['non_finite']:.0%} of what it draws holds infinities or NaN."
-    return Finding(
-        "weak", "gives non-finite values", evidence, "Train anew in fp32, or with a lower learning rate."
-    )
+def _non_finite(scores: Scores) -> Iterator[Finding]:
+    if share := scores.get("non_finite"):
+        evidence = f"{share:.0%} of what it draws holds infinities or NaN."
+        remedy = "Train anew in fp32, or with a lower learning rate."
+        yield Finding("weak", "gives non-finite values", evidence, remedy)

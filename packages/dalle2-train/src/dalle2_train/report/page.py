@@ -15,14 +15,15 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
 
 from .. import __version__
-from ..drawing.layout import RUN_FILE, is_run
 from ..evaluation.record import (
     PICTURE_FOLDER,
+    PREVIEWS,
     REAL_PREVIEW,
     RECORD_FILE,
     SAMPLES_FOLDER,
     read_evaluation,
 )
+from ..layout import RUN_FILE, is_run
 from ..trackers.jsonl import FILE_NAME as LOG_FILE
 from . import charts
 from .diagnosis import diagnose, summary
@@ -95,17 +96,19 @@ def _without_secrets(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_secrets(item) for item in value]
     if isinstance(value, str) and "://" in value:
-        return re.sub(r"[?#].*", "?…", re.sub(r"://.*@", "://…@", value, flags=re.S), flags=re.S)
+        without_login = re.sub(r"(?s)://.*@", "://…@", value)
+        return re.sub(r"(?s)[?#].*", "?…", without_login)
     return value
 
 
 def _previews(folder: Path) -> list[tuple[str, Picture]]:
     """Rows of pictures from the first step to the last, then the real ones."""
-    paths = sorted(folder.glob(f"step-{'[0-9]' * 9}.png"))
+    paths = sorted(folder.glob(PREVIEWS))
     if len(paths) > MOST_PREVIEWS:
         paths = [paths[round(i * (len(paths) - 1) / (MOST_PREVIEWS - 1))] for i in range(MOST_PREVIEWS)]
     labelled = [(f"step {int(path.stem.removeprefix('step-')):,}", path) for path in paths]
-    labelled += [("real", folder / REAL_PREVIEW)] if paths else []
+    if labelled:
+        labelled.append(("real", folder / REAL_PREVIEW))
     return [(label, picture) for label, path in labelled if (picture := _picture(path))]
 
 

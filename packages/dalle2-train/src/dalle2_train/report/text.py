@@ -12,14 +12,19 @@ def describe(run: Path, evaluation: Evaluation) -> Iterator[str]:
     """Lines for the terminal: the figures, then the diagnosis."""
     heads = ["EMA" if weights == "ema" else weights for weights in evaluation.scores]
     for part, rows in tables(evaluation).items():
-        for title, figures in [(part_title(part), heads), *((f"  {title}", row) for title, row in rows)]:
-            yield f"{title:<60}" + "".join(f"{each:>16}" for each in figures)
+        yield _line(part_title(part), heads)
+        for title, figures in rows:
+            yield _line(f"  {title}", figures)
     findings = diagnose(evaluation.scores["ema"])
     yield ""
     for title, finding in findings.items():
         yield f"{title} ({finding.level}): it {finding.verdict}. {finding.remedy}".rstrip()
     yield from caveats(run, evaluation)
     yield summary(findings)[1]
+
+
+def _line(title: str, cells: list[str]) -> str:
+    return f"{title:<60}" + "".join(f"{cell:>16}" for cell in cells)
 
 
 def caveats(run: Path, evaluation: Evaluation | None) -> list[str]:

@@ -33,7 +33,7 @@ _SCORES = {
 
 
 @dataclass(frozen=True)
-class Training:
+class StageLog:
     name: str
     rows: list[dict[str, Any]]
 
@@ -96,8 +96,8 @@ class Training:
         return [chart] if chart else []
 
 
-def read_training(run: Path) -> list[Training]:
-    stages: dict[str, Training] = {}
+def read_training(run: Path) -> list[StageLog]:
+    stages: dict[str, StageLog] = {}
     for row in read_metrics(run):
-        stages.setdefault(row["stage"], Training(row["stage"], [])).rows.append(row)
+        stages.setdefault(row["stage"], StageLog(row["stage"], [])).rows.append(row)
     return [stage for stage in stages.values() if stage.series("loss") or stage.series("lr")]

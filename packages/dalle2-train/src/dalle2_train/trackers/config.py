@@ -1,14 +1,12 @@
 """Where training reports how it is going."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from diffusion_core.config import Config
 
 
 class WandbConfig(Config):
-    """A run in Weights & Biases. Unset options follow its own environment variables."""
+    """A run in Weights & Biases. All else follows its own environment variables, such as WANDB_MODE."""
 
     project: str | None = None
     """The project's name."""
@@ -18,19 +16,15 @@ class WandbConfig(Config):
     """The run's name."""
     id: str | None = None
     """An existing run to continue; by default the run folder remembers its own."""
-    mode: Literal["online", "offline"] | None = None
-    """`offline` keeps everything in the run folder, for `wandb sync`."""
 
 
 class TrackerConfig(Config):
-    """The trackers of a run."""
+    """The trackers of a run, beside `metrics.jsonl`."""
 
     every_steps: int = Field(default=20, ge=1)
     """Steps between rows of metrics. Slow steps also get a row every 10 seconds."""
     console: bool = True
     """Whether to show progress and time left."""
-    jsonl: bool = True
-    """Whether to write `metrics.jsonl`, from which the report draws its curves."""
     tensorboard: bool = False
     """Whether to write TensorBoard events to `tensorboard/` in the run folder."""
     wandb: WandbConfig | None = None

@@ -15,7 +15,7 @@ class ConsoleSink(Sink):
         self.bar.say(f"{stage}: resuming from step {step:,}" if step else f"{stage}: training")
 
     def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
-        progress, text = metrics.get("progress", 1), _describe(stage, step, metrics)
+        progress, text = metrics["progress"], _describe(stage, step, metrics)
         if progress >= 1 or "validation/loss" in metrics:
             self.bar.say(text)
         else:
@@ -26,8 +26,6 @@ class ConsoleSink(Sink):
 
 
 def _describe(stage: str, step: int, metrics: Mapping[str, float]) -> str:
-    if "progress" not in metrics:
-        return ", ".join([f"{stage}: step {step:,}", *(f"{name} {v:.4g}" for name, v in metrics.items())])
     parts = [f"{stage}: step {step:,}", f"loss {metrics['loss']:.4f}"]
     if "validation/loss" in metrics:
         parts.append(f"held out {metrics['validation/loss']:.4f}")

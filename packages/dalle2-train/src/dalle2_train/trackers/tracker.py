@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 from diffusion_core.files import PathLike
 
 from .config import TrackerConfig
+from .console import ConsoleSink
+from .jsonl import JsonlSink
 from .sink import Sink
+from .tensorboard import TensorBoardSink
+from .wandb import WandbSink
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -56,17 +60,10 @@ def open_tracker(
     config: TrackerConfig, run_folder: PathLike, accelerator: "Accelerator | None" = None
 ) -> Tracker:
     """The trackers that `config` asks for. Only the main process writes; close it, or use it in `with`."""
-    from .console import ConsoleSink
-    from .jsonl import JsonlSink
-    from .tensorboard import TensorBoardSink
-    from .wandb import WandbSink
-
     folder = Path(run_folder)
-    sinks: list[Sink] = []
+    sinks: list[Sink] = [JsonlSink(folder)]
     if config.console:
         sinks.append(ConsoleSink())
-    if config.jsonl:
-        sinks.append(JsonlSink(folder))
     if config.tensorboard:
         sinks.append(TensorBoardSink(folder))
     if config.wandb:

@@ -32,15 +32,10 @@ class WandbSink(Sink):
 
     def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
         # Connecting can take a minute to fail, so only a new stage tries again.
-        if not self._state:
-            self.begin(stage, step)
-        if self._run is None:
+        if self._run is None or step <= self._state["sent"].get(stage, 0):
             return
-        if "progress" in metrics:
-            if step <= self._state["sent"].get(stage, 0):
-                return
-            self._state["sent"][stage] = step
-            write_json(self.path, self._state)
+        self._state["sent"][stage] = step
+        write_json(self.path, self._state)
         self._run.log({f"{stage}/{name}": value for name, value in {**metrics, "step": step}.items()})
 
     def close(self) -> None:

@@ -1,8 +1,6 @@
-"""What all trainers share: a model, its engines by name, and saving and loading them."""
+"""What all trainers share: a model, its engines by name, and the calls that scripts make on them."""
 
-import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,16 +10,14 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from diffusion_core.clip import Clip, EmbeddedImage, EmbeddedText, Text, check_same_clip
+from diffusion_core.clip import Clip, EmbeddedImage, EmbeddedText, Text
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 
-from ..checkpoints.file import Checkpoint, check_fit, write_checkpoint
-from ..checkpoints.remote import download
 from ..engine.batches import to_device
 from ..engine.engine import Engine
 from ..engine.seeds import seeded
-from .extras import pack, unpack
+from .saving import load_engines, save_engines
 
 
 class Averaged(nn.Module):
@@ -45,14 +41,14 @@ class Trainer(nn.Module):
     def __init__(self, model: nn.Module, engines: Mapping[str, Engine]) -> None:
         super().__init__()
         self._engines = dict(engines)
-        self._first = next(iter(engines.values()))
-        self.accelerator = self._first.accelerator
-        self.model: Any = model.to(self._first.device)
+        self._engine = next(iter(engines.values()))  # The only one, or the first.
+        self.accelerator = self._engine.accelerator
+        self.model: Any = model.to(self._engine.device)
         self.train()
 
     @property
     def device(self) -> torch.device:
-        return self._first.device
+        return self._engine.device
 
     @property
     def step(self) -> Tensor:
@@ -65,22 +61,7 @@ class Trainer(nn.Module):
             return
         if not overwrite and Path(path).exists():
             raise CheckpointError(f"{path} exists. Choose another path, or pass overwrite=True.")
-        tensors = {
-            f"{part}/{name}": tensor
-            for part, engine in self._engines.items()
-            for name, tensor in engine.state_dict(optimizer=engine.step > 0).items()
-        }
-        record = {
-            "step": int(self.step),
-            "engines": {part: each.config.model_dump(mode="json") for part, each in self._engines.items()},
-            "clip_identity": self._clip_identity(),
-            "metadata": {
-                "model": type(self.model).__name__,
-                "config": self.model.config.model_dump(mode="json"),
-            },
-            "extra": {name: pack(value, tensors, name) for name, value in extra.items()},
-        }
-        write_checkpoint(path, tensors, record)
+        save_engines(path, self.model, self._engines, extra)
 
     def load(self, path: PathLike, only_model: bool = False, strict: bool = True) -> dict[str, Any]:
         """Reads a file or URL that `save` wrote, and returns its extras.
@@ -88,49 +69,8 @@ class Trainer(nn.Module):
         `only_model` takes the weights and their average, and leaves optimizer and schedule as they are.
         Without `strict`, tensors that do not fit are named in a warning and left out.
         """
-        return self._load(path, self._engines, only_model, strict)
-
-    def _load(
-        self, path: PathLike, parts: Iterable[str], only_model: bool, strict: bool, stored_lr: bool = False
-    ) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as scratch:
-            checkpoint = Checkpoint(download(str(path), Path(scratch)))
-            record = checkpoint.record
-            check_same_clip(**{str(path): record["clip_identity"], "the model's CLIP": self._clip_identity()})
-            # All is checked before anything is changed.
-            states = {part: self._state_for(part, checkpoint, only_model, strict) for part in parts}
-            for part, state in states.items():
-                engine = self._engines[part]
-                # A file from a run that diverged gets a fresh chance.
-                engine.load_state_dict(state | {"counters/skipped_in_a_row": torch.tensor(0)})
-                if stored_lr and not only_model:
-                    settings = record.get("engine") or record["engines"][part]
-                    engine.config = engine.config.replace(lr=settings["lr"])
-            return {name: unpack(value, checkpoint) for name, value in record.get("extra", {}).items()}
-
-    def _state_for(
-        self, part: str, checkpoint: Checkpoint, only_model: bool, strict: bool
-    ) -> dict[str, Tensor]:
-        engine = self._engines[part]
-        # A checkpoint of `fit` holds one stage, whose tensors have no prefix.
-        stored = checkpoint.part("" if checkpoint.record.get("stage") == part else f"{part}/")
-        if not any(name.startswith("ema/") for name in stored):
-            weights = {name: tensor for name, tensor in stored.items() if name.startswith("model/")}
-            stored |= {"ema/" + name.removeprefix("model/"): tensor for name, tensor in weights.items()}
-        kinds: tuple[str, ...] = ("model/", "ema/") if engine.average else ("model/",)
-        if not only_model:
-            kinds += ("counters/", "optimizer/")
-        untrained = not any(name.startswith("optimizer/") for name in stored)
-        wanted = engine.state_dict(optimizer=not (only_model or untrained))
-        wanted = {name: tensor for name, tensor in wanted.items() if name.startswith(kinds)}
-        stored = {name: tensor for name, tensor in stored.items() if name.startswith(kinds)}
-        try:
-            check_fit(stored, wanted, f"The {part} of {checkpoint.path}")
-        except CheckpointError as error:
-            if strict:
-                raise
-            warnings.warn(f"{error} What does fit is loaded.", stacklevel=4)
-        return {k: tensor for k, tensor in stored.items() if k in wanted and tensor.shape == wanted[k].shape}
+        extra, _ = load_engines(path, self.model, self._engines, only_model, strict)
+        return extra
 
     def _loss(self, engine: Engine, /, *args: Any, **kwargs: Any) -> float:
         args = tuple(map(_from_numpy, args))
@@ -138,10 +78,10 @@ class Trainer(nn.Module):
         # Scripts tend to give every rank one seed, which would have them all draw the same noise.
         several, rank = self.accelerator.num_processes > 1, self.accelerator.process_index
         with seeded(int(torch.randint(2**31, ())) + rank, self.device) if several else nullcontext():
-            loss = float((engine.backward if self.training else engine.loss)(*args, **kwargs))
-        # The loss has waited for the device already. The counters are the same on every rank.
-        if self.training:
-            engine.check_health()
+            if not self.training:
+                return float(engine.loss(*args, **kwargs))
+            loss = float(engine.backward(*args, **kwargs))
+        engine.check_health()  # Free, since the loss has waited for the device.
         return loss
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -150,9 +90,6 @@ class Trainer(nn.Module):
         kwargs = {name: to_device(_from_numpy(value), self.device) for name, value in kwargs.items()}
         with torch.no_grad():
             return function(*args, **kwargs)
-
-    def _clip_identity(self) -> str | None:
-        return getattr(self.model.config, "clip_identity", None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

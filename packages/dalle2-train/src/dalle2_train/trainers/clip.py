@@ -32,15 +32,15 @@ class ClipTrainer(EmbeddingTrainer):
 
     @property
     def ema_clip(self) -> Averaged:
-        return Averaged(self._first.averaged)
+        return Averaged(self._engine.averaged)
 
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
         if not kwargs.setdefault("return_loss", True):
             raise InputError("A trainer gives the loss. For similarities, call trainer.clip itself.")
-        return self._loss(self._first, *args, max_batch_size=max_batch_size, **kwargs)
+        return self._loss(self._engine, *args, max_batch_size=max_batch_size, **kwargs)
 
     def update(self) -> None:
-        self._first.update()
+        self._engine.update()
 
     def _clip(self) -> Any:
-        return self._first.averaged
+        return self._engine.averaged

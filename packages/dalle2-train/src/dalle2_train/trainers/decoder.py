@@ -13,13 +13,14 @@ from diffusion_core.files import PathLike
 from ..engine.engine import Engine
 from .base import Averaged, EmbeddingTrainer
 from .options import read_options
+from .saving import load_engines
 
 if TYPE_CHECKING:
     from dalle2_unet import Decoder
 
 
 class DecoderTrainer(EmbeddingTrainer):
-    """Takes the keywords of `DiffusionPriorTrainer`; those of `EngineConfig` also as one value per Unet."""
+    """Takes the keywords of `DiffusionPriorTrainer`, and the engine's also as one value per Unet."""
 
     def __init__(self, decoder: "Decoder", accelerator: Accelerator | None = None, **options: Any) -> None:
         options = {"lr": 1e-4, "max_grad_norm": 0.5, **options}
@@ -68,11 +69,13 @@ class DecoderTrainer(EmbeddingTrainer):
     ) -> dict[str, Any]:
         """As `Trainer.load`. `unet_number` takes that Unet alone, to assemble what separate jobs trained."""
         parts = list(self._engines) if unet_number is None else [self._part(unet_number)]
-        return self._load(path, parts, only_model, strict)
+        engines = {part: self._engines[part] for part in parts}
+        extra, _ = load_engines(path, self.model, engines, only_model, strict)
+        return extra
 
     def _part(self, unet_number: int | None) -> str:
         count = len(self._engines)
-        part = f"unet{1 if unet_number is None and count == 1 else unet_number}"
+        part = "unet1" if unet_number is None and count == 1 else f"unet{unet_number}"
         if part not in self._engines:
             raise InputError(f"unet_number is {unet_number}, but should be from 1 to {count}.")
         return part

@@ -10,13 +10,14 @@ from diffusion_core.files import PathLike
 from ..engine.engine import Engine
 from .base import Averaged, EmbeddingTrainer
 from .options import read_options
+from .saving import load_engines
 
 if TYPE_CHECKING:
     from dalle2_prior import DiffusionPrior
 
 
 class DiffusionPriorTrainer(EmbeddingTrainer):
-    """Keywords: those of `EngineConfig`, `cosine_decay_max_steps`, `amp`, `device` and `accelerator_*`."""
+    """Its keywords are listed in docs/training.md."""
 
     def __init__(
         self, diffusion_prior: "DiffusionPrior", accelerator: Accelerator | None = None, **options: Any
@@ -36,10 +37,10 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
         return Averaged(self._sampled(use_non_ema=False))
 
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
-        return self._loss(self._first, *args, max_batch_size=max_batch_size, **kwargs)
+        return self._loss(self._engine, *args, max_batch_size=max_batch_size, **kwargs)
 
     def update(self) -> None:
-        self._first.update()
+        self._engine.update()
 
     def sample(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
         return self._call(self._sampled(use_non_ema).sample, *args, **kwargs)
@@ -51,10 +52,14 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
         self, path: PathLike, only_model: bool = False, strict: bool = True, *, overwrite_lr: bool = True
     ) -> dict[str, Any]:
         """As `Trainer.load`. With `overwrite_lr=False`, the file's learning rate replaces this trainer's."""
-        return self._load(path, self._engines, only_model, strict, stored_lr=not overwrite_lr)
+        extra, record = load_engines(path, self.model, self._engines, only_model, strict)
+        if not (overwrite_lr or only_model):
+            stored = record["engine"] if "stage" in record else record["engines"]["prior"]
+            self._engine.config = self._engine.config.replace(lr=stored["lr"])
+        return extra
 
     def _sampled(self, use_non_ema: bool) -> Any:
-        prior: Any = self.model if use_non_ema else self._first.averaged
+        prior: Any = self.model if use_non_ema else self._engine.averaged
         if prior.clip is not self.model.clip:
             prior.attach_clip(self.model.clip)
         return prior

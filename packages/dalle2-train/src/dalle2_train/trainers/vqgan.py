@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diffusion_core.errors import ConfigError, InputError
 
+from ..engine.discriminator import DiscriminatorEngine
 from ..engine.engine import Engine
 from .base import Averaged, Trainer
 from .options import read_options
@@ -23,35 +24,21 @@ class VQGanVAETrainer(Trainer):
     `return_loss=True` or `return_discr_loss=True` picks one player, and `update` moves those called.
     """
 
-    def __init__(
-        self,
-        vae: "VQGanVAE",
-        accelerator: Accelerator | None = None,
-        *,
-        apply_grad_penalty_every: int = 4,
-        **options: Any,
-    ) -> None:
+    def __init__(self, vae: "VQGanVAE", accelerator: Accelerator | None = None, **options: Any) -> None:
         if options.keys() & {"folder", "num_train_steps"}:
             raise ConfigError(
                 "This trainer has no loop of its own: call it on batches, then update(). "
                 "To train on a folder, run: dalle2-train vqgan DATA --out DIR"
             )
-        if apply_grad_penalty_every < 1:
-            raise ConfigError(
-                f"apply_grad_penalty_every is {apply_grad_penalty_every}, but should be 1 or more."
-            )
         options = {"lr": 3e-4, "wd": 0.0, "ema_beta": 0.995, "ema_update_after_step": 500, **options}
-        accelerator, precision, configs = read_options(
-            options, accelerator, vae.device, 1 + vae.config.use_vgg_and_gan
-        )
+        players = 1 if vae.discriminator is None else 2
+        accelerator, precision, configs = read_options(options, accelerator, vae.device, players)
         engines = {"vqgan": Engine(vae.autoencoder_loss(), configs[0], accelerator, precision=precision)}
-        if vae.config.use_vgg_and_gan:
-            config = configs[1].replace(use_ema=False)
-            engines["discriminator"] = Engine(
-                vae.discriminator_loss(), config, accelerator, precision=precision
+        if vae.discriminator is not None:
+            engines["discriminator"] = DiscriminatorEngine(
+                vae.discriminator_loss(), configs[1], accelerator, precision=precision
             )
         super().__init__(vae, engines)
-        self.apply_grad_penalty_every = apply_grad_penalty_every
         self.discr_loss: float | None = None
 
     @property
@@ -62,7 +49,7 @@ class VQGanVAETrainer(Trainer):
     def ema_vae(self) -> Averaged:
         """The VAE with its averaged autoencoder, and the discriminator that is being trained."""
         shared = {
-            id(self.model.autoencoder): self._first.averaged.autoencoder,
+            id(self.model.autoencoder): self._engine.averaged.autoencoder,
             id(self.model.discriminator): self.model.discriminator,
         }
         return Averaged(copy.deepcopy(self.model, shared))
@@ -79,11 +66,10 @@ class VQGanVAETrainer(Trainer):
         if critic is None and return_discr_loss:
             raise InputError("This VAE has no discriminator. Build it with use_vgg_and_gan=True.")
         if critic and (return_discr_loss or not return_loss):
-            penalize = critic.step % self.apply_grad_penalty_every == 0
-            self.discr_loss = self._loss(critic, img, penalize, max_batch_size=max_batch_size)
+            self.discr_loss = self._loss(critic, img, max_batch_size=max_batch_size)
             if return_discr_loss and not return_loss:
                 return self.discr_loss
-        return self._loss(self._first, img, max_batch_size=max_batch_size)
+        return self._loss(self._engine, img, max_batch_size=max_batch_size)
 
     def update(self) -> None:
         for engine in self._engines.values():

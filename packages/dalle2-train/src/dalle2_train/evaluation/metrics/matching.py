@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .record import Scores
+from ..record import Scores
 
 RECALL_AT = (1, 5)
 FEWEST_FOR_AN_ERROR = 4
@@ -73,13 +73,11 @@ class Pairs:
 
 def estimate(name: str, values: Tensor, extremes: Sequence[float] = ()) -> Scores:
     """The mean and its standard error. That also counts `extremes`, so a few equal values prove little."""
-    padded = torch.cat([values, values.new_tensor(extremes)])
-    error = (
-        {f"{name}_error": padded.std().item() / len(padded) ** 0.5}
-        if len(values) >= FEWEST_FOR_AN_ERROR
-        else {}
-    )
-    return {name: values.mean().item(), **error}
+    scores = {name: values.mean().item()}
+    if len(values) >= FEWEST_FOR_AN_ERROR:
+        padded = torch.cat([values, values.new_tensor(extremes)])
+        scores[f"{name}_error"] = padded.std().item() / len(padded) ** 0.5
+    return scores
 
 
 def match_rate(name: str, similarity: Tensor, own: Tensor, rivals: Tensor) -> Scores:
@@ -103,6 +101,11 @@ def cosines(queries: Tensor, keys: Tensor) -> Tensor:
 
 def paired_cosines(first: Tensor, second: Tensor) -> Tensor:
     return (_unit(first) * _unit(second)).sum(1)
+
+
+def clip_score(image_embed: Tensor, text_embed: Tensor) -> float:
+    """As in Hessel et al. (2021), on torchmetrics' scale of 100."""
+    return 100 * paired_cosines(image_embed, text_embed).clamp_min(0).mean().item()
 
 
 def non_finite(items: Tensor) -> Scores:

@@ -1,7 +1,9 @@
 """The final scores of the decoder and of the whole chain, and the pictures that they rest on."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,14 +11,15 @@ from torch import Tensor
 from dalle2_data import Batch, Source
 from dalle2_unet.pictures import resize
 
-from .batches import at_most, gathered, identities, joined, own_share, take
-from .config import EvaluationConfig
+from ..batches import Results, at_most, gathered, identities, joined, own_scan, own_share, take
+from ..config import EvaluationConfig
+from ..metrics.matching import clip_score, cosines, match_rate, non_finite, numbered
+from ..metrics.networks import NetworkMetric, score_features
+from ..metrics.pixels import pixel_scores
+from ..pictures import embed_pictures
+from ..record import Parts, Scores
 from .embeddings import compared, pairs_of
-from .matching import cosines, match_rate, non_finite, numbered
 from .models import Models
-from .networks import NetworkMetric, clip_score, embed_pictures, score_features
-from .pixels import pixel_scores
-from .record import Parts, Scores
 
 PICTURES_PER_PROMPT = 4
 
@@ -29,12 +32,8 @@ class Drawings:
     source: Source
     samples: Batch
     config: EvaluationConfig
-    _rows: dict[tuple[str, str | None], int] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self._rows.update((sample, row) for row, sample in enumerate(identities(self.samples)))
-
-    def redraw(self) -> tuple[Batch, dict[str, Tensor]] | None:
+    def redraw(self) -> Results | None:
         """A few real pictures, with what each Unet alone draws for them, and what the whole chain does."""
         results = []
         for batch in self._scan(at_most(self.source, self.config.pictures)):
@@ -47,11 +46,11 @@ class Drawings:
                 drawn["pipeline"] = self.models.from_captions(batch)
             if latent := self.models.latent_stage:
                 drawn["vqgan"] = self.models.autoencoded(latent, batch)
-            results.append((batch, drawn))
+            results.append(Results(batch, drawn))
         return gathered(results)
 
-    def scores(self, batch: Batch, drawn: dict[str, Tensor]) -> Parts:
-        """Of what `redraw` returned."""
+    def scores(self, redrawn: Results) -> Parts:
+        batch, drawn = redrawn
         assert batch.images is not None
         parts = {}
         for stage in self.models.stages:
@@ -62,10 +61,9 @@ class Drawings:
                 parts["vqgan"] |= self._picture_match(batch, drawn["vqgan"], real, by_clip=False)
                 real = drawn["vqgan"].nan_to_num()
             parts[name] = pixel_scores(drawn[name], real)
-            if self.models.conditional or stage.plan.lowres_size:
-                parts[name] |= self._picture_match(
-                    batch, drawn[name], real, by_clip=not stage.plan.lowres_size
-                )
+            upsamples = bool(stage.plan.lowres_size)
+            if self.models.conditional or upsamples:
+                parts[name] |= self._picture_match(batch, drawn[name], real, by_clip=not upsamples)
         for name in ("decoder", "pipeline"):
             if name in drawn:
                 parts[name] = non_finite(drawn[name]) | self._caption_scores(batch, drawn[name])
@@ -73,26 +71,27 @@ class Drawings:
 
     def network_scores(self, metrics: list[NetworkMetric]) -> Parts:
         """Over all the samples, of which only the features are kept."""
-        conditional, results = self.models.conditional, []
-        chosen = {
-            (part, metric.name): metric
-            for part in ("decoder", "pipeline")[: 1 + bool(self.models.prior)]
-            for metric in metrics
-            if not metric.paired or (part == "decoder" and conditional)
-        }
-        for batch in self._scan(self.source) if chosen else ():
+        models = self.models
+        chosen = {("decoder", each.name): each for each in metrics if models.conditional or not each.paired}
+        if models.prior:
+            chosen |= {("pipeline", each.name): each for each in metrics if not each.paired}
+        if not chosen:
+            return {}
+        results = []
+        for batch in self._scan(self.source):
             assert batch.images is not None
-            drawn = {"decoder": self.models.from_embeddings(batch)[-1]}
-            if self.models.prior:
-                drawn["pipeline"] = self.models.from_captions(batch)
-            real = batch.images.to(self.models.accelerator.device)
+            real = batch.images.to(models.accelerator.device)
+            drawn = {"decoder": models.from_embeddings(batch)[-1]}
+            if models.prior:
+                drawn["pipeline"] = models.from_captions(batch)
             features = {
-                str(key): metric.features(drawn[key[0]], real).cpu() for key, metric in chosen.items()
+                (part, name): metric.features(drawn[part], real).cpu()
+                for (part, name), metric in chosen.items()
             }
-            results.append((replace(batch, images=None), features))
+            results.append(Results(replace(batch, images=None), features))
         parts: Parts = {}
         if everyone := gathered(results):
-            for (part, name), score in score_features(chosen, everyone[1]).items():
+            for (part, name), score in score_features(chosen, everyone.columns).items():
                 parts.setdefault(part, {})[name] = score
         return parts
 
@@ -100,32 +99,31 @@ class Drawings:
         """Several pictures for each of a few captions, or one set of pictures if the decoder takes none."""
         count = self.config.pictures
         if self.models.prior:
-            captions = self.samples.captions or self.samples.keys
-            rows = list({caption: row for row, caption in enumerate(captions)}.values())
-            rows = rows[: -(-count // PICTURES_PER_PROMPT)] * min(PICTURES_PER_PROMPT, count)
-            wanted = take(self.samples, rows)
+            row_of = {caption: row for row, caption in enumerate(self.samples.captions or self.samples.keys)}
+            rows = list(row_of.values())[: math.ceil(count / PICTURES_PER_PROMPT)]
+            wanted = take(self.samples, rows * min(PICTURES_PER_PROMPT, count))
         elif self.models.conditional:
             return []
         else:
             wanted = Batch(images=None, captions=None, image_embed=None, text_embed=None, keys=[""] * count)
+        # Each picture's noise comes from its key.
         wanted = replace(wanted, keys=[str(number) for number in range(len(wanted))])
         share = own_share(wanted, self.config.batch_size, self.models.accelerator)
-        everyone = gathered([(batch, {"drawn": self.models.from_captions(batch)}) for batch in share])
+        everyone = gathered([Results(batch, {"drawn": self.models.from_captions(batch)}) for batch in share])
         assert everyone
-        prompts = [prompt for _, prompt in identities(everyone[0])]
-        drawn = everyone[1]["drawn"]
+        prompts = [prompt for _, prompt in identities(everyone.samples)]
+        drawn = everyone.columns["drawn"]
         return [(prompt, drawn[[each == prompt for each in prompts]]) for prompt in dict.fromkeys(prompts)]
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, str | None], int]:
+        return {sample: row for row, sample in enumerate(identities(self.samples))}
 
     def _scan(self, source: Source) -> Iterator[Batch]:
         """This process's share, with pictures of the decoder's size and the embeddings made before."""
-        accelerator, last = self.models.accelerator, self.models.stages[-1]
-        for batch in source.scan(
-            self.config.batch_size,
-            image_size=last.plan.size,
-            channels=last.config.channels,
-            rank=accelerator.process_index,
-            world_size=accelerator.num_processes,
-        ):
+        last = self.models.stages[-1]
+        reading = {"image_size": last.plan.size, "channels": last.config.channels}
+        for batch in own_scan(source, self.config.batch_size, self.models.accelerator, **reading):
             embedded = take(self.samples, [self._rows[sample] for sample in identities(batch)])
             yield replace(embedded, images=batch.images)
 

@@ -1,5 +1,6 @@
 """The metrics that need a network with weights from elsewhere: FID, KID, IS, LPIPS and DINOv2's distance."""
 
+import math
 import os
 import socket
 import warnings
@@ -12,13 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dalle2_clip_adapters.base import ClipModel
 from dalle2_clip_adapters.images import convert_channels, resize
 from diffusion_core.errors import import_extra
 
-from ..engine.seeds import seeded
-from .config import EvaluationConfig
-from .matching import paired_cosines
+from ...engine.seeds import seeded
+from ..config import EvaluationConfig
 
 Key = TypeVar("Key")
 
@@ -118,7 +117,7 @@ class Lpips(NetworkMetric):
     @torch.no_grad()
     def features(self, drawn: Tensor, real: Tensor) -> Tensor:
         pair = [_rgb(drawn), _rgb(real)]
-        if (factor := -(-LPIPS_SMALLEST_SIDE // min(real.shape[2:]))) > 1:
+        if (factor := math.ceil(LPIPS_SMALLEST_SIDE / min(real.shape[2:]))) > 1:
             pair = [F.interpolate(images, scale_factor=factor) for images in pair]
         return self.net(*pair, normalize=True).flatten()
 
@@ -156,30 +155,19 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     return ((first.mean(0) - second.mean(0)).square().sum() + spread).clamp_min(0).item()
 
 
-def score_features(metrics: Mapping[Key, NetworkMetric], columns: Mapping[str, Tensor]) -> dict[Key, float]:
-    """Each metric's score from the column `str(key)`, if that holds two samples or more."""
+def score_features(metrics: Mapping[Key, NetworkMetric], columns: Mapping[Key, Tensor]) -> dict[Key, float]:
+    """Each metric's score from its column, if that holds two samples or more."""
     with seeded(0, torch.device("cpu")):  # KID and the Inception Score draw subsets.
-        return {key: each.score(rows) for key, each in metrics.items() if len(rows := columns[str(key)]) > 1}
-
-
-def embed_pictures(clip: ClipModel, pictures: Tensor) -> Tensor:
-    return clip.embed_image(pictures.nan_to_num().clamp(0, 1))[0].float().cpu()
-
-
-def clip_score(image_embed: Tensor, text_embed: Tensor) -> float:
-    """As in Hessel et al. (2021), on torchmetrics' scale of 100."""
-    return 100 * paired_cosines(image_embed, text_embed).clamp_min(0).mean().item()
+        return {key: each.score(columns[key]) for key, each in metrics.items() if len(columns[key]) > 1}
 
 
 def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:
     """The metric that an option of `config` asks for; its weights are downloaded if need be."""
+    kinds = {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}
     setting = getattr(config, option)
     with _cautious_loading(), torch.random.fork_rng(devices=[]):
-        if option == "dinov2":
-            return Dinov2Distance(setting).eval()
-        return {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}[option](
-            **setting
-        ).eval()
+        metric = Dinov2Distance(setting) if option == "dinov2" else kinds[option](**setting)
+    return metric.eval()
 
 
 def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:

@@ -19,12 +19,13 @@ from dalle2_unet.pictures import resize
 from dalle2_unet.stage import Stage
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.guidance import Guidance
+from diffusion_core.pretrained import load_weights
 
-from ..checkpoints import CheckpointFolder, load_weights
-from ..drawing import layout
-from ..drawing.config import DALLE2Config, read_pipeline
-from .batches import generators
-from .pictures import draw_stage
+from ... import layout
+from ...checkpoints.folder import CheckpointFolder
+from ...drawing.config import DALLE2Config, read_pipeline
+from ..batches import generators
+from ..pictures import draw_stage, embed_pictures
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Models:
     accelerator: Accelerator
 
     @classmethod
-    def load(cls, run: Path, accelerator: Accelerator, cond_scale: float | None = None) -> "Models":
+    def load(cls, run: Path, accelerator: Accelerator) -> "Models":
         if not any(layout.holds(run, part) for part in layout.PARTS):
             raise CheckpointError(
                 f"{run} holds no finished model. Repeat its training command to finish one."
@@ -50,11 +51,8 @@ class Models:
                 return None
             return kind.from_pretrained(run / part, clip=clip).to(accelerator.device)
 
-        drawing = read_pipeline(run)
-        drawing = drawing if cond_scale is None else drawing.replace(cond_scale=cond_scale)
-        return cls(
-            clip, load(DiffusionPrior, layout.PRIOR), load(Decoder, layout.DECODER), drawing, accelerator
-        )
+        prior, decoder = load(DiffusionPrior, layout.PRIOR), load(Decoder, layout.DECODER)
+        return cls(clip, prior, decoder, read_pipeline(run), accelerator)
 
     def online(self, run: Path) -> tuple["Models", ClipModel | None]:
         """The prior and decoder with their last checkpoints' online weights, where they have any.
@@ -63,8 +61,10 @@ class Models:
         """
 
         def restored(name: str, module: nn.Module) -> bool:
-            path = CheckpointFolder(run / layout.CHECKPOINTS / name).latest()
-            return bool(path and load_weights(module, path, ema=False))
+            checkpoint = CheckpointFolder(run / layout.CHECKPOINTS / name).newest_whole()
+            if checkpoint is not None:
+                load_weights(module, checkpoint.weights(ema=False), checkpoint.path)
+            return checkpoint is not None
 
         clip, prior, decoder = copy.deepcopy((self.clip, self.prior, self.decoder))
         if not (clip and restored(layout.CLIP, clip)):
@@ -83,9 +83,9 @@ class Models:
         """With the embeddings that the data does not bring, and without the pictures."""
         image_embed, text_embed = batch.image_embed, batch.text_embed
         if self.clip and batch.images is not None:
-            image_embed = self.clip.embed_image(batch.images)[0].float().cpu()
+            image_embed = embed_pictures(self.clip, batch.images)
         if self.clip and batch.captions:
-            text_embed = self.clip.embed_text(batch.captions)[0].float().cpu()
+            text_embed = self.clip.embed_text(batch.captions).text_embed.float().cpu()
         return replace(batch, images=None, image_embed=image_embed, text_embed=text_embed)
 
     def text_inputs(self, batch: Batch) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class Models:
         """What each Unet in turn draws, given the real pictures' embeddings."""
         return self._cascade(batch, batch.image_embed, "reconstruction")
 
-    def from_captions(self, batch: Batch, purpose: object = "caption") -> Tensor:
+    def from_captions(self, batch: Batch) -> Tensor:
         """What a user gets for the captions; or for nothing, from an unconditional decoder."""
         image_embed = None
         if self.prior:
@@ -106,12 +106,12 @@ class Models:
                 **self.text_inputs(batch),
                 num_samples_per_batch=self.drawing.prior_num_samples,
                 cond_scale=self.drawing.prior_cond_scale,
-                generator=generators(batch, ("prior", purpose)),
+                generator=generators(batch, ("prior", "caption")),
             )
-        return self._cascade(batch, image_embed, purpose)[-1]
+        return self._cascade(batch, image_embed, "caption")[-1]
 
     def draw(
-        self, stage: Stage, batch: Batch, image_embed: Tensor | None, lowres: Tensor | None, purpose: object
+        self, stage: Stage, batch: Batch, image_embed: Tensor | None, lowres: Tensor | None, purpose: str
     ) -> Tensor:
         assert self.decoder
         device, number = self.decoder.device, stage.plan.number
@@ -140,7 +140,7 @@ class Models:
         real = resize(batch.images.to(stage.vae.device), stage.plan.size)
         return stage.vae.decode(stage.vae.encode(real)).float()
 
-    def _cascade(self, batch: Batch, image_embed: Tensor | None, purpose: object) -> list[Tensor]:
+    def _cascade(self, batch: Batch, image_embed: Tensor | None, purpose: str) -> list[Tensor]:
         pictures: list[Tensor] = []
         for stage in self.stages:
             pictures.append(self.draw(stage, batch, image_embed, pictures[-1] if pictures else None, purpose))
@@ -148,7 +148,7 @@ class Models:
 
     def _text_encodings(self, batch: Batch) -> Tensor:
         if self.clip and batch.captions:
-            return self.clip.embed_text(batch.captions)[1]
+            return self.clip.embed_text(batch.captions).text_encodings
         if batch.text_embed is None:
             raise InputError("These models read text, but the data has none. Give --data with captions.")
         stored = batch.text_embed.to(self.accelerator.device)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ..record import Scores
 from .matching import estimate, non_finite
-from .record import Scores
 
 
 def pixel_scores(drawn: Tensor, real: Tensor) -> Scores:

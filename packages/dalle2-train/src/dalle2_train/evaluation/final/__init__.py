@@ -1,0 +1,1 @@
+"""What the final evaluation has the finished models draw, and which metrics it applies to that."""

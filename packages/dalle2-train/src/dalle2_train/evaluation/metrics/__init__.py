@@ -1,0 +1,1 @@
+"""Scores of embeddings and pictures. They know nothing of runs or of our models' stages."""

@@ -10,9 +10,11 @@ from dalle2_unet.attention import CrossAttention, LinearAttention
 from dalle2_unet.blocks import _cubic_weights
 from dalle2_unet.config import UnetConfig
 from dalle2_unet.convolution import Conv, fixed_kernels
+from dalle2_unet.lowres import blur
 from dalle2_unet.norm import NormAct
-from dalle2_unet.pictures import blur, random_crop, resize, resize_mask
-from dalle2_unet.winograd import tile_side
+from dalle2_unet.pictures import random_crop, resize, resize_mask
+from dalle2_unet.winograd import training
+from dalle2_unet.winograd.sampling import tile_side
 
 from .tiny import SMALL, pictures
 
@@ -74,6 +76,21 @@ def test_winograd_is_the_plain_convolution(shape, side):
         with fixed_kernels(conv, 25):
             fast = conv(x)
         assert_close(fast, conv(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("shape", [(130, 64, 4, 4), (12, 72, 32, 48), (1, 64, 384, 64)])
+def test_winograd_has_the_plain_gradients(monkeypatch, shape, layout, standardize):
+    monkeypatch.setattr(training, "_PROCESSOR_GAINS", True)
+    conv = Conv(shape[1], 80, 3, standardize=standardize)
+    x = torch.randn(shape).to(memory_format=layout).requires_grad_()
+    fast, plain = conv(x), F.conv2d(x, conv._kernel(), conv.bias, padding=1)
+    assert "Winograd" in fast.grad_fn.name() or not torch.backends.mkldnn.is_available()
+    leaves, grad = [x, *conv.parameters()], torch.randn_like(plain)
+    results = [(y, *torch.autograd.grad(y, leaves, grad)) for y in (fast, plain)]
+    for found, expected in zip(*results, strict=True):
+        assert_close(found, expected, atol=1e-4 * expected.std().item(), rtol=0)
 
 
 def test_few_passes_over_few_tiles_do_not_pay_for_winograd():

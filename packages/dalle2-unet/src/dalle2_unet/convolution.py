@@ -1,6 +1,6 @@
 """The convolutions of a Unet."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffusion_core.cpu import onednn_applies
 from diffusion_core.errors import ConfigError
 
-from .winograd import WinogradKernel, tile_side
-
-Convolve = Callable[[Tensor], Tensor]
-
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise")
+from .packing import Convolve, packed_convolution
+from .winograd.sampling import WinogradKernel, tile_side
+from .winograd.training import WinogradConvolution, pays_in_one_pass
 
 
 class Conv(nn.Conv2d):
@@ -35,20 +34,24 @@ class Conv(nn.Conv2d):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not self.passes or torch.is_grad_enabled():
-            return self._conv_forward(input, self._kernel(), self.bias)
+        if onednn_applies(input, self.weight):
+            if self.passes and not torch.is_grad_enabled():
+                return self._prepared_for(input)(input)
+            if pays_in_one_pass(input, self.weight):
+                return WinogradConvolution.apply(input, self._kernel(), self.bias)
+        return self._conv_forward(input, self._kernel(), self.bias)
+
+    def _prepared_for(self, like: Tensor) -> Convolve:
         prepared = self.prepared
-        if input.shape not in prepared:
-            prepared = self.prepared = {input.shape: self._prepare(input)}
-        return prepared[input.shape](input)
+        if like.shape not in prepared:
+            prepared = self.prepared = {like.shape: self._prepare(like)}
+        return prepared[like.shape]
 
     def _prepare(self, like: Tensor) -> Convolve:
         kernel, bias = self._kernel(), cast(Tensor, self.bias)
         if side := tile_side(like, kernel, self.passes):
             return WinogradKernel(kernel, bias, side, like.shape)
-        geometry = self.padding, self.stride, self.dilation, self.groups
-        packed = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, like.shape)
-        return lambda x: torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
+        return packed_convolution(kernel, bias, like.shape, int(self.padding[0]), self.stride[0])
 
     def _kernel(self) -> Tensor:
         return F.layer_norm(self.weight, self.weight.shape[1:]) if self.standardize else self.weight
@@ -60,12 +63,10 @@ def fixed_kernels(module: nn.Module, passes: int) -> Iterator[None]:
 
     Torch otherwise repacks a kernel at every call, which for wide layers takes longer than convolving.
     """
-    packable = _HAS_ONEDNN and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
     convs = [part for part in module.modules() if isinstance(part, Conv)]
     try:
         for conv in convs:
-            if packable and conv.weight.is_cpu and conv.weight.dtype == torch.float32:
-                conv.passes = passes
+            conv.passes = passes
         yield
     finally:
         for conv in convs:

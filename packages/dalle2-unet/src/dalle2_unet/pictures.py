@@ -1,4 +1,4 @@
-"""Resizing, blurring and cropping batches of pictures, without waiting for their device."""
+"""Resizing and cropping batches of pictures, without waiting for their device."""
 
 import torch
 import torch.nn.functional as F
@@ -20,21 +20,6 @@ def resize(pictures: Tensor, size: Size) -> Tensor:
 def resize_mask(keep: Tensor, size: Size) -> Tensor:
     """(batch, 1, height, width), bool: a pixel is kept only if all that it covers is kept."""
     return F.adaptive_max_pool2d(_to_aspect(~keep, size).float(), size) == 0
-
-
-def enlarge(pictures: Tensor, size: Size) -> Tensor:
-    """Repeat pixels, so that an upsampler sees exactly what the stage before it drew."""
-    return F.interpolate(pictures, size, mode="nearest-exact")
-
-
-def blur(pictures: Tensor, sigmas: Tensor, kernel_size: int) -> Tensor:
-    """A Gaussian blur with one deviation per picture."""
-    reach, (height, width) = kernel_size // 2, pictures.shape[2:]
-    offsets = torch.arange(-reach, reach + 1, device=pictures.device)
-    taps = (-0.5 * (offsets[:, None] / sigmas) ** 2).softmax(0)[..., None, None, None].to(pictures.dtype)
-    padded = F.pad(pictures, (reach,) * 4, mode="replicate")
-    rows = torch.stack([tap * padded[:, :, i : i + height] for i, tap in enumerate(taps)]).sum(0)
-    return torch.stack([tap * rows[..., i : i + width] for i, tap in enumerate(taps)]).sum(0)
 
 
 def random_crop(pictures: Tensor, side: int) -> Tensor:

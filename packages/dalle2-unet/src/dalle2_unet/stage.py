@@ -20,7 +20,8 @@ from diffusion_core.thresholds import dynamic_threshold, static_threshold
 
 from .conditioning import Condition
 from .config.decoder import DecoderConfig, StagePlan
-from .pictures import blur, enlarge, random_crop, resize, resize_mask
+from .lowres import degrade, enlarge
+from .pictures import random_crop, resize, resize_mask
 from .prompt import Prompt
 from .unet import Unet
 
@@ -78,11 +79,11 @@ class Stage(nn.Module):
         batch, lowres, level = len(images), None, None
         target = resize(images, self.plan.size)
         if self.plan.lowres_size:
-            lowres = enlarge(self._degrade(target, self.plan.lowres_size), self.plan.size)
+            small = degrade(target, self.plan.lowres_size, self.config, self.plan.blur_lowres)
+            lowres = enlarge(small, self.plan.size)
             if self.plan.crop_size:
-                target, lowres = random_crop(torch.cat((target, lowres), dim=1), self.plan.crop_size).chunk(
-                    2, 1
-                )
+                both = random_crop(torch.cat((target, lowres), dim=1), self.plan.crop_size)
+                target, lowres = both.chunk(2, dim=1)
             lowres = self._encode(lowres)
             if self.lowres_scheduler:
                 level = self.lowres_scheduler.sample_random_times(batch)
@@ -195,10 +196,7 @@ class Stage(nn.Module):
                 f"images has shape {tuple(images.shape)}, but Unet {self.plan.number} needs one or more "
                 f"pictures of at least {self.plan.size[0]} by {self.plan.size[1]} pixels."
             )
-        if not torch.compiler.is_compiling():
-            check_pixel_range(
-                self.unet, "images", images if self.config.auto_normalize_img else (images + 1) / 2
-            )
+        check_pixel_range(self.unet, "images", images if self.config.auto_normalize_img else (images + 1) / 2)
 
     def _denoiser(
         self,
@@ -252,20 +250,6 @@ class Stage(nn.Module):
         return self.standardizer(
             check_tensor("image_embed", image_embed, (batch, len(self.standardizer.mean)))
         )
-
-    def _degrade(self, pictures: Tensor, size: tuple[int, int]) -> Tensor:
-        """The low-resolution picture for training, flawed as a generated one will be (Ho et al., 2021)."""
-        config = self.config
-        if config.lowres_downsample_first:
-            pictures = resize(pictures, size)
-        if self.plan.blur_lowres:
-            low, high = (
-                config.blur_sigma if isinstance(config.blur_sigma, tuple) else (config.blur_sigma,) * 2
-            )
-            place, chance = torch.rand(2, len(pictures), device=pictures.device)
-            blurred = blur(pictures, low + (high - low) * place, config.blur_kernel_size)
-            pictures = torch.where(chance[:, None, None, None] < config.blur_prob, blurred, pictures)
-        return resize(pictures, size)
 
     def _encode(self, pictures: Tensor) -> Tensor:
         unit_range = self.config.auto_normalize_img

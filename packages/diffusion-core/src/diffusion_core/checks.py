@@ -19,18 +19,25 @@ def check_tensor(name: str, value: object, shape: Sequence[int | str], kind: str
 
     A string in `shape` names an axis of any length.
     """
-    expected = f"a {kind} tensor of shape ({', '.join(map(str, shape))})"
     if not isinstance(value, Tensor):
         found = "missing" if value is None else f"a {type(value).__name__}"
-        raise InputError(f"{name} is {found}, but should be {expected}.")
-    dtype = str(value.dtype).removeprefix("torch.")
-    found_kind = "float" if value.is_floating_point() else "integer" if "int" in dtype else dtype
-    fits = value.ndim == len(shape) and all(
-        isinstance(want, str) or want == have for want, have in zip(shape, value.shape, strict=True)
-    )
-    if not fits or found_kind != kind:
-        raise InputError(f"{name} is {dtype} of shape {tuple(value.shape)}, but should be {expected}.")
-    return value
+    elif _kind(value) == kind and _has_shape(value, shape):
+        return value
+    else:
+        found = f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+    axes = ", ".join(map(str, shape))
+    raise InputError(f"{name} is {found}, but should be a {kind} tensor of shape ({axes}).")
+
+
+def _kind(tensor: Tensor) -> str:
+    if tensor.is_floating_point():
+        return "float"
+    return "bool" if tensor.dtype == torch.bool else "complex" if tensor.is_complex() else "integer"
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
+    pairs = zip(shape, tensor.shape, strict=False)
+    return tensor.ndim == len(shape) and all(isinstance(want, str) or want == have for want, have in pairs)
 
 
 def warn_once(owner: object, message: str) -> None:
@@ -43,9 +50,11 @@ def warn_once(owner: object, message: str) -> None:
 
 def check_pixel_range(owner: object, name: str, images: Tensor) -> None:
     """Warn once of values outside [0, 1]. On a GPU, where looking means waiting, in the first batch only."""
-    if images.is_meta or not images.numel() or (not images.is_cpu and owner in _seen_on_device):
+    if torch.compiler.is_compiling() or images.is_meta or not images.numel():
         return
     if not images.is_cpu:
+        if owner in _seen_on_device:
+            return
         _seen_on_device.add(owner)
     if not 0 <= images.min() <= images.max() <= 1:
         warn_once(owner, f"{name} has values outside [0, 1]. Scale pictures to that range.")

@@ -6,12 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .cpu import onednn_applies
+
 # In fp32 torch multiplies with MKL, which leaves AVX-512 unused on AMD processors; oneDNN uses it on all.
-_HAS_WIDE_ONEDNN = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
+_PROCESSOR_GAINS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Below this many multiplications, the cost of calling oneDNN outweighs its speed.
 _SMALLEST_PRODUCT = 2**22
 
@@ -45,15 +43,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, up to rounding."""
-    if (
-        not torch.compiler.is_compiling()
-        and _HAS_WIDE_ONEDNN
-        and x.is_cpu
-        and torch.backends.mkldnn.enabled
-        and x.dtype == weight.dtype == torch.float32
-        and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    if _PROCESSOR_GAINS and onednn_applies(x, weight) and x.numel() * len(weight) >= _SMALLEST_PRODUCT:
         return _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
 

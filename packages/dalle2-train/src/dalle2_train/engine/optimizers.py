@@ -15,6 +15,8 @@ from .hardware import has_fast_bf16
 
 # Layers with fewer inputs or outputs than this read or write pixels, where Muon does worse than AdamW.
 _THIN = 16
+_MOMENTUM = 0.95
+_QUINTIC = 3.4445, -4.775, 2.0315
 _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 
 
@@ -72,8 +74,8 @@ class Muon:
             [(torch.zeros_like(w) if w.grad is None else w.grad).movedim(1, -1) for w in weights]
         )
         gradient = gradient.float().nan_to_num_(0, 0, 0)
-        self.momentum.lerp_(gradient, finite * (1 - self.config.muon_momentum))
-        nesterov = gradient.lerp_(self.momentum, self.config.muon_momentum).flatten(2)
+        self.momentum.lerp_(gradient, finite * (1 - _MOMENTUM))
+        nesterov = gradient.lerp_(self.momentum, _MOMENTUM).flatten(2)
         # Liu et al., 2025: this factor gives the update AdamW's usual RMS of 0.2, so one rate serves both.
         size = finite * (lr * 0.2 * max(nesterov.shape[1:]) ** 0.5)
         update = orthogonalise(nesterov, self.dtype).float().mul_(size)
@@ -86,13 +88,29 @@ class Muon:
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Brings the singular values of (batch, rows, columns) near 1 by five quintic Newton-Schulz steps."""
-    tall = matrices.shape[1] > matrices.shape[2]
+    _, rows, columns = matrices.shape
+    if rows > columns:
+        return orthogonalise(matrices.mT, dtype).mT
     x = (matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)).to(dtype)
-    x = x.mT if tall else x
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+    if dtype != torch.float32 or columns < 2 * rows:
+        for _ in range(5):
+            x = _newton_schulz_factor(x @ x.mT) @ x
+        return x
+    # The same steps on the Gram matrix alone, which for a kernel is a ninth of the size. bf16 would diverge.
+    gram = x @ x.mT
+    product = factor = _newton_schulz_factor(gram)
+    for _ in range(4):
+        gram = factor @ gram @ factor
+        factor = _newton_schulz_factor(gram)
+        product = factor @ product
+    return product @ x
+
+
+def _newton_schulz_factor(gram: Tensor) -> Tensor:
+    constant, linear, square = _QUINTIC
+    factor = torch.baddbmm(gram, gram, gram, beta=linear, alpha=square)
+    factor.diagonal(dim1=1, dim2=2).add_(constant)
+    return factor
 
 
 def make_optimizers(module: nn.Module, config: EngineConfig) -> list[AdamW | Muon]:

@@ -12,9 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from dalle2_train import cli
 from dalle2_train.drawing.options import Options
-from dalle2_train.run.config import RunConfig
-from dalle2_train.run.keys import sections_in
-from dalle2_train.trainers.options import _KEYWORDS as TRAINER_KEYWORDS
+from dalle2_train.run.config import RunConfig, sections_in
+from dalle2_train.trainers.options import KEYWORDS as TRAINER_KEYWORDS
 from diffusion_core.versions import DISTRIBUTIONS
 
 from .projects import PACKAGES, PROJECTS

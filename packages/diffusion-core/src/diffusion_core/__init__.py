@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .clip import Clip
     from .diffusion import Diffusion
     from .guidance import Guidance
-    from .sampling import Inpainting, invert, sample
+    from .sampling import Inpainting, sample
     from .scheduler import NoiseScheduler
 
 __version__ = "0.1.0"
@@ -23,7 +23,6 @@ __all__ = [
     "Inpainting",
     "InputError",
     "NoiseScheduler",
-    "invert",
     "sample",
 ]
 
@@ -35,7 +34,6 @@ __getattr__ = lazy_exports(
         "Guidance": ".guidance",
         "Inpainting": ".sampling",
         "NoiseScheduler": ".scheduler",
-        "invert": ".sampling",
         "sample": ".sampling",
     },
 )

@@ -1,8 +1,8 @@
 """One model's training step: accumulation, precision, clipping, schedule, optimizer and average.
 
-Accelerate gives the processes and their devices, but nothing is `prepare`d. Its precision, loss scale and
-accumulation are shared by the whole process, while each engine needs its own; and its scaler waits for the
-device at each step. So an engine has its own autocast, loss scale and DDP wrapper.
+Accelerate gives the processes and their devices, but nothing is `prepare`d. Its precision and accumulation
+are shared by the whole process, and its one loss scale by all optimizers, while each model here needs its
+own. So an engine has its own autocast, loss scale and DDP wrapper.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -138,7 +138,7 @@ class Engine:
         """Whether the last step was taken; raises after too many that were not. Waits for the device."""
         skipped = int(self._tally.skipped_in_a_row)
         # In fp16 the first few steps are meant to overflow, while the loss scale settles.
-        learned_nothing = finished and skipped == self.step > 0 and not self._scales_loss
+        learned_nothing = finished and skipped == self.step and not self._scales_loss
         if skipped >= MOST_SKIPPED_IN_A_ROW or learned_nothing:
             raise Diverged(
                 f"The loss or gradient was not finite in the {skipped} steps up to step {self.step}. "

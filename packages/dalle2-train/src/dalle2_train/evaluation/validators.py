@@ -48,7 +48,7 @@ def clip_validator(
 
     def validate(clip: nn.Module) -> Scores:
         loss, pairs, _ = held_out.embedded(clip, embed)
-        return loss | pairs.retrieval() | pairs.match(pairs.image_embed) if pairs else {}
+        return (loss | pairs.retrieval() | pairs.match(pairs.image_embed)) if pairs else {}
 
     return validate
 
@@ -71,7 +71,7 @@ def prior_validator(
 
     def validate(prior: nn.Module) -> Scores:
         loss, pairs, columns = held_out.embedded(prior, draw)
-        return loss | pairs.similarities(columns["draws"]) if pairs else {}
+        return (loss | pairs.similarities(columns["draws"])) if pairs else {}
 
     return validate
 
@@ -94,7 +94,9 @@ def stage_validator(
 
     def validate(stage: nn.Module) -> Scores:
         scores = held_out.previewed(stage, _redraw, samples)
-        return scores | _picture_scores(held_out, stage, metrics, judge) if metrics or judge else scores
+        if metrics or judge:
+            scores |= _picture_scores(held_out, stage, metrics, judge)
+        return scores
 
     return validate
 
@@ -143,7 +145,7 @@ class _HeldOut:
         """The loss. The averaged weights also leave a row of pictures in `folder`."""
         engine, losses = self.engine, []
         shown: list[Batch] = []
-        with self.engine.autocast():
+        with engine.autocast():
             for batch in self.read():
                 losses.append((module(**self.inputs(batch)), len(batch)))
                 candidates = joined([*shown, batch])

@@ -23,6 +23,7 @@ from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.trackers.config import TrackerConfig
 from dalle2_train.trackers.tracker import open_tracker
 from diffusion_core.errors import InputError
+from diffusion_core.weights import write_tensors
 from tests.engine.toy import Stream, toy, train
 from tests.trainers.models import cascade
 
@@ -132,13 +133,13 @@ def dying():
 
 
 def killed_while_saving():
-    def save_half(tensors, path, header):
-        save_file(tensors, path, header)
+    def save_half(path, tensors, header):
+        write_tensors(path, tensors, header)
         if tensors["counters/step"] == 8:
             os.truncate(path, 5000)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    file.save_file = save_half
+    file.write_tensors = save_half
     run("killed", checkpoints=CheckpointConfig(every_steps=4, keep_last=1))
 
 

@@ -224,7 +224,7 @@ def test_a_short_run_without_one_finite_step_is_no_success(tmp_path):
         ({"clip_identity": "other"}, "clip_identity was 'one' and is now 'other'"),
         ({"seed": 5}, "seed was 0 and is now 5"),
         ({"config": {"optimizer": "muon"}}, "optimizer was 'adamw' and is now 'muon'"),
-        ({"engine": Engine(toy(width=8))}, r"model/stem.weight has shape \[16, 3, 3, 3\], not \[8"),
+        ({"engine": Engine(toy(width=8))}, r"model/stem.weight is \(16, 3, 3, 3\) in the file and \(8"),
     ],
 )
 def test_an_incompatible_change_is_named(tmp_path, change, message):

@@ -182,6 +182,15 @@ def test_auto_is_bf16_only_where_the_hardware_has_it(monkeypatch, fast, expected
     assert make_accelerator("auto", "cpu:0").mixed_precision == expected
 
 
+def test_only_an_engine_on_a_cpu_has_the_process_keep_freed_memory(monkeypatch):
+    calls = []
+    monkeypatch.setattr("dalle2_train.engine.engine.keep_freed_memory", lambda: calls.append(1))
+    Engine(toy(), accelerator=make_accelerator("fp32", "meta"))
+    assert not calls
+    Engine(toy(), accelerator=make_accelerator("fp32", "cpu"))
+    assert calls
+
+
 def test_unusable_hardware_and_sharding_are_refused(monkeypatch):
     with pytest.raises(InputError, match="cuda:99"):
         make_accelerator(device="cuda:99")

@@ -150,10 +150,10 @@ def test_a_file_that_does_not_fit_changes_nothing_unless_strict_is_off(tmp_path)
     source.save(tmp_path / "a.pt")
     trainer = DecoderTrainer(cascade(learned_variance=False))
     before = snapshot(trainer.decoder)
-    with pytest.raises(CheckpointError, match=r"unet2 of .* has shape"):
+    with pytest.raises(CheckpointError, match=r"unet2 of .* does not fit: model/.* is \(6, "):
         trainer.load(tmp_path / "a.pt")
     assert_same(trainer.decoder.state_dict(), before)
-    with pytest.warns(UserWarning, match="has shape"):
+    with pytest.warns(UserWarning, match="unet2 of .* does not fit"):
         trainer.load(tmp_path / "a.pt", strict=False)
     assert_same(trainer.decoder.stages[0].state_dict(), source.decoder.stages[0].state_dict())
 

@@ -1,39 +1,31 @@
 """One checkpoint: a safetensors file with a JSON record and checksums in its header."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path
 from diffusion_core.versions import stamp
+from diffusion_core.weights import write_tensors
 
 from .record import FORMAT_VERSION, DamagedCheckpoint, Record, header_of, read_record
 
 
 def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Record) -> None:
     """Writes all of the file or none of it."""
-    stored, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        # safetensors refuses tensors that share memory, such as tied weights.
-        storage = tensor.untyped_storage().data_ptr()
-        stored[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    checksum = _checksum((name, stored[name]) for name in sorted(stored))
-    header = header_of({**stamp(FORMAT_VERSION), **record, "tensors_crc32": checksum})
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    header = header_of({**stamp(FORMAT_VERSION), **record, "tensors_crc32": _checksum(stored)})
     try:
         with atomic_path(path) as draft:
-            save_file(stored, draft, header)
-            draft.chmod(draft.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone.
-    except (OSError, SafetensorError) as error:
+            write_tensors(draft, stored, header)
+    except OSError as error:
         megabytes = sum(tensor.nbytes for tensor in stored.values()) / 1e6
         raise CheckpointError(
-            f"Cannot write {path} ({megabytes:,.1f} MB): {error}. What was saved before is intact. "
+            f"Cannot write {path} ({megabytes:,.1f} MB): {error.strerror}. What was saved before is intact. "
             "Free some space or mend the folder's permissions, then start again."
         ) from error
 
@@ -45,8 +37,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self.path = path
         self.record = read_record(path)
         self._file = safe_open(path, "pt")
-        self._names = dict.fromkeys(sorted(self._file.keys()))
-        if _checksum(self.items()) != self.record["tensors_crc32"]:
+        self._names = dict.fromkeys(self._file.keys())
+        if _checksum(self) != self.record["tensors_crc32"]:
             raise DamagedCheckpoint(path, "its tensors fail their checksum")
 
     def __getitem__(self, name: str) -> Tensor:
@@ -73,23 +65,10 @@ class Checkpoint(Mapping[str, Tensor]):
         return averaged or self.part(f"{prefix}model/")
 
 
-def check_fit(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], source: object) -> None:
-    """Refuses, naming the first mismatch, tensors that are not exactly those wanted."""
-    for name in (*wanted, *stored):
-        if name not in stored:
-            problem = f"it lacks {name}"
-        elif name not in wanted:
-            problem = f"there is no place for its {name}"
-        elif stored[name].shape != wanted[name].shape:
-            problem = f"its {name} has shape {list(stored[name].shape)}, not {list(wanted[name].shape)}"
-        else:
-            continue
-        raise CheckpointError(f"{source} does not fit: {problem}. Use the settings that it was saved with.")
-
-
-def _checksum(tensors: Iterable[tuple[str, Tensor]]) -> int:
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
     checksum = 0
-    for name, tensor in tensors:
+    for name in sorted(tensors):
+        tensor = tensors[name]
         checksum = zlib.crc32(name.encode(), checksum)
         if tensor.numel():
             flat = tensor.as_strided((tensor.numel(),), (1,))

@@ -15,6 +15,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from diffusion_core.cpu import keep_freed_memory
+
 from .average import Average
 from .batches import Chunk, chunks
 from .buffers import BufferSlot
@@ -61,6 +63,8 @@ class Engine:
         self.accelerator = accelerator or make_accelerator("fp32")
         check_accelerator(self.accelerator)
         self.device = plain_device(self.accelerator.device)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.dtype = compute_dtype(precision or self.accelerator.mixed_precision, self.device)
         self.module = module.to(self.device)
         self.loss_fn = module if loss_fn is None else loss_fn

@@ -21,7 +21,6 @@ KEYWORDS = {
     *("use_ema", "ema_beta", "ema_update_after_step", "ema_update_every"),
     *("amp", "device"),
 }
-_KEYWORDS = KEYWORDS
 _ACCELERATOR = "accelerator_"
 _DEFAULTS: dict[str, Any] = {
     "max_grad_norm": None,

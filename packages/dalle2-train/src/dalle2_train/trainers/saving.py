@@ -13,8 +13,9 @@ from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import Pretrained
+from diffusion_core.weights import check_fit
 
-from ..checkpoints.file import Checkpoint, check_fit, write_checkpoint
+from ..checkpoints.file import Checkpoint, write_checkpoint
 from ..checkpoints.record import Record
 from ..checkpoints.remote import download
 from ..engine.engine import Engine

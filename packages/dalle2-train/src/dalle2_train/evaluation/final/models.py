@@ -19,7 +19,7 @@ from dalle2_unet.pictures import resize
 from dalle2_unet.stage import Stage
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.guidance import Guidance
-from diffusion_core.pretrained import load_weights
+from diffusion_core.weights import load_weights
 
 from ... import layout
 from ...checkpoints.folder import CheckpointFolder

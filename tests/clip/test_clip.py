@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from dalle2_clip_adapters import CLIP, CLIPConfig, load_clip
+from dalle2_clip_adapters import CLIP, load_clip
+from dalle2_clip_adapters.trainable.config import CLIPConfig
+from dalle2_clip_adapters.trainable.vocabulary import unknown_words
 from diffusion_core.errors import ConfigError, InputError
 
 from .models import CAPTIONS, SCENES, draw, pictures, tiny_clip, train
@@ -73,6 +75,20 @@ def test_the_pooled_embeddings_learn_colour_and_place(options):
     assert (similarity.argmax(1) == torch.arange(60) % 12).float().mean() > 0.9
 
 
+@pytest.mark.parametrize(
+    "options", [{"visual_type": "conv"}, EVERYTHING, {"use_visual_ssl": True, "visual_ssl_type": "simclr"}]
+)
+def test_the_loss_of_token_ids_compiles_into_one_graph(options):
+    clip = tiny_clip(**options, text_seq_len=7)  # The longest caption fills it, so both mask the same words.
+    ids = F.pad(clip.tokenize(CAPTIONS), (0, 3))
+    torch.compiler.reset()
+    losses = []
+    for model in clip, torch.compile(clip, fullgraph=True, backend="eager"):
+        torch.manual_seed(0)
+        losses.append(model(ids, pictures(), return_loss=True))
+    assert_close(*losses)
+
+
 @pytest.fixture(scope="module")
 def trained():
     """Has never seen red at the top left."""
@@ -93,8 +109,8 @@ def test_words_never_trained_do_not_disturb_a_prompt(trained):
 
 def test_words_never_trained_are_named(trained):
     prompts = ["One good red square at the top right!", "one blue zebra"]
-    assert trained.unknown_words(prompts) == ["one", "good", "zebra"]
-    assert trained.unknown_words("red square") == tiny_clip().unknown_words("red square") == []
+    assert unknown_words(trained, prompts) == ["one", "good", "zebra"]
+    assert unknown_words(trained, "red square") == unknown_words(tiny_clip(), "red square") == []
 
 
 def test_embeddings_have_unit_length_and_padding_is_zero():

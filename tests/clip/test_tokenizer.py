@@ -75,7 +75,7 @@ def test_ids_are_framed_alike_with_or_without_markers(row):
 def test_our_own_clip_never_imports_open_clip(tmp_path):
     tiny_clip().save_pretrained(tmp_path)
     program = (
-        "import sys; from dalle2_clip_adapters import CLIPConfig; assert 'torch' not in sys.modules;"
+        "import sys, dalle2_clip_adapters.trainable.config; assert 'torch' not in sys.modules;"
         "from dalle2_clip_adapters import load_clip; load_clip(sys.argv[1]).embed_text('a dog');"
         "assert not {'open_clip', 'torchvision', 'timm'} & set(sys.modules)"
     )

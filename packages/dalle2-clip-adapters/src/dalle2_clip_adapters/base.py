@@ -1,5 +1,6 @@
 """What every CLIP here does alike: checking inputs, eval mode, unit length and identity."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,13 +14,13 @@ from diffusion_core.errors import InputError
 from diffusion_core.pretrained import Pretrained, evaluating
 
 from .images import convert_channels, resize
-from .token_ids import unpadded
+from .token_ids import is_readable, unpadded
 from .tokenizer import encode, special_tokens
 
 PICTURES = ("batch", "channels", "height", "width")
 
 
-class ClipModel(Pretrained):
+class ClipModel(Pretrained, ABC):
     """The CLIP protocol, given a subclass's sizes and its `_encode_text` and `_encode_image`."""
 
     dim_latent: int
@@ -30,6 +31,8 @@ class ClipModel(Pretrained):
 
     _vocabulary_size: int
     _pad_id = 0
+    _marks_ends = True
+    """Whether a text stands between a start and an end token."""
     _squashes_images = False
 
     def __init__(self) -> None:
@@ -61,44 +64,48 @@ class ClipModel(Pretrained):
             embed, encodings = self._encode_image(self._pixels(image))
         return EmbeddedImage(F.normalize(embed, dim=-1), encodings)
 
-    def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+    @abstractmethod
+    def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]: ...
 
-    def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        raise NotImplementedError
-
-    def _markers(self) -> tuple[list[int], list[int]]:
-        """The ids that go before and after a text."""
-        start, end = special_tokens(self._vocabulary_size)
-        return [start], [end]
+    @abstractmethod
+    def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]: ...
 
     def _tokenize(self, texts: list[str]) -> Tensor:
-        before, after = self._markers()
+        start, end = special_tokens(self._vocabulary_size)
+        before, after = ([start], [end]) if self._marks_ends else ([], [])
         room = self.max_text_len - len(before) - len(after)
         bodies = [encode(text, self._vocabulary_size, room) for text in texts]
         if max(map(len, bodies)) > room:
             self._warn_cut()
         rows = [[*before, *body[:room], *after] for body in bodies]
         width = max(map(len, rows))
-        ids = torch.tensor([row + [self._pad_id] * (width - len(row)) for row in rows], dtype=torch.long)
-        return F.pad(ids, (0, self.max_text_len - width), value=self._pad_id)
+        padded = [row + [self._pad_id] * (width - len(row)) for row in rows]
+        return self._at_full_length(torch.tensor(padded, dtype=torch.long))
 
     def _ids(self, text: Text) -> Tensor:
         """(batch, max_text_len) ids, where they were. Values are checked on the host, where that is free."""
         if not isinstance(text, Tensor):
             return self.tokenize(text)
         ids = check_tensor("text", text, ("batch", "tokens"), "integer").long()
-        if ids.is_cpu and ids.numel() and not 0 <= ids.min() <= ids.max() < self._vocabulary_size:
+        if is_readable(ids) and not 0 <= ids.min() <= ids.max() < self._vocabulary_size:
             raise InputError(
                 f"text has ids from {ids.min()} to {ids.max()}, but should have ids from 0 to "
                 f"{self._vocabulary_size - 1}. Pass strings, or the ids of this CLIP's tokenize()."
             )
         excess = ids[:, self.max_text_len :]
-        if excess.numel() and (not ids.is_cpu or unpadded(excess, self._pad_id).any()):
+        may_be_cut = unpadded(excess, self._pad_id).any() if is_readable(excess) else excess.numel() > 0
+        if may_be_cut and not torch.compiler.is_compiling():
             self._warn_cut()
+        return self._at_full_length(ids)
+
+    def _at_full_length(self, ids: Tensor) -> Tensor:
         return F.pad(ids, (0, self.max_text_len - ids.shape[1]), value=self._pad_id)
 
-    def _pixels(self, images: Tensor | None) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """Without waiting, which is safe only for a copy from the host."""
+        return tensor.to(self.device, non_blocking=tensor.is_cpu)
+
+    def _pixels(self, images: Tensor) -> Tensor:
         images = check_tensor("images", images, PICTURES).to(self.device)
         images = convert_channels(images, self.image_channels)
         return resize(images, self.image_size, self._squashes_images).to(self.dtype)

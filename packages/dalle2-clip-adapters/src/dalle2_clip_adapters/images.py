@@ -1,12 +1,9 @@
 """Bringing pictures to the size and channels that an encoder was trained on."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diffusion_core.errors import InputError
-
-LUMA = (0.299, 0.587, 0.114)
 
 
 def convert_channels(images: Tensor, channels: int) -> Tensor:
@@ -21,9 +18,8 @@ def convert_channels(images: Tensor, channels: int) -> Tensor:
         images = 1 - (1 - images[:, :3]) * images[:, 3:]
     rgb = images.expand(-1, 3, -1, -1)
     if channels == 1:
-        return torch.stack(
-            [weight * plane for weight, plane in zip(LUMA, rgb.split(1, dim=1), strict=True)]
-        ).sum(0)
+        red, green, blue = rgb.split(1, dim=1)
+        return 0.299 * red + 0.587 * green + 0.114 * blue  # ITU-R 601, as in Pillow
     return rgb if channels == 3 else F.pad(rgb, (0, 0, 0, 0, 0, 1), value=1)
 
 

@@ -5,6 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def is_readable(ids: Tensor) -> bool:
+    """Whether there are values, and looking at them neither waits for a GPU nor breaks a compiled graph."""
+    return ids.is_cpu and ids.numel() > 0 and not torch.compiler.is_compiling()
+
+
 def unpadded(ids: Tensor, pad: int = 0) -> Tensor:
     """True up to each row's last token. Only a trailing 0 is padding: elsewhere it is CLIP's "!"."""
     return (ids != pad).flip(1).cumsum(1).flip(1) > 0

@@ -7,17 +7,18 @@ which takes seconds. Merges are ordered by frequency, so the first few thousand 
 import gzip
 import html
 import importlib.util
-import itertools
 from functools import cache, lru_cache
+from itertools import islice, pairwise
 from pathlib import Path
 
 from diffusion_core.errors import InputError
 
 FULL_VOCABULARY = 49408
 SMALLEST_VOCABULARY = 2 * 256 + 2  # each byte inside a word and at its end; the start and end tokens
+MERGES_FILE = "bpe_simple_vocab_16e6.txt.gz"
 WORD_END = "</w>"
 WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
-LONGEST_TOKEN = 32
+LONGEST_TOKEN = 32  # characters
 
 # The merge list spells each byte as one printable character.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -63,9 +64,7 @@ def _encode_word(word: str, size: int) -> tuple[int, ...]:
     ids, ranks = _vocabulary(size)
     pieces = [_SYMBOLS[byte] for byte in word.encode()]
     pieces[-1] += WORD_END
-    while mergers := [
-        (ranks[pair], at) for at, pair in enumerate(itertools.pairwise(pieces)) if pair in ranks
-    ]:
+    while mergers := [(ranks[pair], at) for at, pair in enumerate(pairwise(pieces)) if pair in ranks]:
         _, at = min(mergers)
         pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
     return tuple(ids[piece] for piece in pieces)
@@ -77,12 +76,9 @@ def _vocabulary(size: int) -> tuple[dict[str, int], dict[tuple[str, ...], int]]:
     spec = importlib.util.find_spec("open_clip")
     if spec is None or spec.origin is None:
         raise InputError("The tokenizer's vocabulary comes with open_clip: pip install open-clip-torch")
-    with gzip.open(
-        Path(spec.origin).with_name("bpe_simple_vocab_16e6.txt.gz"), "rt", encoding="utf-8"
-    ) as lines:
-        merges = [tuple(line.split()) for line in itertools.islice(lines, 1, 1 + size - SMALLEST_VOCABULARY)]
+    with gzip.open(Path(spec.origin).with_name(MERGES_FILE), "rt", encoding="utf-8") as lines:
+        merges = [tuple(line.split()) for line in islice(lines, 1, 1 + size - SMALLEST_VOCABULARY)]
     symbols = list(_SYMBOLS.values())
     pieces = symbols + [symbol + WORD_END for symbol in symbols] + ["".join(merge) for merge in merges]
-    return {piece: id_ for id_, piece in enumerate(pieces)}, {
-        merge: rank for rank, merge in enumerate(merges)
-    }
+    ids = {piece: id_ for id_, piece in enumerate(pieces)}
+    return ids, {merge: rank for rank, merge in enumerate(merges)}

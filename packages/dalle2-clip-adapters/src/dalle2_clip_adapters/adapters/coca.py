@@ -41,7 +41,7 @@ class CoCaAdapter(Wrapper):
 
     # Texts and pictures share a space only after the projections, which the model's embed methods leave out.
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
-        ids = self._ids(text).to(self.device)
+        ids = self._to_device(self._ids(text))
         pooled, encodings = self.model.embed_text(ids)
         return self.model.text_to_latents(pooled), encodings * unpadded(ids, self._pad_id)[..., None]
 

@@ -46,29 +46,10 @@ class OpenClipAdapter(ClipModel):
         super().__init__()
         import open_clip
 
-        self.config = OpenClipConfig(
-            name=str(name), pretrained=None if pretrained is None else str(pretrained)
-        )
-        source, weights = _resolve(self.config)
-        # open_clip only warns when weights that need QuickGELU meet an architecture without it.
-        quick_gelu = bool(weights and open_clip.get_pretrained_cfg(source, weights).get("quick_gelu"))
-        try:
-            with torch.random.fork_rng(devices=[]):
-                model = open_clip.create_model(
-                    source, weights, force_quick_gelu=quick_gelu, require_pretrained=True
-                )
-            self._architecture = open_clip.get_model_config(source) | (
-                {"quick_gelu": True} if quick_gelu else {}
-            )
-            self._tokenizer = open_clip.get_tokenizer(source)
-        except Exception as error:  # open_clip, torch, safetensors and the Hub client each have their own.
-            if "transformers" in str(error):  # SigLIP's tokenizer and some text encoders come from it.
-                import_extra("transformers", "dalle2-clip-adapters", "transformers")
-            raise CheckpointError(
-                f"Cannot load the CLIP {source} {weights or ''}".strip() + f" ({error!s:.300}). "
-                "Check the name, the files and your connection."
-            ) from error
-        self.model: Any = model.eval().requires_grad_(False)
+        weights = None if pretrained is None else str(pretrained)
+        self.config = OpenClipConfig(name=str(name), pretrained=weights)
+        model, self._architecture, self._tokenizer = _load(*_resolve(self.config))
+        self.model: Any = model.requires_grad_(False)
 
         self._preprocess = open_clip.get_model_preprocess_cfg(model)
         size = self._preprocess["size"]
@@ -100,9 +81,8 @@ class OpenClipAdapter(ClipModel):
         target = Path(folder, SUBFOLDER)
         with atomic_path(target / "open_clip_model.safetensors") as draft:
             write_tensors(draft, self.model.state_dict())
-        write_json(
-            target / OPEN_CLIP_CONFIG, {"model_cfg": self._architecture, "preprocess_cfg": self._preprocess}
-        )
+        layout = {"model_cfg": self._architecture, "preprocess_cfg": self._preprocess}
+        write_json(target / OPEN_CLIP_CONFIG, layout)
         if not self._has_clip_tokenizer:
             with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as drafts:
                 self._tokenizer.save_pretrained(drafts)
@@ -135,7 +115,7 @@ class OpenClipAdapter(ClipModel):
         return ids
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
-        ids = self._ids(text).to(self.device)
+        ids = self._to_device(self._ids(text))
         if self._has_clip_tokenizer:  # These models read the embedding at the end token, so it must be there.
             markers = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
             ids = frame(ids, between(ids, *markers), *markers, self.max_text_len)
@@ -168,6 +148,28 @@ class OpenAIClipAdapter(OpenClipAdapter):
 def architecture_name(name: str) -> str:
     """open_clip's spelling of a name such as OpenAI's `ViT-L/14@336px`."""
     return name.replace("/", "-").replace("@", "-").removesuffix("px")
+
+
+def _load(source: str, weights: str | None) -> tuple[Any, dict[str, Any], Any]:
+    """The model, its architecture and its tokenizer."""
+    import open_clip
+
+    # open_clip only warns when weights that need QuickGELU meet an architecture without it.
+    quick_gelu = bool(weights and open_clip.get_pretrained_cfg(source, weights).get("quick_gelu"))
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = open_clip.create_model(
+                source, weights, force_quick_gelu=quick_gelu, require_pretrained=True
+            )
+        architecture = open_clip.get_model_config(source) | ({"quick_gelu": True} if quick_gelu else {})
+        return model, architecture, open_clip.get_tokenizer(source)
+    except Exception as error:  # open_clip, torch, safetensors and the Hub client each have their own.
+        if "transformers" in str(error):  # SigLIP's tokenizer and some text encoders come from it.
+            import_extra("transformers", "dalle2-clip-adapters", "transformers")
+        name = f"{source} {weights}" if weights else source
+        raise CheckpointError(
+            f"Cannot load the CLIP {name} ({error!s:.300}). Check the name, the files and your connection."
+        ) from error
 
 
 def _resolve(config: OpenClipConfig) -> tuple[str, str | None]:

@@ -14,6 +14,7 @@ class Wrapper(ClipModel):
     """Such a model does not record how it was built, so `from_pretrained` needs `model=` to load into."""
 
     model: Any
+    _marks_ends = False  # These libraries pool a class token of their own.
 
     def __init__(self, model: nn.Module, expected: type) -> None:
         super().__init__()
@@ -32,7 +33,3 @@ class Wrapper(ClipModel):
                 f"{cls._kind()}.from_pretrained(folder, model=...), with a model built like the one saved."
             )
         return super().from_config(config, **parts)
-
-    def _markers(self) -> tuple[list[int], list[int]]:
-        # These libraries pool a class token of their own, and train on ids without a start or an end.
-        return [], []

@@ -53,7 +53,7 @@ class XClipAdapter(Wrapper):
         return adapter
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
-        model, ids = self.model, self._ids(text).to(self.device)
+        model, ids = self.model, self._to_device(self._ids(text))
         mask = unpadded(ids, self._pad_id)
         if model.text_causal_mask:  # The embedding is read at the end token, which callers may leave out.
             words = mask & ((ids == model.text_eos_id).cumsum(1) == 0)

@@ -7,8 +7,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from diffusion_core.ranks import distributed
+
 
 class _AllGather(torch.autograd.Function):
+    """`all_gather` with gradients. torch's own is deprecated, and its successor is private."""
+
     @staticmethod
     def forward(ctx: Any, local: Tensor) -> Tensor:
         parts = [local.new_empty(local.shape) for _ in range(dist.get_world_size())]
@@ -31,7 +35,7 @@ class Peers:
     """
 
     def __init__(self, enabled: bool) -> None:
-        self.several = enabled and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self.several = enabled and distributed()
 
     def gather(self, local: Tensor) -> Tensor:
         return _AllGather.apply(local) if self.several else local

@@ -23,9 +23,9 @@ class TransformerLayer(nn.Module):
         )
 
     def forward(self, x: Tensor, key_mask: Tensor | None) -> Tensor:
-        q, k, v = self.to_qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = rearrange(self.to_qkv(x), "b n (qkv h d) -> qkv b h n d", qkv=3, h=self.heads)
         attended = F.scaled_dot_product_attention(q, k, v, attn_mask=key_mask)
-        x = x + self.to_out(attended.transpose(1, 2).flatten(2))
+        x = x + self.to_out(rearrange(attended, "b h n d -> b n (h d)"))
         return x + self.feed_forward(x)
 
 

@@ -13,7 +13,7 @@ from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
 
 from ..base import PICTURES, ClipModel, as_strings
-from ..token_ids import between, frame, unpadded
+from ..token_ids import between, frame, is_readable, unpadded
 from ..tokenizer import encode, special_tokens, split_words
 from .config import CLIPConfig
 from .contrastive import Peers, caption_keys, contrastive_loss, token_similarity
@@ -53,22 +53,9 @@ class CLIP(ClipModel):
             config.text_heads,
             config.text_dim_head,
         )
-        shape = (config.dim_image, config.visual_image_size, config.channels, config.visual_enc_depth)
-        self.image_encoder = (
-            ConvEncoder(*shape)
-            if config.visual_type == "conv"
-            else VisionTransformer(
-                *shape, config.visual_patch_size, config.visual_heads, config.visual_dim_head
-            )
-        )
-        # The first of each gives the embeddings; the second, if any, serves the image-to-text loss alone.
-        self.text_projections, self.image_projections = (
-            nn.ModuleList(
-                nn.Linear(dim, config.dim_latent, bias=False)
-                for _ in range(1 + config.extra_latent_projection)
-            )
-            for dim in (config.dim_text, config.dim_image)
-        )
+        self.image_encoder = _image_encoder(config)
+        self.text_projections = _projections(config.dim_text, config)
+        self.image_projections = _projections(config.dim_image, config)
         self.log_logit_scale = nn.Parameter(torch.tensor(-math.log(INITIAL_TEMPERATURE)))
 
         visual_ssl = SimCLR if config.visual_ssl_type == "simclr" else SimSiam
@@ -131,9 +118,9 @@ class CLIP(ClipModel):
 
         start, end = special_tokens(self._vocabulary_size)
         words = between(ids, start, end)
-        if ids.is_cpu and len(ids):
+        if is_readable(ids):
             width = int(words.sum(1).max())
-        ids, words, rows = (tensor.to(self.device, non_blocking=True) for tensor in (ids, words, rows))
+        ids, words, rows = map(self._to_device, (ids, words, rows))
         if not self.training:
             words = self.text_encoder.known(ids, words)
         return frame(ids, words, start, end, min(width + 2, self.max_text_len)), rows
@@ -141,16 +128,17 @@ class CLIP(ClipModel):
     def _loss(self, ids: Tensor, rows: Tensor, pixels: Tensor) -> Tensor:
         config, peers, batch = self.config, Peers(self.training), len(pixels)
         if peers.several and config.use_all_token_embeds:
-            ids = F.pad(ids, (0, self.max_text_len - ids.shape[1]))  # All must send as many tokens.
+            ids = self._at_full_length(ids)  # All must send as many tokens.
         mask = unpadded(ids)
-        texts = Encoded(*(tensor[rows] for tensor in (*self.text_encoder(ids, mask), mask)))
+        pooled_texts, words = self.text_encoder(ids, mask)
+        texts = Encoded(pooled_texts[rows], words[rows], mask[rows])
         if self.visual_ssl is not None:
             # One pass, so that batch norm trains on the statistics that it keeps.
             pixels = torch.cat([pixels, random_views(pixels), random_views(pixels)])
         pooled, patches = self.image_encoder(pixels)
         images = Encoded(pooled[:batch], patches[:batch])
 
-        all_ids = peers.gather(F.pad(ids, (0, self.max_text_len - ids.shape[1]))[rows])
+        all_ids = peers.gather(self._at_full_length(ids)[rows])
         if self.training:
             self.text_encoder.note_seen(all_ids)
         keys, matches = caption_keys(all_ids), peers.own_rows(rows)
@@ -160,12 +148,8 @@ class CLIP(ClipModel):
             *self._similarities(texts, images, self.text_projections[0], self.image_projections[0], peers),
             *self._similarities(images, texts, self.image_projections[-1], self.text_projections[-1], peers),
         ]
-        losses = [
-            contrastive_loss(
-                cosines * self._logit_scale(), matches, negatives, config.decoupled_contrastive_learning
-            )
-            for cosines in similarities
-        ]
+        scale, decoupled = self._logit_scale(), config.decoupled_contrastive_learning
+        losses = [contrastive_loss(scale * each, matches, negatives, decoupled) for each in similarities]
         loss = config.contrastive_loss_weight * torch.stack(losses).mean()
         if self.visual_ssl is not None:
             loss = loss + config.image_ssl_loss_weight * self.visual_ssl(pooled[batch:])
@@ -187,9 +171,8 @@ class CLIP(ClipModel):
         """
 
         def latents(anchor: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-            return F.normalize(project_anchor(anchor), dim=-1), peers.gather(
-                F.normalize(project_other(other), dim=-1)
-            )
+            anchor, other = project_anchor(anchor), project_other(other)
+            return F.normalize(anchor, dim=-1), peers.gather(F.normalize(other, dim=-1))
 
         similarities = [F.linear(*latents(anchors.pooled, others.pooled))]
         if self.config.use_all_token_embeds:
@@ -201,3 +184,16 @@ class CLIP(ClipModel):
 
     def _logit_scale(self) -> Tensor:
         return self.log_logit_scale.exp().clamp(max=MAX_LOGIT_SCALE)
+
+
+def _image_encoder(config: CLIPConfig) -> nn.Module:
+    shape = config.dim_image, config.visual_image_size, config.channels, config.visual_enc_depth
+    if config.visual_type == "conv":
+        return ConvEncoder(*shape)
+    return VisionTransformer(*shape, config.visual_patch_size, config.visual_heads, config.visual_dim_head)
+
+
+def _projections(dim: int, config: CLIPConfig) -> nn.ModuleList:
+    """The first gives the embeddings; the second, if any, serves the image-to-text loss alone."""
+    count = 2 if config.extra_latent_projection else 1
+    return nn.ModuleList(nn.Linear(dim, config.dim_latent, bias=False) for _ in range(count))

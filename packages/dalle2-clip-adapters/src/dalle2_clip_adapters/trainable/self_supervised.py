@@ -89,7 +89,6 @@ class MaskedLanguageModel(nn.Module):
         vectors = torch.where(hidden[..., None], self.mask_vector, encoder.tokens(ids))
         encodings = encoder.contextualize(vectors, mask).take_along_dim(places[..., None], dim=1)
         logits = F.linear(self.head(encodings), encoder.tokens.weight)
-        losses = F.cross_entropy(
-            logits.flatten(0, 1).float(), ids.gather(1, places).flatten(), reduction="none"
-        )
+        targets = ids.gather(1, places).flatten()
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
         return (losses * used.flatten()).sum() / used.sum().clamp(min=1)

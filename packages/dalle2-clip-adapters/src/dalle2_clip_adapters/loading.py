@@ -4,7 +4,7 @@ from pathlib import Path
 
 from diffusion_core.errors import CheckpointError, InputError, unknown_name
 from diffusion_core.files import PathLike, read_json
-from diffusion_core.pretrained import CONFIG_FILE, locate
+from diffusion_core.model_folder import CONFIG_FILE, locate
 
 from .adapters.coca import CoCaAdapter
 from .adapters.open_clip import (

@@ -14,8 +14,9 @@ from diffusion_core.clip import Text
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, InputError, import_extra, unknown_name
 from diffusion_core.files import PathLike, atomic_path, read_json, write_json
-from diffusion_core.pretrained import CONFIG_FILE, locate, write_tensors
+from diffusion_core.model_folder import CONFIG_FILE, locate
 from diffusion_core.versions import check_stamp, stamp
+from diffusion_core.weights import write_tensors
 
 from ..base import ClipModel
 from ..token_ids import between, frame, unpadded

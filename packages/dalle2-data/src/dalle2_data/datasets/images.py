@@ -136,11 +136,8 @@ class ImageEmbeddingDataset(IterableDataset):
 
     def _positions(self) -> range:
         """This worker's stretch of this rank's, cut between batches."""
-        size, rank, each = (
-            self._share.batch_size,
-            self._share.rank,
-            self._store.count // self._share.world_size,
-        )
+        size, rank = self._share.batch_size, self._share.rank
+        each = self._store.count // self._share.world_size
         batches = worker_share(math.ceil(each / size))
         return range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
 
@@ -165,11 +162,8 @@ class ImageEmbeddingDataset(IterableDataset):
             for name, embed in stored.items()
             if embed is not None
         }
-        return (
-            self._preprocess(image) if self._preprocess else image,
-            embeds,
-            *map(extras.get, self._extra_keys),
-        )
+        prepared = self._preprocess(image) if self._preprocess else image
+        return (prepared, embeds, *(extras[key] for key in self._extra_keys))
 
     def _handle(self, line: str) -> None:
         if self._handler and not self._handler(InputError(line)):

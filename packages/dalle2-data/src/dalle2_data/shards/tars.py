@@ -1,4 +1,4 @@
-"""An index of the samples in one WebDataset shard, so that any of them can be read alone."""
+"""An index of the samples in one shard."""
 
 import gzip
 import io

@@ -7,7 +7,8 @@ from PIL import Image
 
 from dalle2_data import read_picture
 from dalle2_train.drawing.grid import GAP, picture_grid
-from dalle2_train.drawing.picture_files import PictureFolder, read_mask, to_pil
+from dalle2_train.drawing.mask import read_mask
+from dalle2_train.drawing.picture_files import PictureFolder, to_pil
 from diffusion_core import InputError
 
 DOT = Image.new("RGB", (1, 1))

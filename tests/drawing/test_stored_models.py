@@ -8,8 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from dalle2_train import layout
-from dalle2_train.checkpoints import CheckpointFolder
 from dalle2_train.checkpoints.file import write_checkpoint
+from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.drawing.config import DALLE2Config, write_pipeline
 from dalle2_train.drawing.dalle2 import DALLE2
 from dalle2_unet import Decoder
 from diffusion_core import pretrained
@@ -82,6 +83,14 @@ def test_an_unfinished_cascade_is_exported_as_far_as_it_is_trained(tmp_path, cap
     assert_close(
         Decoder.from_pretrained(tmp_path / "out/decoder").sample(embed, generator=seeds(0)), expected
     )
+
+
+def test_a_shortened_cascade_keeps_the_guidance_of_its_own_unets(cascade, tmp_path, capsys):
+    job = unfinished(tmp_path / "run", cascade, "prior", "unet1", "unet2")
+    write_pipeline(job, DALLE2Config(cond_scale=(2.0, 1.0, 1.0)))
+    assert run(capsys, "export", job, "--out", tmp_path / "out")[0] == 0
+    exported = DALLE2.from_pretrained(tmp_path / "out")
+    assert exported.config.cond_scale == (2.0, 1.0) and exported("a cat").shape == (3, 8, 8)
 
 
 def test_the_newest_whole_checkpoint_wins_and_the_run_is_left_alone(model, tmp_path, capsys, caplog):

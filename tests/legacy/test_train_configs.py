@@ -90,9 +90,9 @@ def test_a_decoder_config_becomes_our_config(here, monkeypatch):
     request, out, _ = translated(here, DECODER, changes)
     config = config_of(request.laid_on({}), Widths(12))
     assert (request.data, request.unets, str(out)) == (f"{here}/shards/{{0..1}}.tar", (2,), "run")
-    assert [(each.lr, each.steps, each.decay, each.warmup_steps) for each in config.decoder.train] == [
-        (1e-3, 17, "constant", 0),
-        (2e-3, 17, "constant", 0),
+    assert [(each.lr, each.steps, each.decay_share, each.warmup_steps) for each in config.decoder.train] == [
+        (1e-3, 17, 0, 0),
+        (2e-3, 17, 0, 0),
     ]
     assert (config.data.held_out, config.checkpoints.every_steps) == (0.3, 10)
     assert (config.data.augmentation.flip_prob, config.data.augmentation.crop_scale) == (0, (0.08, 1))
@@ -248,7 +248,9 @@ def test_the_predecessors_examples_validate_and_translate(here, reference):
     for path in sorted((reference / "configs").glob("*.json")):
         kind = TrainDiffusionPriorConfig if "prior" in path.name else TrainDecoderConfig
         assert kind.from_json_path(path).data.splits.test == 0.1
-        request = translate_file(path, Request(kind.kind, "data")).request
+        request = translate_file(
+            path, Request("prior" if "prior" in path.name else "decoder", "data")
+        ).request
         assert list(config_of(request.laid_on({}), Widths(768, 768)).stages) in (["prior"], ["unet1"])
 
 

@@ -8,15 +8,16 @@ import os
 from dalle2_train import cli
 from dalle2_train.run import workflow
 from dalle2_train.run.folder import RunFolder
-from dalle2_train.run.training.job import Job
+from dalle2_train.run.training import job
 from diffusion_core.pretrained import write_tensors
 
-fit, train = Job.fit, workflow.train
+fit, train = job.fit, workflow.train
 
 
-def fit_and_tell(job, stage, model, engine, *rest):
-    fit(job, stage, model, engine, *rest)
-    write_tensors(job.folder.path.parent / f"{stage}-{os.environ['RANK']}.safetensors", engine.state_dict())
+def fit_and_tell(engine, *rest, name, folder, **options):
+    result = fit(engine, *rest, name=name, folder=folder, **options)
+    write_tensors(folder.parents[2] / f"{name}-{os.environ['RANK']}.safetensors", engine.state_dict())
+    return result
 
 
 def train_without_looking(*arguments):
@@ -26,5 +27,5 @@ def train_without_looking(*arguments):
 
 
 if __name__ == "__main__":
-    Job.fit, workflow.train = fit_and_tell, train_without_looking
+    job.fit, workflow.train = fit_and_tell, train_without_looking
     cli.main()

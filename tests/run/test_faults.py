@@ -4,15 +4,16 @@ import gc
 import json
 import shutil
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from dalle2_train.checkpoints import CheckpointFolder, read_record, remote
-from dalle2_train.engine import Engine
-from dalle2_train.run.planning import plan
-from dalle2_train.trackers import bar, read_metrics
+from dalle2_train.checkpoints import remote
+from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.checkpoints.record import read_record
+from dalle2_train.engine.engine import Engine
+from dalle2_train.trackers import bar
+from dalle2_train.trackers.jsonl import read_metrics
 
 from .commands import command, refuse, succeed, train
 from .samples import write_pictures
@@ -98,7 +99,7 @@ def test_a_damaged_record_and_a_missing_clip_are_named(run, pictures):
     record = json.loads((run / "run.json").read_text())
     del record["finished"]
     (run / "run.json").write_text(json.dumps(record))
-    assert "lacks its finished" in refuse("run", pictures, "--out", run)
+    assert "finished is required" in refuse("run", pictures, "--out", run)
 
 
 def test_copies_that_are_missing_are_made_by_the_next_command_and_only_once(
@@ -118,10 +119,10 @@ def test_copies_that_are_missing_are_made_by_the_next_command_and_only_once(
 
 
 def test_an_extension_warms_up_again(run, pictures):
-    options = "--set", "prior.train.warmup_share=0.5", "--set", "tracker.every_steps=1"
+    options = "--set", "prior.train.warmup_steps=2", "--set", "tracker.every_steps=1"
     succeed("prior", pictures, "--out", run, "--steps", 8, *options)
     rates = [row["lr"] / 2e-3 for row in read_metrics(run) if row["stage"] == "prior" and row["step"] > 4]
-    assert rates == pytest.approx([0.25 * 0.875, 0.75 * 0.625, 0.375, 0.125])
+    assert rates == pytest.approx([0.5 * 0.875, 0.625, 0.375, 0.125])
 
 
 def test_a_log_file_gets_lines_of_embedding_progress(finished, tmp_path, monkeypatch):
@@ -146,8 +147,3 @@ def test_a_stage_frees_its_memory_before_the_next_begins(pictures, tmp_path, mon
     finally:
         gc.enable()
     assert len(weights) == 3 and not alive
-
-
-@pytest.mark.parametrize(("device", "gpus"), [("cuda", 1), ("mps", 0), ("cpu", 0)])
-def test_a_laptops_gpu_gets_the_presets_of_a_laptop(device, gpus):
-    assert plan._hardware(SimpleNamespace(num_processes=1, device=torch.device(device))).gpus == gpus

@@ -1,6 +1,7 @@
 """Presets, sizes and the split of the time, without training."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,15 +11,18 @@ from hypothesis import strategies as st
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
-from dalle2_train.checkpoints import CheckpointConfig
-from dalle2_train.engine import Budget
-from dalle2_train.run.planning.defaults import Hardware, defaults
+from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.engine.config import Budget
+from dalle2_train.run.planning.defaults import defaults
+from dalle2_train.run.planning.hardware import Hardware
+from dalle2_train.run.planning.parsing import parse_assignment
+from dalle2_train.run.planning.presets import NAMES, cascade_sizes, choose_preset
 from dalle2_train.run.planning.request import Request
-from dalle2_train.run.planning.settings import parse_assignment
 from dalle2_train.run.planning.widths import Widths, config_of
-from dalle2_train.run.presets import NAMES, cascade_sizes, choose_preset
 from dalle2_train.run.training.budget import stage_budget, with_enough_looks
 from dalle2_unet import Decoder
+
+from .samples import write_pictures
 
 PRESETS = [name for name in NAMES if name != "finetune"]
 LAPTOP = Hardware(processes=1, gpus=0, cores=2)
@@ -67,6 +71,26 @@ def test_sizes_and_batches_do_not_outgrow_the_data(pictures):
     config = planned(pictures, hardware=Hardware(processes=2, gpus=2, cores=8, neighbours=2))
     assert config.decoder.model.image_sizes == (16,) and config.data.workers == 4
     assert {stage.batch_size for stage in config.stages.values()} == {12}
+
+
+def test_the_defaults_follow_the_samples_that_are_used(tmp_path):
+    data = write_pictures(tmp_path, 120)
+    assert planned(data).data.held_out == 6
+    config = planned(data, "data.max_samples=5")
+    assert config.data.held_out == 0 and {stage.batch_size for stage in config.stages.values()} == {5}
+
+
+def test_places_are_remembered_by_their_absolute_paths(pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saving = planned(
+        pictures, "checkpoints.copy_to=[kept, hf://us/art]", "checkpoints.load_from=old"
+    ).checkpoints
+    assert saving.copy_to == (f"{tmp_path}/kept", "hf://us/art") and saving.load_from == f"{tmp_path}/old"
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", 1), ("mps", 0), ("cpu", 0)])
+def test_a_laptops_gpu_gets_the_presets_of_a_laptop(device, gpus):
+    assert Hardware.of(SimpleNamespace(num_processes=1, device=torch.device(device))).gpus == gpus
 
 
 def test_each_stage_gets_its_share_of_the_time_that_is_left(pictures):

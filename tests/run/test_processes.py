@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from dalle2_train.engine import Engine
+from dalle2_train.cli.messages import complain
+from dalle2_train.engine.engine import Engine
 from dalle2_train.run.folder import RunFolder
-from dalle2_train.trackers import read_metrics
+from dalle2_train.trackers.jsonl import read_metrics
 
 from .commands import command, same, succeed, weights
 
@@ -98,6 +99,22 @@ def test_a_run_goes_from_one_process_to_two_under_accelerate_and_back(pictures, 
         "unet1": 4 * 16 + 8,
     }
     assert RunFolder(out).finished["unet1"]["steps"] == 5
+
+
+@pytest.mark.parametrize(("mistake", "message"), [("--minuts=1", "--minutes"), ("--unet=2", "no Unet 2")])
+def test_a_mistake_that_every_process_meets_is_told_once(pictures, tmp_path, mistake, message):
+    job = "-m", "dalle2_train", "run", pictures, "--out", tmp_path / "run", *OPTIONS, mistake
+    launcher = torchrun(free_port(), "--nproc_per_node", 2, *job)
+    printed = launcher.communicate(timeout=900)[0]
+    errors = [line for line in printed.splitlines() if line.startswith("Error: ")]
+    assert launcher.returncode and len(errors) == 1 and message in errors[0], printed
+
+
+def test_an_error_of_one_process_is_told_beside_anothers(tmp_path, monkeypatch, capsys):
+    for rank, message in enumerate(["shared\nlines", "shared\nlines", "shared"]):
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / str(rank) / "error.json"))
+        complain(message)
+    assert capsys.readouterr().err == "shared\nlines\nshared\n"
 
 
 def test_a_run_that_is_killed_and_started_again_draws_the_same_pictures():

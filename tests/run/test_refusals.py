@@ -10,7 +10,7 @@ import pytest
 
 from dalle2_train.run.folder import RunFolder
 
-from .commands import contents, refuse
+from .commands import contents, refuse, succeed
 from .samples import write_pictures
 
 
@@ -131,16 +131,26 @@ def test_a_stage_without_its_checkpoints_cannot_be_extended(run, pictures):
     assert "prior cannot be extended" in refuse("run", pictures, "--out", run, "--steps", 9)
 
 
+def record_of(run):
+    return json.loads((run / "run.json").read_text())
+
+
 def test_a_newer_format_is_refused(run, pictures):
-    (run / "run.json").write_text(json.dumps(RunFolder(run).record | {"format_version": 99}))
+    (run / "run.json").write_text(json.dumps(record_of(run) | {"format_version": 99}))
     assert "format version 99" in refuse("run", pictures, "--out", run)
+    assert "Upgrade to the release that wrote it" in succeed("inspect", run)
 
 
 def test_a_command_in_a_run_from_elsewhere_is_not_run(run, tmp_path):
-    record = RunFolder(run).record | {"data": f"pipe:touch {tmp_path / 'ran'}"}
+    record = record_of(run) | {"data": f"pipe:touch {tmp_path / 'ran'}"}
     (run / "run.json").write_text(json.dumps(record))
     assert "--data" in refuse("evaluate", run)
     assert not (tmp_path / "ran").exists()
+
+
+def test_set_takes_only_the_keys_that_the_command_reads(run, pictures):
+    assert "starts with `evaluation.`" in refuse("evaluate", run, "--set", "seed=1")
+    assert "unknown option 'held_out'" in refuse("check", pictures, "--set", "data.held_out=1")
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):

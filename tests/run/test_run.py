@@ -9,9 +9,9 @@ import sys
 import pytest
 from PIL import Image
 
-from dalle2_train.cli import training
+from dalle2_train.cli import demo
 from dalle2_train.run.folder import RunFolder
-from dalle2_train.trackers import read_metrics
+from dalle2_train.trackers.jsonl import read_metrics
 
 from .commands import CLIP_WIDTH, command, contents, refuse, same, succeed, train, weights
 from .samples import write_pictures
@@ -111,7 +111,7 @@ def test_a_run_that_never_began_starts_anew_with_other_options(
 ):
     out = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("dalle2_train.run.workflow._train_stages", lambda job: sys.exit(1))
+        patch.setattr("dalle2_train.run.workflow.train_stages", lambda job: sys.exit(1))
         assert command("run", pictures, "--out", out, "--from", finished).status == 1
     assert (out / "prior").exists()
     train("run", uncaptioned, out)
@@ -154,12 +154,13 @@ def test_a_latent_stage_works_in_the_trained_vqgan(uncaptioned, tmp_path):
     copied = {name.removeprefix("stages.0.vae."): x for name, x in inside.items() if ".vae." in name}
     assert copied and same(copied, {name: trained[name] for name in copied})
     assert list(json.loads((out / "evaluation.json").read_text())["scores"]["ema"])[:2] == ["vqgan", "unet1"]
+    assert any("validation/loss" in row for row in read_metrics(out) if row["stage"] == "vqgan")
     assert "vqgan: stays as it is" in succeed("run", uncaptioned, "--out", out, "--steps", 3)
     succeed("generate", out, "--out", tmp_path / "drawn")
 
 
 def test_the_demo_leaves_scores_and_a_grid(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "DEMO_PICTURES", 40)
+    monkeypatch.setattr(demo, "PICTURES", 40)
     out = tmp_path / "demo"
     printed = succeed(
         "demo", "--out", out, "--preset", "debug", "--steps", 2, "--set", "decoder.model.image_sizes=[32]"

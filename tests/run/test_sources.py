@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from dalle2_clip_adapters import load_clip
+from dalle2_clip_adapters.base import ClipModel
+from dalle2_data.survey import take_survey
 from dalle2_prior import DiffusionPrior
 from dalle2_train.run.data import reopen
 from dalle2_train.run.folder import RunFolder
@@ -53,7 +55,7 @@ def test_folder_names_as_captions_are_remembered(tmp_path):
     assert stages(out) == ["clip", "prior", "unet1"]
     training, held_out = reopen(RunFolder(out))
     assert (training.count, held_out.count) == (9, 3)
-    assert set(training.survey().captions) == {"red", "green", "blue"}
+    assert set(take_survey(training).captions) == {"red", "green", "blue"}
     assert "counts as held out" not in succeed("evaluate", out, "--data", data, "--no-online")
 
 
@@ -95,10 +97,50 @@ def test_embeddings_beside_shards_train_both_models_without_a_clip(tmp_path, fed
 
 def test_on_the_fly_embeds_each_batch_and_stores_nothing(tmp_path, finished, fed):
     data, out = write_shards(tmp_path / "shards"), tmp_path / "run"
-    train("run", data, out, "--clip", finished / "clip", "--set", "data.embeddings=on_the_fly")
+    train(
+        "run",
+        data,
+        out,
+        "--clip",
+        finished / "clip",
+        "--set",
+        "data.embeddings=on_the_fly",
+        "--precision",
+        "fp32",
+    )
     assert stages(out) == ["prior", "unet1"] and not (out / "embeddings").exists()
     expected = load_clip(finished / "clip").embed_image(fed[-1]["images"]).image_embed
     torch.testing.assert_close(fed[-1]["image_embed"], expected)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+@pytest.mark.parametrize("mode", ["once", "on_the_fly"])
+def test_embedding_follows_the_runs_precision(
+    pictures, finished, tmp_path, fed, monkeypatch, mode, precision, dtype
+):
+    dtypes, embed_image = [], ClipModel.embed_image
+
+    def spied(clip, images):
+        embedded = embed_image(clip, images)
+        dtypes.extend([] if fed else [embedded.image_embed.dtype])
+        return embedded
+
+    monkeypatch.setattr(ClipModel, "embed_image", spied)
+    options = "--clip", finished / "clip", "--precision", precision, "--set", f"data.embeddings={mode}"
+    train("prior", pictures, tmp_path / "run", *options, steps=1)
+    assert set(dtypes) == {dtype}
+    torch.testing.assert_close(fed[0]["image_embed"].norm(dim=1), torch.ones(8), atol=1e-3, rtol=0)
+
+
+def test_check_looks_at_embeddings_beside_the_data(tmp_path):
+    data = write_shards(tmp_path / "shards", captions=False, beside=tmp_path / "arrays")
+    start = "check", data, "--out", tmp_path / "sheet.png", "--set", "data.index_width=2"
+    options = "--set", f"data.image_embeddings={tmp_path / 'arrays' / 'img_emb'}"
+    printed = succeed(*start, *options)
+    assert "embeddings" in printed and "Problems: none" in printed and "unconditional" not in printed
+    for file in (tmp_path / "arrays" / "img_emb").iterdir():
+        np.save(file, np.zeros_like(np.load(file)))
+    assert "unusable" in refuse(*start, *options)
 
 
 def test_embed_then_prior_and_decoder_apart_join_into_one_model(pictures, finished, tmp_path):

@@ -11,9 +11,13 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.files import read_json
 from diffusion_core.versions import check_stamp
 
-from .checkpoints import CheckpointFolder, read_record
+from . import layout
+from .checkpoints.folder import CheckpointFolder
 from .checkpoints.record import FORMAT_VERSION as CHECKPOINT_FORMAT
-from .drawing import config, layout
+from .checkpoints.record import read_record
+from .drawing.config import FORMAT_VERSION as PIPELINE_FORMAT
+from .drawing.config import PIPELINE_FILE
+from .run.folder import FORMAT_VERSION as RUN_FORMAT
 
 Facts = dict[str, Any]
 
@@ -27,12 +31,7 @@ def describe(path: Path) -> Iterator[str]:
         return
     if not path.is_dir():
         raise CheckpointError(f"There is nothing at {path}. Give a run, a model's folder or a checkpoint.")
-    models = [folder for folder in (path, *sorted(path.glob("*"))) if (folder / layout.MODEL_FILE).is_file()]
-    stages = (path, *sorted(path.glob("*")), *sorted(path.glob(f"{layout.CHECKPOINTS}/*")))
-    readers: list[tuple[Path, Callable[[Path], Facts]]] = [(path, _run)] if layout.is_run(path) else []
-    readers += [(file, _pipeline) for file in path.glob(config.PIPELINE_FILE)]
-    readers += [(folder, _model) for folder in models]
-    readers += [(folder, _stage) for folder in stages if CheckpointFolder(folder).paths()]
+    readers = list(_readers(path))
     if not readers:
         raise CheckpointError(f"{path} holds no run, model or checkpoint. Check the path.")
     for place, read in readers:
@@ -41,6 +40,20 @@ def describe(path: Path) -> Iterator[str]:
         except CheckpointError as error:
             facts = {"problem": error}
         yield from _section(place, facts)
+
+
+def _readers(path: Path) -> Iterator[tuple[Path, Callable[[Path], Facts]]]:
+    """Each thing of ours in the folder, with the function that reads it."""
+    if layout.is_run(path):
+        yield path, _run
+    if (path / PIPELINE_FILE).is_file():
+        yield path / PIPELINE_FILE, _pipeline
+    folders = path, *sorted(path.glob("*")), *sorted(path.glob(f"{layout.CHECKPOINTS}/*"))
+    for folder in folders:
+        if (folder / layout.MODEL_FILE).is_file():
+            yield folder, _model
+        elif CheckpointFolder(folder).paths():
+            yield folder, _stage
 
 
 def _section(place: Path, facts: Facts) -> Iterator[str]:
@@ -56,13 +69,14 @@ def _section(place: Path, facts: Facts) -> Iterator[str]:
 
 def _run(folder: Path) -> Facts:
     state = "ready to draw" if layout.holds(folder, layout.DECODER) else "no finished decoder yet"
-    record = read_json(folder / layout.RUN_FILE) if (folder / layout.RUN_FILE).exists() else {}
-    return {"holds": f"a run, {state}", **(_versions(record, folder) if record else {})}
+    file = folder / layout.RUN_FILE
+    versions = _versions(read_json(file), folder, RUN_FORMAT) if file.exists() else {}
+    return {"holds": f"a run, {state}", **versions}
 
 
 def _pipeline(file: Path) -> Facts:
     record = read_json(file)
-    return {"defaults": record.get("config"), **_versions(record, file, config.FORMAT_VERSION)}
+    return {"defaults": record.get("config"), **_versions(record, file, PIPELINE_FORMAT)}
 
 
 def _model(folder: Path) -> Facts:
@@ -100,10 +114,10 @@ def _checkpoint(file: Path) -> Facts:
     }
 
 
-def _versions(record: Mapping[str, Any], source: Path, readable: int | None = None) -> Facts:
+def _versions(record: Mapping[str, Any], source: Path, readable: int) -> Facts:
     facts = {"format version": record.get("format_version"), "written by": record.get("packages")}
     try:
-        check_stamp(record, readable or record.get("format_version", 0), source)
+        check_stamp(record, readable, source)
     except CheckpointError as error:
         return facts | {"problem": error}
     return facts

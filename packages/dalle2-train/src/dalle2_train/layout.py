@@ -1,47 +1,68 @@
-"""Where a run, an export or an import keeps its models."""
+"""What a run, an export or an import calls its folders and its stages. Imports no torch."""
 
-from collections.abc import Container
+import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from diffusion_core.errors import CheckpointError
+from dalle2_data.files.names import is_litter
+from diffusion_core.errors import InputError
+from diffusion_core.files import read_json
+from diffusion_core.versions import check_stamp
 
 CLIP, PRIOR, DECODER = PARTS = ("clip", "prior", "decoder")
-CHECKPOINTS = "checkpoints"
+VQGAN, EMBEDDINGS, CHECKPOINTS, SAMPLES = "vqgan", "embeddings", "checkpoints", "samples"
 RUN_FILE = "run.json"
 # What `diffusion_core.pretrained` writes, named here because importing it loads torch.
 MODEL_FILE, WEIGHTS_FILE, MODEL_FORMAT = "config.json", "model.safetensors", 1
+
+
+def unet_stage(number: int) -> str:
+    return f"unet{number}"
+
+
+def unet_number(stage: str) -> int | None:
+    found = re.fullmatch(r"unet(\d+)", stage)
+    return int(found[1]) if found else None
+
+
+def part_of(stage: str) -> str:
+    """The model that a stage trains, which names its folder, its section of the config and its command."""
+    return DECODER if unet_number(stage) else stage
 
 
 def holds(folder: Path, part: str) -> bool:
     return (folder / part / MODEL_FILE).is_file()
 
 
+def parts_in(folder: Path) -> set[str]:
+    return {part for part in PARTS if holds(folder, part)}
+
+
 def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file() or (folder / CHECKPOINTS).is_dir()
 
 
-def check_replaceable(folder: Path, parts: Container[str]) -> None:
-    """Refuse a folder in which another model's part would stay beside `parts`, and be loaded with them."""
-    if stale := [name for name in PARTS if name not in parts and holds(folder, name)]:
-        raise CheckpointError(
-            f"{folder} holds another model's {' and '.join(stale)}, which this model has none to replace. "
-            "Save to a new folder, or move that away."
-        )
+def read_stamped(file: Path, format_version: int) -> dict[str, Any]:
+    record = read_json(file)
+    check_stamp(record, format_version, file)
+    return record
 
 
-def check_drawable(folder: Path) -> None:
-    """Refuse a folder without a decoder, saying what it is instead."""
-    if holds(folder, DECODER):
+def model_options(folder: Path, part: str) -> dict[str, Any]:
+    """A saved model's config, unchecked."""
+    return read_stamped(folder / part / MODEL_FILE, MODEL_FORMAT).get("config", {})
+
+
+def check_out(folder: Path, purpose: str, belongs: Callable[[str], bool]) -> None:
+    """Refuse an --out that is a file, or holds an entry that neither `belongs` nor is litter."""
+    if not folder.exists():
         return
-    if is_run(folder):
-        raise CheckpointError(
-            f"{folder} is a run that has not finished its decoder. Repeat its training command to finish "
-            "it, or make a model of its checkpoints with `dalle2-train export RUN --out DIR`."
-        )
-    if (folder / MODEL_FILE).is_file():
-        raise CheckpointError(
-            f"{folder} holds one model alone. Give the folder that has clip, prior and decoder in it."
-        )
-    raise CheckpointError(
-        f"{folder} holds no decoder. Give a folder that `dalle2-train run`, `export` or `import` wrote."
-    )
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --out a new folder.")
+    for entry in folder.iterdir():
+        if not (belongs(entry.name) or is_litter(entry.name)):
+            raise InputError(
+                f"{folder} holds something other than {purpose}, such as {entry.name}. "
+                "Give --out a new or empty folder."
+            )

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import NoReturn
 
 import typer
 
@@ -9,10 +10,11 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import check, drawing, evaluating, importing, models, training
+from . import check, demo, drawing, evaluating, models, training
+from .messages import complain, launcher_folder
 
 _GROUPS = {
-    "Train": (training.demo, training.run),
+    "Train": (demo.demo, training.run),
     "Train one stage": (training.clip, training.embed, training.prior, training.vqgan, training.decoder),
     "Draw": (
         drawing.generate,
@@ -23,20 +25,22 @@ _GROUPS = {
         drawing.upscale,
     ),
     "Look": (check.check, evaluating.evaluate, evaluating.report, models.inspect),
-    "Move models": (importing.import_, models.export),
+    "Move models": (models.import_, models.export),
 }
+# Typer does not export it, and takes it from Click or from its own copy of Click.
+_UsageError = typer.BadParameter.__bases__[0]
 
-
-def _app(**options: object) -> typer.Typer:
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, **options)  # type: ignore[arg-type]
-
-
-app = _app(help="DALL-E 2 (unCLIP): from captioned pictures to a model that draws.", no_args_is_help=True)
+app = typer.Typer(
+    help="DALL-E 2 (unCLIP): from captioned pictures to a model that draws.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 for panel, commands in _GROUPS.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
-dream_app = _app()
+dream_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 dream_app.command()(drawing.dream)
 
 
@@ -52,15 +56,20 @@ def _run(commands: typer.Typer, name: str, arguments: list[str] | None) -> None:
     try:
         check_siblings()
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-            commands(arguments, prog_name=name)
+            warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
+            # Standing alone, Typer prints a wrong flag itself, in every process.
+            sys.exit(commands(arguments, prog_name=name, standalone_mode=launcher_folder() is None))
+    except _UsageError as error:  # type: ignore[misc]
+        _fail(error.format_message())
     except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
     except OSError as error:
-        remedy = "Check the path, its permissions and the free space; what was saved is intact."
-        print(f"Error: {error}. {remedy}", file=sys.stderr)
-        sys.exit(2)
+        _fail(f"{error}. Check the path, its permissions and the free space; what was saved is intact.")
     except Interrupted as stop:
-        print(stop, file=sys.stderr)
+        complain(str(stop))
         sys.exit(stop.exit_status)
+
+
+def _fail(message: str) -> NoReturn:
+    complain(f"Error: {message}")
+    sys.exit(2)

@@ -1,6 +1,7 @@
 """The commands that draw and change pictures. Each prints the files that it writes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,226 +9,163 @@ from typer import Argument, Option, echo
 
 from diffusion_core.errors import InputError
 
-from ..drawing.config import EDIT_STRENGTH, VARIATION_ETA
+from ..drawing.config import EDIT_STRENGTH, INTERPOLATION_FRAMES, RESAMPLE_TIMES, VARIATION_ETA
+from .flags import Device, with_flags
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from ..drawing.job import DrawingJob
 
-    from ..drawing.job import Item
+_MOST_PICTURES = 99_999
+_RUN_HELP = "A run, an exported or imported folder, or a Hub id."
 
-MOST_PICTURES = 99_999
-RUN_HELP = "A run, an exported or imported folder, or a Hub id."
-
-Run = Annotated[str, Argument(help=RUN_HELP)]
+Run = Annotated[str, Argument(help=_RUN_HELP)]
 Picture = Annotated[Path, Argument(help="A picture file.")]
 Pictures = Annotated[list[Path], Argument(help="Picture files.")]
-Out = Annotated[Path, Option(help="The folder for the PNG files. What it holds already is kept.")]
-Num = Annotated[int, Option(min=1, max=MOST_PICTURES, help="Pictures for each prompt or file.")]
-Seed = Annotated[
-    int | None, Option(min=0, max=2**63, help="The first picture's seed; the next count up. Else random.")
-]
-Steps = Annotated[int | None, Option(min=1, help="The decoder's sampling steps. Else the model's own.")]
+Num = Annotated[int, Option(min=1, max=_MOST_PICTURES, help="Pictures for each prompt or file.")]
 Guidance = Annotated[float | None, Option(help="The decoder's guidance; 1 is none. Else the model's own.")]
 PriorGuidance = Annotated[float | None, Option(help="The prior's guidance; 1 is none. Else the model's own.")]
 Rescale = Annotated[float | None, Option(min=0, max=1, help="Restores the contrast under strong guidance.")]
 Negative = Annotated[str | None, Option(help="What the pictures should not show.")]
 Sampler = Annotated[str | None, Option(help="The decoder's: ddpm, ddim, dpmpp_2m or dpmpp_2m_sde.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Pictures drawn at once. Lower it if memory runs out.")]
-Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Else the fastest there is.")]
-ClipName = Annotated[str | None, Option(help="The CLIP's name or folder, for a model that has none with it.")]
+Eta = Annotated[float, Option(min=0, max=1, help="How freely the details may change; 0 is not at all.")]
+Frames = Annotated[int, Option(min=2, max=_MOST_PICTURES, help="Pictures, the two ends included.")]
+Strength = Annotated[float, Option(min=0, max=1, help="How far to go towards the target.")]
+Resample = Annotated[int, Option(min=1, help="Passes per step; more blend the hole in better.")]
 
 
+@dataclass(kw_only=True)
+class DrawingFlags:
+    out: Annotated[Path, Option(help="The folder for the PNG files. What it holds already is kept.")]
+    seed: Annotated[int | None, Option(min=0, max=2**63, help="The first picture's. Else random.")] = None
+    steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps. Else its own.")] = None
+    device: Device = None
+    clip: Annotated[str | None, Option(help="The CLIP's name or folder, for a model without one.")] = None
+
+    def job(self, run: str, batch_size: int | None = None, **options: Any) -> "DrawingJob":
+        """`options` are keywords of the `DALLE2` method that will draw."""
+        from ..drawing.dalle2 import DALLE2
+        from ..drawing.job import DrawingJob
+        from ..engine.hardware import make_accelerator
+
+        device = make_accelerator("fp32", self.device).device
+        model = DALLE2.from_pretrained(run, clip=self.clip).to(device)
+        return DrawingJob(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
+
+
+@with_flags
 def generate(
+    flags: DrawingFlags,
     run: Run,
     prompts: Annotated[list[str] | None, Argument(help="Each in quotes; none if unconditional.")] = None,
-    *,
-    out: Out,
     num: Num = 1,
-    seed: Seed = None,
-    steps: Steps = None,
     guidance: Guidance = None,
     prior_guidance: PriorGuidance = None,
     guidance_rescale: Rescale = None,
     negative: Negative = None,
     sampler: Sampler = None,
     batch_size: BatchSize = None,
-    device: Device = None,
-    clip: ClipName = None,
 ) -> None:
     """Draw pictures for prompts."""
-    if any(not prompt.strip() for prompt in prompts or []):
-        raise InputError("A prompt is empty. Say what to draw, in quotes.")
-    from ..drawing.job import Item, Job
-
-    job = Job(run, out, seed, batch_size, device, clip)
-    options = _given(
-        timesteps=steps,
+    _check_prompts(*prompts or ())
+    job = flags.job(
+        run,
+        batch_size,
         cond_scale=guidance,
         prior_cond_scale=prior_guidance,
         guidance_rescale=guidance_rescale,
         negative_text=negative,
         sampler=sampler,
     )
-
-    def draw(items: Sequence[Item], **call: Any) -> "Tensor":
-        texts = [item.prompt for item in items] if prompts else None
-        return job.model(texts, batch_size=len(items), **options, **call)
-
-    _show(job.draw([Item(prompt) for prompt in prompts] if prompts else [Item()], num, draw, **options))
+    _show(job.generate(prompts or (), num))
 
 
 def dream(
     text: Annotated[str, Argument(help="What to draw, in quotes.")],
-    model: Annotated[str, Option(help=RUN_HELP)],
+    model: Annotated[str, Option(help=_RUN_HELP)],
     cond_scale: Annotated[
-        float | None, Option("--cond_scale", "--cond-scale", help="The guidance. Else the model's own.")
+        float | None, Option("--cond_scale", help="The guidance. Else the model's.")
     ] = None,
 ) -> None:
     """Draw one picture into the current folder."""
-    generate(model, [text], out=Path(), guidance=cond_scale)
+    _check_prompts(text)
+    _show(DrawingFlags(out=Path()).job(model, cond_scale=cond_scale).generate([text], 1))
 
 
+@with_flags
 def variations(
+    flags: DrawingFlags,
     run: Run,
     pictures: Pictures,
-    out: Out,
     num: Num = 4,
-    eta: Annotated[float, Option(min=0, max=1, help="How far they stray; 0 is not at all.")] = VARIATION_ETA,
-    seed: Seed = None,
-    steps: Steps = None,
+    eta: Eta = VARIATION_ETA,
     guidance: Guidance = None,
     batch_size: BatchSize = None,
-    device: Device = None,
-    clip: ClipName = None,
 ) -> None:
     """Draw the content of pictures again, in other ways."""
-    from ..drawing.job import Job
-
-    job = Job(run, out, seed, batch_size, device, clip)
-    options = _given(eta=eta, timesteps=steps, cond_scale=guidance)
-
-    def draw(items: Sequence["Item"], **call: Any) -> "Tensor":
-        return job.model.variations(job.stack(items), **options, **call)
-
-    _show(job.draw(job.items(pictures), num, draw, together=True, **options))
+    _show(flags.job(run, batch_size, eta=eta, cond_scale=guidance).variations(pictures, num))
 
 
+@with_flags
 def interpolate(
+    flags: DrawingFlags,
     run: Run,
     start: Picture,
     end: Picture,
-    out: Out,
-    frames: Annotated[int, Option(min=2, max=MOST_PICTURES, help="Pictures, the two ends included.")] = 8,
-    seed: Annotated[int | None, Option(min=0, max=2**63, help="For the upsamplers. Else random.")] = None,
-    steps: Steps = None,
+    frames: Frames = INTERPOLATION_FRAMES,
     guidance: Guidance = None,
     batch_size: BatchSize = None,
-    device: Device = None,
-    clip: ClipName = None,
 ) -> None:
     """Blend one picture into another."""
-    import torch
-
-    from ..drawing.job import Job
-    from ..drawing.picture_files import PictureFolder, to_pil
-
-    job = Job(run, out, seed, batch_size, device, clip)
-    folder, options = PictureFolder(out, frames), _given(timesteps=steps, cond_scale=guidance)
-    call: dict[str, Any] = {"generator": torch.Generator().manual_seed(job.seed), "progress": job.progress}
-    first, last = job.read(start), job.read(end)
-    images = job.model.interpolate(first, last, frames, max_batch_size=job.batch_size, **options, **call)
-    record = {"start": start.name, "end": end.name, "frames": frames, **options}
-    _show(folder.save(picture, f"{start.stem} to {end.stem}", job.seed, record) for picture in to_pil(images))
+    _show(flags.job(run, batch_size, cond_scale=guidance).interpolate(start, end, frames))
 
 
+@with_flags
 def edit(
+    flags: DrawingFlags,
     run: Run,
     picture: Picture,
     source: Annotated[str, Argument(help="What the picture shows.")],
     target: Annotated[str, Argument(help="What it should show.")],
-    out: Out,
-    strength: Annotated[
-        float, Option(min=0, max=1, help="How far to go towards the target.")
-    ] = EDIT_STRENGTH,
-    eta: Annotated[float, Option(min=0, max=1, help="How freely the details may change.")] = VARIATION_ETA,
-    seed: Seed = None,
-    steps: Steps = None,
+    strength: Strength = EDIT_STRENGTH,
+    eta: Eta = VARIATION_ETA,
     guidance: Guidance = None,
-    device: Device = None,
-    clip: ClipName = None,
 ) -> None:
     """Change a picture by the difference between two texts."""
-    from ..drawing.job import Job
-
-    job = Job(run, out, seed, 1, device, clip)
-    options = _given(source_text=source, strength=strength, eta=eta, timesteps=steps, cond_scale=guidance)
-
-    def draw(items: Sequence["Item"], **call: Any) -> "Tensor":
-        return job.model.edit(job.stack(items), target_text=target, **options, **call)
-
-    _show(job.draw(job.items([picture], target), 1, draw, **options))
+    job = flags.job(run, source_text=source, strength=strength, eta=eta, cond_scale=guidance)
+    _show(job.edit(picture, target))
 
 
+@with_flags
 def inpaint(
+    flags: DrawingFlags,
     run: Run,
     picture: Picture,
     mask: Annotated[Path, Argument(help="Transparent, or white on black, where to draw anew.")],
     prompt: Annotated[str | None, Argument(help="What the whole result should show.")] = None,
-    *,
-    out: Out,
     num: Num = 1,
-    resample: Annotated[int, Option(min=1, help="Passes per step; more blend the hole in better.")] = 5,
-    seed: Seed = None,
-    steps: Steps = None,
+    resample: Resample = RESAMPLE_TIMES,
     guidance: Guidance = None,
     negative: Negative = None,
     sampler: Sampler = None,
     batch_size: BatchSize = None,
-    device: Device = None,
-    clip: ClipName = None,
 ) -> None:
     """Draw a part of a picture anew."""
-    from ..drawing.job import Job
-    from ..drawing.picture_files import read_mask
-
-    job = Job(run, out, seed, batch_size, device, clip)
-    keep = read_mask(mask, picture, job.size)
-    options = _given(
-        resample_times=resample, timesteps=steps, cond_scale=guidance, negative_text=negative, sampler=sampler
+    job = flags.job(
+        run, batch_size, resample_times=resample, cond_scale=guidance, negative_text=negative, sampler=sampler
     )
-
-    def draw(items: Sequence["Item"], **call: Any) -> "Tensor":
-        return job.model.inpaint(job.stack(items), keep.expand(len(items), -1, -1), prompt, **options, **call)
-
-    _show(job.draw(job.items([picture], prompt), num, draw, mask=mask.name, **options))
+    _show(job.inpaint(picture, mask, prompt, num))
 
 
-def upscale(
-    run: Run,
-    pictures: Pictures,
-    out: Out,
-    num: Num = 1,
-    seed: Seed = None,
-    steps: Steps = None,
-    sampler: Sampler = None,
-    device: Device = None,
-    clip: ClipName = None,
-) -> None:
+@with_flags
+def upscale(flags: DrawingFlags, run: Run, pictures: Pictures, num: Num = 1, sampler: Sampler = None) -> None:
     """Enlarge pictures with a cascade's upsamplers."""
-    from ..drawing.job import Job
-
-    # One at a time, because each picture's own size decides at which stage it enters.
-    job = Job(run, out, seed, 1, device, clip)
-    options = _given(timesteps=steps, sampler=sampler)
-
-    def draw(items: Sequence["Item"], **call: Any) -> "Tensor":
-        return job.model.upscale(job.stack(items, own_size=True), **options, **call)
-
-    _show(job.draw(job.items(pictures), num, draw, **options))
+    _show(flags.job(run, sampler=sampler).upscale(pictures, num))
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _check_prompts(*prompts: str) -> None:
+    if not all(prompt.strip() for prompt in prompts):
+        raise InputError("A prompt is empty. Say what to draw, in quotes.")
 
 
 def _show(paths: Iterable[Path]) -> None:

@@ -1,9 +1,12 @@
-"""The commands that look into stored models and pack them for others."""
+"""The commands that look into stored models, bring them over and pack them for others."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, echo
+from typer import Argument, Option
+
+from .messages import say
 
 
 def inspect(path: Annotated[Path, Argument(help="A run, a model's folder or a checkpoint file.")]) -> None:
@@ -11,7 +14,28 @@ def inspect(path: Annotated[Path, Argument(help="A run, a model's folder or a ch
     from ..inspection import describe
 
     for line in describe(path):
-        echo(line if line.isprintable() else ascii(line))
+        say(line)
+
+
+def import_(
+    file: Annotated[Path, Argument(help="A decoder or a prior saved by dalle2-pytorch 1.15.6 or 1.1.0.")],
+    out: Annotated[Path, Option(help="A new folder, or the one that the other model was imported into.")],
+    config: Annotated[Path | None, Option(help="Its JSON training config, if the file holds none.")] = None,
+    no_ema: Annotated[bool, Option("--no-ema", help="Take the online weights, not their average.")] = False,
+    clip: Annotated[
+        str | None, Option(help="Its CLIP, by name or folder, in place of what the file holds or names.")
+    ] = None,
+) -> None:
+    """Convert a checkpoint of dalle2-pytorch, without running anything in it."""
+    from ..legacy.importing.folder import import_into
+    from .next_step import after_import
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: say(f"Note: {message}")
+        written = import_into(out, file, config, use_ema=not no_ema, clip_name=clip)
+    say(f"Wrote {' and '.join(str(out / part) for part in written)}.")
+    say(after_import(out))
 
 
 def export(
@@ -24,4 +48,4 @@ def export(
     from ..export.folder import export_runs
 
     for line in export_runs(runs, out):
-        echo(line)
+        say(line)

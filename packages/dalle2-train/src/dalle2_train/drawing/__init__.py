@@ -1,1 +1,1 @@
-"""Using a trained model: drawing, editing, picture files, and the folders that hold models."""
+"""Using a trained model: `DALLE2`, and the picture files that the commands read and write."""

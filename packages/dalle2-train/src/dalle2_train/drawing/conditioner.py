@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from dalle2_clip_adapters import CLIP
+from dalle2_clip_adapters.trainable.vocabulary import unknown_words
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
-from diffusion_core.clip import Clip, EmbeddedText, Text, check_same_clip
+from diffusion_core.clip import Clip, EmbeddedText, Text
 from diffusion_core.errors import InputError
 from diffusion_core.seeds import item_generators
 
@@ -48,10 +49,10 @@ class Conditioner:
             raise InputError("A negative prompt acts through guidance, which is off. Set a scale above 1.")
         # The prior has streams of its own, so that a negative text leaves the decoder's noise as it is.
         streams = item_generators(options["generator"], batch, HOST)
-        image_embed = self.imagine(text, streams, options, scale, None if scale == 1 else away)
+        image_embed = self._imagine(text, streams, options, scale, None if scale == 1 else away)
         conditions = {"image_embed": image_embed, **self.encodings(text)}
         if away and is_guided(options):
-            negatives = {"image_embed": self.imagine(away, streams, options), **self.encodings(away)}
+            negatives = {"image_embed": self._imagine(away, streams, options), **self.encodings(away)}
             conditions |= {f"negative_{name}": value for name, value in negatives.items()}
         return conditions
 
@@ -61,12 +62,10 @@ class Conditioner:
         encodings = self.encodings(self.embed_text("text", "" if text is None else text, len(images)))
         if text is None:  # All padding is how a Unet sees a dropped text.
             encodings = {name: torch.zeros_like(value) for name, value in encodings.items()}
-        return {
-            "image_embed": self._needed_clip().embed_image(images.to(self.decoder.device))[0],
-            **encodings,
-        }
+        image_embed, _ = self._needed_clip().embed_image(images.to(self.decoder.device))
+        return {"image_embed": image_embed, **encodings}
 
-    def imagine(
+    def _imagine(
         self,
         text: EmbeddedText,
         generators: Sequence[torch.Generator],
@@ -107,7 +106,7 @@ class Conditioner:
     def _warn_of_unknown_words(self, text: Text) -> None:
         if isinstance(text, Tensor) or not isinstance(self.clip, CLIP):
             return
-        if words := [word for word in self.clip.unknown_words(text) if word not in self.named_words]:
+        if words := [word for word in unknown_words(self.clip, text) if word not in self.named_words]:
             self.named_words.update(words)
             warnings.warn(
                 f"This model never saw {', '.join(repr(word[:40]) for word in words)} in training, and "
@@ -122,24 +121,3 @@ class Conditioner:
                 "--clip NAME, or clip= in Python."
             )
         return self.clip
-
-
-def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
-    """Refuse a prior whose embeddings the decoder cannot read."""
-    if not isinstance(decoder, Decoder):
-        raise InputError(f"decoder is a {type(decoder).__name__}, but should be a Decoder.")
-    if prior is None:
-        return
-    if not isinstance(prior, DiffusionPrior):
-        raise InputError(f"prior is a {type(prior).__name__}, but should be a DiffusionPrior.")
-    if decoder.config.unconditional:
-        raise InputError("prior is given, but should be None: an unconditional decoder takes no embedding.")
-    check_same_clip(
-        **{"prior's CLIP": prior.config.clip_identity, "decoder's CLIP": decoder.config.clip_identity}
-    )
-    first = decoder.config.unets[0]
-    if first.cond_on_image_embeds and first.image_embed_dim != prior.image_embed_dim:
-        raise InputError(
-            f"prior draws embeddings of width {prior.image_embed_dim}, but decoder takes "
-            f"{first.image_embed_dim}. Use a prior and a decoder that were trained with the same CLIP."
-        )

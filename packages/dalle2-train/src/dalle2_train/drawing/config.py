@@ -2,18 +2,24 @@
 
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import PositiveInt
 
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, ConfigError
-from diffusion_core.files import PathLike, read_json, write_json
-from diffusion_core.versions import check_stamp, stamp
+from diffusion_core.files import PathLike, write_json
+from diffusion_core.options import Share
+from diffusion_core.versions import stamp
+
+from ..layout import read_stamped
 
 FORMAT_VERSION = 1
 PIPELINE_FILE = "pipeline.json"
 
+# The defaults of `DALLE2`'s methods and of their commands.
 VARIATION_ETA = 0.5
 EDIT_STRENGTH = 0.5
+INTERPOLATION_FRAMES = 8
+RESAMPLE_TIMES = 5
 
 
 class DALLE2Config(Config):
@@ -23,9 +29,9 @@ class DALLE2Config(Config):
     """The decoder's guidance scale, or one per Unet; 1 is no guidance."""
     prior_cond_scale: float = 1.0
     """The prior's guidance scale."""
-    prior_num_samples: int = Field(default=2, ge=1)
+    prior_num_samples: PositiveInt = 2
     """Image embeddings drawn per picture, of which the one nearest to the text is kept."""
-    guidance_rescale: float = Field(default=0.0, ge=0, le=1)
+    guidance_rescale: Share = 0.0
     """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
 
 
@@ -42,8 +48,7 @@ def read_pipeline(folder: PathLike) -> DALLE2Config:
     path = Path(folder, PIPELINE_FILE)
     if not path.exists():
         return DALLE2Config()
-    record = read_json(path)
-    check_stamp(record, FORMAT_VERSION, path)
+    record = read_stamped(path, FORMAT_VERSION)
     try:
         return DALLE2Config.model_validate(record.get("config"))
     except ConfigError as error:

@@ -1,6 +1,5 @@
 """The whole model: CLIP, prior and decoder, and the ways of drawing that Ramesh et al. (2022) show."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self, Unpack
 
-from dalle2_clip_adapters import load_clip
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.checks import check_pixel_range, check_tensor
@@ -19,14 +17,22 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import locate
 
-from .. import layout
-from .conditioner import Conditioner, Conditions, check_parts
-from .config import EDIT_STRENGTH, VARIATION_ETA, DALLE2Config, read_pipeline, write_pipeline
+from .conditioner import Conditioner, Conditions
+from .config import (
+    EDIT_STRENGTH,
+    INTERPOLATION_FRAMES,
+    RESAMPLE_TIMES,
+    VARIATION_ETA,
+    DALLE2Config,
+    read_pipeline,
+    write_pipeline,
+)
 from .options import Options, batching, resolve
+from .parts import check_parts, load_parts, save_parts
 from .picture_files import to_pil
 from .sphere import slerp
 
-INVERSION_STEPS = 50  # For a decoder that states no number of its own.
+_INVERSION_STEPS = 50  # For a decoder that states no number of its own.
 
 
 class DALLE2(nn.Module):
@@ -47,24 +53,12 @@ class DALLE2(nn.Module):
     def from_pretrained(cls, source: PathLike, *, clip: Clip | PathLike | None = None) -> Self:
         """Load a run, an export or a Hub id. `clip`, a model or its name, replaces the folder's own."""
         folder = locate(source)
-        layout.check_drawable(folder)
-        config = read_pipeline(folder)
-        if clip is None and layout.holds(folder, layout.CLIP):
-            clip = folder / layout.CLIP
-        loaded = load_clip(clip) if isinstance(clip, str | os.PathLike) else clip
-        prior = None
-        if layout.holds(folder, layout.PRIOR):
-            prior = DiffusionPrior.from_pretrained(folder / layout.PRIOR, clip=loaded)
-        decoder = Decoder.from_pretrained(folder / layout.DECODER, clip=loaded)
-        return cls(prior=prior, decoder=decoder, **dict(config)).eval()
+        prior, decoder = load_parts(folder, clip)
+        return cls(prior=prior, decoder=decoder, **dict(read_pipeline(folder))).eval()
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Each part gets a folder that its own package loads. A CLIP that cannot save itself is left out."""
-        parts: dict[str, Any] = dict(zip(layout.PARTS, (self.clip, self.prior, self.decoder), strict=True))
-        saved = {name: part for name, part in parts.items() if hasattr(part, "save_pretrained")}
-        layout.check_replaceable(Path(folder), saved)
-        for name, part in saved.items():
-            part.save_pretrained(Path(folder, name))
+        save_parts(Path(folder), self.clip, self.prior, self.decoder)
         write_pipeline(folder, self.config)
 
     @property
@@ -127,10 +121,13 @@ class DALLE2(nn.Module):
             images, rows = images.unique_consecutive(return_inverse=True, dim=0)
         conditions = self._conditioner.from_images(images, text)
         start = conditions | {"noise": self._invert(images, conditions, settings)}
-        return self._sample(eta=eta, **{name: x[rows.to(x.device)] for name, x in start.items()}, **settings)
+        repeated = {name: value[rows.to(value.device)] for name, value in start.items()}
+        return self._sample(eta=eta, **repeated, **settings)
 
     @torch.no_grad()
-    def interpolate(self, start: Tensor, end: Tensor, frames: int = 8, **options: Unpack[Options]) -> Tensor:
+    def interpolate(
+        self, start: Tensor, end: Tensor, frames: int = INTERPOLATION_FRAMES, **options: Unpack[Options]
+    ) -> Tensor:
         """`frames` pictures from `start` to `end`, one picture each, the two included (section 3.2)."""
         if not isinstance(frames, int) or frames < 2:
             raise InputError(f"frames is {frames!r}, but should be at least 2, for the two ends.")
@@ -185,7 +182,7 @@ class DALLE2(nn.Module):
         *,
         negative_text: Text | None = None,
         prior_cond_scale: float | None = None,
-        resample_times: int = 5,
+        resample_times: int = RESAMPLE_TIMES,
         **options: Unpack[Options],
     ) -> Tensor:
         """Draw anew where `mask`, (batch, height, width), is False; `text` describes the whole result.
@@ -249,13 +246,17 @@ class DALLE2(nn.Module):
         options = resolve(given, self.config.replace(cond_scale=1.0), batch, method)
         if options.setdefault("sampler", "ddim") != "ddim":
             raise InputError(f"sampler is {options['sampler']!r}, but only 'ddim' can retrace a picture.")
-        steps = [stage.sample_timesteps or min(INVERSION_STEPS, config.timesteps) for stage in config.stages]
+        steps = [stage.sample_timesteps or min(_INVERSION_STEPS, config.timesteps) for stage in config.stages]
         return {"timesteps": steps} | options
 
     def _invert(self, images: Tensor, conditions: Conditions, options: dict[str, Any]) -> Tensor:
-        shared = {name: options[name] for name in ("cond_scale", "timesteps")} | batching(options)
-        shared.update(conditions)
-        return self.decoder.invert(self._to_decoder(images), **shared)
+        keywords: dict[str, Any] = {**conditions, **batching(options)}
+        return self.decoder.invert(
+            self._to_decoder(images),
+            cond_scale=options["cond_scale"],
+            timesteps=options["timesteps"],
+            **keywords,
+        )
 
     def _to_decoder(self, images: Tensor) -> Tensor:
         return images if self.decoder.config.auto_normalize_img else images * 2 - 1

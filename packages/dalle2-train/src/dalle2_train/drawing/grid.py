@@ -1,40 +1,41 @@
 """Many pictures as one, each above its caption."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
-
-from diffusion_core.errors import InputError
 
 from .picture_files import to_pil
 
-SMALLEST_SIDE = 128
+if TYPE_CHECKING:
+    from torch import Tensor
+
 GAP = 6
-FONT_SIZE = 13
-LINE_HEIGHT = 16
-MOST_LINES = 7
+_SMALLEST_SIDE = 128
+_FONT_SIZE, _LINE_HEIGHT = 13, 16
 
 
-def picture_grid(images: Tensor, captions: Sequence[str] | None, columns: int) -> Image.Image:
-    """Lay out (count, channels, height, width) images in [0, 1], with one caption each, row by row.
-
-    Neighbours with the same caption share one label. Small pictures are enlarged by whole pixels.
-    """
-    captions = [""] * len(images) if captions is None else captions
-    if len(captions) != len(images) or not captions or columns < 1:
-        raise InputError(
-            f"A grid needs pictures, a caption for each and at least one column, but got {len(images)} "
-            f"pictures, {len(captions)} captions and {columns} columns."
-        )
-    zoom = math.ceil(SMALLEST_SIDE / images.shape[-1])
+def picture_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
+    """For (count, channels, height, width) images in [0, 1]. Small ones are enlarged by whole pixels."""
+    zoom = math.ceil(_SMALLEST_SIDE / images.shape[-1])
     height, width = (zoom * side for side in images.shape[-2:])
     pictures = [picture.resize((width, height), Image.Resampling.NEAREST) for picture in to_pil(images)]
-    starts = range(0, len(pictures), columns)
-    rows = [_row(pictures[start : start + columns], captions[start : start + columns]) for start in starts]
+    return captioned_grid(pictures, captions or [""] * len(pictures), columns)
+
+
+def captioned_grid(
+    pictures: Sequence[Image.Image], captions: Sequence[str], columns: int, most_lines: int = 7
+) -> Image.Image:
+    """Row by row, in cells that fit the largest picture. Neighbours with the same caption share one label."""
+    cell = max(picture.width for picture in pictures), max(picture.height for picture in pictures)
+    rows = [
+        _row(pictures[start : start + columns], captions[start : start + columns], cell, most_lines)
+        for start in range(0, len(pictures), columns)
+    ]
     grid = Image.new("RGB", (rows[0].width, GAP + sum(row.height for row in rows)), "white")
     top = GAP
     for row in rows:
@@ -43,31 +44,35 @@ def picture_grid(images: Tensor, captions: Sequence[str] | None, columns: int) -
     return grid
 
 
-def _row(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
-    width, height = pictures[0].size
+def _row(
+    pictures: Sequence[Image.Image], captions: Sequence[str], cell: tuple[int, int], most_lines: int
+) -> Image.Image:
+    width, height = cell
     labels, left = [], GAP
     for caption, sharers in groupby(captions):
         span = len(list(sharers)) * (width + GAP)
-        labels.append((left + (span - GAP) / 2, _wrap(caption, span - 2 * GAP)))
+        labels.append((left + (span - GAP) / 2, _wrap(caption, span - 2 * GAP, most_lines)))
         left += span
-    most_lines = max(len(lines) for _, lines in labels)
-    row = Image.new("RGB", (left, height + GAP + most_lines * LINE_HEIGHT + bool(most_lines) * GAP), "white")
+    line_count = max(len(lines) for _, lines in labels)
+    text_height = line_count * _LINE_HEIGHT + GAP if line_count else 0
+    row = Image.new("RGB", (left, height + GAP + text_height), "white")
     draw = ImageDraw.Draw(row)
     for column, picture in enumerate(pictures):
-        x, rgba = GAP + column * (width + GAP), picture.convert("RGBA")
-        draw.rectangle((x - 1, 0, x + width, height), fill="lightgrey")
-        row.paste(rgba, (x, 0), rgba)
+        x, y = GAP + column * (width + GAP) + (width - picture.width) // 2, height - picture.height
+        draw.rectangle((x - 1, y, x + picture.width, height), fill="lightgrey")
+        rgba = picture.convert("RGBA")
+        row.paste(rgba, (x, y), rgba)
     for centre, lines in labels:
         for number, line in enumerate(lines):
-            draw.text((centre, height + 3 + number * LINE_HEIGHT), line, "black", _font(), anchor="ma")
+            draw.text((centre, height + 3 + number * _LINE_HEIGHT), line, "black", _font(), anchor="ma")
     return row
 
 
-def _wrap(caption: str, width: int) -> list[str]:
+def _wrap(caption: str, width: int, most_lines: int) -> list[str]:
     """Lines that fit in `width` pixels, broken between words where they can be."""
-    rest = " ".join("".join(c if c.isprintable() else " " for c in caption).split())
+    rest = _drawable(caption)
     lines: list[str] = []
-    while rest and len(lines) < MOST_LINES:
+    while rest and len(lines) < most_lines:
         end = 1
         while end < min(len(rest), width) and _font().getlength(rest[: end + 1]) <= width:
             end += 1
@@ -80,12 +85,22 @@ def _wrap(caption: str, width: int) -> list[str]:
     return lines
 
 
+def _drawable(caption: str) -> str:
+    if _system_font() is None:  # Pillow's own has few letters beyond ASCII, so accents are dropped.
+        caption = "".join(c for c in unicodedata.normalize("NFKD", caption) if not unicodedata.combining(c))
+    return " ".join("".join(c if c.isprintable() else " " for c in caption).split())
+
+
 @cache
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    # Pillow's own font has few letters beyond ASCII.
+    return _system_font() or ImageFont.load_default(_FONT_SIZE)
+
+
+@cache
+def _system_font() -> ImageFont.FreeTypeFont | None:
     for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
         try:
-            return ImageFont.truetype(name, FONT_SIZE)
+            return ImageFont.truetype(name, _FONT_SIZE)
         except OSError:
             continue
-    return ImageFont.load_default(FONT_SIZE)
+    return None

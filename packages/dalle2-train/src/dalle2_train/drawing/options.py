@@ -31,9 +31,9 @@ def resolve(
     given: Mapping[str, Any], config: DALLE2Config, batch: int, method: Callable[..., Any]
 ) -> dict[str, Any]:
     """Keywords for `Decoder.sample`, with a generator per item, from those that `method` was given."""
-    for name in given.keys() - Options.__annotations__:
+    if unknown := given.keys() - Options.__annotations__:
         known = {*Options.__annotations__, *inspect.signature(method).parameters} - {"options"}
-        raise InputError(unknown_name("keyword", name, known))
+        raise InputError(unknown_name("keyword", min(unknown), known))
     options = {name: value for name, value in given.items() if value is not None}
     options.setdefault("cond_scale", config.cond_scale)
     options.setdefault("guidance_rescale", config.guidance_rescale if is_guided(options) else 0.0)

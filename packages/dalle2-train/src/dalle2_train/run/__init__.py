@@ -1,1 +1,1 @@
-"""The whole workflow, from data to a run folder."""
+"""From data to a run folder: `planning` resolves the config, and `training` carries it out."""

@@ -6,18 +6,21 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from dalle2_clip_adapters import CLIPConfig
+from dalle2_clip_adapters.trainable.config import CLIPConfig
 from dalle2_data import Augmentation
 from dalle2_data.files.names import is_pipe
+from dalle2_data.problems import MAX_BAD_SHARE
 from dalle2_prior.config import PriorConfig
 from dalle2_unet.config import DecoderConfig
 from dalle2_unet.vqgan.config import VQGanVAEConfig
 from diffusion_core.config import Config
+from diffusion_core.options import Share
 
 from ..checkpoints.config import CheckpointConfig
 from ..drawing.config import DALLE2Config
 from ..engine.config import EngineConfig, Precision
 from ..evaluation.config import EvaluationConfig
+from ..layout import CLIP, PRIOR, VQGAN, unet_stage
 from ..trackers.config import TrackerConfig
 
 
@@ -34,12 +37,10 @@ class Training(EngineConfig):
     """This stage's own steps, in place of the run's. Under `minutes`, the most that it takes."""
     epochs: PositiveFloat | None = None
     """The same, in passes over the training data. With both, the first reached ends the stage."""
-    precision: Precision | None = None
-    """Replaces the run's precision."""
 
 
-class DataSection(Config):
-    """How the data is read."""
+class DataOpening(Config):
+    """The keywords of `open_source`: what belongs to the data, and how much of it may be unusable."""
 
     captions: Literal["auto", "folders", "none"] = "auto"
     """Look for captions, take each picture's folder name as its caption, or leave captions out."""
@@ -51,8 +52,20 @@ class DataSection(Config):
     """Where DATA is a bare folder of image embeddings: the folder of Parquet files with their captions."""
     index_width: PositiveInt | None = None
     """The last digits of a sample's key, which give its row in its shard's `.npy` file."""
-    max_bad_share: float | None = Field(default=None, ge=0, le=1)
-    """Reading stops when more than this share of the samples is unusable; by default a quarter."""
+    max_bad_share: Share = MAX_BAD_SHARE
+    """Reading stops when more than this share of the samples is unusable."""
+
+    @model_validator(mode="after")
+    def _names_no_command(self) -> Self:
+        places = self.image_embeddings, self.text_embeddings, self.metadata
+        if any(is_pipe(place) for place in places if place):
+            raise ValueError("embeddings cannot be read through pipe:. Give their folder's path or URL")
+        return self
+
+
+class DataSection(DataOpening):
+    """How the data is read."""
+
     max_samples: PositiveInt | None = None
     """Use only this many samples, the held-out ones among them."""
     held_out: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
@@ -63,14 +76,6 @@ class DataSection(Config):
     """Random crops and flips of the training pictures."""
     workers: NonNegativeInt = 0
     """Readers per process; by default none on a CPU, whose cores are training."""
-
-    @model_validator(mode="after")
-    def _names_no_command(self) -> Self:
-        if any(
-            is_pipe(place or "") for place in (self.image_embeddings, self.text_embeddings, self.metadata)
-        ):
-            raise ValueError("embeddings cannot be read through pipe:. Give their folder's path or URL")
-        return self
 
 
 class ClipSection(Config):
@@ -108,6 +113,10 @@ class VqganSection(Config):
     """The model."""
     train: Training = Training()
     """How to train it."""
+
+    def for_each_unet(self, vae: Any, count: int) -> list[Any]:
+        """The decoder's `vae` option."""
+        return [vae if number in self.unets else None for number in range(1, count + 1)]
 
 
 class DecoderSection(Config):
@@ -168,11 +177,11 @@ class RunConfig(Config):
     def stages(self) -> dict[str, Training]:
         """The stages that this run trains, in order."""
         own_clip = self.clip if self.clip and self.clip.model else None
-        sections = {"clip": own_clip, "prior": self.prior, "vqgan": self.vqgan}
-        unets = enumerate(self.decoder.train if self.decoder else (), start=1)
-        return {name: s.train for name, s in sections.items() if s} | {
-            f"unet{n}": train for n, train in unets
-        }
+        sections = {CLIP: own_clip, PRIOR: self.prior, VQGAN: self.vqgan}
+        stages = {name: section.train for name, section in sections.items() if section}
+        for number, training in enumerate(self.decoder.train if self.decoder else (), start=1):
+            stages[unet_stage(number)] = training
+        return stages
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,54 +1,58 @@
 """A run's data, read and split the same way each time that it is opened."""
 
-from typing import TYPE_CHECKING
-
+from dalle2_data import Source, open_source
 from dalle2_data.files.names import is_pipe
 from diffusion_core.errors import InputError
 
-from .config import DataSection
+from .config import DataOpening, DataSection
 from .folder import RunFolder
-from .planning.request import Request
-
-if TYPE_CHECKING:
-    from dalle2_data import Source
-
-_OPENING = {"captions", "image_embeddings", "text_embeddings", "metadata", "index_width", "max_bad_share"}
 
 
-def open_data(data: str, section: DataSection | None = None) -> "Source":
-    from dalle2_data import open_source
-
-    return open_source(data, **(section or DataSection()).model_dump(include=_OPENING, exclude_none=True))
+def open_data(data: str, opening: DataOpening) -> Source:
+    return open_source(data, **opening.model_dump(include=set(DataOpening.model_fields)))
 
 
-def open_requested(request: Request, folder: RunFolder) -> "Source":
-    """A run that has begun remembers how its data is read."""
-    stored = folder.config.data.model_dump() if folder.begun else {}
-    return open_data(request.data, DataSection.model_validate(request.section("data", stored)))
-
-
-def splits(source: "Source", section: DataSection) -> tuple["Source", "Source"]:
-    """The samples to train on, and those held out."""
+def used_part(source: Source, section: DataSection) -> Source:
     if section.max_samples and section.max_samples < source.count:
-        source = source.split(section.max_samples)[1]
-    held_out = section.held_out
+        return source.split(section.max_samples)[1]
+    return source
+
+
+def splits(source: Source, section: DataSection) -> tuple[Source, Source]:
+    """The samples to train on, and those held out."""
+    source, held_out = used_part(source, section), section.held_out
     return source.split(round(held_out * source.count) if isinstance(held_out, float) else held_out)
 
 
-def check_same_data(folder: RunFolder, source: "Source", data: str) -> None:
-    if source.fingerprint != folder.record["data_fingerprint"]:
+def check_same_data(folder: RunFolder, source: Source, data: str) -> None:
+    if source.fingerprint != folder.record.data_fingerprint:
         raise InputError(
             f"{data} is not the data that {folder.path} was trained on: files or captions differ. "
             f"Give the same data, or fine-tune on the new with --from {folder.path} and a new --out."
         )
 
 
-def reopen(folder: RunFolder, data: str | None = None) -> tuple["Source", "Source"]:
-    """The training and held-out splits of a run's own data, which is at `data` if it has moved."""
-    if data is None and is_pipe(folder.data):
+def reopen(folder: RunFolder) -> tuple[Source, Source]:
+    """The training and held-out splits of a run's own data."""
+    if is_pipe(folder.data):
         raise InputError(
             f"{folder.path} records a command, which runs only when you type it: {folder.data!r}"
         )
-    source = open_data(data or folder.data, folder.config.data)
-    check_same_data(folder, source, data or folder.data)
+    source = open_data(folder.data, folder.config.data)
+    check_same_data(folder, source, folder.data)
     return splits(source, folder.config.data)
+
+
+def evaluation_splits(folder: RunFolder, data: str | None) -> tuple[Source | None, Source]:
+    """The run's own splits, wherever its data now lies. Other `data` is all held out."""
+    if data is not None:
+        source = open_data(data, folder.config.data if folder.exists else DataOpening())
+        if folder.exists and source.fingerprint == folder.record.data_fingerprint:
+            return splits(source, folder.config.data)
+        return None, source
+    if not folder.exists:
+        raise InputError(f"{folder.path} does not record its data. Give some with --data.")
+    try:
+        return reopen(folder)
+    except InputError as error:
+        raise InputError(f"Cannot reopen the run's data, so give it with --data. ({error})") from error

@@ -39,8 +39,7 @@ def score_run(run: Path, data: Source, device: torch.device) -> dict[str, float]
     write_json(run / "scores.json", scores | {"format_version": FORMAT_VERSION})
 
     captions = seen[:_SHOWN_SEEN] + [f"{prompt} (never trained on)" for prompt in unseen[:_SHOWN_UNSEEN]]
+    shown = torch.cat((of_seen[:_SHOWN_SEEN], of_unseen[:_SHOWN_UNSEEN]))
     with atomic_path(run / "grid.png") as draft:
-        picture_grid(torch.cat((of_seen[:_SHOWN_SEEN], of_unseen[:_SHOWN_UNSEEN])), captions, _COLUMNS).save(
-            draft
-        )
+        picture_grid(shown, captions, _COLUMNS).save(draft)
     return scores

@@ -1,68 +1,78 @@
-"""A run's folder: its layout, its record and its lock. Nothing in it depends on where it lies."""
+"""A run's folder: its record and its lock. Nothing in it depends on where it lies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
+from typing_extensions import TypedDict
 
 from dalle2_data.files.names import as_url, is_local
-from diffusion_core.errors import CheckpointError, InputError
-from diffusion_core.files import PathLike, read_json, write_json
-from diffusion_core.versions import check_stamp, stamp
+from diffusion_core.config import Config
+from diffusion_core.errors import CheckpointError, ConfigError, InputError
+from diffusion_core.files import PathLike, write_json
+from diffusion_core.versions import stamp
 
+from .. import layout
 from ..checkpoints.folder import remove_drafts
 from .config import RunConfig
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
-_LITTER = (_LOCK, ".partial-", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
+
+
+class Progress(TypedDict):
+    steps: int
+    seconds: float
+
+
+class RunRecord(Config):
+    """The content of `run.json`."""
+
+    data: str
+    data_fingerprint: str
+    finished: dict[str, Progress]
+    config: RunConfig
 
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        self.record_file = self.path / "run.json"
-        self.clip = self.path / "clip"
-        self.embeddings = self.path / "embeddings"
-        self.prior = self.path / "prior"
-        self.vqgan = self.path / "vqgan"
-        self.decoder = self.path / "decoder"
-        self.checkpoints = self.path / "checkpoints"
-        self.samples = self.path / "samples"
+        self.record_file = self.path / layout.RUN_FILE
+        self.clip = self.path / layout.CLIP
+        self.prior = self.path / layout.PRIOR
+        self.vqgan = self.path / layout.VQGAN
+        self.decoder = self.path / layout.DECODER
+        self.embeddings = self.path / layout.EMBEDDINGS
+        self.checkpoints = self.path / layout.CHECKPOINTS
+        self.samples = self.path / layout.SAMPLES
+        # A cascade waits here until each of its Unets has been trained once.
+        self.unfinished_decoder = self.checkpoints / layout.DECODER
+        self._record: RunRecord | None = None
 
     @property
     def exists(self) -> bool:
         return self.record_file.is_file()
 
     @property
-    def record(self) -> dict[str, Any]:
-        if not self.exists:
-            raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
-        record = read_json(self.record_file)
-        check_stamp(record, FORMAT_VERSION, self.record_file)
-        for key in sorted({"config", "data", "data_fingerprint", "finished"} - record.keys()):
-            raise CheckpointError(f"{self.record_file} lacks its {key}. Restore it, or give a new --out.")
-        return record
+    def record(self) -> RunRecord:
+        """Read on first use, and again once the folder is locked."""
+        self._record = self._record or self._read()
+        return self._record
 
     @property
     def config(self) -> RunConfig:
-        return RunConfig.model_validate(self.record["config"])
+        return self.record.config
 
     @property
     def data(self) -> str:
         """Where the data was when the run last trained. Data inside the folder moves with it."""
-        place = self.record["data"]
+        place = self.record.data
         return str(self.path / place) if is_local(place) else place
 
     @property
-    def finished(self) -> dict[str, dict[str, float]]:
-        """The `steps` and `seconds` of each stage whose model is saved."""
-        return self.record["finished"] if self.exists else {}
-
-    def has_checkpoint(self, stage: str) -> bool:
-        return any((self.checkpoints / stage).glob("step-*"))
+    def finished(self) -> dict[str, Progress]:
+        """The stages whose model is saved."""
+        return self.record.finished if self.exists else {}
 
     @property
     def begun(self) -> set[str]:
@@ -70,26 +80,26 @@ class RunFolder:
         if not self.exists:
             return set()
         stages = {*self.finished, *filter(self.has_checkpoint, self.config.stages)}
-        return stages | ({"embed"} if self.embeddings.exists() else set())
+        return stages | {"embed"} if self.embeddings.exists() else stages
+
+    def has_checkpoint(self, stage: str) -> bool:
+        return any((self.checkpoints / stage).glob("step-*"))
+
+    def model_files(self) -> list[Path]:
+        models = self.clip, self.prior, self.vqgan, self.decoder, self.unfinished_decoder
+        return [file for model in models for file in model.glob("[!.]*")]
 
     def check_usable(self, beside: str = "") -> None:
         """Refuse a place that holds anything but a run, and an entry called `beside`."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give --out a new folder.")
-        if self.path.is_dir() and not self.exists:
-            for entry in self.path.iterdir():
-                if entry.name != beside and not entry.name.startswith(_LITTER):
-                    raise InputError(
-                        f"{self.path} holds something other than a run, such as {entry.name}. "
-                        "Give --out a new or empty folder."
-                    )
+        if not self.exists:
+            layout.check_out(self.path, "a run", lambda name: name == beside)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system frees the lock when its process dies."""
-        lock = FileLock(self.path / _LOCK)
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             raise InputError(
@@ -99,9 +109,8 @@ class RunFolder:
             raise InputError(
                 f"The file system of {self.path} has no locks. Mount it with flock, or give another --out."
             ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from error
         try:
+            self._record = None
             self._remove_drafts()
             yield
         finally:
@@ -111,18 +120,25 @@ class RunFolder:
         if is_local(as_url(data)):
             place, home = Path(as_url(data)).resolve(), self.path.resolve()
             data = str(place.relative_to(home) if place.is_relative_to(home) else place)
-        settings = config.model_dump(mode="json")
-        self._save(
-            {"data": data, "data_fingerprint": fingerprint, "finished": self.finished, "config": settings}
-        )
+        self._save(RunRecord(data=data, data_fingerprint=fingerprint, finished=self.finished, config=config))
 
-    def finish(self, stage: str, steps: int, seconds: float) -> None:
-        self._save(self.record | {"finished": self.finished | {stage: {"steps": steps, "seconds": seconds}}})
+    def finish(self, stage: str, progress: Progress) -> None:
+        self._save(self.record.replace(finished=self.finished | {stage: progress}))
 
-    def model_files(self) -> list[Path]:
-        """Of the saved models, and of a cascade that waits among the checkpoints."""
-        parts = self.clip, self.prior, self.vqgan, self.decoder, self.checkpoints / "decoder"
-        return [path for part in parts for path in part.glob("[!.]*")]
+    def _read(self) -> RunRecord:
+        if not self.exists:
+            raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
+        stored = layout.read_stamped(self.record_file, FORMAT_VERSION)
+        try:
+            return RunRecord(**{key: stored[key] for key in RunRecord.model_fields if key in stored})
+        except ConfigError as error:
+            raise CheckpointError(
+                f"{self.record_file} is damaged. Restore it, or give a new --out. ({error})"
+            ) from None
+
+    def _save(self, record: RunRecord) -> None:
+        write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))
+        self._record = record
 
     def _remove_drafts(self) -> None:
         """Only in the run's own folders: the data may lie here too."""
@@ -130,6 +146,3 @@ class RunFolder:
         models = self.clip, self.prior, self.vqgan, self.decoder
         for part in *models, self.embeddings, self.checkpoints, self.samples:
             remove_drafts(part, deep=True)
-
-    def _save(self, record: dict[str, Any]) -> None:
-        write_json(self.record_file, record | stamp(FORMAT_VERSION))

@@ -86,7 +86,7 @@ class DecoderSection(DecoderConfig):
     def _as_it_was_built(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        section = _without_nulls(section)
+        section = without_nulls(section)
         sizes, unets = section.get("image_sizes"), section.get("unets")
         if isinstance(sizes, list | tuple) and all(isinstance(size, int) for size in sizes):
             section["image_sizes"] = sorted(set(sizes))
@@ -107,7 +107,7 @@ class NetworkSection(PriorNetworkConfig):
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, section: Any) -> Any:
-        return _without_nulls(section) if isinstance(section, dict) else section
+        return without_nulls(section) if isinstance(section, dict) else section
 
 
 class PriorSection(PriorConfig):
@@ -129,7 +129,7 @@ class PriorSection(PriorConfig):
     def _drop_conditions_only(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        section = _without_nulls(section)
+        section = without_nulls(section)
         if section.pop("image_cond_drop_prob", None):
             warnings.warn(
                 "image_cond_drop_prob has no effect: the noisy input is never dropped.", stacklevel=1
@@ -144,13 +144,13 @@ def with_nested_unets(file: Mapping[str, Any]) -> dict[str, Any]:
         return dict(file)
     if "unets" in decoder:
         raise ConfigError("The config has unets both at its top and inside decoder. Keep one.")
-    return {key: file[key] for key in file if key != "unets"} | {
-        "decoder": decoder | {"unets": file["unets"]}
-    }
+    rest = dict(file)
+    rest["decoder"] = decoder | {"unets": rest.pop("unets")}
+    return rest
 
 
 def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, Any]) -> dict[str, Any]:
-    unet = _without_nulls(unet)
+    unet = without_nulls(unet)
     conditional = not decoder.get("unconditional")
     actual = {
         "out_dim": None,
@@ -158,23 +158,23 @@ def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, A
         "channels": decoder.get("channels", 3),
         "lowres_cond": index > 0,
         "cond_on_image_embeds": conditional and index == 0,
-    } | ({} if conditional else {"cond_on_text_encodings": False})
+    }
+    if not conditional:
+        actual["cond_on_text_encodings"] = False
     for name, value in actual.items():
         if (stated := unet.pop(name, value)) != value:
             warnings.warn(
                 f"unets.{index}.{name} is {stated!r}, but has no effect: dalle2-pytorch used {value}.",
                 stacklevel=1,
             )
-    for name, source in (
-        ("channels_out", "learned_variance"),
-        ("lowres_noise_cond", "use_noise_for_lowres_cond"),
-    ):
+    derived = {"channels_out": "learned_variance", "lowres_noise_cond": "use_noise_for_lowres_cond"}
+    for name, source in derived.items():
         if unet.pop(name, None):
             warnings.warn(f"unets.{index}.{name} has no effect: it follows from {source}.", stacklevel=1)
     return unet
 
 
-def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(section: dict[str, Any]) -> dict[str, Any]:
     """Its saved configs hold null for what was left unset."""
     return {key: value for key, value in section.items() if value is not None}
 

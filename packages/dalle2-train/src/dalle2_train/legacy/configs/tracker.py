@@ -7,6 +7,8 @@ from pydantic import model_validator
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
+from .models import without_nulls
+
 
 class LogSection(Config):
     log_type: Literal["console", "wandb", "dummy"] = "console"
@@ -78,20 +80,21 @@ def with_nested_tracker(file: dict[str, Any]) -> dict[str, Any]:
     file, tracker, train = dict(file), file.get("tracker") or {}, file.get("train") or {}
     if not (isinstance(tracker, dict) and isinstance(train, dict)):
         return file
-    tracker = {key: value for key, value in tracker.items() if value is not None}
+    tracker = without_nulls(tracker)
     if isinstance(tracker.get("save"), dict):
         tracker["save"] = [tracker["save"]]
-    old = {
+    saving = {key: train[key] for key in _SAVING if key in train}
+    older = {
         "log": {new: tracker.pop(key) for key, new in _FLAT_LOG.items() if key in tracker},
         "load": _load_section(file.pop("load", None)),
-        "save": [saving] if (saving := {key: train[key] for key in _SAVING if key in train}) else None,
+        "save": [saving] if saving else None,
     }
-    for name, section in old.items():
-        if section and name in tracker:
-            raise ConfigError(
-                f"The config has tracker.{name}, and the older keys that it replaces. Keep one."
-            )
-        tracker |= {name: section} if section else {}
+    older = {name: section for name, section in older.items() if section}
+    if both := older.keys() & tracker.keys():
+        raise ConfigError(
+            f"The config has tracker.{min(both)}, and the older keys that it replaces. Keep one."
+        )
+    tracker |= older
     return file | {"tracker": tracker, "train": {key: train[key] for key in train if key not in _SAVING}}
 
 
@@ -99,5 +102,6 @@ def _load_section(old: Any) -> Any:
     if not isinstance(old, dict):
         return old
     names = {"source": "load_from", "run_path": "wandb_run_path"}
-    names |= {"file_path": "wandb_file_path"} if old.get("source") == "wandb" else {}
+    if old.get("source") == "wandb":
+        names["file_path"] = "wandb_file_path"
     return {names.get(key, key): value for key, value in old.items() if value != ""}

@@ -14,7 +14,7 @@ from diffusion_core.files import PathLike
 from diffusion_core.options import Share
 
 from ...evaluation.config import Keywords
-from ...run.planning.settings import read_settings
+from ...run.planning.parsing import read_settings
 from .models import DecoderSection, PriorSection, with_nested_unets
 from .tracker import TrackerSection, with_nested_tracker
 
@@ -53,7 +53,7 @@ class Preprocessing(Config):
 
     RandomResizedCrop: Crop | None = None
     RandomHorizontalFlip: Flip | None = None
-    ToTensor: bool = False
+    ToTensor: Config | None = None  # It takes no keywords.
 
 
 class DecoderData(Config):
@@ -73,21 +73,19 @@ class DecoderData(Config):
 
     @property
     def transforms(self) -> Preprocessing:
-        on = {
-            name: {} if value is True else value
-            for name, value in self.preprocessing.items()
-            if value is not False
-        }
-        return Preprocessing.model_validate(on | ({"ToTensor": True} if "ToTensor" in on else {}))
+        steps: dict[str, Any] = {}
+        for name, value in self.preprocessing.items():
+            if value is not False:
+                steps[name] = {} if value is True else value
+        return Preprocessing.model_validate(steps)
 
     @property
     def img_preproc(self) -> Callable[[Any], Any]:
         """`preprocessing` as a torchvision transform, for your own data loader."""
         from torchvision import transforms
 
-        steps = {name: getattr(self.transforms, name) for name in self.preprocessing}
-        keywords = {name: {} if step is True else dict(step) for name, step in steps.items() if step}
-        return transforms.Compose([getattr(transforms, name)(**each) for name, each in keywords.items()])
+        steps = [(name, getattr(self.transforms, name)) for name in self.preprocessing]
+        return transforms.Compose([getattr(transforms, name)(**dict(step)) for name, step in steps if step])
 
     @model_validator(mode="before")
     @classmethod
@@ -102,7 +100,7 @@ class DecoderData(Config):
     def _check(self) -> Self:
         if self.start_shard > self.end_shard:
             raise ValueError(f"start_shard is {self.start_shard}, but should be at most end_shard")
-        _ = self.transforms
+        _ = self.transforms  # Reading it checks the names and keywords.
         return self
 
 
@@ -166,16 +164,16 @@ class PriorTraining(Config):
 
 
 class TrainConfig(Config):
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
     tracker: TrackerSection = TrackerSection()
 
     @classmethod
     def from_json_path(cls, json_path: PathLike) -> Self:
         file = read_settings(Path(json_path).expanduser())
-        other = "prior" if cls.kind == "decoder" else "decoder"
-        if other in file and cls.kind not in file:
+        other = "prior" if cls._kind == "decoder" else "decoder"
+        if other in file and cls._kind not in file:
             raise ConfigError(
-                f"{json_path} is for a {other}, not a {cls.kind}. Train it with `dalle2-train {other}`."
+                f"{json_path} is for a {other}, not a {cls._kind}. Train it with `dalle2-train {other}`."
             )
         return cls.model_validate(file)
 
@@ -188,7 +186,7 @@ class TrainConfig(Config):
 class TrainDecoderConfig(TrainConfig):
     """A config for training a decoder. `decoder.create()` builds the model."""
 
-    kind = "decoder"
+    _kind: ClassVar[str] = "decoder"
     decoder: DecoderSection
     data: DecoderData
     train: DecoderTraining = DecoderTraining()
@@ -199,7 +197,7 @@ class TrainDecoderConfig(TrainConfig):
 class TrainDiffusionPriorConfig(TrainConfig):
     """A config for training a prior. `prior.create()` builds the model."""
 
-    kind = "prior"
+    _kind: ClassVar[str] = "prior"
     prior: PriorSection
     data: PriorData
     train: PriorTraining = PriorTraining()

@@ -35,6 +35,7 @@ def import_checkpoint(
         section = _model_section(contents, config, path)
         _warn_of_doubts(contents, use_ema)
         tensors = contents.tensors(use_ema)
+        # An adapter keeps the model that it wraps under this name too.
         embedded = {name.removeprefix("clip."): tensor for name, tensor in under("clip.", tensors).items()}
         if clip is None:
             clip = find_clip(section.clip, embedded)
@@ -49,7 +50,8 @@ def import_checkpoint(
 
 
 def _model_section(contents: Contents, config: ConfigSource, path: Path) -> DecoderSection | PriorSection:
-    kind, wanted = contents.kind, PriorSection if contents.kind == "prior" else DecoderSection
+    kind = contents.kind
+    wanted, network = (PriorSection, "net") if kind == "prior" else (DecoderSection, "unets")
     if isinstance(config, Config):
         if isinstance(section := getattr(config, kind, config), wanted):
             return section
@@ -63,7 +65,7 @@ def _model_section(contents: Contents, config: ConfigSource, path: Path) -> Deco
         )
     source = contents.config if config is None else config
     file = with_nested_unets(source if isinstance(source, Mapping) else read_json(source))
-    if not {kind, "net" if kind == "prior" else "unets"} & file.keys():
+    if kind not in file and network not in file:
         raise ConfigError(f"{path} holds a {kind}, but the config has no {kind} section. Give the {kind}'s.")
     return wanted.model_validate(file.get(kind, file))
 

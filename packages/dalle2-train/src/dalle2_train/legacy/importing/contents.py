@@ -1,7 +1,7 @@
 """What one of the predecessor's checkpoints holds, in whichever form it was saved."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from diffusion_core.errors import CheckpointError
 from .pickles import Inert, StoredTensor
 
 Tensors = dict[str, StoredTensor]
+Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 OLD, LAST = "1.1.0", "1.15.6"
 
 # What DistributedDataParallel and torch.compile put into names.
@@ -54,9 +55,10 @@ class Contents:
     @property
     def version(self) -> str:
         """The version whose layers the tensors have."""
-        old = "net.null_text_encodings" not in self.online
         if self.kind == "decoder":
             old = any(".cross_attn.fn." in name for name in self.online)
+        else:
+            old = "net.null_text_encodings" not in self.online
         return OLD if old else LAST
 
     def tensors(self, use_ema: bool) -> Tensors:
@@ -69,6 +71,20 @@ class Contents:
 
 def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> Tensors:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def renamed(name: str, renames: Renames) -> str:
+    """Each rule applies to the result of the one before."""
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def misfit(name: str, stored: object, needed: object) -> CheckpointError:
+    return CheckpointError(
+        f"The config does not fit the tensors: {name} is {stored} in the file and {needed} by the config. "
+        "Give the config that it was trained with."
+    )
 
 
 def _network(name: str) -> tuple[str, ...]:
@@ -88,5 +104,8 @@ def _version(value: Any, depth: int = 5) -> str | None:
         return ".".join(map(str, value))
     if isinstance(value, Inert):
         value = (value.arguments, value.state)
-    parts = list(value.values()) if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-    return next(filter(None, (_version(part, depth - 1) for part in parts[:8])), None) if depth else None
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if not (isinstance(value, tuple) and depth):
+        return None
+    return next(filter(None, (_version(part, depth - 1) for part in value[:8])), None)

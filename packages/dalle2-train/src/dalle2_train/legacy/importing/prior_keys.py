@@ -1,15 +1,12 @@
 """The names and shapes of the predecessor's prior network, translated into ours."""
 
-import re
-
 from torch import Tensor
 
 from dalle2_prior.config import PriorConfig
 
-from .contents import OLD
+from .contents import OLD, Renames, renamed
 
-# Applied in order, each to the result of the one before.
-_RENAMES = (
+_RENAMES: Renames = (
     (r"^learned_query$", "query"),
     (r"^null_text_embed$", "null_text_encodings"),
     (r"^null_text_embeds$", "null_text_tokens"),
@@ -45,8 +42,7 @@ def with_arithmetic(config: PriorConfig, version: str) -> PriorConfig:
 
 def prior_tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """What one of its network's tensors becomes in ours."""
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
+    name = renamed(name, _RENAMES)
     if _JOINT_LAYER not in name or tensor.ndim != 2 or len(tensor) < 2:
         return {name: tensor}
     halves = zip(("to_value", "to_gate"), tensor.chunk(2), strict=True)

@@ -9,13 +9,10 @@ from torch import Tensor
 
 from dalle2_unet.config import UnetConfig
 from dalle2_unet.unet import Unet
-from diffusion_core.errors import CheckpointError
 
-# The options that give each version's arithmetic.
-_OPTIONS_1_1_0 = {"pixel_unshuffle_downsample": False, "sparse_attn_scale_values": False}
+from .contents import OLD, Renames, misfit, renamed
 
-# Applied in order, each to the result of the one before.
-_RENAMES = (
+_RENAMES: Renames = (
     (r"^init_conv\.", "stem."),
     (r"^init_resnet_block\.", "stem_block."),
     (r"^to_time_hiddens\.1\.", "conditioner.time."),
@@ -65,16 +62,20 @@ _RENAMES = (
 _SOMETIMES_UNUSED = re.compile(r"null_(image_embed|image_hiddens|text_embed)|norm_cond\.(weight|bias)")
 
 
-def arithmetic_options(version: str, attn_dim_head: int = 32) -> dict[str, Any]:
-    """The Unet options, beyond those that it saved, that make ours compute as "1.1.0" or "1.15.6" did."""
-    return _OPTIONS_1_1_0 | {"self_attn_scale": attn_dim_head**-0.5} if version == "1.1.0" else {}
+def arithmetic_options(version: str, attn_dim_head: int) -> dict[str, Any]:
+    """The Unet options, beyond those that it saved, that make ours compute as that version did."""
+    if version != OLD:
+        return {}
+    return {
+        "pixel_unshuffle_downsample": False,
+        "sparse_attn_scale_values": False,
+        "self_attn_scale": attn_dim_head**-0.5,
+    }
 
 
 def unet_key(name: str) -> str:
     """Our name for one of its tensors, in either version."""
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
+    return renamed(name, _RENAMES)
 
 
 def unet_state(tensors: Mapping[str, Tensor], config: UnetConfig) -> dict[str, Tensor]:
@@ -90,11 +91,11 @@ def unet_state(tensors: Mapping[str, Tensor], config: UnetConfig) -> dict[str, T
         if key not in shapes and _SOMETIMES_UNUSED.fullmatch(name):
             continue
         if key not in shapes or not _fits(tensor.shape, shapes[key]):
-            raise _misfit(name, tuple(tensor.shape), tuple(shapes[key]) if key in shapes else "absent")
+            raise misfit(name, tuple(tensor.shape), tuple(shapes[key]) if key in shapes else "absent")
         state[key] = tensor.reshape(shapes[key])
     for key, shape in shapes.items():
         if key not in state:
-            raise _misfit(key, "absent", tuple(shape))
+            raise misfit(key, "absent", tuple(shape))
     return state
 
 
@@ -105,7 +106,7 @@ def _implied_tensors(config: UnetConfig) -> dict[str, Tensor]:
     copies = torch.eye(config.context_dim).repeat(config.num_image_tokens, 1)
     return {
         "conditioner.image.to_tokens.weight": copies,
-        "conditioner.image.to_tokens.bias": 0 * copies[:, 0],
+        "conditioner.image.to_tokens.bias": torch.zeros(len(copies)),
     }
 
 
@@ -113,10 +114,3 @@ def _fits(stored: torch.Size, needed: torch.Size) -> bool:
     # Its 1x1 kernel after a pixel-unshuffle holds our 2x2 kernel, in the same order.
     unshuffled = len(needed) == 4 and needed[2:] == (2, 2) and stored == (needed[0], 4 * needed[1], 1, 1)
     return unshuffled or [n for n in stored if n != 1] == [n for n in needed if n != 1]
-
-
-def _misfit(name: str, stored: object, needed: object) -> CheckpointError:
-    return CheckpointError(
-        f"The config does not fit the Unet's tensors: {name} is {stored} in the file and {needed} by the "
-        "config. Give the config that it was trained with."
-    )

@@ -18,7 +18,7 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.schedules import MAX_BETA, SCHEDULES
 
-from .contents import OLD, Tensors, under
+from .contents import OLD, Tensors, misfit, under
 from .prior_keys import prior_tensors, with_arithmetic
 from .unet_keys import arithmetic_options, unet_key, unet_state
 
@@ -34,7 +34,8 @@ def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Cl
         decoder = Decoder.from_config(config.replace(unets=unets), clip=clip)
     if under("vaes.", tensors):
         raise CheckpointError("The decoder works in the latents of a VQGanVAE, which cannot be imported.")
-    _refuse_others(tensors, rf"unets\.({'|'.join(map(str, range(len(unets))))})\..+")
+    indices = "|".join(str(index) for index in range(len(unets)))
+    _refuse_others(tensors, rf"unets\.({indices})\..+")
     _refuse_unfilled(decoder, r"stages\.\d+\.unet\..+")
 
     plans = []
@@ -71,7 +72,7 @@ def load_prior(config: PriorConfig, tensors: Tensors, version: str, clip: Clip |
     stored = {name: x for name, x in under("net.", tensors).items() if not name.endswith(_ROTARY)}
     rotary = any(name.endswith(_ROTARY) for name in tensors)
     if rotary != config.net.rotary_emb:
-        raise _misfit(_ROTARY, "present" if rotary else "absent", f"rotary_emb={config.net.rotary_emb}")
+        raise misfit(_ROTARY, "present" if rotary else "absent", f"rotary_emb={config.net.rotary_emb}")
     faulty_null = stored.pop("null_image_embed", None)
     _check_prior_shapes(prior, stored, version)
     _check_schedule(prior.noise_scheduler, "noise_scheduler.betas", tensors)
@@ -101,9 +102,10 @@ def _check_prior_shapes(prior: DiffusionPrior, stored: Tensors, version: str) ->
             shape = needed.pop(key, None)
             if shape != part.shape and (shape or part.numel()):
                 whole = (len(parts) * shape[0], *shape[1:]) if shape else "absent"
-                raise _misfit(f"net.{name}", tensor.shape, whole)
-    for key, shape in needed.items():
-        raise _misfit(key, "absent", shape)
+                raise misfit(f"net.{name}", tensor.shape, whole)
+    if needed:
+        key, shape = next(iter(needed.items()))
+        raise misfit(key, "absent", shape)
 
 
 def _check_schedule(scheduler: NoiseScheduler, name: str, tensors: Tensors) -> None:
@@ -112,7 +114,7 @@ def _check_schedule(scheduler: NoiseScheduler, name: str, tensors: Tensors) -> N
         return
     length, stated = scheduler.num_timesteps, scheduler.config.beta_schedule
     if tensors[name].shape != (length,):
-        raise _misfit(name, tensors[name].shape, f"({length},), from timesteps,")
+        raise misfit(name, tensors[name].shape, f"({length},), from timesteps,")
     betas = tensors[name].read().double().clamp_max(MAX_BETA)
     fitting = [
         schedule
@@ -120,29 +122,22 @@ def _check_schedule(scheduler: NoiseScheduler, name: str, tensors: Tensors) -> N
         if torch.allclose(betas, torch.from_numpy(make(length)).clamp_max(MAX_BETA), rtol=0.01, atol=1e-7)
     ]
     if stated not in fitting:
-        raise _misfit(name, f"the {fitting[0] if fitting else 'unknown'} beta_schedule", stated)
+        raise misfit(name, f"the {fitting[0] if fitting else 'unknown'} beta_schedule", stated)
 
 
 def _refuse_others(tensors: Tensors, networks: str) -> None:
     for name, tensor in tensors.items():
         if not re.fullmatch(rf"{networks}|{_SCHEDULE}|clip\..+", name):
-            raise _misfit(name, tensor.shape, "absent")
+            raise misfit(name, tensor.shape, "absent")
 
 
 def _refuse_unfilled(model: nn.Module, networks: str) -> None:
     """Options of our own, such as `standardize_embeds`, add tensors that no such file has."""
     for name, tensor in model.state_dict().items():
         if not re.fullmatch(networks, name):
-            raise _misfit(name, "absent", tuple(tensor.shape))
+            raise misfit(name, "absent", tuple(tensor.shape))
 
 
 def _allocate(model: nn.Module) -> None:
     for child in model.children():  # Not the model as a whole, which would empty its CLIP too.
         child.to_empty(device="cpu")
-
-
-def _misfit(name: str, stored: object, needed: object) -> CheckpointError:
-    return CheckpointError(
-        f"The config does not fit the tensors: {name} is {stored} in the file and {needed} by the config. "
-        "Give the config that it was trained with."
-    )

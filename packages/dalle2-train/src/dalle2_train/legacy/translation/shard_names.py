@@ -2,7 +2,6 @@
 
 import glob
 import re
-from itertools import groupby
 
 from dalle2_data.files.names import as_url, is_local, is_pipe
 from dalle2_data.files.storage import find
@@ -29,13 +28,7 @@ def shard_pattern(data: DecoderData, notices: list[str]) -> str:
             )
         present = list(numbers)
     else:
-        found = find("*".join(map(glob.escape, around) if is_local(url) else around))
-        labels = {
-            name.removesuffix(after).rpartition("/")[2].removeprefix(before.rpartition("/")[2])
-            for name in found
-        }
-        wanted = (label for label in labels if label.isdecimal() and label == _label(int(label), data))
-        present = sorted(number for number in map(int, wanted) if number in numbers)
+        present = sorted(number for number in _listed(before, after, data) if number in numbers)
         if not present:
             raise ConfigError(
                 f"There is no shard from {before}{_label(numbers[0], data)}{after} on. "
@@ -46,12 +39,25 @@ def shard_pattern(data: DecoderData, notices: list[str]) -> str:
     return before + _braces([_label(number, data) for number in present]) + after
 
 
+def _listed(before: str, after: str, data: DecoderData) -> set[int]:
+    """The numbers of the shards that exist, and are padded as the config says."""
+    pattern = f"{glob.escape(before)}*{glob.escape(after)}" if is_local(before) else f"{before}*{after}"
+    prefix = before.rpartition("/")[2]
+    labels = (name.removesuffix(after).rpartition("/")[2].removeprefix(prefix) for name in find(pattern))
+    return {int(label) for label in labels if label.isdecimal() and label == _label(int(label), data)}
+
+
 def _label(number: int, data: DecoderData) -> str:
     return str(number).zfill(data.shard_width)
 
 
 def _braces(labels: list[str]) -> str:
-    stretches = groupby(enumerate(labels), lambda item: (int(item[1]) - item[0], len(item[1])))
-    runs = ([label for _, label in stretch] for _, stretch in stretches)
-    parts = [f"{{{run[0]}..{run[-1]}}}" if run[1:] else run[0] for run in runs]
-    return "{" + ",".join(parts) + "}" if parts[1:] else parts[0]
+    """Consecutive numbers of one width become a range."""
+    runs: list[list[str]] = []
+    for label in labels:
+        if runs and int(label) == int(runs[-1][-1]) + 1 and len(label) == len(runs[-1][-1]):
+            runs[-1].append(label)
+        else:
+            runs.append([label])
+    parts = [f"{{{run[0]}..{run[-1]}}}" if len(run) > 1 else run[0] for run in runs]
+    return "{" + ",".join(parts) + "}" if len(parts) > 1 else parts[0]

@@ -18,6 +18,8 @@ _WANDB_KEYS = {
     "wandb_run_name": "name",
     "wandb_run_id": "id",
 }
+_LOAD_KEYS = ("file_path", "url", "wandb_file_path", "wandb_run_path", "only_auto_resume")
+_SERVICE_KEYS = {"huggingface": "huggingface_repo", "wandb": "wandb_run_path"}
 
 
 def tracker_settings(tracker: TrackerSection, notices: list[str]) -> Settings:
@@ -36,14 +38,13 @@ def tracker_settings(tracker: TrackerSection, notices: list[str]) -> Settings:
 
 def file_to_load(tracker: TrackerSection, notices: list[str]) -> str | None:
     load = tracker.load
-    used = [load.place_key, "wandb_run_path" if load.load_from == "wandb" else None]
-    others = [key for key in ("file_path", "url", "wandb_file_path", "wandb_run_path") if key not in used]
-    notices += _unused(
-        load,
-        "tracker.load",
-        [*others, "only_auto_resume"] if not load.load_from else others,
-        f"load_from is {load.load_from or 'null'}",
-    )
+    used = {load.place_key}
+    if load.load_from:
+        used.add("only_auto_resume")
+    if load.load_from == "wandb":
+        used.add("wandb_run_path")
+    unused = [key for key in _LOAD_KEYS if key not in used]
+    notices += _unused(load, "tracker.load", unused, f"load_from is {load.load_from or 'null'}")
     if load.place_key is None:
         return None
     if load.only_auto_resume:
@@ -57,9 +58,7 @@ def file_to_load(tracker: TrackerSection, notices: list[str]) -> str | None:
 
 
 def _places(save: SaveSection, log: LogSection, notices: list[str]) -> list[str]:
-    """Our files are named by stage, so of each path only the folder can be kept."""
-    foreign = {"wandb": ["huggingface_repo"], "huggingface": ["wandb_run_path"]}
-    unused = foreign.get(save.save_to, ["huggingface_repo", "wandb_run_path"])
+    unused = [key for service, key in _SERVICE_KEYS.items() if service != save.save_to]
     paths = {key: path for key in ("save_latest_to", "save_best_to") if (path := getattr(save, key))}
     notices += _unused(save, "tracker.save", unused, f"save_to is {save.save_to}")
     if not paths and save.save_to != "local":
@@ -68,13 +67,7 @@ def _places(save: SaveSection, log: LogSection, notices: list[str]) -> list[str]
         )
     places = []
     for key, path in paths.items():
-        folder = PurePosixPath(path.replace("\\", "/").partition("{")[0] + "_").parent
-        if save.save_to == "local":
-            place = as_url(str(folder if folder.name == "checkpoints" else folder / "checkpoints"))
-        elif save.save_to == "huggingface":
-            place = f"hf://{PurePosixPath(save.huggingface_repo or '', str(folder).lstrip('/'))}"
-        else:
-            place = "wandb://" + "/".join(_run_path(save.wandb_run_path, log, "save", parts=2))
+        place = _place(path, save, log)
         label = key.split("_")[1]
         notices.append(
             f"tracker.save.{key} is {path}; here that file is {remote.address(place, 'STAGE', label)}."
@@ -83,12 +76,20 @@ def _places(save: SaveSection, log: LogSection, notices: list[str]) -> list[str]
     return places
 
 
+def _place(path: str, save: SaveSection, log: LogSection) -> str:
+    """Our files are named by stage, so of a path only the folder before any {field} can be kept."""
+    fixed = path.replace("\\", "/").partition("{")[0]
+    folder = PurePosixPath(fixed) if fixed.endswith("/") else PurePosixPath(fixed).parent
+    if save.save_to == "local":
+        return as_url(str(folder if folder.name == "checkpoints" else folder / "checkpoints"))
+    if save.save_to == "huggingface":
+        return f"hf://{PurePosixPath(save.huggingface_repo or '', str(folder).lstrip('/'))}"
+    return "wandb://" + "/".join(_run_path(save.wandb_run_path, log, "save", parts=2))
+
+
 def _run_path(given: str | None, log: LogSection, section: str, parts: int) -> list[str]:
-    path = (
-        given.split("/")
-        if given
-        else [log.wandb_entity or "", log.wandb_project or "", log.wandb_run_id or ""]
-    )
+    logged = [log.wandb_entity or "", log.wandb_project or "", log.wandb_run_id or ""]
+    path = given.split("/") if given else logged
     if len(path) < parts or not all(path[:parts]):
         raise ConfigError(f"tracker.{section} names no W&B run. Give wandb_run_path as entity/project/run.")
     return path[:parts]

@@ -4,55 +4,69 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from dalle2_data import Source
 from dalle2_data.files.names import as_url
-from diffusion_core.errors import ConfigError
+from diffusion_core.config import Config
+from diffusion_core.errors import ConfigError, unknown_name
 
-from ..config import RunConfig
-from ..presets import load_preset
-from .keys import check_keys
-from .settings import Settings, lookup, merged, nested
+from ...layout import part_of, unet_number
+from ..config import DataSection, RunConfig, sections_in
+from ..data import open_data
+from ..folder import RunFolder
+from .presets import load_preset
+from .settings import Settings, from_paths, lookup, merged, trainings
 
 if TYPE_CHECKING:
     from diffusion_core.pretrained import Pretrained
 
 Models = dict[str, "Pretrained"]  # By the name of their folder in a run: clip, prior or decoder.
+# For values of init_from and clip.pretrained that name something other than our own files.
+Loaders = Mapping[str, Callable[[], Models]]
 
-_PLACES = ("init_from", "data.image_embeddings", "data.text_embeddings", "data.metadata")
+_PLACES = (
+    "init_from",
+    "data.image_embeddings",
+    "data.text_embeddings",
+    "data.metadata",
+    "checkpoints.copy_to",
+    "checkpoints.load_from",
+)
 
 
 @dataclass
 class Request:
-    command: str  # run, or one stage: clip, prior, vqgan or decoder.
+    command: str  # run, or one stage: clip, embed, prior, vqgan or decoder.
     data: str
     options: tuple[Settings, ...] = ()  # Each lies on top of those before it.
     image_size: int | None = None
     unets: tuple[int, ...] = ()  # Of the decoder, only these.
     device: str | None = None
-    # For values of init_from and clip.pretrained that name something other than our own files.
-    loaders: Mapping[str, Callable[[], Models]] = field(default_factory=dict)
+    loaders: Loaders = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Refuse at once what is wrong whatever the data and the device."""
         for layer in self.options:
-            check_keys(layer, RunConfig)
+            _check_keys(layer, RunConfig)
             if layer.get("minutes") and layer.get("steps"):
                 raise ConfigError("Both minutes and steps are given. Keep one.")
         if name := self.get("preset"):
             load_preset(name)
         self.options = tuple(map(_with_absolute_places, self.options))
 
-    def get(self, path: str) -> Any:
-        return next((v for layer in self.options[::-1] if (v := lookup(layer, path)) is not None), None)
+    @property
+    def wants_vqgan(self) -> bool:
+        return self.command == "vqgan" or bool(self.get("vqgan"))
 
-    def section(self, name: str, base: Settings) -> Any:
-        """One section of the options, on top of `base`."""
-        return merged(base, *(layer[name] for layer in self.options if name in layer))
+    def get(self, path: str) -> Any:
+        """The uppermost value at a dotted path, unchecked."""
+        values = (lookup(layer, path) for layer in reversed(self.options))
+        return next((value for value in values if value is not None), None)
 
     def covers(self, stage: str) -> bool:
-        if stage.startswith("unet"):
-            wanted = not self.unets or int(stage.removeprefix("unet")) in self.unets
-            return wanted and self.command in ("run", "decoder")
-        return self.command in ("run", stage)
+        number = unet_number(stage)
+        if number and self.unets and number not in self.unets:
+            return False
+        return self.command in ("run", part_of(stage))
 
     def laid_on(self, settings: Settings) -> Settings:
         """A limit for the whole run replaces every limit below it, the stages' own too."""
@@ -66,15 +80,37 @@ class Request:
             settings = merged(settings, layer)
         return settings
 
+    def data_section(self, stored: DataSection | None = None) -> DataSection:
+        layers = (layer["data"] for layer in self.options if "data" in layer)
+        return DataSection.model_validate(merged(stored.model_dump() if stored else {}, *layers))
 
-def trainings(settings: Settings) -> list[Settings]:
-    """The `train` options of every stage, to change in place."""
-    found = [lookup(settings, f"{name}.train") for name in ("clip", "prior", "vqgan")]
-    unets = lookup(settings, "decoder.train")
-    return [each for each in found + (unets if isinstance(unets, list) else []) if isinstance(each, dict)]
+    def open_data(self, folder: RunFolder) -> Source:
+        """A run that has begun remembers how its data is read."""
+        return open_data(self.data, self.data_section(folder.config.data if folder.begun else None))
+
+
+def _check_keys(settings: Any, section: type[Config], path: str = "") -> None:
+    """The config cannot do this itself, because a layer holds only a few of the options that it needs."""
+    entries = dict(enumerate(settings)) if isinstance(settings, list) else settings
+    if not isinstance(entries, dict):
+        return
+    for key, value in entries.items():
+        if path and str(key).isdecimal():
+            _check_keys(value, section, f"{path}{key}.")
+        elif key in section.model_fields:
+            for inner in set(sections_in(section.model_fields[key].annotation)):
+                _check_keys(value, inner, f"{path}{key}.")
+        else:
+            place = f"{path[:-1]} has" if path else "There is"
+            raise ConfigError(f"{place} an {unknown_name('option', key, section.model_fields)}")
 
 
 def _with_absolute_places(layer: Settings) -> Settings:
     """A run is resumed and evaluated from any folder."""
-    places = {path: place for path in _PLACES if isinstance(place := lookup(layer, path), str)}
-    return merged(layer, *(nested(path, as_url(place)) for path, place in places.items()))
+
+    def absolute(place: Any) -> Any:
+        if isinstance(place, list):
+            return [absolute(each) for each in place]
+        return as_url(place) if isinstance(place, str) else place
+
+    return merged(layer, from_paths({path: absolute(lookup(layer, path)) for path in _PLACES}))

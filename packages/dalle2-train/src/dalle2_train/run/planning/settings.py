@@ -1,82 +1,23 @@
-"""Options as plain nested data, before they are checked: reading, merging and comparing them."""
+"""Options as plain nested data, before they are checked: looking into, merging and comparing them."""
 
 import copy
-import json
-import re
 from collections.abc import Iterator, Mapping
-from functools import reduce
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from dalle2_data.files.text import decode_text
 from diffusion_core.errors import ConfigError
 
 Settings = dict[str, Any]
 
-MAX_FILE_BYTES = 1 << 20
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would keep the last, and aliases, which can explode."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.YAMLError(f"aliases are not supported {self.peek_event().start_mark}")
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(f"{key.value!r} is given twice {key.start_mark}")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        # YAML 1.1 reads 010 as 8, 1:30 as 90 and 2024-01-01 as a date, and 1e-3 as no number.
-        if kind is yaml.ScalarNode and implicit[0]:
-            if re.fullmatch(r"[-+]?(0\d+|\d[\d_]*[:-]\d.*)", value):
-                return self.DEFAULT_SCALAR_TAG
-            if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value):
-                return "tag:yaml.org,2002:float"
-        return super().resolve(kind, value, implicit)
-
-
-def read_settings(path: Path) -> Settings:
-    """A YAML or JSON file of options."""
-    if not path.is_file():
-        raise ConfigError(f"{path} is not a file. Check the path.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than 1 MiB, so it is no config. Check the path.")
-    try:
-        text = decode_text(path.read_bytes()).replace("\xa0", " ")
-        settings = json.loads(text, object_pairs_hook=lambda pairs: _once_each(pairs, path))
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    except (json.JSONDecodeError, RecursionError) as error:
-        if path.suffix.lower() == ".json":
-            near = text[getattr(error, "pos", 0) :][:30]
-            raise ConfigError(
-                f"{path} is not valid JSON: {error}, at {near!r}. It allows no comments or trailing commas."
-            ) from None
-        settings = _parse(text, path)
-    if not isinstance(settings, dict):
-        raise ConfigError(f"{path} should be YAML or JSON that holds keys and values, such as `seed: 1`.")
-    return settings
-
-
-def parse_assignment(text: str) -> Settings:
-    """`prior.train.lr=1e-3` as nested settings."""
-    path, equals, value = text.partition("=")
-    if not equals or not path.strip():
-        raise ConfigError(f"--set {text} should be KEY=VALUE, such as prior.train.lr=1e-3.")
-    return nested(path.strip(), _parse(value, f"--set {text}"))
-
 
 def nested(path: str, value: Any) -> Settings:
-    return reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), value)
+    """Settings that hold only `value`, at a dotted path."""
+    key, dot, rest = path.partition(".")
+    return {key: nested(rest, value) if dot else value}
+
+
+def from_paths(values: Mapping[str, Any]) -> Settings:
+    """Settings from dotted paths. `None` is left out."""
+    return merged({}, *(nested(path, value) for path, value in values.items() if value is not None))
 
 
 def lookup(settings: Any, path: str) -> Any:
@@ -86,22 +27,22 @@ def lookup(settings: Any, path: str) -> Any:
     return settings
 
 
+def trainings(settings: Settings) -> list[Settings]:
+    """The `train` options of every stage, to change in place."""
+    found = [lookup(settings, f"{name}.train") for name in ("clip", "prior", "vqgan")]
+    if isinstance(unets := lookup(settings, "decoder.train"), list):
+        found += unets
+    return [each for each in found if isinstance(each, dict)]
+
+
 def merged(base: Any, *layers: Any) -> Any:
-    """`base` with each layer on top. Laid on a list, a number changes that entry, and a name every entry."""
+    """A copy of `base` with each layer on top."""
     result = copy.deepcopy(base)
     for layer in layers:
         if isinstance(layer, Mapping) and isinstance(result, dict):
             result |= {key: merged(result.get(key), value) for key, value in layer.items()}
         elif isinstance(layer, Mapping) and isinstance(result, list):
-            for key, value in layer.items():
-                if not str(key).isdecimal():
-                    result = [merged(entry, {key: value}) for entry in result]
-                elif int(key) < len(result):
-                    result[int(key)] = merged(result[int(key)], value)
-                else:
-                    raise ConfigError(
-                        f"An option names entry {key} of a list of {len(result)}. Count from 0."
-                    )
+            result = _merged_entries(result, layer)
         else:
             result = copy.deepcopy(layer)
     return result
@@ -118,17 +59,13 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
         yield path, old, new
 
 
-def _once_each(pairs: list[tuple[str, Any]], source: object) -> Settings:
-    settings: Settings = {}
-    for key, value in pairs:
-        if key in settings:
-            raise ConfigError(f"{source} gives {key!r} twice. Keep one.")
-        settings[key] = value
-    return settings
-
-
-def _parse(text: str, source: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+def _merged_entries(entries: list[Any], layer: Mapping[Any, Any]) -> list[Any]:
+    """A number changes that entry, and a name every entry."""
+    for key, value in layer.items():
+        if not str(key).isdecimal():
+            entries = [merged(entry, {key: value}) for entry in entries]
+        elif int(key) < len(entries):
+            entries[int(key)] = merged(entries[int(key)], value)
+        else:
+            raise ConfigError(f"An option names entry {key} of a list of {len(entries)}. Count from 0.")
+    return entries

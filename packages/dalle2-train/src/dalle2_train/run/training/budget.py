@@ -24,8 +24,10 @@ def stage_budget(
     """
     own = config.stages[stage]
     per_epoch = samples / own.batch_size
-    limits = [own.steps, own.epochs and math.ceil(own.epochs * per_epoch)]
-    steps = min((int(limit) for limit in limits if limit), default=None)
+    steps = own.steps
+    if own.epochs:
+        of_epochs = math.ceil(own.epochs * per_epoch)
+        steps = min(steps or of_epochs, of_epochs)
     if config.minutes is None:
         return Budget(steps=steps or config.steps)
     if own.max_epochs and not steps:

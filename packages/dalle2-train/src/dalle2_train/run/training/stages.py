@@ -1,8 +1,7 @@
-"""Training each model of a run, and saving it into the run's folder."""
+"""Each stage of a run: its model, what that is fed, how it is validated and where it is saved."""
 
 import shutil
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,73 +11,94 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import Batch
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
-from diffusion_core.pretrained import WEIGHTS_FILE, Pretrained, load_weights, read_tensors
+from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
 
+from ... import layout
 from ...engine import ranks
-from ...evaluation.validators import clip_validator, prior_validator, stage_validator
-from ..config import ClipSection, DecoderSection, PriorSection, VqganSection
-from .batch_embeddings import Conditions
-from .job import Job
+from ...evaluation.validators import clip_validator, prior_validator, stage_validator, vqgan_validator
+from .job import Job, Task
 
 Model = TypeVar("Model", bound=Pretrained)
 
 
-def train_clip(job: Job, section: ClipSection) -> None:
-    clip = _build(job, CLIP, section.model)
-    engine, reading = (
-        job.engine("clip", clip),
-        {"image_size": clip.image_size, "channels": clip.image_channels},
-    )
+def train_stages(job: Job) -> None:
+    for stage in job.plan.stages:
+        if job.needs(stage):
+            job.carry_out(stage, _task(job, stage))
+
+
+def _task(job: Job, stage: str) -> Task:
+    if number := layout.unet_number(stage):
+        return _unet(job, number)
+    return {layout.CLIP: _clip, layout.PRIOR: _prior, layout.VQGAN: _vqgan}[stage](job)
+
+
+def _clip(job: Job) -> Task:
+    assert job.config.clip
+    clip = _build(job, CLIP, job.config.clip.model)
 
     def inputs_of(batch: Batch) -> dict[str, Any]:
         # The compiler takes strings for constants, and would start anew for each batch of them.
-        text = clip.tokenize(batch.captions or []) if engine.config.compile else batch.captions
+        text = clip.tokenize(batch.captions or []) if job.config.compile else batch.captions
         return {"text": text, "images": batch.images, "return_loss": True}
 
-    validate = clip_validator(engine, job.held_out_batches(**reading), inputs_of, job.config.evaluation)
-    job.fit(
-        "clip", clip, engine, inputs_of, reading, validate, partial(clip.save_pretrained, job.folder.clip)
+    return Task(
+        model=clip,
+        loss=clip,
+        reading={"image_size": clip.image_size, "channels": clip.image_channels},
+        inputs_of=inputs_of,
+        validator=clip_validator,
+        save=partial(clip.save_pretrained, job.folder.clip),
     )
 
 
-def train_prior(job: Job, section: PriorSection, conditions: Conditions) -> None:
+def _prior(job: Job) -> Task:
+    assert job.config.prior
+    conditions = job.conditions
     inherited = job.folder.prior if job.config.init_from else None
-    prior = _build(job, DiffusionPrior, section.model, inherited, conditions)
-    encodings = prior.config.reads_text_encodings
+    prior = _build(job, DiffusionPrior, _bound_to_clip(job, job.config.prior.model), inherited)
+    if prior.config.standardize_embeds and not inherited:
+        prior.fit_embed_statistics(
+            *conditions.sample(job.train, conditions.image_embed, conditions.text_embed)
+        )
 
     def inputs_of(batch: Batch) -> dict[str, Any]:
-        return {"image_embed": conditions.image_embed(batch)} | conditions.text(batch, encodings)
+        inputs = {"image_embed": conditions.image_embed(batch)}
+        if prior.config.reads_text_encodings:
+            inputs["text_embed"], inputs["text_encodings"] = conditions.text(batch)
+        else:
+            inputs["text_embed"] = conditions.text_embed(batch)
+        return inputs
 
-    if prior.config.standardize_embeds and not inherited:
-        parts = conditions.image_embed, lambda batch: conditions.text(batch, False)["text_embed"]
-        prior.fit_embed_statistics(*conditions.sample(job.train, *parts))
-    engine, reading = job.engine("prior", prior), conditions.reading()
-    validate = prior_validator(engine, job.held_out_batches(**reading), inputs_of, job.config.evaluation)
-    save = partial(prior.save_pretrained, job.folder.prior)
-    job.fit("prior", prior, engine, inputs_of, reading, validate, save)
+    return Task(
+        model=prior,
+        loss=prior,
+        reading=conditions.reading(),
+        inputs_of=inputs_of,
+        validator=prior_validator,
+        save=partial(prior.save_pretrained, job.folder.prior),
+    )
 
 
-def train_vqgan(job: Job, section: VqganSection) -> None:
+def _vqgan(job: Job) -> Task:
     from dalle2_unet import VQGanVAE
 
-    vae = _build(job, VQGanVAE, section.model).to(job.accelerator.device)
-    engine = job.engine("vqgan", vae.autoencoder_loss())
-    partners = {}
-    if vae.discriminator is not None:
-        partners["discriminator"] = job.engine("vqgan", vae.discriminator_loss(), use_ema=False)
-    reading = {"image_size": vae.image_size, "channels": vae.channels}
-    save = partial(vae.save_pretrained, job.folder.vqgan)
-    job.fit("vqgan", vae, engine, lambda batch: {"images": batch.images}, reading, None, save, partners)
+    assert job.config.vqgan
+    vae = _build(job, VQGanVAE, job.config.vqgan.model).to(job.accelerator.device)
+    return Task(
+        model=vae,
+        loss=vae.autoencoder_loss(),
+        discriminator_loss=None if vae.discriminator is None else vae.discriminator_loss(),
+        reading={"image_size": vae.image_size, "channels": vae.channels},
+        inputs_of=lambda batch: {"images": batch.images},
+        validator=partial(vqgan_validator, samples=job.folder.samples / layout.VQGAN),
+        save=partial(vae.save_pretrained, job.folder.vqgan),
+    )
 
 
-def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number: int) -> None:
-    name, folder = f"unet{number}", job.folder
-    # The cascade waits among the checkpoints until every Unet has been trained once.
-    draft = folder.checkpoints / "decoder"
-    places = folder.decoder, draft
-    found = ranks.on_main(lambda: [(place / WEIGHTS_FILE).exists() for place in places])
-    saved = next(compress(places, found), None)
-    decoder = _decoder(job, section, conditions, saved)
+def _unet(job: Job, number: int) -> Task:
+    name, folder, conditions = layout.unet_stage(number), job.folder, job.conditions
+    decoder = _decoder(job)
     stage = decoder.stages[number - 1]
 
     def inputs_of(batch: Batch) -> dict[str, Any]:
@@ -88,53 +108,58 @@ def train_unet(job: Job, section: DecoderSection, conditions: Conditions, number
         if stage.unet.config.cond_on_image_embeds:
             inputs["image_embed"] = conditions.image_embed(batch)
         if stage.unet.config.cond_on_text_encodings:
-            inputs["text_encodings"] = conditions.text(batch, True)["text_encodings"]
+            inputs["text_encodings"] = conditions.text(batch).text_encodings
         return inputs
 
     def save() -> None:
-        waiting = {f"unet{n}" for n in range(1, len(section.train) + 1)} - {name, *folder.finished}
-        if waiting and saved != folder.decoder:
-            decoder.save_pretrained(draft)
+        untrained = job.config.stages.keys() - {name, *job.finished}
+        if any(map(layout.unet_number, untrained)) and not layout.holds(folder.path, layout.DECODER):
+            decoder.save_pretrained(folder.unfinished_decoder)
         else:
             decoder.save_pretrained(folder.decoder)
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(folder.unfinished_decoder, ignore_errors=True)
 
-    engine = job.engine(name, stage)
-    reading = conditions.reading(stage.plan.size) | {"channels": decoder.config.channels}
-    batches = job.held_out_batches(**reading)
-    validate = stage_validator(
-        engine, batches, inputs_of, job.config.evaluation, samples=folder.samples / name, clip=conditions.clip
+    return Task(
+        model=decoder,
+        loss=stage,
+        reading=conditions.reading(stage.plan.size) | {"channels": decoder.config.channels},
+        inputs_of=inputs_of,
+        validator=partial(stage_validator, samples=folder.samples / name, clip=conditions.clip),
+        save=save,
     )
-    job.fit(name, decoder, engine, inputs_of, reading, validate, save)
 
 
-def _decoder(job: Job, section: DecoderSection, conditions: Conditions, saved: Path | None) -> Decoder:
-    parts = {}
+def _decoder(job: Job) -> Decoder:
+    """The cascade, with the Unets that earlier stages or commands have trained."""
+    assert job.config.decoder
+    config, parts = job.config.decoder.model, {}
+    if not config.unconditional:
+        config = _bound_to_clip(job, config)
     if vqgan := job.config.vqgan:
         from dalle2_unet import VQGanVAE
 
-        vae = VQGanVAE.from_pretrained(job.folder.vqgan)
-        parts["vae"] = [vae if n in vqgan.unets else None for n in range(1, len(section.train) + 1)]
-    decoder = _build(job, Decoder, section.model, saved, conditions, **parts)
-    if decoder.config.standardize_embeds and not saved:
-        decoder.fit_embed_statistics(*conditions.sample(job.train, conditions.image_embed))
+        parts["vae"] = vqgan.for_each_unet(VQGanVAE.from_pretrained(job.folder.vqgan), len(config.unets))
+    places = job.folder.decoder, job.folder.unfinished_decoder
+    found = ranks.on_main(
+        lambda: [i for i, place in enumerate(places) if (place / layout.WEIGHTS_FILE).exists()]
+    )
+    decoder = _build(job, Decoder, config, places[found[0]] if found else None, **parts)
+    if config.standardize_embeds and not found:
+        decoder.fit_embed_statistics(*job.conditions.sample(job.train, job.conditions.image_embed))
     return decoder
 
 
-def _build(
-    job: Job,
-    kind: type[Model],
-    config: Any,
-    saved: Path | None = None,
-    conditions: Conditions | None = None,
-    **parts: Any,
-) -> Model:
+def _bound_to_clip(job: Job, config: Any) -> Any:
+    """A prior's or decoder's config, with the identity of the CLIP that makes its embeddings."""
+    clip = job.conditions.clip
+    identity = clip.identity if clip else job.train.clip_identity
+    return config.replace(clip_identity=identity or config.clip_identity)
+
+
+def _build(job: Job, kind: type[Model], config: Any, saved: Path | None = None, **parts: Any) -> Model:
     """The model with its first weights: those in `saved`, or else seeded ones."""
-    if conditions and not getattr(config, "unconditional", False):
-        identity = conditions.clip.identity if conditions.clip else job.train.clip_identity
-        config = config.replace(clip_identity=identity or config.clip_identity)
     torch.manual_seed(job.config.seed)
     model = kind.from_config(config, **parts)
     if saved:
-        load_weights(model, read_tensors(saved / WEIGHTS_FILE), saved)
+        load_weights(model, read_tensors(saved / layout.WEIGHTS_FILE), saved)
     return model

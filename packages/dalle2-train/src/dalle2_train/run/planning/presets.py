@@ -1,18 +1,21 @@
-"""Presets, which are the YAML files here, and how one is chosen and shaped to a picture size."""
+"""Loading a preset, choosing one, and shaping its decoder to a picture size."""
 
 from pathlib import Path
+from typing import Any
 
 from diffusion_core.errors import ConfigError, unknown_name
 
-from ..planning.settings import Settings, merged, read_settings
+from .parsing import read_settings
+from .settings import Settings, merged
 
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).parents[1] / "presets"
 NAMES = sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 NO_PRESET = "none"
 
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
 _CORES_PER_GPU = 200
 _MAX_UPSAMPLING = 4
+_PER_UNET = ("unets", "sample_timesteps", "beta_schedule", "use_noise_for_lowres_cond", "random_crop_sizes")
 
 
 def load_preset(name: str) -> Settings:
@@ -25,7 +28,10 @@ def load_preset(name: str) -> Settings:
 
 def choose_preset(gpus: int, cores: int, minutes: float | None, samples: int) -> str:
     """The largest preset that the time can train and the data can fill."""
-    core_hours = (gpus * _CORES_PER_GPU or cores) * (minutes or (60 if gpus else 10)) / 60
+    if gpus:
+        cores = gpus * _CORES_PER_GPU
+    minutes = minutes or (60 if gpus else 10)
+    core_hours = cores * minutes / 60
     if gpus and core_hours >= 12 * _CORES_PER_GPU and samples >= 100_000:
         return "base"
     return "small" if core_hours >= 24 else "tiny"
@@ -39,31 +45,25 @@ def cascade_sizes(first: int, size: int) -> list[int]:
     return sizes
 
 
-def with_sizes(decoder: Settings, sizes: list[int]) -> Settings:
+def with_sizes(decoder: Settings, sizes: list[Any]) -> Settings:
     """A preset's decoder with one Unet per size. Its last upsampler serves for any beyond its own."""
 
-    def each(entries: list[Settings]) -> list[Settings]:
+    def one_per_size(entries: list[Any]) -> list[Any]:
         return [merged(entries[min(i, len(entries) - 1)]) for i in range(len(sizes))]
 
     model = decoder["model"] | {"image_sizes": sizes}
-    for name in (
-        "unets",
-        "sample_timesteps",
-        "beta_schedule",
-        "use_noise_for_lowres_cond",
-        "random_crop_sizes",
-    ):
+    for name in _PER_UNET:
         if isinstance(model.get(name), list):
-            model[name] = each(model[name])
-    if (crops := model.get("random_crop_sizes")) and all(map(_is_size, sizes)):
-        sides = [min(size) if isinstance(size, list) else size for size in sizes]
+            model[name] = one_per_size(model[name])
+    if crops := model.get("random_crop_sizes"):
         model["random_crop_sizes"] = [
-            c if c and c < side else None for c, side in zip(crops, sides, strict=True)
+            crop if crop and crop < short_side(size) else None
+            for crop, size in zip(crops, sizes, strict=True)
         ]
-    return {"model": model, "train": each(decoder["train"])}
+    return {"model": model, "train": one_per_size(decoder["train"])}
 
 
-def _is_size(size: object) -> bool:
-    """What is not is refused later, with the other wrong values."""
-    sides = size if isinstance(size, list) and size else [size]
-    return all(isinstance(side, int) for side in sides)
+def short_side(size: Any) -> int:
+    """Of a side or a [height, width] pair. Anything else gives 0, and is refused with the whole config."""
+    sides = size if isinstance(size, list) else [size]
+    return min(sides, default=0) if all(isinstance(side, int) for side in sides) else 0

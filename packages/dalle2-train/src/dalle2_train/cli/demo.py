@@ -1,0 +1,59 @@
+"""`dalle2-train demo`: a run on drawn shapes, whose pictures a rule can score."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from typer import echo
+
+from diffusion_core.errors import InputError
+
+from .flags import Device
+from .training import ImageSize, Minutes, Out, Preset, Seed, Sets, Steps, TrainingFlags
+
+PICTURES, SIDE = 12_000, 32
+DEFAULTS = {"preset": "tiny", "minutes": 4.0}
+
+
+def demo(
+    out: Out = Path("runs/demo"),
+    minutes: Minutes = None,
+    steps: Steps = None,
+    preset: Preset = None,
+    sets: Sets = None,
+    image_size: ImageSize = None,
+    seed: Seed = None,
+    device: Device = None,
+) -> None:
+    """Train on built-in drawn shapes, and score the pictures against their prompts."""
+    from ..run.folder import RunFolder
+
+    folder, data = RunFolder(out), out / "shapes"
+    folder.check_usable(beside=data.name)
+    if folder.exists and not data.exists():
+        raise InputError(f"{out} holds a run on other data. Give --out a new folder.")
+    flags = TrainingFlags(minutes=minutes, steps=steps, preset=preset, sets=sets, seed=seed, device=device)
+    request = flags.request("run", str(data), image_size=image_size)
+    if not folder.begun:
+        request = replace(request, options=(DEFAULTS, *request.options))
+
+    from dalle2_data import write_shapes
+
+    from ..engine import ranks
+    from ..engine.hardware import make_accelerator
+    from ..run import workflow
+    from ..run.demo import score_run
+    from .next_step import after_training
+
+    accelerator = make_accelerator(device=device)
+    ranks.on_main(lambda: None if data.exists() else write_shapes(data, PICTURES, image_size or SIDE))
+    source = request.open_data(folder)
+    if workflow.train(request, source, folder):
+        echo("Drawing every prompt, and scoring the pixels.")
+        scores = score_run(out, source, accelerator.device)
+        echo(
+            f"\nPictures with the prompted colour, shape and place: {scores['seen']:.1%}\n"
+            f"For combinations never trained on: {scores['unseen']:.1%}\n"
+            f"The same rule gives training pictures {scores['training']:.1%}, "
+            f"and shuffled prompts {scores['shuffled']:.1%}.\nSee {out / 'grid.png'}."
+        )
+        echo(after_training(folder, source, str(data)))

@@ -1,0 +1,30 @@
+"""Flags that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+from typer import Option
+
+Captions = Annotated[str | None, Option(help="auto, folders (their names) or none.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Else the fastest there is.")]
+
+
+def set_flag(example: str) -> Any:
+    return Option("--set", metavar="KEY=VALUE", help=f"One option, as {example}.")
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer, in place of the command's parameter `flags`, each field of that parameter's dataclass."""
+    own = dict(inspect.signature(command).parameters)
+    group = own.pop("flags").annotation
+    shared = inspect.signature(group).parameters
+
+    @wraps(command)
+    def spread(**given: Any) -> None:
+        flags = group(**{name: given.pop(name) for name in shared})
+        command(flags=flags, **given)
+
+    spread.__signature__ = inspect.Signature([*own.values(), *shared.values()])  # type: ignore[attr-defined]
+    return spread

@@ -1,0 +1,57 @@
+"""What to type next, which a command that has made a model ends with."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from dalle2_data import Source
+from dalle2_data.survey import take_survey
+
+from ..layout import CLIP, DECODER, PARTS, PRIOR, model_options, part_of, parts_in
+from ..run.folder import RunFolder
+
+
+def after_training(folder: RunFolder, source: Source, data: str) -> str:
+    run, parts = folder.path, parts_in(folder.path)
+    untrained = [part_of(stage) for stage in folder.config.stages if stage not in folder.finished]
+    if waiting := [part for part in untrained if part not in parts]:
+        command = _command(waiting[0], data, "--out", run)
+    elif _is_unconditional(run):
+        command = _generate(run)
+    elif parts == set(PARTS):
+        shortest = min(take_survey(source, 8).captions, key=len, default="")
+        prompt = "".join(c if c.isprintable() else " " for c in shortest).lstrip("- ")
+        command = _generate(run, prompt or "a picture")
+    else:
+        command = _command("inspect", run)
+    return f"\nThe report is {run / 'report.html'}.\nNext, type:\n  {command}"
+
+
+def after_import(out: Path) -> str:
+    parts = parts_in(out)
+    if _is_unconditional(out):
+        return f"Next: {_generate(out)}"
+    if missing := [part for part in (PRIOR, DECODER) if part not in parts]:
+        clip = "" if CLIP in parts else " [--clip NAME]"
+        return f"To draw from text, add its {missing[0]}: {_command('import', 'FILE', '--out', out)}{clip}"
+    clip = "" if CLIP in parts else " --clip NAME"
+    return f"Next: {_generate(out, 'a prompt')}{clip}"
+
+
+def _is_unconditional(folder: Path) -> bool:
+    return DECODER in parts_in(folder) and model_options(folder, DECODER)["unconditional"]
+
+
+def _generate(folder: Path, *prompt: str) -> str:
+    return _command("generate", folder, *prompt, "--num", 4, "--out", "pictures")
+
+
+def _command(*words: object) -> str:
+    """As it can be typed here, also when its environment is not on the PATH."""
+    name = "dalle2-train"
+    beside = Path(sys.executable).with_name(name)
+    if beside.exists() and not shutil.which(name):
+        name = os.path.relpath(beside)
+    return shlex.join([name, *map(str, words)])

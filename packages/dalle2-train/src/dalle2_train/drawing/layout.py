@@ -1,3 +1,0 @@
-"""Moved to `dalle2_train.layout`."""
-
-from ..layout import *  # noqa: F403

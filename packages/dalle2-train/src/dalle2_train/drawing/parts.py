@@ -1,0 +1,70 @@
+"""A CLIP, a prior and a decoder together: whether they fit, and the folder that holds them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from dalle2_clip_adapters import load_clip
+from dalle2_prior import DiffusionPrior
+from dalle2_unet import Decoder
+from diffusion_core.clip import Clip, check_same_clip
+from diffusion_core.errors import CheckpointError, InputError
+from diffusion_core.files import PathLike
+
+from ..layout import CLIP, DECODER, MODEL_FILE, PRIOR, holds, is_run, parts_in
+
+
+def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
+    """Refuse a prior whose embeddings the decoder cannot read."""
+    if not isinstance(decoder, Decoder):
+        raise InputError(f"decoder is a {type(decoder).__name__}, but should be a Decoder.")
+    if prior is None:
+        return
+    if not isinstance(prior, DiffusionPrior):
+        raise InputError(f"prior is a {type(prior).__name__}, but should be a DiffusionPrior.")
+    if decoder.config.unconditional:
+        raise InputError("prior is given, but should be None: an unconditional decoder takes no embedding.")
+    check_same_clip(
+        **{"prior's CLIP": prior.config.clip_identity, "decoder's CLIP": decoder.config.clip_identity}
+    )
+    first = decoder.config.unets[0]
+    if first.cond_on_image_embeds and first.image_embed_dim != prior.image_embed_dim:
+        raise InputError(
+            f"prior draws embeddings of width {prior.image_embed_dim}, but decoder takes "
+            f"{first.image_embed_dim}. Use a prior and a decoder that were trained with the same CLIP."
+        )
+
+
+def load_parts(folder: Path, clip: Clip | PathLike | None) -> tuple[DiffusionPrior | None, Decoder]:
+    """Both get `clip`, or else the folder's own."""
+    if not holds(folder, DECODER):
+        raise CheckpointError(_why_no_decoder(folder))
+    if clip is None and holds(folder, CLIP):
+        clip = folder / CLIP
+    loaded = load_clip(clip) if isinstance(clip, str | os.PathLike) else clip
+    prior = DiffusionPrior.from_pretrained(folder / PRIOR, clip=loaded) if holds(folder, PRIOR) else None
+    return prior, Decoder.from_pretrained(folder / DECODER, clip=loaded)
+
+
+def save_parts(folder: Path, clip: Clip | None, prior: DiffusionPrior | None, decoder: Decoder) -> None:
+    """Refuses a folder in which another model's part would stay, and be loaded with these."""
+    given: dict[str, Any] = {CLIP: clip, PRIOR: prior, DECODER: decoder}
+    parts = {name: part for name, part in given.items() if hasattr(part, "save_pretrained")}
+    if stale := sorted(parts_in(folder) - parts.keys()):
+        raise CheckpointError(
+            f"{folder} holds another model's {' and '.join(stale)}, which this model has none to replace. "
+            "Save to a new folder, or move that away."
+        )
+    for name, part in parts.items():
+        part.save_pretrained(folder / name)
+
+
+def _why_no_decoder(folder: Path) -> str:
+    if is_run(folder):
+        return (
+            f"{folder} is a run that has not finished its decoder. Repeat its training command to finish "
+            "it, or make a model of its checkpoints with `dalle2-train export RUN --out DIR`."
+        )
+    if (folder / MODEL_FILE).is_file():
+        return f"{folder} holds one model alone. Give the folder that has clip, prior and decoder in it."
+    return f"{folder} holds no decoder. Give a folder that `dalle2-train run`, `export` or `import` wrote."

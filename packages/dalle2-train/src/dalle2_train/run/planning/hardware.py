@@ -1,0 +1,28 @@
+"""What a plan needs to know about the machines."""
+
+import os
+from typing import NamedTuple
+
+from accelerate import Accelerator
+
+_MOST_WORKERS = 8
+
+
+class Hardware(NamedTuple):
+    processes: int
+    gpus: int
+    cores: int  # Of this machine,
+    neighbours: int = 1  # which so many of the processes share.
+
+    @classmethod
+    def of(cls, accelerator: Accelerator) -> "Hardware":
+        processes = accelerator.num_processes
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # A laptop's GPU is nearer to its cores than to the cards that the larger presets are for.
+        gpus = 0 if accelerator.device.type in ("cpu", "mps") else processes
+        return cls(processes, gpus, cores, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+    @property
+    def workers(self) -> int:
+        """Readers per process. Without a GPU the cores are training."""
+        return min(_MOST_WORKERS, self.cores // self.neighbours) if self.gpus else 0

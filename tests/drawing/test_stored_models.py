@@ -7,13 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dalle2_train import layout
 from dalle2_train.checkpoints.file import write_checkpoint
 from dalle2_train.checkpoints.folder import CheckpointFolder
 from dalle2_train.drawing.config import DALLE2Config, write_pipeline
 from dalle2_train.drawing.dalle2 import DALLE2
 from dalle2_unet import Decoder
-from diffusion_core import pretrained
 
 from .command import run
 from .models import seeds, tiny_dalle2
@@ -160,8 +158,3 @@ def test_inspect_refuses_other_things(tmp_path, capsys):
     for path in (tmp_path, tmp_path / "absent", tmp_path / "notes.txt"):
         status, _, error = run(capsys, "inspect", path)
         assert (status, str(path) in error) == (2, True)
-
-
-def test_the_layout_names_the_files_that_models_write():
-    own = layout.MODEL_FILE, layout.WEIGHTS_FILE, layout.MODEL_FORMAT
-    assert own == (pretrained.CONFIG_FILE, pretrained.WEIGHTS_FILE, pretrained.FORMAT_VERSION)

@@ -9,7 +9,7 @@ from dalle2_train import cli
 from dalle2_train.run import workflow
 from dalle2_train.run.folder import RunFolder
 from dalle2_train.run.training import job
-from diffusion_core.pretrained import write_tensors
+from diffusion_core.weights import write_tensors
 
 fit, train = job.fit, workflow.train
 

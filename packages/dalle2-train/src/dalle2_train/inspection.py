@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import read_json
+from diffusion_core.model_folder import CONFIG_FILE, WEIGHTS_FILE
+from diffusion_core.model_folder import FORMAT_VERSION as MODEL_FORMAT
 from diffusion_core.versions import check_stamp
 
 from . import layout
@@ -24,7 +26,7 @@ Facts = dict[str, Any]
 
 def describe(path: Path) -> Iterator[str]:
     """Lines for the user. Inside a folder, what is damaged or too new is named and the rest still shown."""
-    if path.name == layout.WEIGHTS_FILE and (path.parent / layout.MODEL_FILE).is_file():
+    if path.name == WEIGHTS_FILE and (path.parent / CONFIG_FILE).is_file():
         path = path.parent
     if path.is_file():
         yield from _section(path, _checkpoint(path))
@@ -50,7 +52,7 @@ def _readers(path: Path) -> Iterator[tuple[Path, Callable[[Path], Facts]]]:
         yield path / PIPELINE_FILE, _pipeline
     folders = path, *sorted(path.glob("*")), *sorted(path.glob(f"{layout.CHECKPOINTS}/*"))
     for folder in folders:
-        if (folder / layout.MODEL_FILE).is_file():
+        if (folder / CONFIG_FILE).is_file():
             yield folder, _model
         elif CheckpointFolder(folder).paths():
             yield folder, _stage
@@ -80,13 +82,13 @@ def _pipeline(file: Path) -> Facts:
 
 
 def _model(folder: Path) -> Facts:
-    record = read_json(folder / layout.MODEL_FILE)
-    versions = _versions(record, folder, layout.MODEL_FORMAT)
+    record = read_json(folder / CONFIG_FILE)
+    versions = _versions(record, folder, MODEL_FORMAT)
     options = record.get("config") or {}
     sizes = options.get("image_sizes") or [options.get("image_size")]
     return {
         "holds": record.get("model"),
-        "values": f"{_count(folder / layout.WEIGHTS_FILE):,}",
+        "values": f"{_count(folder / WEIGHTS_FILE):,}",
         "picture sizes": ", ".join(str(size) for size in sizes if size),
         "CLIP identity": options.get("clip_identity"),
         **versions,

@@ -8,13 +8,12 @@ from typing import Any
 from dalle2_data.files.names import is_litter
 from diffusion_core.errors import InputError
 from diffusion_core.files import read_json
+from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION
 from diffusion_core.versions import check_stamp
 
 CLIP, PRIOR, DECODER = PARTS = ("clip", "prior", "decoder")
 VQGAN, EMBEDDINGS, CHECKPOINTS, SAMPLES = "vqgan", "embeddings", "checkpoints", "samples"
 RUN_FILE = "run.json"
-# What `diffusion_core.pretrained` writes, named here because importing it loads torch.
-MODEL_FILE, WEIGHTS_FILE, MODEL_FORMAT = "config.json", "model.safetensors", 1
 
 
 def unet_stage(number: int) -> str:
@@ -32,7 +31,7 @@ def part_of(stage: str) -> str:
 
 
 def holds(folder: Path, part: str) -> bool:
-    return (folder / part / MODEL_FILE).is_file()
+    return (folder / part / CONFIG_FILE).is_file()
 
 
 def parts_in(folder: Path) -> set[str]:
@@ -51,7 +50,7 @@ def read_stamped(file: Path, format_version: int) -> dict[str, Any]:
 
 def model_options(folder: Path, part: str) -> dict[str, Any]:
     """A saved model's config, unchecked."""
-    return read_stamped(folder / part / MODEL_FILE, MODEL_FORMAT).get("config", {})
+    return read_stamped(folder / part / CONFIG_FILE, FORMAT_VERSION).get("config", {})
 
 
 def check_out(folder: Path, purpose: str, belongs: Callable[[str], bool]) -> None:

@@ -15,7 +15,7 @@ from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.clip import Clip, Text
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
-from diffusion_core.pretrained import locate
+from diffusion_core.model_folder import locate
 
 from .conditioner import Conditioner, Conditions
 from .config import (

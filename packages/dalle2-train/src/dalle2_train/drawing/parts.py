@@ -10,8 +10,9 @@ from dalle2_unet import Decoder
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
+from diffusion_core.model_folder import CONFIG_FILE
 
-from ..layout import CLIP, DECODER, MODEL_FILE, PRIOR, holds, is_run, parts_in
+from ..layout import CLIP, DECODER, PRIOR, holds, is_run, parts_in
 
 
 def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
@@ -65,6 +66,6 @@ def _why_no_decoder(folder: Path) -> str:
             f"{folder} is a run that has not finished its decoder. Repeat its training command to finish "
             "it, or make a model of its checkpoints with `dalle2-train export RUN --out DIR`."
         )
-    if (folder / MODEL_FILE).is_file():
+    if (folder / CONFIG_FILE).is_file():
         return f"{folder} holds one model alone. Give the folder that has clip, prior and decoder in it."
     return f"{folder} holds no decoder. Give a folder that `dalle2-train run`, `export` or `import` wrote."

@@ -7,7 +7,7 @@ from typing import Any
 from dalle2_unet import Decoder
 from dalle2_unet.config import DecoderConfig
 from diffusion_core.errors import CheckpointError
-from diffusion_core.pretrained import load_weights
+from diffusion_core.weights import load_weights
 
 from .stages import TrainedStage
 

@@ -8,7 +8,8 @@ from dalle2_prior import DiffusionPrior
 from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
-from diffusion_core.pretrained import Pretrained, load_weights
+from diffusion_core.pretrained import Pretrained
+from diffusion_core.weights import load_weights
 
 from .. import layout
 from ..drawing.config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline

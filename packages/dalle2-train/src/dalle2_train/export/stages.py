@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from diffusion_core.errors import CheckpointError
-from diffusion_core.pretrained import read_tensors
+from diffusion_core.model_folder import WEIGHTS_FILE
+from diffusion_core.weights import read_tensors
 
 from .. import layout
 from ..checkpoints.folder import CheckpointFolder
@@ -55,5 +56,5 @@ def _from_checkpoints(run: Path) -> dict[str, TrainedStage]:
 
 
 def _tensors_under(prefix: str, folder: Path) -> dict[str, Tensor]:
-    tensors = read_tensors(folder / layout.WEIGHTS_FILE)
+    tensors = read_tensors(folder / WEIGHTS_FILE)
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -22,7 +22,6 @@ from ..report.diagnosis import diagnose, summary
 from ..report.page import write_report
 from .data import check_same_data
 from .folder import RunFolder
-from .memory import keep_freed_memory
 from .planning.hardware import Hardware
 from .planning.request import Request
 from .training.embedding import Embedder
@@ -35,7 +34,6 @@ from .training.start import accelerator_for, start_job
 
 def train(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
     """Train what `request` asks for, going on from whatever `folder` holds. True in the main process."""
-    keep_freed_memory()
     with ExitStack() as stack:
         job = start_job(request, source, folder, stack)
         _, metrics_left_out = available_metrics(job.config.evaluation)

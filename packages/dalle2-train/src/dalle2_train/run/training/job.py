@@ -16,7 +16,8 @@ from ...engine import ranks
 from ...engine.config import Budget
 from ...engine.discriminator import DiscriminatorEngine
 from ...engine.engine import Engine
-from ...engine.loop import Validate, fit
+from ...engine.loop import fit
+from ...engine.validation import Validate
 from ...evaluation.batches import at_most
 from ...layout import CLIP, VQGAN, unet_number
 from ...trackers.tracker import Tracker

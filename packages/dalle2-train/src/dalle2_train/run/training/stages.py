@@ -11,7 +11,9 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import Batch
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
-from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
+from diffusion_core.model_folder import WEIGHTS_FILE
+from diffusion_core.pretrained import Pretrained
+from diffusion_core.weights import load_weights, read_tensors
 
 from ... import layout
 from ...engine import ranks
@@ -140,9 +142,7 @@ def _decoder(job: Job) -> Decoder:
 
         parts["vae"] = vqgan.for_each_unet(VQGanVAE.from_pretrained(job.folder.vqgan), len(config.unets))
     places = job.folder.decoder, job.folder.unfinished_decoder
-    found = ranks.on_main(
-        lambda: [i for i, place in enumerate(places) if (place / layout.WEIGHTS_FILE).exists()]
-    )
+    found = ranks.on_main(lambda: [i for i, place in enumerate(places) if (place / WEIGHTS_FILE).exists()])
     decoder = _build(job, Decoder, config, places[found[0]] if found else None, **parts)
     if config.standardize_embeds and not found:
         decoder.fit_embed_statistics(*job.conditions.sample(job.train, job.conditions.image_embed))
@@ -161,5 +161,5 @@ def _build(job: Job, kind: type[Model], config: Any, saved: Path | None = None, 
     torch.manual_seed(job.config.seed)
     model = kind.from_config(config, **parts)
     if saved:
-        load_weights(model, read_tensors(saved / layout.WEIGHTS_FILE), saved)
+        load_weights(model, read_tensors(saved / WEIGHTS_FILE), saved)
     return model

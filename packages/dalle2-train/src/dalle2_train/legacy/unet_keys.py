@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .importing.unet_keys import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .config import sections_in  # noqa: F401

@@ -9,13 +9,11 @@ if TYPE_CHECKING:
     from .adapters.open_clip import OpenAIClipAdapter, OpenClipAdapter
     from .adapters.x_clip import XClipAdapter
     from .loading import load_clip
-    from .trainable.config import CLIPConfig
     from .trainable.model import CLIP
 
 __version__ = "0.1.0"
 __all__ = [
     "CLIP",
-    "CLIPConfig",
     "CoCaAdapter",
     "OpenAIClipAdapter",
     "OpenClipAdapter",
@@ -26,7 +24,6 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "CLIP": ".trainable.model",
-        "CLIPConfig": ".trainable.config",
         "CoCaAdapter": ".adapters.coca",
         "OpenAIClipAdapter": ".adapters.open_clip",
         "OpenClipAdapter": ".adapters.open_clip",

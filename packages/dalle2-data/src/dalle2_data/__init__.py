@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from .datasets.images import ImageEmbeddingDataset, create_image_embedding_dataloader
     from .datasets.prior import PriorEmbeddingDataset, make_splits
     from .datasets.readers import get_reader
-    from .embeddings.writing import write_embeddings
     from .files.pictures import read_picture
     from .opening import open_source
     from .shapes.drawing import write_shapes
@@ -31,7 +30,6 @@ __all__ = [
     "make_splits",
     "open_source",
     "read_picture",
-    "write_embeddings",
     "write_shapes",
 ]
 
@@ -49,7 +47,6 @@ __getattr__ = lazy_exports(
         "make_splits": ".datasets.prior",
         "open_source": ".opening",
         "read_picture": ".files.pictures",
-        "write_embeddings": ".embeddings.writing",
         "write_shapes": ".shapes.drawing",
     },
 )

@@ -1,7 +1,7 @@
 """A data set, or a split of one, whatever its kind."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
@@ -16,7 +16,6 @@ from .embeddings.joins import Join, ShardJoin, open_join
 from .files.names import as_url
 from .files.pictures import Frame, ImageSize
 from .store import Store
-from .survey import Survey, take_survey
 from .threads import map_ahead
 
 
@@ -47,23 +46,9 @@ class Source:
         """One line for each problem met so far, starting with the file's name."""
         return self._store.problems.lines
 
-    @property
-    def bad_share(self) -> float:
-        """The share of unusable samples among those met so far."""
-        return self._store.problems.bad_share(self._store.count)
-
-    def describe(self) -> str:
-        return str(self)
-
     def __str__(self) -> str:
         joined = ", and stored embeddings" if self._join else ""
         return f"{self.count:,} {self._store.summary}{joined}"
-
-    def survey(
-        self, limit: int = 256, *, workers: int = 0, progress: Callable[[int, int], object] | None = None
-    ) -> Survey:
-        """Read a seeded sample of at most `limit`. `progress` is told (done, total)."""
-        return take_survey(self, limit, workers=workers, progress=progress)
 
     def split(self, held_out_count: int) -> tuple["Source", "Source"]:
         """(the rest, the held-out samples), always the same. All captions of a picture stay together."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -11,11 +11,9 @@ from .batches.loading import Loader
 from .batches.order import Order
 from .batches.sharing import Share
 from .files.pictures import decode
+from .source import Source
 from .store import Sample
 from .threads import map_ahead
-
-if TYPE_CHECKING:
-    from .source import Source
 
 THUMBNAIL_SIDE = 128
 THUMBNAILS = 48
@@ -50,7 +48,7 @@ class Glance(NamedTuple):
 
 
 def take_survey(
-    source: "Source",
+    source: Source,
     limit: int = 256,
     *,
     workers: int = 0,

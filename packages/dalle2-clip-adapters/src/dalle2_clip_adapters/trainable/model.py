@@ -1,7 +1,6 @@
 """The trainable CLIP (Radford et al., 2021)."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from diffusion_core.errors import InputError
 
 from ..base import PICTURES, ClipModel, as_strings
 from ..token_ids import between, frame, is_readable, unpadded
-from ..tokenizer import encode, special_tokens, split_words
+from ..tokenizer import special_tokens
 from .config import CLIPConfig
 from .contrastive import Peers, caption_keys, contrastive_loss, token_similarity
 from .encoders import ConvEncoder, TextEncoder, VisionTransformer
@@ -86,16 +85,6 @@ class CLIP(ClipModel):
             return self._loss(ids, rows, pixels)
         text_embed = self.text_projections[0](self.text_encoder(ids, unpadded(ids))[0])[rows]
         return F.cosine_similarity(text_embed, self._encode_image(pixels)[0]) * self._logit_scale()
-
-    def unknown_words(self, text: str | Sequence[str]) -> list[str]:
-        """The words with a token that training never met, which embeddings leave out; none if untrained."""
-        seen = self.text_encoder.seen.tolist()
-        words = (word for each in as_strings(text) for word in split_words(each)[: self.max_text_len])
-        return [
-            word
-            for word in (dict.fromkeys(words) if any(seen) else ())
-            if word.isalnum() and not all(seen[i] for i in encode(word, len(seen), self.max_text_len))
-        ]
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
         ids, rows = self._distinct_texts(text)

@@ -1,9 +1,11 @@
 """When the next checkpoint is due."""
 
+import math
+
 from ..checkpoints.config import CheckpointConfig
 from .config import Budget
 
-_SHORTEST, _LONGEST = 60, 1800
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, 1800
 _SAVING_SHARE = 0.01
 
 
@@ -16,11 +18,12 @@ class SaveTimer:
 
     def saved(self, seconds: float, cost: float) -> None:
         self.saved_at, self.cost = seconds, cost
-        self.interval = self.config.every_seconds or min(max(cost / _SAVING_SHARE, _SHORTEST), _LONGEST)
+        affordable = min(max(cost / _SAVING_SHARE, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        self.interval = self.config.every_seconds or affordable
 
     def due(self, step: int, seconds: float) -> bool:
         if self.config.every_steps and step % self.config.every_steps == 0:
             return True
+        left = math.inf if self.budget.seconds is None else self.budget.seconds - seconds
         # The end saves anyway, and the last steps are a better use of what little time is left.
-        ending = self.budget.seconds and self.budget.seconds - seconds < max(self.cost, self.interval / 4)
-        return seconds - self.saved_at >= self.interval and not ending
+        return seconds - self.saved_at >= self.interval and left >= max(self.cost, self.interval / 4)

@@ -50,11 +50,6 @@ class Trainer(nn.Module):
     def device(self) -> torch.device:
         return self._engine.device
 
-    @property
-    def step(self) -> Tensor:
-        """The number of updates so far; the most that any of the trainer's models has had."""
-        return torch.tensor(max(engine.step for engine in self._engines.values()))
-
     def save(self, path: PathLike, overwrite: bool = True, **extra: Any) -> None:
         """Writes all that training needs to go on, and `extra`, to one file. Only the main process does."""
         if not self.accelerator.is_main_process:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class DiffusionPriorTrainer(EmbeddingTrainer):
-    """Its keywords are listed in docs/training.md."""
+    """Takes `options.KEYWORDS` and `accelerator_*`, which docs/training.md explains."""
 
     def __init__(
         self, diffusion_prior: "DiffusionPrior", accelerator: Accelerator | None = None, **options: Any
@@ -35,6 +36,11 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
     @property
     def ema_diffusion_prior(self) -> Averaged:
         return Averaged(self._sampled(use_non_ema=False))
+
+    @property
+    def step(self) -> Tensor:
+        """The number of updates so far."""
+        return torch.tensor(self._engine.step)
 
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
         return self._loss(self._engine, *args, max_batch_size=max_batch_size, **kwargs)

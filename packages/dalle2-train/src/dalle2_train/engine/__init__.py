@@ -1,31 +1,6 @@
-"""The one training engine, and the loop that drives it. Configs and errors import no torch."""
+"""The one training engine, and the loop that drives it.
 
-from typing import TYPE_CHECKING
-
-from diffusion_core.lazy import lazy_exports
-
-from ..checkpoints.config import CheckpointConfig
-from .config import Budget, EngineConfig, Precision
-from .errors import Diverged, Interrupted
-
-if TYPE_CHECKING:
-    from .engine import Engine
-    from .hardware import make_accelerator
-    from .loop import FitResult, fit
-else:
-    __getattr__ = lazy_exports(
-        __name__, {"Engine": ".engine", "make_accelerator": ".hardware", "FitResult": ".loop", "fit": ".loop"}
-    )
-
-__all__ = [
-    "Budget",
-    "CheckpointConfig",
-    "Diverged",
-    "Engine",
-    "EngineConfig",
-    "FitResult",
-    "Interrupted",
-    "Precision",
-    "fit",
-    "make_accelerator",
-]
+`engine` takes one model's step, with `batches`, `schedule`, `optimizers`, `average` and `tally`.
+`loop` repeats that for a stage, with `meter`, `timer`, `signals`, `validation` and `resume`.
+`hardware`, `ranks` and `seeds` serve both. `config` and `errors` import no torch.
+"""

@@ -49,12 +49,6 @@ class EngineConfig(Config):
 
     max_batch_size: int | None = Field(default=None, ge=1)
     """Larger batches are taken in chunks of this size, and their gradients added."""
-    warmup_share: Share | None = None
-    """The share of the budget over which the learning rate rises."""
-    decay: Literal["constant", "linear"] = "linear"
-    """How the learning rate falls."""
-    compile: bool = False
-    """Whether the loss goes through `torch.compile`."""
 
 
 class Budget(Config):

@@ -69,7 +69,7 @@ class Engine:
         self.module = module.to(self.device)
         self.loss_fn = module if loss_fn is None else loss_fn
         self.average = Average(module, self.config) if self.config.use_ema else None
-        self.compile = compile or self.config.compile
+        self.compile = compile
         self.step = 0
         self.lr = 0.0
         self.accumulating = False

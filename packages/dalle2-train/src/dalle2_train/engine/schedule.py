@@ -19,7 +19,7 @@ def learning_rate(
     if config.cosine_decay_max_steps is not None:
         fallen = min(step / config.cosine_decay_max_steps, 1.0)
         return config.lr * warmup * (1 + math.cos(math.pi * fallen)) / 2
-    if spent is None or config.decay_share == 0 or config.decay == "constant":
+    if spent is None or config.decay_share == 0:
         return config.lr * warmup
     if ended is not None:
         last_step, last_spent = ended
@@ -32,4 +32,4 @@ def learning_rate(
 def _warmup(config: EngineConfig, step: int, spent: float | None) -> float:
     if config.warmup_steps is not None:
         return min((step + 1) / max(config.warmup_steps, 1), 1.0)
-    return 1.0 if spent is None else min(spent / (config.warmup_share or WARMUP_SHARE), 1.0)
+    return 1.0 if spent is None else min(spent / WARMUP_SHARE, 1.0)

@@ -23,10 +23,6 @@ class EvaluationConfig(Config):
     """The most samples that pass through a model at once."""
     prior_timesteps: tuple[PositiveInt, ...] = ()
     """Numbers of sampling steps at which the prior is also scored, beside its own."""
-    cond_scale: None = None
-    """Unused."""
-    online: bool = False
-    """Whether the final evaluation also scores the online weights."""
 
     fid: Keywords | None = None
     """Keywords of torchmetrics' `FrechetInceptionDistance`; `{}` turns it on with its defaults."""

@@ -8,15 +8,15 @@ from PIL import Image
 
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, ConfigError
-from diffusion_core.files import atomic_path, read_json, write_json
-from diffusion_core.versions import check_stamp, stamp
+from diffusion_core.files import atomic_path, write_json
+from diffusion_core.versions import stamp
 
+from ..layout import read_stamped
 from ..trackers.jsonl import read_metrics
 
 FORMAT_VERSION = 1
 RECORD_FILE = "evaluation.json"
 PICTURE_FOLDER = "evaluation"
-SAMPLES_FOLDER = "samples"
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
 
@@ -83,8 +83,7 @@ def read_evaluation(run: Path) -> Evaluation | None:
     path = run / RECORD_FILE
     if not path.exists():
         return None
-    record = read_json(path)
-    check_stamp(record, FORMAT_VERSION, path)
+    record = read_stamped(path, FORMAT_VERSION)
     try:
         return Evaluation(**{name: record[name] for name in Evaluation.model_fields if name in record})
     except ConfigError as error:

@@ -42,7 +42,6 @@ def evaluate_run(
     in where next to nothing is held out. `online` also scores the last checkpoints' online weights.
     """
     run = Path(run_folder)
-    online = online or config.online
     models = Models.load(run, accelerator)
     metrics, notices = load_metrics(config, accelerator.device)
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..evaluation.record import Parts, Scores
+from ..layout import unet_number
 from .names import part_title
 
 Level = Literal["weak", "unclear", "fair", "good"]
@@ -40,8 +41,8 @@ def diagnose(parts: Parts) -> dict[str, Finding]:
             found = _prior(scores)
         elif name == "vqgan":
             found = _vqgan(scores)
-        elif name.startswith("unet"):
-            found = _unet(scores, "embedding" if name == "unet1" else "low-resolution picture")
+        elif number := unet_number(name):
+            found = _unet(scores, "embedding" if number == 1 else "low-resolution picture")
         elif name == "pipeline":
             found = _pipeline(scores)
         else:

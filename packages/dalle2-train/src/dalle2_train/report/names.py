@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from ..layout import unet_number
+
 _PARTS = {
     "clip": "CLIP",
     "prior": "Prior",
@@ -39,8 +41,8 @@ METRICS = {
 
 
 def part_title(name: str) -> str:
-    unet = re.fullmatch(r"unet(\d+)", name)
-    return f"Unet {unet[1]}" if unet else _PARTS.get(name, name)
+    number = unet_number(name)
+    return f"Unet {number}" if number else _PARTS.get(name, name)
 
 
 def metric_title(name: str) -> str:

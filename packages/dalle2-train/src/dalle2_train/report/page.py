@@ -15,15 +15,8 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
 
 from .. import __version__
-from ..evaluation.record import (
-    PICTURE_FOLDER,
-    PREVIEWS,
-    REAL_PREVIEW,
-    RECORD_FILE,
-    SAMPLES_FOLDER,
-    read_evaluation,
-)
-from ..layout import RUN_FILE, is_run
+from ..evaluation.record import PICTURE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation
+from ..layout import RUN_FILE, SAMPLES, is_run
 from ..trackers.jsonl import FILE_NAME as LOG_FILE
 from . import charts
 from .diagnosis import diagnose, summary
@@ -72,7 +65,7 @@ def _content(run: Path) -> dict[str, Any]:
     findings = diagnose(evaluation.scores.get("ema", {})) if evaluation else {}
     # Not the whole record: a report is for passing on, and the data's address may hold a secret.
     settings = read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None
-    previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES_FOLDER}/*"))}
+    previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES}/*"))}
     return {
         "name": run.resolve().name,
         "version": __version__,

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_core.errors import import_extra
-from diffusion_core.files import read_json, write_json
-from diffusion_core.versions import check_stamp
+from diffusion_core.files import write_json
 
+from ..layout import read_stamped
 from .config import WandbConfig
 from .sink import Sink
 
@@ -50,8 +50,7 @@ class WandbSink(Sink):
             "sent": {},
         }
         if self.path.exists():
-            stored = read_json(self.path)
-            check_stamp(stored, FORMAT_VERSION, self.path)
+            stored = read_stamped(self.path, FORMAT_VERSION)
             if self.config.id in (None, stored["id"]):
                 self._state = stored
         write_json(self.path, self._state)

@@ -11,6 +11,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
 from ..engine.engine import Engine
+from ..layout import unet_stage
 from .base import Averaged, EmbeddingTrainer
 from .options import read_options
 from .saving import load_engines
@@ -28,7 +29,7 @@ class DecoderTrainer(EmbeddingTrainer):
             options, accelerator, decoder.device, len(decoder.stages)
         )
         engines = {
-            f"unet{number}": Engine(
+            unet_stage(number): Engine(
                 stage, config, accelerator, loss_fn=partial(decoder, unet_number=number), precision=precision
             )
             for number, (stage, config) in enumerate(zip(decoder.stages, configs, strict=True), start=1)
@@ -75,7 +76,8 @@ class DecoderTrainer(EmbeddingTrainer):
 
     def _part(self, unet_number: int | None) -> str:
         count = len(self._engines)
-        part = "unet1" if unet_number is None and count == 1 else f"unet{unet_number}"
-        if part not in self._engines:
+        if unet_number is None and count == 1:
+            unet_number = 1
+        if unet_number is None or unet_stage(unet_number) not in self._engines:
             raise InputError(f"unet_number is {unet_number}, but should be from 1 to {count}.")
-        return part
+        return unet_stage(unet_number)

@@ -11,6 +11,7 @@ from torch import Tensor
 from dalle2_data import Batch, Source
 from dalle2_unet.pictures import resize
 
+from ...layout import unet_stage
 from ..batches import Results, at_most, gathered, identities, joined, own_scan, own_share, take
 from ..config import EvaluationConfig
 from ..metrics.matching import clip_score, cosines, match_rate, non_finite, numbered
@@ -38,10 +39,10 @@ class Drawings:
         results = []
         for batch in self._scan(at_most(self.source, self.config.pictures)):
             cascade = self.models.from_embeddings(batch)
-            drawn = {"unet1": cascade[0], "decoder": cascade[-1]}
+            drawn = {unet_stage(1): cascade[0], "decoder": cascade[-1]}
             for stage in self.models.stages[1:]:
                 alone = self.models.draw(stage, batch, batch.image_embed, batch.images, "alone")
-                drawn[f"unet{stage.plan.number}"] = alone
+                drawn[unet_stage(stage.plan.number)] = alone
             if self.models.prior:
                 drawn["pipeline"] = self.models.from_captions(batch)
             if latent := self.models.latent_stage:
@@ -54,7 +55,7 @@ class Drawings:
         assert batch.images is not None
         parts = {}
         for stage in self.models.stages:
-            name, real = f"unet{stage.plan.number}", resize(batch.images, stage.plan.size)
+            name, real = unet_stage(stage.plan.number), resize(batch.images, stage.plan.size)
             if stage is self.models.latent_stage:
                 # The Unet can do no better than its autoencoder, so each answers for its own part.
                 parts["vqgan"] = pixel_scores(drawn["vqgan"], real)

@@ -40,7 +40,7 @@ class Models:
 
     @classmethod
     def load(cls, run: Path, accelerator: Accelerator) -> "Models":
-        if not any(layout.holds(run, part) for part in layout.PARTS):
+        if not layout.parts_in(run):
             raise CheckpointError(
                 f"{run} holds no finished model. Repeat its training command to finish one."
             )
@@ -67,11 +67,12 @@ class Models:
             return checkpoint is not None
 
         clip, prior, decoder = copy.deepcopy((self.clip, self.prior, self.decoder))
+        stages = decoder.stages if decoder else ()
         if not (clip and restored(layout.CLIP, clip)):
             clip = None
         if not (prior and restored(layout.PRIOR, prior)):
             prior = None
-        if not (decoder and all(restored(f"unet{stage.plan.number}", stage) for stage in decoder.stages)):
+        if not all(restored(layout.unet_stage(each.plan.number), each) for each in stages):
             decoder = None
         return replace(self, prior=prior, decoder=decoder), clip
 

@@ -62,6 +62,13 @@ def test_a_wrong_option_is_named_before_a_folder_is_made(pictures, tmp_path, opt
     assert not (tmp_path / "run").exists()
 
 
+def test_a_metrics_wrong_keyword_is_named_before_a_folder_is_made(pictures, tmp_path):
+    pytest.importorskip("torchmetrics")
+    options = "--preset", "debug", "--set", "evaluation.lpips.net_type=nope"
+    assert "evaluation.lpips cannot be used" in refuse("run", pictures, "--out", tmp_path / "run", *options)
+    assert not (tmp_path / "run").exists()
+
+
 def test_missing_and_empty_data(tmp_path):
     (tmp_path / "empty").mkdir()
     assert "does not exist" in refuse("run", tmp_path / "missing", "--out", tmp_path / "run")

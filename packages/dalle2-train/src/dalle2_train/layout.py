@@ -1,15 +1,18 @@
-"""What a run, an export or an import calls its folders and its stages. Imports no torch."""
+"""The names of a run's folders and stages, and reading what those hold without torch."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dalle2_data.files.names import is_litter
-from diffusion_core.errors import InputError
+from diffusion_core.config import Config
+from diffusion_core.errors import CheckpointError, ConfigError, InputError
 from diffusion_core.files import read_json
 from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION
 from diffusion_core.versions import check_stamp
+
+Record = TypeVar("Record", bound=Config)
 
 CLIP, PRIOR, DECODER = PARTS = ("clip", "prior", "decoder")
 VQGAN, EMBEDDINGS, CHECKPOINTS, SAMPLES = "vqgan", "embeddings", "checkpoints", "samples"
@@ -46,6 +49,15 @@ def read_stamped(file: Path, format_version: int) -> dict[str, Any]:
     record = read_json(file)
     check_stamp(record, format_version, file)
     return record
+
+
+def read_record(file: Path, format_version: int, kind: type[Record], remedy: str) -> Record:
+    """A stamped file whose other keys are the fields of `kind`."""
+    stored = read_stamped(file, format_version)
+    try:
+        return kind.model_validate({key: stored[key] for key in kind.model_fields if key in stored})
+    except ConfigError as error:
+        raise CheckpointError(f"{file} is damaged ({error}). {remedy}") from None
 
 
 def model_options(folder: Path, part: str) -> dict[str, Any]:

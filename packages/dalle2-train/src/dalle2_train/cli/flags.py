@@ -26,5 +26,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         flags = group(**{name: given.pop(name) for name in shared})
         command(flags=flags, **given)
 
-    spread.__signature__ = inspect.Signature([*own.values(), *shared.values()])  # type: ignore[attr-defined]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared.values())]
+    parameters.sort(key=lambda each: each.default is not each.empty)  # The help lists what is required first.
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return spread

@@ -5,12 +5,11 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from diffusion_core.config import Config
-from diffusion_core.errors import CheckpointError, ConfigError
 from diffusion_core.files import PathLike, write_json
 from diffusion_core.options import Share
 from diffusion_core.versions import stamp
 
-from ..layout import read_stamped
+from ..layout import read_record
 
 FORMAT_VERSION = 1
 PIPELINE_FILE = "pipeline.json"
@@ -35,6 +34,10 @@ class DALLE2Config(Config):
     """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
 
 
+class _PipelineRecord(Config):
+    config: DALLE2Config
+
+
 def write_pipeline(folder: PathLike, config: DALLE2Config) -> None:
     record = stamp(FORMAT_VERSION, "dalle2_train") | {
         "model": "DALLE2",
@@ -48,8 +51,4 @@ def read_pipeline(folder: PathLike) -> DALLE2Config:
     path = Path(folder, PIPELINE_FILE)
     if not path.exists():
         return DALLE2Config()
-    record = read_stamped(path, FORMAT_VERSION)
-    try:
-        return DALLE2Config.model_validate(record.get("config"))
-    except ConfigError as error:
-        raise CheckpointError(f"{path} needs mending. {error}") from None
+    return read_record(path, FORMAT_VERSION, _PipelineRecord, "Mend it, or remove it.").config

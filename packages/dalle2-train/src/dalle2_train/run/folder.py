@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from dalle2_data.files.names import as_url, is_local
 from diffusion_core.config import Config
-from diffusion_core.errors import CheckpointError, ConfigError, InputError
+from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, write_json
 from diffusion_core.versions import stamp
 
@@ -128,13 +128,8 @@ class RunFolder:
     def _read(self) -> RunRecord:
         if not self.exists:
             raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
-        stored = layout.read_stamped(self.record_file, FORMAT_VERSION)
-        try:
-            return RunRecord(**{key: stored[key] for key in RunRecord.model_fields if key in stored})
-        except ConfigError as error:
-            raise CheckpointError(
-                f"{self.record_file} is damaged. Restore it, or give a new --out. ({error})"
-            ) from None
+        remedy = "Restore it, or give a new --out."
+        return layout.read_record(self.record_file, FORMAT_VERSION, RunRecord, remedy)
 
     def _save(self, record: RunRecord) -> None:
         write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))

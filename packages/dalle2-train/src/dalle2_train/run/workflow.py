@@ -14,7 +14,6 @@ from ..checkpoints.copier import Copier
 from ..checkpoints.folder import CheckpointFolder
 from ..drawing.config import PIPELINE_FILE, write_pipeline
 from ..engine import ranks
-from ..evaluation.availability import available_metrics
 from ..evaluation.config import EvaluationConfig
 from ..evaluation.record import Evaluation
 from ..evaluation.run import evaluate_run
@@ -25,7 +24,6 @@ from .folder import RunFolder
 from .planning.hardware import Hardware
 from .planning.request import Request
 from .training.embedding import Embedder
-from .training.introduction import introduction
 from .training.job import Job
 from .training.machine_errors import explained
 from .training.stages import train_stages
@@ -35,9 +33,7 @@ from .training.start import accelerator_for, start_job
 def train(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
     """Train what `request` asks for, going on from whatever `folder` holds. True in the main process."""
     with ExitStack() as stack:
-        job = start_job(request, source, folder, stack)
-        _, metrics_left_out = available_metrics(job.config.evaluation)
-        job.say("\n".join([*notices, *introduction(job, source), *metrics_left_out]))
+        job = start_job(request, source, folder, notices, stack)
         train_stages(job)
         if source.problems:
             job.say(f"The data had {len(source.problems):,} problems; `dalle2-train check` lists them.")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from accelerate import Accelerator
@@ -13,16 +14,20 @@ from ...checkpoints.remote import check_place
 from ...engine import ranks
 from ...engine.config import Precision
 from ...engine.hardware import make_accelerator
+from ...evaluation.availability import available_metrics
 from ...trackers.tracker import open_tracker
 from ..data import splits
 from ..folder import RunFolder
 from ..planning.hardware import Hardware
 from ..planning.plan import Plan, make_plan
 from ..planning.request import Models, Request
+from .introduction import introduction
 from .job import Job
 
 
-def start_job(request: Request, source: Source, folder: RunFolder, stack: ExitStack) -> Job:
+def start_job(
+    request: Request, source: Source, folder: RunFolder, notices: Sequence[str], stack: ExitStack
+) -> Job:
     """`stack` gets the folder's lock and the tracker."""
     hardware = Hardware.of(make_accelerator(device=request.device))
     existed = folder.exists
@@ -50,6 +55,7 @@ def start_job(request: Request, source: Source, folder: RunFolder, stack: ExitSt
     if any(ranks.gather([source.fingerprint != plan.data_fingerprint])):
         raise InputError(f"{request.data} differs between the machines. Give all of them the same data.")
     train, held_out = splits(source, plan.config.data)
+    _, metrics_left_out = available_metrics(plan.config.evaluation)
     for place in plan.config.checkpoints.copy_to:
         check_place(place)
     accelerator = accelerator_for(plan.config.precision, request.device)
@@ -58,6 +64,7 @@ def start_job(request: Request, source: Source, folder: RunFolder, stack: ExitSt
     ranks.see_files(folder.path, [folder.record_file])
     job = Job(plan, folder, train, held_out, accelerator, tracker)
     job.see_models()
+    job.say("\n".join([*notices, *introduction(job, source), *metrics_left_out]))
     return job
 
 

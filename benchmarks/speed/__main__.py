@@ -3,6 +3,7 @@
 python -m benchmarks.speed --predecessor OLD_VENV/bin/python     the comparison
 python -m benchmarks.speed --growth                              ours at ten times the batch or pixels
 python -m benchmarks.speed --diffusers                           our prior beside PriorTransformer
+python -m benchmarks.speed --compile                             our steps with and without torch.compile
 """
 
 import argparse
@@ -95,7 +96,7 @@ def growth(device: str) -> None:
     def measure(work: str, **sizes: int) -> dict[str, float]:
         sizes |= {"steps": 2} if work == "decoder_sampling" else {}
         with worker(sys.executable, "ours", work, device, **sizes) as us:
-            return [us("run") for _ in range(2 if work.endswith("step") else 1)][-1]
+            return [us("run") for _ in range(3 if work.endswith("step") else 1)][-1]
 
     print("| Work | At | Time | Peak memory |\n" + "|---" * 4 + "|")
     usual = {work: measure(work) for work in ROUNDS}
@@ -112,6 +113,7 @@ def main() -> None:
     table.add_argument("--predecessor", metavar="PYTHON", help="a Python that has dalle2-pytorch 1.15.6")
     table.add_argument("--growth", action="store_true")
     table.add_argument("--diffusers", action="store_true")
+    table.add_argument("--compile", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", choices=ROUNDS, nargs="+", default=list(ROUNDS), help="of the comparison")
     options = parser.parse_args()
@@ -119,6 +121,8 @@ def main() -> None:
         growth(options.device)
     elif options.diffusers:
         compare(sys.executable, "diffusers", ["prior_sampling"], options.device)
+    elif options.compile:
+        compare(sys.executable, "compiled", [w for w in options.only if w.endswith("step")], options.device)
     else:
         compare(options.predecessor, "predecessor", options.only, options.device)
         import_time()

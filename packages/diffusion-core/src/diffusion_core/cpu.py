@@ -18,7 +18,7 @@ def onednn_applies(x: Tensor, weight: Tensor) -> bool:
         and _HAS_ONEDNN
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from PIL import Image
 
 from diffusion_core.config import Config
-from diffusion_core.errors import CheckpointError, ConfigError
 from diffusion_core.files import atomic_path, write_json
 from diffusion_core.versions import stamp
 
-from ..layout import read_stamped
+from ..layout import read_record
 from ..trackers.jsonl import read_metrics
 
 FORMAT_VERSION = 1
@@ -83,10 +82,4 @@ def read_evaluation(run: Path) -> Evaluation | None:
     path = run / RECORD_FILE
     if not path.exists():
         return None
-    record = read_stamped(path, FORMAT_VERSION)
-    try:
-        return Evaluation(**{name: record[name] for name in Evaluation.model_fields if name in record})
-    except ConfigError as error:
-        raise CheckpointError(
-            f"{path} is damaged ({error}). Write it anew with: dalle2-train evaluate"
-        ) from None
+    return read_record(path, FORMAT_VERSION, Evaluation, "Write it anew with: dalle2-train evaluate")

@@ -93,6 +93,28 @@ def test_winograd_has_the_plain_gradients(monkeypatch, shape, layout, standardiz
         assert_close(found, expected, atol=1e-4 * expected.std().item(), rtol=0)
 
 
+def test_winograd_keeps_the_precision_of_its_forward_pass_under_a_later_autocast(monkeypatch):
+    monkeypatch.setattr(training, "_PROCESSOR_GAINS", True)
+    conv, x = Conv(64, 64, 3), torch.randn(8, 64, 16, 16, requires_grad=True)
+    loss = conv(x).square().sum()
+    expected = torch.autograd.grad(loss, x, retain_graph=True)
+    with torch.autocast("cpu"):
+        assert_close(torch.autograd.grad(loss, x), expected)
+
+
+def test_a_pass_survives_the_end_of_another_threads_sampling(monkeypatch):
+    conv, x = Conv(4, 4, 3), torch.randn(1, 4, 4, 4)
+    expected = conv(x)
+
+    def kernel_while_the_other_ends():
+        with fixed_kernels(conv, 2):
+            return conv.weight
+
+    monkeypatch.setattr(conv, "_kernel", kernel_while_the_other_ends)
+    with torch.no_grad(), fixed_kernels(conv, 2):
+        assert_close(conv(x), expected)
+
+
 def test_few_passes_over_few_tiles_do_not_pay_for_winograd():
     kernel, small, large = torch.empty(128, 128, 3, 3), torch.empty(4, 128, 8, 8), torch.empty(4, 128, 64, 64)
     assert [tile_side(small, kernel, passes) for passes in (4, 25)] == [None, 2]

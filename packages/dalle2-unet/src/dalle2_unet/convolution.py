@@ -35,21 +35,22 @@ class Conv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if onednn_applies(input, self.weight):
-            if self.passes and not torch.is_grad_enabled():
-                return self._prepared_for(input)(input)
+            # Read once: another thread that samples with this model may finish at any time.
+            if (passes := self.passes) and not torch.is_grad_enabled():
+                return self._prepared_for(input, passes)(input)
             if pays_in_one_pass(input, self.weight):
                 return WinogradConvolution.apply(input, self._kernel(), self.bias)
         return self._conv_forward(input, self._kernel(), self.bias)
 
-    def _prepared_for(self, like: Tensor) -> Convolve:
+    def _prepared_for(self, like: Tensor, passes: int) -> Convolve:
         prepared = self.prepared
         if like.shape not in prepared:
-            prepared = self.prepared = {like.shape: self._prepare(like)}
+            prepared = self.prepared = {like.shape: self._prepare(like, passes)}
         return prepared[like.shape]
 
-    def _prepare(self, like: Tensor) -> Convolve:
+    def _prepare(self, like: Tensor, passes: int) -> Convolve:
         kernel, bias = self._kernel(), cast(Tensor, self.bias)
-        if side := tile_side(like, kernel, self.passes):
+        if side := tile_side(like, kernel, passes):
             return WinogradKernel(kernel, bias, side, like.shape)
         return packed_convolution(kernel, bias, like.shape, int(self.padding[0]), self.stride[0])
 

@@ -25,6 +25,7 @@ class WinogradConvolution(torch.autograd.Function):
     """Keeps only its input for the backward pass, as the plain convolution does."""
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, kernel)
         tiling = Tiling(x.shape, _SIDE, _TILES_AT_ONCE)
@@ -36,6 +37,7 @@ class WinogradConvolution(torch.autograd.Function):
         return output
 
     @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Convolves `grad` with the mirrored kernel, and takes the kernel's gradient from the same tiles."""

@@ -109,6 +109,18 @@ def test_to_takes_the_optimizer_and_the_average_along():
     assert trainer.to("meta").device.type == trainer.ema_diffusion_prior.device.type == "meta"
 
 
+@pytest.mark.parametrize("target", ["cpu", torch.float64])
+def test_a_move_between_a_call_and_its_update_keeps_the_gradient(target):
+    weights = []
+    for moved in (False, True):
+        torch.manual_seed(0)
+        trainer = DiffusionPriorTrainer(prior(), lr=1e-2, eps=1e-3)
+        trainer(**PAIRS)
+        (trainer.to(target) if moved else trainer).update()
+        weights.append([weight.float() for weight in trainer.parameters()])
+    torch.testing.assert_close(*weights)
+
+
 def test_a_model_stays_on_the_device_that_it_was_given():
     assert DiffusionPriorTrainer(prior().to("meta")).device.type == "meta"
 

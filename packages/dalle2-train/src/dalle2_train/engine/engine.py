@@ -162,9 +162,27 @@ class Engine:
             parts["optimizer"] = {k: v for each in self._optimizers for k, v in each.state().items()}
         return {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
 
-    @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Copies in the tensors that `state` has; the caller has checked that they fit."""
+        self._copy_in(state)
+        self._clear_gradients()
+        self.accumulating = False
+
+    def follow_module(self) -> None:
+        """Brings all state along, a step under way too, after the module was moved, cast or laid out anew."""
+        state = self.state_dict(optimizer=self.step > 0)
+        self._forget("_parameters", "_optimizers", "_ddp", "_forward")
+        self.device = next(self.module.parameters()).device
+        self.average = Average(self.module, self.config) if self.average else None
+        self._tally = Tally(self.device)
+        self._copy_in(state)
+        if self.accumulating:
+            self._step_loss = self._step_loss.to(self.device)
+            pairs = zip(self._buffers_before, self._buffers, strict=True)
+            self._buffers_before = [before.to(slot.tensor) for before, slot in pairs]
+
+    @torch.no_grad()
+    def _copy_in(self, state: Mapping[str, Tensor]) -> None:
         has_optimizer = any(name.startswith("optimizer/") for name in state)
         if "counters/step" in state and not has_optimizer:
             self._forget("_optimizers")  # The state is of a model that has taken no step.
@@ -175,17 +193,6 @@ class Engine:
         self.step = int(own["counters/step"])
         if self.average:
             self.average.step = int(own["counters/ema_step"])
-        self._clear_gradients()
-        self.accumulating = False
-
-    def follow_module(self) -> None:
-        """Brings all state along after the module was moved, cast or laid out anew."""
-        state = self.state_dict(optimizer=self.step > 0)
-        self._forget("_parameters", "_optimizers", "_ddp", "_forward")
-        self.device = next(self.module.parameters()).device
-        self.average = Average(self.module, self.config) if self.average else None
-        self._tally = Tally(self.device)
-        self.load_state_dict(state)
 
     # These wait for the first step, so that a Unet that this job never trains costs no more memory.
 

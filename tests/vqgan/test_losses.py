@@ -92,6 +92,16 @@ def test_perceptual_weights_come_from_a_timm_model(tmp_path):
         vae(pictures(), return_loss=True)
 
 
+def test_training_can_follow_a_first_loss_under_inference_mode(tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
+    vae = tiny_vae(vgg=None, perceptual_model=str(tmp_path))
+    with torch.inference_mode():
+        vae.eval()(pictures(), return_loss=True)
+    vae.train()(pictures(), return_loss=True).backward()
+    assert all(weight.grad is not None for weight in vae.autoencoder.parameters())
+
+
 def work(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group(

@@ -22,16 +22,21 @@ class PerceptualDistance:
         self.network, self.model_name = network, model_name
 
     def __call__(self, images: Tensor, targets: Tensor) -> Tensor:
-        if self.network is None:
-            with torch.random.fork_rng(devices=[]):
-                self.network = TimmFeatures(self.model_name)
-        network = self.network.eval().requires_grad_(False).to(targets.device, targets.dtype)
+        network = self._network_for(targets)
         distances = [
             F.mse_loss(features.float(), wanted.float())
             for views in zip(_as_rgb(images.to(targets.dtype)), _as_rgb(targets), strict=True)
             for features, wanted in zip(*(_as_list(network(view)) for view in views), strict=True)
         ]
         return torch.stack(distances).mean()
+
+    def _network_for(self, like: Tensor) -> nn.Module:
+        # Weights that were made or moved in inference mode, as in a first validation, cannot serve training.
+        with torch.inference_mode(False):
+            if self.network is None:
+                with torch.random.fork_rng(devices=[]):
+                    self.network = TimmFeatures(self.model_name)
+            return self.network.eval().requires_grad_(False).to(like.device, like.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

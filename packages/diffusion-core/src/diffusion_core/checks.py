@@ -26,7 +26,8 @@ def check_tensor(name: str, value: object, shape: Sequence[int | str], kind: str
     else:
         found = f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
     axes = ", ".join(map(str, shape))
-    raise InputError(f"{name} is {found}, but should be a {kind} tensor of shape ({axes}).")
+    article = "an" if kind == "integer" else "a"
+    raise InputError(f"{name} is {found}, but should be {article} {kind} tensor of shape ({axes}).")
 
 
 def _kind(tensor: Tensor) -> str:

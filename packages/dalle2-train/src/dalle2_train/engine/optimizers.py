@@ -15,7 +15,7 @@ from .hardware import has_fast_bf16
 
 # Layers with fewer inputs or outputs than this read or write pixels, where Muon does worse than AdamW.
 _THIN = 16
-_MOMENTUM = 0.9
+_MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.775, 2.0315
 _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 

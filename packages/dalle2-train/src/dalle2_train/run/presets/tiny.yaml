@@ -3,7 +3,7 @@ minutes: 10
 clip:
   model: {visual_type: conv, visual_image_size: 32, dim_image: 128, visual_enc_depth: 1, dim_text: 64,
           text_enc_depth: 1, text_heads: 4, text_dim_head: 16, text_seq_len: 77, dim_latent: 32}
-  train: {share: 1.2, max_epochs: 30, batch_size: 128, optimizer: muon, lr: 1.0e-2}
+  train: {share: 1.2, max_epochs: 30, batch_size: 128, optimizer: muon, lr: 6.0e-3}
 prior:
   model:
     net: {dim: 96, depth: 3, heads: 3, dim_head: 32, ff_mult: 2, max_text_len: 0}
@@ -38,6 +38,6 @@ decoder:
     sampler: dpmpp_2m_sde
     sample_timesteps: [24, 12]
   train:
-    - {share: 8, batch_size: 48, optimizer: muon, lr: 5.0e-3, decay_share: 0.7}
+    - {share: 8, batch_size: 48, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
     - {share: 3, batch_size: 32, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
 drawing: {cond_scale: 2.0, prior_cond_scale: 1.5, prior_num_samples: 1}

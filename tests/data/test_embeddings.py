@@ -51,6 +51,7 @@ def test_written_embeddings_join_their_folder_and_its_splits(tmp_path, monkeypat
     batches = take(rest.stream(32, embeddings=folder), 9)
     assert batches[0].images is None and batches[0].text_embed.shape == (32, 4)
     assert 7 not in numbers_of(batches)
+    assert len(source.problems) == 1  # The picture is named, and not its gap as well.
 
     alone = open_source(folder)
     assert scanned(alone) == good and alone.clip_identity == "clip-a"

@@ -25,6 +25,7 @@ class Problems:
         self.max_bad_share = max_bad_share
         self.listener: Callable[[str], object] = self._log
         self._lines: dict[str, None] = {}
+        self._skipped: set[str] = set()
         self.opening_share = 0.0
         """Of the samples, or of the shards, that were found unusable on opening."""
         self._tried = self._bad = 0
@@ -48,11 +49,14 @@ class Problems:
 
     def gap(self, name: str) -> None:
         """Record a sample with no embedding. Gaps are a part of the formats, so they stop nothing."""
-        self.note(name, "has a gap in place of its embedding, so it is left out")
+        if name not in self._skipped:  # Then the gap's cause has been named.
+            self.note(name, "has a gap in place of its embedding, so it is left out")
 
     def skip(self, name: str, reason: str) -> None:
         """Record a sample that is left out."""
         is_named = len(self._lines) < MAX_NAMED
+        if is_named:
+            self._skipped.add(name)
         if self.note(name, reason):
             self._bad += is_named
             self._unnamed += not is_named

@@ -36,7 +36,7 @@ def train(request: Request, source: Source, folder: RunFolder, notices: Sequence
         job = start_job(request, source, folder, notices, stack)
         train_stages(job)
         if source.problems:
-            job.say(f"The data had {len(source.problems):,} problems; `dalle2-train check` lists them.")
+            job.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")
         _evaluate_and_report(job)
         if job.accelerator.is_main_process:
             _copy_what_is_missing(job)

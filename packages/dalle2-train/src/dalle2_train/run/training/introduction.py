@@ -11,7 +11,7 @@ from .job import Job
 def introduction(job: Job, source: Source) -> Iterator[str]:
     config, stages, accelerator = job.config, job.plan.stages, job.accelerator
     if config.minutes:
-        limit = f"{config.minutes:g} minutes"
+        limit = "1 minute" if config.minutes == 1 else f"{config.minutes:g} minutes"
     else:
         limit = " + ".join(f"{job.budget(stage).steps:,}" for stage in stages) + " steps"
     precision = accelerator.mixed_precision.replace("no", "fp32")

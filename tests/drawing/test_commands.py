@@ -124,6 +124,28 @@ def test_a_word_that_training_never_saw_is_named_once(tmp_path, capsys):
     assert error.startswith("Warning: This model never saw 'zebra' in training")
 
 
+@pytest.mark.parametrize(
+    ("prompts", "warned"),
+    [(["A", "red", "ball"], True), (["cat", "dog"], False), (["a cat", "a dog"], False)],
+)
+def test_a_prompt_without_quotes_gets_a_warning(saved, tmp_path, capsys, prompts, warned):
+    status, out, error = run(capsys, "generate", saved / "run", *prompts, "--steps", 1, "--out", tmp_path)
+    assert (status, len(out.splitlines())) == (0, len(prompts))
+    assert ("Put quotes" in error) == warned
+
+
+@pytest.mark.parametrize("command", [GENERATE, INTERPOLATE, EDIT])
+@pytest.mark.parametrize("name", ["cat.png", "Cat.JPG"])
+def test_a_pictures_name_does_not_become_a_folder(saved, tmp_path, capsys, monkeypatch, command, name):
+    monkeypatch.chdir(saved)
+    arguments = *command.split(), "--steps", 1, "--out", tmp_path / name
+    status, _, error = run(capsys, *arguments)
+    assert (status, list(tmp_path.iterdir())) == (2, [])
+    assert "Name a folder" in error
+    (tmp_path / name).mkdir()
+    assert run(capsys, *arguments)[0] == 0
+
+
 def test_inpaint_keeps_what_is_black_in_the_mask(draw, saved):
     changed = (draw("inpaint", "run", "a.png", "mask.png", "--seed", 0)[0] != pixels(saved / "a.png")).any(2)
     assert np.array_equal(changed, np.tri(8, dtype=bool))

@@ -32,6 +32,7 @@ _UsageError = typer.BadParameter.__bases__[0]
 
 app = typer.Typer(
     help="DALL-E 2 (unCLIP): from captioned pictures to a model that draws.",
+    epilog="With a folder of your own pictures, start with check, then run, then generate.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,5 +1,6 @@
 """The commands that draw and change pictures. Each prints the files that it writes."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from ..drawing.job import DrawingJob
 
 _MOST_PICTURES = 99_999
+# Alone these describe no picture, whereas `generate RUN cat dog` may well mean two.
+_JOINING_WORDS = frozenset({"a", "an", "the", "of", "in", "on", "at", "by", "and", "with"})
 _RUN_HELP = "A run, an exported or imported folder, or a Hub id."
 
 Run = Annotated[str, Argument(help=_RUN_HELP)]
@@ -166,6 +169,11 @@ def upscale(flags: DrawingFlags, run: Run, pictures: Pictures, num: Num = 1, sam
 def _check_prompts(*prompts: str) -> None:
     if not all(prompt.strip() for prompt in prompts):
         raise InputError("A prompt is empty. Say what to draw, in quotes.")
+    if len(prompts) > 1 and not _JOINING_WORDS.isdisjoint(map(str.lower, prompts)):
+        warnings.warn(
+            f"These are {len(prompts)} prompts, each drawn alone. Put quotes around the words of one prompt.",
+            stacklevel=1,
+        )
 
 
 def _show(paths: Iterable[Path]) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from dalle2_data.files.pictures import EXTENSIONS
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
 from diffusion_core.versions import stamp
@@ -40,6 +41,8 @@ class PictureFolder:
         nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file, but pictures go into a folder. Name another.")
+        if nearest != path and path.suffix[1:].lower() in EXTENSIONS:
+            raise InputError(f"{path} is a picture's name, but pictures go into a folder. Name a folder.")
         numbered = (re.match(rf"(\d{{{_DIGITS}}})-", file.name) for file in path.glob("*.png"))
         self._number = max((int(match[1]) for match in numbered if match), default=0)
         if self._number + count >= 10**_DIGITS:

@@ -64,14 +64,37 @@ def test_trouble_in_training_is_named(run):
 
 def test_a_single_validation_far_above_the_training_loss_is_named(run):
     JsonlSink(run).log("prior", 50, {"loss": 0.1, "validation/loss": 0.2})
-    assert "by heart" not in page(run)
+    assert "validation loss is" not in page(run)
     JsonlSink(run).log("unet2", 50, {"loss": 0.1, "validation/loss": 0.9})
     assert "is 0.9, against 0.1 in training: it is learning its data by heart" in page(run)
 
 
 def test_a_training_loss_that_an_adversarial_term_lowers_is_no_sign_of_learning_by_heart(run):
     JsonlSink(run).log("vqgan", 50, {"loss": -0.2, "discriminator/loss": 2.0, "validation/loss": 0.05})
-    assert "by heart" not in page(run)
+    assert "More data helps" not in page(run)
+
+
+def test_more_time_is_called_useless_only_once_the_validation_loss_has_stopped_falling(run):
+    for step, loss in (50, 0.53), (100, 0.46), (150, 0.43):
+        JsonlSink(run).log("prior", step, {"loss": 0.1, "validation/loss": loss})
+    assert "by heart. More data helps." in page(run)
+    JsonlSink(run).log("prior", 200, {"loss": 0.1, "validation/loss": 0.45})
+    assert "by heart. More data helps; more time does not." in page(run)
+
+
+def test_a_clip_that_learns_by_heart_is_not_simply_sent_back_for_more_time(run):
+    JsonlSink(run).log("clip", 200, {"loss": 0.001, "validation/loss": 1.2})
+    text = page(run)
+    assert "more time does not" in text
+    assert (
+        text.count("with more time") == text.count("unless it is learning its data by heart, with more") == 1
+    )
+
+
+def test_scores_from_few_samples_say_so(run):
+    assert "few samples (5)" in page(run)
+    edit_evaluation(run, samples=500)
+    assert "rest on few" not in page(run)
 
 
 def test_lost_and_damaged_pictures_leave_the_rest(run):

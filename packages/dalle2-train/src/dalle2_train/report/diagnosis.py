@@ -107,7 +107,10 @@ def _clip(scores: Scores) -> Iterator[Finding]:
             f"{evidence} On training pictures it is {scores['training_match']:.0%}.",
             "More time will not help. Add pictures, or start a new run on a pretrained CLIP with --clip.",
         )
-    new_run = "Start a new run with more time, or on a pretrained CLIP with --clip."
+    new_run = (
+        "Start a new run: on more pictures, on a pretrained CLIP with --clip or, unless it is learning its "
+        "data by heart, with more time."
+    )
     yield _graded(
         level,
         evidence,

@@ -7,6 +7,8 @@ from ..evaluation.record import Evaluation, steps_trained
 from .diagnosis import diagnose, summary
 from .names import METRICS, figure, metric_title, part_title
 
+_FEW_SAMPLES = 30
+
 
 def describe(run: Path, evaluation: Evaluation) -> Iterator[str]:
     """Lines for the terminal: the figures, then the diagnosis."""
@@ -36,6 +38,8 @@ def caveats(run: Path, evaluation: Evaluation | None) -> list[str]:
         notes.append(
             "Too little data was held out, so the scores are of training data, and flatter the models."
         )
+    if evaluation.samples < _FEW_SAMPLES:
+        notes.append(f"The scores rest on few samples ({evaluation.samples}), so trust your eyes over them.")
     if evaluation.steps != steps_trained(run):
         notes.append("Training went on after this evaluation. To renew it, run: dalle2-train evaluate RUN")
     return notes

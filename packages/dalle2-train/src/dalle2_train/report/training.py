@@ -68,9 +68,11 @@ class StageLog:
         if skipped := self.last("skipped_steps"):
             yield f"{self.title} skipped {skipped:,.0f} of its steps for a non-finite loss or gradient."
         if sign := self._sign_of_overfitting():
+            *earlier, last = (loss for _, loss in self.series("validation/loss"))
+            time = "; more time does not" if last > min(earlier, default=last) else ""
             yield (
                 f"{self.title}'s validation loss {sign}: it is learning its data by heart. "
-                "More data helps; more time does not."
+                f"More data helps{time}."
             )
 
     def _picture_metrics(self) -> list[str]:

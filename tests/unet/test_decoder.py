@@ -280,6 +280,7 @@ def test_pixels_out_of_range_warn_once_and_unused_arguments_warn():
         ({"each": {"channels": 3}, "channels": 1}, "Unet 1 has channels=3, but should have 1"),
         ({"each": {"channels_out": 3}}, "channels_out=3, but should have 6"),
         ({"each": {"image_embed_dim": 7}, "clip": FakeClip()}, "image_embed_dim=7, but should have 6"),
+        ({"each": {"image_embed_dim": None}}, "no image_embed_dim.*no clip.*unconditional=True"),
     ],
 )
 def test_bad_options_are_named(options, message):

@@ -27,6 +27,11 @@ def completed(unet: UnetConfig, config: DecoderConfig, plan: StagePlan, clip_dim
         needs["cond_on_image_embeds"] = (True, "unconditional=False")
         if clip_dim:
             needs["image_embed_dim"] = (clip_dim, "the clip")
+        elif unet.image_embed_dim is None:
+            raise ConfigError(
+                f"Unet {plan.number} has no image_embed_dim, and the Decoder has no clip. Give one of them, "
+                "or pass unconditional=True to draw without embeddings."
+            )
     if vae and unet.channels == config.channels:
         unet = unet.replace(channels=channels)  # Scripts state the picture's channels for a latent Unet too.
     for name, (value, reason) in needs.items():

@@ -1,5 +1,6 @@
 """What earlier releases stored still opens, computes the same, resumes and draws."""
 
+import json
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_train import DALLE2
+from dalle2_train.checkpoints.folder import CheckpointFolder
 
 from ..run.commands import command, succeed, weights
 from .store import STEPS, STORED, TEXTS, new_trainer, outputs, train_step, wave
@@ -62,6 +64,18 @@ def test_the_run_is_reported_and_its_checkpoints_inspected(stored):
     assert "data:image/" in (stored / "run" / "report.html").read_text(encoding="utf-8")
     for path in stored / "run", stored / "trainer.safetensors", *stored.glob("run/checkpoints/*/step-*"):
         assert "dalle2-train" in succeed("inspect", path)
+
+
+def test_inspect_names_the_stages_that_are_under_way(stored):
+    run = stored / "run"
+    assert "unfinished" not in succeed("inspect", run)
+    folder = CheckpointFolder(run / "checkpoints" / "unet1")
+    shutil.copy(folder.latest(), folder.path_of(STEPS + 1))
+    record = json.loads((run / "run.json").read_text())
+    del record["finished"]["unet2"]
+    (run / "run.json").write_text(json.dumps(record))
+    told = f"unet1, whose model stays that of step {STEPS} until its training ends; unet2\n"
+    assert told in succeed("inspect", run)
 
 
 def test_the_embeddings_still_belong_to_their_pictures(stored):

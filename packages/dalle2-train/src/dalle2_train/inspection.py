@@ -20,6 +20,7 @@ from .checkpoints.record import read_record
 from .drawing.config import FORMAT_VERSION as PIPELINE_FORMAT
 from .drawing.config import PIPELINE_FILE
 from .run.folder import FORMAT_VERSION as RUN_FORMAT
+from .run.folder import RunFolder
 
 Facts = dict[str, Any]
 
@@ -73,7 +74,17 @@ def _run(folder: Path) -> Facts:
     state = "ready to draw" if layout.holds(folder, layout.DECODER) else "no finished decoder yet"
     file = folder / layout.RUN_FILE
     versions = _versions(read_json(file), folder, RUN_FORMAT) if file.exists() else {}
-    return {"holds": f"a run, {state}", **versions}
+    unfinished = "; ".join(_unfinished(RunFolder(folder))) if versions and "problem" not in versions else None
+    return {"holds": f"a run, {state}", "unfinished": unfinished, **versions}
+
+
+def _unfinished(run: RunFolder) -> Iterator[str]:
+    for stage in run.config.stages:
+        checkpoints = CheckpointFolder(run.checkpoints / stage)
+        if (done := run.finished.get(stage)) is None:
+            yield stage
+        elif (latest := checkpoints.latest()) and latest > checkpoints.path_of(done["steps"]):
+            yield f"{stage}, whose model stays that of step {done['steps']:,} until its training ends"
 
 
 def _pipeline(file: Path) -> Facts:

@@ -168,6 +168,7 @@ def test_dream_saves_into_the_current_folder(saved, tmp_path, capsys, monkeypatc
     ("arguments", "message"),
     [
         (["generate", "absent", "cat"], "absent is not a folder"),
+        (["generate", "\x1b[2Jabsent", "cat"], r"\x1b[2Jabsent is not a folder"),
         (["generate", ".", "cat"], "holds no decoder"),
         (["generate", "run"], "prompt is missing"),
         (["generate", "run", " "], "prompt is empty"),

@@ -9,8 +9,12 @@ from typer import echo
 
 
 def say(line: str) -> None:
+    echo(_harmless(line))
+
+
+def _harmless(line: str) -> str:
     """File names, captions and the like may hold control characters, which a terminal would obey."""
-    echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def launcher_folder() -> Path | None:
@@ -22,6 +26,7 @@ def launcher_folder() -> Path | None:
 
 def complain(message: str) -> None:
     """On stderr. Of a machine's processes, only the first to meet an error or a warning says it."""
+    message = "\n".join(map(_harmless, message.split("\n")))
     folder = launcher_folder()
     if folder is None:
         print(message, file=sys.stderr)

@@ -1,5 +1,6 @@
 """A linear layer that takes the faster of torch's two CPU matrix products."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from .cpu import onednn_applies
 
 # In fp32 torch multiplies with MKL, which leaves AVX-512 unused on AMD processors; oneDNN uses it on all.
-_PROCESSOR_GAINS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# With AVX2, oneDNN is ahead only for few rows, as in a step of the prior's sampling.
+_MOST_ROWS = {"AVX512": math.inf, "AVX2": 128}.get(torch.backends.cpu.get_cpu_capability(), 0)
 # Below this many multiplications, the cost of calling oneDNN outweighs its speed.
 _SMALLEST_PRODUCT = 2**22
 
@@ -43,9 +45,13 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, up to rounding."""
-    if _PROCESSOR_GAINS and onednn_applies(x, weight) and x.numel() * len(weight) >= _SMALLEST_PRODUCT:
+    if onednn_applies(x, weight) and _onednn_gains(x, weight):
         return _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
+
+
+def _onednn_gains(x: Tensor, weight: Tensor) -> bool:
+    return x.numel() * len(weight) >= _SMALLEST_PRODUCT and x.shape[:-1].numel() <= _MOST_ROWS
 
 
 class Linear(nn.Linear):

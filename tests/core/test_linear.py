@@ -6,6 +6,11 @@ from torch.testing import assert_close
 from diffusion_core.linear import linear
 
 
+@pytest.fixture(autouse=True)
+def on_any_processor(monkeypatch):
+    monkeypatch.setattr("diffusion_core.linear._MOST_ROWS", 1000)
+
+
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(("width", "width_out"), [(96, 256), (256, 96)])
 def test_large_products_agree_with_torch_up_to_second_derivatives(width, width_out, bias):

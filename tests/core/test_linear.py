@@ -24,6 +24,8 @@ def test_large_products_agree_with_torch_up_to_second_derivatives(width, width_o
         return y, first, torch.autograd.grad(first[0].square().sum(), inputs)
 
     assert_close(results(linear), results(F.linear), atol=1e-3, rtol=1e-4)
+    with torch.no_grad():
+        assert_close(linear(*inputs), F.linear(*inputs))
 
 
 def test_the_output_may_be_changed_in_place():

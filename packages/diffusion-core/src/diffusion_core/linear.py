@@ -16,15 +16,18 @@ _MOST_ROWS = {"AVX512": math.inf, "AVX2": 128}.get(torch.backends.cpu.get_cpu_ca
 _SMALLEST_PRODUCT = 2**22
 
 
-class _OneDnnLinear(torch.autograd.Function):
+def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`rows @ weight.T + bias` for two-dimensional `rows`."""
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()  # Gaps in it would send oneDNN to a kernel hundreds of times slower.
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
+
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        if not weight.T.is_contiguous():
-            weight = weight.contiguous()  # Gaps in it would send oneDNN to a kernel hundreds of times slower.
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return _onednn_product(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -46,7 +49,8 @@ class _OneDnnLinear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, up to rounding."""
     if onednn_applies(x, weight) and _onednn_gains(x, weight):
-        return _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+        product = _OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_product
+        return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
 
 

@@ -3,7 +3,6 @@
 python -m benchmarks.speed --predecessor OLD_VENV/bin/python     the comparison
 python -m benchmarks.speed --growth                              ours at ten times the batch or pixels
 python -m benchmarks.speed --diffusers                           our prior beside PriorTransformer
-python -m benchmarks.speed --compile                             our steps with and without torch.compile
 """
 
 import argparse
@@ -113,7 +112,6 @@ def main() -> None:
     table.add_argument("--predecessor", metavar="PYTHON", help="a Python that has dalle2-pytorch 1.15.6")
     table.add_argument("--growth", action="store_true")
     table.add_argument("--diffusers", action="store_true")
-    table.add_argument("--compile", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", choices=ROUNDS, nargs="+", default=list(ROUNDS), help="of the comparison")
     options = parser.parse_args()
@@ -121,8 +119,6 @@ def main() -> None:
         growth(options.device)
     elif options.diffusers:
         compare(sys.executable, "diffusers", ["prior_sampling"], options.device)
-    elif options.compile:
-        compare(sys.executable, "compiled", [w for w in options.only if w.endswith("step")], options.device)
     else:
         compare(options.predecessor, "predecessor", options.only, options.device)
         import_time()

@@ -37,10 +37,6 @@ def names(library: str) -> Any:
     )
 
 
-def _trainer_options(library: str) -> dict[str, bool]:
-    return {"compile": True} if library == "compiled" else {}
-
-
 def _prior(
     lib: Any, width: int, depth: int, heads: int, batch: int, device: str
 ) -> tuple[Any, dict[str, Any]]:
@@ -80,7 +76,7 @@ def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64, 
 def decoder_step(library: str, device: str, batch: int = 32, side: int = 32) -> Work:
     lib = names(library)
     unet = lib.Unet(dim=32, image_embed_dim=64, cond_dim=32, dim_mults=(1, 2, 4))
-    trainer = lib.DecoderTrainer(lib.Decoder(unet, image_size=side).to(device), **_trainer_options(library))
+    trainer = lib.DecoderTrainer(lib.Decoder(unet, image_size=side).to(device))
     images, embed = torch.rand(batch, 3, side, side, device=device), torch.randn(batch, 64, device=device)
     return lambda: (trainer(images, image_embed=embed, unet_number=1), trainer.update(1))
 
@@ -88,8 +84,7 @@ def decoder_step(library: str, device: str, batch: int = 32, side: int = 32) -> 
 def prior_step(library: str, device: str, batch: int = 32) -> Work:
     lib = names(library)
     prior, text = _prior(lib, 512, 6, 8, batch, device)
-    trainer = lib.DiffusionPriorTrainer(prior, **_trainer_options(library))
-    embed = torch.randn(batch, 512, device=device)
+    trainer, embed = lib.DiffusionPriorTrainer(prior), torch.randn(batch, 512, device=device)
     return lambda: (trainer(image_embed=embed, **text), trainer.update())
 
 

@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--images", type=Path, help="a folder for the pictures")
     options = parser.parse_args()
     if not (options.run / "scores.json").exists():
-        demo = ["demo", "--out", str(options.run), *OPTIONS[options.kind]]
+        demo = ["demo", "--out", str(options.run), "--minutes", "4", *OPTIONS[options.kind]]
         subprocess.run([sys.executable, "-m", "dalle2_train", *demo], check=True)
     print((options.run / "scores.json").read_text())
     if options.images:

@@ -1,6 +1,6 @@
 """Score the ways of changing a picture with the demo's pixel rule, and draw the figures of docs/editing.md.
 
-dalle2-train demo --out RUN
+dalle2-train demo --out RUN --minutes 4
 python -m benchmarks.editing RUN --images docs/images
 """
 

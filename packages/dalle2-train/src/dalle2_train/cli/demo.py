@@ -11,7 +11,7 @@ from .flags import Device
 from .training import ImageSize, Minutes, Out, Preset, Seed, Sets, Steps, TrainingFlags
 
 PICTURES, SIDE = 12_000, 32
-DEFAULTS = {"preset": "tiny", "minutes": 4.0}
+DEFAULTS = {"preset": "tiny", "minutes": 5.5}
 
 
 def demo(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..packing import packed_convolution
 from .tiling import Tiling, tile_count
-from .transforms import kernel_transform
+from .transforms import transformed_kernel
 
 _TILES_AT_ONCE = 64  # Few enough to stay in the cache, and enough to pay for reading the kernel.
 _TILES_IN_ALL = 1024  # Transforming a kernel takes as long as a few hundred tiles save, and much memory.
@@ -25,7 +25,7 @@ class WinogradKernel:
     def __init__(self, kernel: Tensor, bias: Tensor, side: int, shape: torch.Size) -> None:
         self.tiling = tiling = Tiling(shape, side, _TILES_AT_ONCE)
         self.width_out, width_in = kernel.shape[:2]
-        transformed = (kernel_transform(side) @ kernel.reshape(-1, 9).T).view(-1, width_in, 1, 1)
+        transformed = transformed_kernel(kernel, side).view(-1, width_in, 1, 1)
         # What stands at position (1, 1) is added to every pixel of the tile.
         biases = bias.new_zeros(side + 2, side + 2, self.width_out)
         biases[1, 1] = bias

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .tiling import Tiling, tile_count
-from .transforms import kernel_transform
+from .transforms import kernel_transform, transformed_kernel
 
 _SIDE = 4
 _TILES_AT_ONCE = 512
@@ -29,7 +29,7 @@ class WinogradConvolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, kernel)
         tiling = Tiling(x.shape, _SIDE, _TILES_AT_ONCE)
-        matrices, output = _transformed(kernel).mT, tiling.empty(x, len(kernel))
+        matrices, output = transformed_kernel(kernel, _SIDE).mT, tiling.empty(x, len(kernel))
         for place in tiling.places():
             products = tiling.read(x, *place).transpose(0, 1) @ matrices
             products[_SIDE + 3] += bias  # Position (1, 1), which is added to every pixel of the tile.
@@ -43,7 +43,7 @@ class WinogradConvolution(torch.autograd.Function):
         """Convolves `grad` with the mirrored kernel, and takes the kernel's gradient from the same tiles."""
         x, kernel = ctx.saved_tensors
         tiling = Tiling(x.shape, _SIDE, _TILES_AT_ONCE)
-        matrices = _transformed(kernel.flip(2, 3))
+        matrices = transformed_kernel(kernel.flip(2, 3), _SIDE)
         grad_x, grad_matrices = tiling.empty(x, x.shape[1]), torch.zeros_like(matrices)
         for place in tiling.places():
             tiles = tiling.read(grad, *place).transpose(0, 1)
@@ -51,8 +51,3 @@ class WinogradConvolution(torch.autograd.Function):
             grad_matrices.baddbmm_(tiles.mT, tiling.read_as_output(x, *place).transpose(0, 1))
         grad_mirrored = grad_matrices.flatten(1).T @ kernel_transform(_SIDE)
         return grad_x, grad_mirrored.view(kernel.shape).flip(2, 3), grad.sum((0, 2, 3))
-
-
-def _transformed(kernel: Tensor) -> Tensor:
-    """(out, in, 3, 3) -> (positions, out, in)."""
-    return (kernel_transform(_SIDE) @ kernel.reshape(-1, 9).T).view(-1, *kernel.shape[:2])

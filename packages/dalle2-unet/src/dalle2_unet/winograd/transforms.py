@@ -56,6 +56,11 @@ def kernel_transform(side: int) -> Tensor:
     return torch.kron(matrix, matrix).float()
 
 
+def transformed_kernel(kernel: Tensor, side: int) -> Tensor:
+    """(out, in, 3, 3) -> (positions, out, in)."""
+    return (kernel_transform(side) @ kernel.reshape(-1, 9).T).view(-1, *kernel.shape[:2])
+
+
 @lru_cache(maxsize=64)
 def input_transform(part: Part, at_top: bool, at_bottom: bool) -> Transform:
     """The part's pixels, with the rows above and below unless it is at an edge -> (tiles, positions)."""

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from dalle2_data.shapes.drawing import SEEN_PROMPTS
 from dalle2_train import DALLE2
-from dalle2_train.drawing.grid import picture_grid
-from dalle2_train.run.data import reopen
-from dalle2_train.run.folder import RunFolder
+from dalle2_train.pipeline.grid import picture_grid
+from dalle2_train.workflow.data import reopen
+from dalle2_train.workflow.folder import RunFolder
 
 OPTIONS = {"cascade": ["--image-size", "64"], "latent": ["--set", "vqgan.unets=[1]"]}
 

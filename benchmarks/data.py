@@ -21,8 +21,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from dalle2_data import create_image_embedding_dataloader, get_reader, make_splits, open_source
-from dalle2_data.files.pictures import Frame, load_pixels
-from dalle2_data.survey import take_survey
+from dalle2_data.files.images import Frame, load_pixels
+from dalle2_data.stats import take_survey
 
 BATCH_SIZE, SIDE = 64, 64
 

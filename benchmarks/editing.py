@@ -18,7 +18,7 @@ from torchvision.transforms.functional import to_tensor
 from dalle2_data.shapes.drawing import BACKGROUNDS, COLOURS, PLACES, SHAPES, SIDE, Scene, draw
 from dalle2_data.shapes.scoring import read_scene
 from dalle2_train import DALLE2
-from dalle2_train.drawing.grid import picture_grid
+from dalle2_train.pipeline.grid import picture_grid
 
 SCENES = [Scene(*words) for words in product(COLOURS, SHAPES, PLACES, BACKGROUNDS)]
 COLUMNS = 6

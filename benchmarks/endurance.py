@@ -18,15 +18,15 @@ from typing import Any
 import psutil
 import torch
 
-from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.resume import StageStore
-from dalle2_train.trackers.config import TrackerConfig
-from dalle2_train.trackers.sink import Sink
-from dalle2_train.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers.config import TrackerConfig
+from dalle2_train.engine.trackers.sink import Sink
+from dalle2_train.engine.trackers.tracker import open_tracker
 from dalle2_unet import Decoder, Unet
 
 SETTLED_STEP = 200

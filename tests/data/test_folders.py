@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dalle2_data import open_source
-from dalle2_data.survey import take_survey
+from dalle2_data.stats import take_survey
 from diffusion_core import InputError
 
 from .numbered import picture, scanned, spelled, write_files, write_folder

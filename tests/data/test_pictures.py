@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageFile
 
 from dalle2_data import open_source, read_picture
-from dalle2_data.survey import take_survey
+from dalle2_data.stats import take_survey
 from diffusion_core import InputError
 
 from .numbered import picture

@@ -15,7 +15,7 @@ from dalle2_data.batches import loading
 from dalle2_data.batches.order import Order, cut
 from dalle2_data.batches.sharing import Share
 from dalle2_data.batches.splits import hold_out
-from dalle2_data.survey import take_survey
+from dalle2_data.stats import take_survey
 from diffusion_core import CheckpointError, ConfigError, InputError
 
 from . import numbered

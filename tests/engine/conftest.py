@@ -2,7 +2,8 @@
 
 import pytest
 
-from dalle2_train.engine import average, engine, schedule
+from dalle2_train.engine import ema as average
+from dalle2_train.engine import engine, schedule
 
 
 @pytest.fixture

@@ -13,15 +13,15 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from dalle2_train.checkpoints import file
-from dalle2_train.checkpoints.config import CheckpointConfig
 from dalle2_train.engine import ranks
+from dalle2_train.engine.checkpoints import file
+from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Interrupted
 from dalle2_train.engine.hardware import make_accelerator
-from dalle2_train.trackers.config import TrackerConfig
-from dalle2_train.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers.config import TrackerConfig
+from dalle2_train.engine.trackers.tracker import open_tracker
 from diffusion_core.errors import InputError
 from diffusion_core.weights import write_tensors
 from tests.engine.toy import Stream, toy, train

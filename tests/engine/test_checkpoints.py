@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import dalle2_train
 from dalle2_train import compatibility
-from dalle2_train.checkpoints.config import CheckpointConfig
-from dalle2_train.checkpoints.file import Checkpoint, write_checkpoint
-from dalle2_train.checkpoints.folder import CheckpointFolder
-from dalle2_train.checkpoints.record import read_record
+from dalle2_train.engine.checkpoints.config import CheckpointConfig
+from dalle2_train.engine.checkpoints.file import Checkpoint, write_checkpoint
+from dalle2_train.engine.checkpoints.folder import CheckpointFolder
+from dalle2_train.engine.checkpoints.record import read_record
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import DISTRIBUTIONS
 
@@ -139,8 +139,8 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
 def test_configs_records_and_the_start_up_check_need_no_torch(tmp_path):
     train(tmp_path, 1)
     program = (
-        "import sys, dalle2_train.engine.config, dalle2_train.engine.errors, dalle2_train.trackers.tracker;"
-        "from dalle2_train.checkpoints import config, folder, record as records, remote;"
+        "import sys, dalle2_train.engine.config, dalle2_train.engine.errors, dalle2_train.engine.trackers.tracker;"
+        "from dalle2_train.engine.checkpoints import config, folder, record as records, remote;"
         "from dalle2_train.compatibility import check_siblings; check_siblings();"
         "record = records.read_record(folder.CheckpointFolder(sys.argv[1]).latest());"
         "print([record['step'], int('torch' in sys.modules)])"

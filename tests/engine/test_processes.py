@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from dalle2_train.engine.errors import Interrupted
-from dalle2_train.trackers.config import TrackerConfig
-from dalle2_train.trackers.jsonl import read_metrics
-from dalle2_train.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers.config import TrackerConfig
+from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers.tracker import open_tracker
 
 from .toy import Stream, assert_same, toy, train
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from dalle2_train.engine.average import Average
 from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.ema import Average
 from dalle2_train.engine.schedule import learning_rate
 from diffusion_core.errors import ConfigError
 
@@ -52,7 +52,7 @@ def average_of_a_ramp(steps, **options):
 @pytest.mark.parametrize("steps", [500, 5000])
 @pytest.mark.parametrize("length", [0.05, 0.2])
 def test_the_averages_age_is_a_fixed_share_of_any_run(steps, length, monkeypatch):
-    monkeypatch.setattr("dalle2_train.engine.average.AGE_SHARE", length)
+    monkeypatch.setattr("dalle2_train.engine.ema.AGE_SHARE", length)
     age = steps - average_of_a_ramp(steps).module.weight.item()
     assert age == pytest.approx(length * steps, rel=0.1)
 

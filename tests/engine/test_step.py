@@ -12,7 +12,7 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged
 from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.optimizers import Muon, make_optimizers, orthogonalise
-from dalle2_train.engine.tally import Tally
+from dalle2_train.engine.stats import Tally
 from diffusion_core.errors import InputError
 from tests.trainers.models import cascade, clip, prior
 

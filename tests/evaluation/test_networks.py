@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.trackers.jsonl import read_metrics
 from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation.availability import available_metrics
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.metrics.networks import frechet_distance, load_metric
+from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
 from dalle2_train.evaluation.validators import stage_validator
-from dalle2_train.report.page import write_report
-from dalle2_train.trackers.jsonl import read_metrics
 from diffusion_core import ConfigError
 
 from .test_commands import command

@@ -8,12 +8,12 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_prior import DiffusionPrior
-from dalle2_train.drawing.config import read_pipeline, write_pipeline
 from dalle2_train.evaluation.final.models import Models
 from dalle2_train.evaluation.record import read_evaluation
+from dalle2_train.evaluation.report.diagnosis import diagnose, summary
+from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
-from dalle2_train.report.diagnosis import diagnose, summary
-from dalle2_train.report.page import write_report
+from dalle2_train.pipeline.config import read_pipeline, write_pipeline
 from dalle2_unet import Decoder, VQGanVAE
 from dalle2_unet.stage import Stage
 from diffusion_core import CheckpointError, InputError

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.trackers.jsonl import read_metrics
 from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.validators import (
@@ -14,7 +15,6 @@ from dalle2_train.evaluation.validators import (
     stage_validator,
     vqgan_validator,
 )
-from dalle2_train.trackers.jsonl import read_metrics
 from dalle2_unet import VQGanVAE
 
 from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_prior

@@ -7,16 +7,16 @@ from PIL import Image
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
-from dalle2_train.checkpoints.config import CheckpointConfig
-from dalle2_train.drawing.config import DALLE2Config, write_pipeline
+from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.loop import fit
+from dalle2_train.engine.trackers.config import TrackerConfig
+from dalle2_train.engine.trackers.tracker import open_tracker
 from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.validators import clip_validator, prior_validator, stage_validator
-from dalle2_train.trackers.config import TrackerConfig
-from dalle2_train.trackers.tracker import open_tracker
+from dalle2_train.pipeline.config import DALLE2Config, write_pipeline
 from dalle2_unet import Decoder, Unet
 
 SIZE, WIDTH = 8, 8

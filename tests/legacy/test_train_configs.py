@@ -9,11 +9,11 @@ from PIL import Image
 
 from dalle2_train import TrainDecoderConfig, TrainDiffusionPriorConfig, import_checkpoint
 from dalle2_train.legacy.translation.request import translate_file
-from dalle2_train.run.config import sections_in
-from dalle2_train.run.folder import RunFolder
-from dalle2_train.run.planning.request import Request
-from dalle2_train.run.planning.settings import merged, nested
-from dalle2_train.run.planning.widths import Widths, config_of
+from dalle2_train.workflow.config import sections_in
+from dalle2_train.workflow.folder import RunFolder
+from dalle2_train.workflow.planning.request import Request
+from dalle2_train.workflow.planning.settings import merged, nested
+from dalle2_train.workflow.planning.widths import Widths, config_of
 from dalle2_unet import Decoder
 from diffusion_core import ConfigError
 

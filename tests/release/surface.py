@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from dalle2_train import cli
-from dalle2_train.drawing.options import Options
-from dalle2_train.run.config import RunConfig, sections_in
+from dalle2_train.pipeline.options import Options
 from dalle2_train.trainers.options import KEYWORDS as TRAINER_KEYWORDS
+from dalle2_train.workflow.config import RunConfig, sections_in
 from diffusion_core.versions import DISTRIBUTIONS
 
 from .projects import PACKAGES, PROJECTS
@@ -92,7 +92,7 @@ def flags(path, command) -> Iterator[str]:
 
 
 def surface():
-    presets = PACKAGES.glob("dalle2-train/src/dalle2_train/run/presets/*.yaml")
+    presets = PACKAGES.glob("dalle2-train/src/dalle2_train/workflow/presets/*.yaml")
     return {
         *names(),
         *flags("command dalle2-train", typer.main.get_command(cli.app)),

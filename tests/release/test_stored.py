@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_train import DALLE2
-from dalle2_train.checkpoints.folder import CheckpointFolder
+from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 
 from ..run.commands import command, succeed, weights
 from .store import STEPS, STORED, TEXTS, new_trainer, outputs, train_step, wave

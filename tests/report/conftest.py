@@ -3,8 +3,8 @@ import math
 import pytest
 from PIL import Image
 
+from dalle2_train.engine.trackers.jsonl import JsonlSink
 from dalle2_train.evaluation.record import Comparison, Evaluation, Gallery, write_evaluation, write_picture
-from dalle2_train.trackers.jsonl import JsonlSink
 from diffusion_core.files import write_json
 
 CAPTIONS = [

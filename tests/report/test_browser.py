@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from dalle2_train.report.page import write_report
+from dalle2_train.evaluation.report.page import write_report
 
 from .conftest import CAPTIONS
 

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dalle2_train.report import charts
-from dalle2_train.report.charts import line_chart
+from dalle2_train.evaluation.report import charts
+from dalle2_train.evaluation.report.charts import line_chart
 
 POINTS = st.lists(
     st.tuples(st.integers(0, 10**8), st.floats(width=32, allow_nan=False, allow_infinity=False)), min_size=1

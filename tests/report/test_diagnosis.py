@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from dalle2_train.evaluation.metrics.matching import Pairs
 from dalle2_train.evaluation.metrics.pixels import pixel_scores
-from dalle2_train.report.diagnosis import Finding, diagnose, summary
+from dalle2_train.evaluation.report.diagnosis import Finding, diagnose, summary
 
 WIDTH, TRIALS = 64, 20
 DATA = pytest.mark.parametrize(("count", "captions"), [(10, 3), (10, 10), (300, 3), (300, 300)])

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from dalle2_train.report.page import write_report
-from dalle2_train.trackers.jsonl import JsonlSink
+from dalle2_train.engine.trackers.jsonl import JsonlSink
+from dalle2_train.evaluation.report.page import write_report
 from diffusion_core import CheckpointError
 
 
@@ -122,7 +122,7 @@ def test_the_report_and_the_config_need_no_torch(run):
     script = """
 import sys
 from dalle2_train.evaluation.availability import EvaluationConfig, available_metrics
-from dalle2_train.report.page import write_report
+from dalle2_train.evaluation.report.page import write_report
 available_metrics(EvaluationConfig())
 write_report(sys.argv[1])
 assert "torch" not in sys.modules

@@ -12,9 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from dalle2_clip_adapters import CLIP
 from dalle2_prior import DiffusionPrior
-from dalle2_train.run.config import RunConfig, sections_in
-from dalle2_train.run.planning.presets import load_preset, with_sizes
-from dalle2_train.run.planning.widths import Widths, config_of
+from dalle2_train.workflow.config import RunConfig, sections_in
+from dalle2_train.workflow.planning.presets import load_preset, with_sizes
+from dalle2_train.workflow.planning.widths import Widths, config_of
 from dalle2_unet import Decoder
 
 DOCS = Path(__file__).parents[2] / "docs"

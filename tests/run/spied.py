@@ -6,9 +6,9 @@ Only the main one may read how far the run is: on a network file system, the oth
 import os
 
 from dalle2_train import cli
-from dalle2_train.run import workflow
-from dalle2_train.run.folder import RunFolder
-from dalle2_train.run.training import job
+from dalle2_train.workflow import run as workflow
+from dalle2_train.workflow.folder import RunFolder
+from dalle2_train.workflow.training import job
 from diffusion_core.weights import write_tensors
 
 fit, train = job.fit, workflow.train

@@ -8,12 +8,12 @@ import weakref
 import pytest
 import torch
 
-from dalle2_train.checkpoints import remote
-from dalle2_train.checkpoints.folder import CheckpointFolder
-from dalle2_train.checkpoints.record import read_record
+from dalle2_train.engine.checkpoints import remote
+from dalle2_train.engine.checkpoints.folder import CheckpointFolder
+from dalle2_train.engine.checkpoints.record import read_record
 from dalle2_train.engine.engine import Engine
-from dalle2_train.trackers import bar
-from dalle2_train.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers import bar
+from dalle2_train.engine.trackers.jsonl import read_metrics
 
 from .commands import command, refuse, succeed, train
 from .samples import write_pictures
@@ -79,12 +79,12 @@ def test_a_write_that_fails_without_a_number_is_one_message(pictures, finished, 
 
 
 def test_ctrl_c_outside_training_is_no_traceback(run, pictures, monkeypatch):
-    monkeypatch.setattr("dalle2_train.run.workflow.evaluate_run", raising(KeyboardInterrupt()))
+    monkeypatch.setattr("dalle2_train.workflow.run.evaluate_run", raising(KeyboardInterrupt()))
     assert command("run", pictures, "--out", run).status == 130
 
 
 def test_a_file_system_without_locks_is_named(run, pictures, monkeypatch):
-    monkeypatch.setattr("dalle2_train.run.folder.FileLock.acquire", raising(NotImplementedError()))
+    monkeypatch.setattr("dalle2_train.workflow.folder.FileLock.acquire", raising(NotImplementedError()))
     assert "has no locks" in refuse("run", pictures, "--out", run)
 
 

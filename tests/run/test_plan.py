@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
-from dalle2_train.checkpoints.config import CheckpointConfig
+from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.config import Budget
-from dalle2_train.run.planning.defaults import defaults
-from dalle2_train.run.planning.hardware import Hardware
-from dalle2_train.run.planning.parsing import parse_assignment
-from dalle2_train.run.planning.presets import NAMES, cascade_sizes, choose_preset
-from dalle2_train.run.planning.request import Request
-from dalle2_train.run.planning.widths import Widths, config_of
-from dalle2_train.run.training.budget import stage_budget, with_enough_looks
+from dalle2_train.workflow.planning.defaults import defaults
+from dalle2_train.workflow.planning.hardware import Hardware
+from dalle2_train.workflow.planning.parsing import parse_assignment
+from dalle2_train.workflow.planning.presets import NAMES, cascade_sizes, choose_preset
+from dalle2_train.workflow.planning.request import Request
+from dalle2_train.workflow.planning.widths import Widths, config_of
+from dalle2_train.workflow.training.budget import stage_budget, with_enough_looks
 from dalle2_unet import Decoder
 
 from .samples import write_pictures

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from dalle2_train.cli.messages import complain
 from dalle2_train.engine.engine import Engine
-from dalle2_train.run.folder import RunFolder
-from dalle2_train.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.workflow.folder import RunFolder
 
 from .commands import command, same, succeed, weights
 

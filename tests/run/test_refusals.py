@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dalle2_train.run.folder import RunFolder
+from dalle2_train.workflow.folder import RunFolder
 
 from .commands import contents, refuse, succeed
 from .samples import write_pictures
@@ -164,7 +164,7 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("dalle2_train.run.folder.write_json", full)
+    monkeypatch.setattr("dalle2_train.workflow.folder.write_json", full)
     data = write_pictures(tmp_path / "data", 3)
     assert "No space left" in refuse("run", data, "--out", tmp_path / "run", "--preset", "debug")
 

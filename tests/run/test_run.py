@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from dalle2_train.cli import demo
-from dalle2_train.run.folder import RunFolder
-from dalle2_train.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.workflow.folder import RunFolder
 
 from .commands import CLIP_WIDTH, command, contents, refuse, same, succeed, train, weights
 from .samples import write_pictures
@@ -111,7 +111,7 @@ def test_a_run_that_never_began_starts_anew_with_other_options(
 ):
     out = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("dalle2_train.run.workflow.train_stages", lambda job: sys.exit(1))
+        patch.setattr("dalle2_train.workflow.run.train_stages", lambda job: sys.exit(1))
         assert command("run", pictures, "--out", out, "--from", finished).status == 1
     assert (out / "prior").exists()
     train("run", uncaptioned, out)

@@ -6,10 +6,10 @@ import torch
 
 from dalle2_clip_adapters import load_clip
 from dalle2_clip_adapters.base import ClipModel
-from dalle2_data.survey import take_survey
+from dalle2_data.stats import take_survey
 from dalle2_prior import DiffusionPrior
-from dalle2_train.run.data import reopen
-from dalle2_train.run.folder import RunFolder
+from dalle2_train.workflow.data import reopen
+from dalle2_train.workflow.folder import RunFolder
 from dalle2_unet.stage import Stage
 
 from .commands import refuse, succeed, train, write_open_clip

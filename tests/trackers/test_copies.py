@@ -9,11 +9,11 @@ import fsspec
 import huggingface_hub
 import pytest
 
-from dalle2_train.checkpoints import remote
-from dalle2_train.checkpoints.config import CheckpointConfig
-from dalle2_train.checkpoints.folder import CheckpointFolder
-from dalle2_train.checkpoints.record import read_record
-from dalle2_train.checkpoints.remote import download
+from dalle2_train.engine.checkpoints import remote
+from dalle2_train.engine.checkpoints.config import CheckpointConfig
+from dalle2_train.engine.checkpoints.folder import CheckpointFolder
+from dalle2_train.engine.checkpoints.record import read_record
+from dalle2_train.engine.checkpoints.remote import download
 from dalle2_train.engine.engine import Engine
 from diffusion_core.errors import CheckpointError, InputError
 from tests.engine.toy import Stream, assert_same, toy, train

@@ -10,9 +10,9 @@ from dalle2_unet.attention import CrossAttention, LinearAttention
 from dalle2_unet.blocks import _cubic_weights
 from dalle2_unet.config import UnetConfig
 from dalle2_unet.convolution import Conv, fixed_kernels
+from dalle2_unet.images import random_crop, resize, resize_mask
 from dalle2_unet.lowres import blur
 from dalle2_unet.norm import NormAct
-from dalle2_unet.pictures import random_crop, resize, resize_mask
 from dalle2_unet.winograd import training
 from dalle2_unet.winograd.sampling import tile_side
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .datasets.images import ImageEmbeddingDataset, create_image_embedding_dataloader
     from .datasets.prior import PriorEmbeddingDataset, make_splits
     from .datasets.readers import get_reader
-    from .files.pictures import read_picture
+    from .files.images import read_picture
     from .opening import open_source
     from .shapes.drawing import write_shapes
     from .source import Source
@@ -46,7 +46,7 @@ __getattr__ = lazy_exports(
         "get_reader": ".datasets.readers",
         "make_splits": ".datasets.prior",
         "open_source": ".opening",
-        "read_picture": ".files.pictures",
+        "read_picture": ".files.images",
         "write_shapes": ".shapes.drawing",
     },
 )

@@ -13,8 +13,8 @@ from .batches.sharing import Share
 from .batches.splits import hold_out, hold_out_pictures
 from .batches.stream import Stream
 from .embeddings.joins import Join, ShardJoin, open_join
+from .files.images import Frame, ImageSize
 from .files.names import as_url
-from .files.pictures import Frame, ImageSize
 from .store import Store
 from .threads import map_ahead
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from diffusion_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .drawing.dalle2 import DALLE2
     from .legacy.configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
     from .legacy.importing.checkpoint import import_checkpoint
+    from .pipeline.dalle2 import DALLE2
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 
 __version__ = "0.1.0"
@@ -26,7 +26,7 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "DALLE2": ".drawing.dalle2",
+        "DALLE2": ".pipeline.dalle2",
         "ClipTrainer": ".trainers",
         "DecoderTrainer": ".trainers",
         "DiffusionPriorTrainer": ".trainers",

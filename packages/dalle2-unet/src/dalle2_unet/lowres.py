@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .config.decoder import DecoderConfig
-from .pictures import Size, resize
+from .images import Size, resize
 
 
 def degrade(pictures: Tensor, size: Size, config: DecoderConfig, blurs: bool) -> Tensor:

@@ -20,8 +20,8 @@ from diffusion_core.thresholds import dynamic_threshold, static_threshold
 
 from .conditioning import Condition
 from .config.decoder import DecoderConfig, StagePlan
+from .images import random_crop, resize, resize_mask
 from .lowres import degrade, enlarge
-from .pictures import random_crop, resize, resize_mask
 from .prompt import Prompt
 from .unet import Unet
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from ..embeddings.joins import Join
-from ..files.pictures import CENTRE, Crop, Frame, load_pixels
+from ..files.images import CENTRE, Crop, Frame, load_pixels
 from ..problems import BadSample
 from ..store import Sample, Store
 from .augmentation import Augmentation

@@ -21,8 +21,8 @@ from ..batches.sharing import Share
 from ..embeddings.joins import open_join
 from ..embeddings.layout import keyed_root
 from ..files.arrays import read_header
+from ..files.images import channels_first, decode
 from ..files.names import as_url
-from ..files.pictures import channels_first, decode
 from ..problems import Problems
 from ..shards.arrays import ArrayFolder, ShardArrays
 from ..shards.finding import Data, find_shards

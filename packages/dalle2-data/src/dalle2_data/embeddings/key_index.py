@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from ..files.pictures import EXTENSIONS
+from ..files.images import EXTENSIONS
 from ..files.text import storable
 from .metadata import Record
 

@@ -16,8 +16,8 @@ from diffusion_core.files import PathLike, atomic_path
 from ..batches.loading import Batch, Loader, collate
 from ..batches.order import as_rows, in_pieces
 from ..batches.sharing import Share
+from ..files.images import Frame, ImageSize
 from ..files.names import as_url, is_litter, is_local
-from ..files.pictures import Frame, ImageSize
 from ..source import Source
 from ..store import Block, Sample, Store
 from ..threads import map_ahead

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..files import pictures
+from ..files import images as pictures
 from ..files.names import is_litter, is_shard
 from ..problems import Problems
 from . import tables

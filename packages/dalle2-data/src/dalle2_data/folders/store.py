@@ -9,7 +9,7 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files.pictures import FORMAT_NAMES
+from ..files.images import FORMAT_NAMES
 from ..problems import Problems
 from ..store import Sample, Store
 from .listing import Captioned, Listing

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from diffusion_core.errors import InputError
 
-from ..files import pictures
+from ..files import images as pictures
 from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 
 EXTENSIONS = frozenset({"csv", "tsv", "jsonl", "ndjson", "json", "parquet"})

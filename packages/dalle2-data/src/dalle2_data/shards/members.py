@@ -10,7 +10,7 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files import pictures
+from ..files import images as pictures
 from ..files.text import decode_text, tidy_caption
 from ..problems import BadSample
 from .tars import Entry, Tar

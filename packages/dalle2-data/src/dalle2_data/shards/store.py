@@ -15,7 +15,7 @@ from ..problems import BadSample, Problems
 from ..store import Sample, Store, fingerprint_of, spread
 from ..threads import OpenParts, in_parallel
 from .arrays import ShardArrays
-from .census import Census, census_from_contents, census_from_statistics
+from .counts import Census, census_from_contents, census_from_statistics
 from .members import (
     IMAGE_EMBED_FIELDS,
     TEXT_EMBED_FIELDS,

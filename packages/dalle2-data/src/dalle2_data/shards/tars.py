@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 from diffusion_core.errors import InputError
 
 from ..files.blobs import Blob
+from ..files.images import EXTENSIONS
 from ..files.names import is_litter, without_suffix
-from ..files.pictures import EXTENSIONS
 from ..problems import BadSample
 
 MAX_MEMBER_BYTES = 512 << 20

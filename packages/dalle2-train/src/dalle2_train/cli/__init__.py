@@ -10,19 +10,19 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import check, demo, drawing, evaluating, models, training
+from . import check, demo, evaluating, generating, models, training
 from .messages import complain, launcher_folder
 
 _GROUPS = {
     "Train": (demo.demo, training.run),
     "Train one stage": (training.clip, training.embed, training.prior, training.vqgan, training.decoder),
     "Draw": (
-        drawing.generate,
-        drawing.variations,
-        drawing.interpolate,
-        drawing.edit,
-        drawing.inpaint,
-        drawing.upscale,
+        generating.generate,
+        generating.variations,
+        generating.interpolate,
+        generating.edit,
+        generating.inpaint,
+        generating.upscale,
     ),
     "Look": (check.check, evaluating.evaluate, evaluating.report, models.inspect),
     "Move models": (models.import_, models.export),
@@ -42,7 +42,7 @@ for panel, commands in _GROUPS.items():
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 dream_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-dream_app.command()(drawing.dream)
+dream_app.command()(generating.dream)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -18,7 +18,7 @@ from .messages import say
 
 if TYPE_CHECKING:
     from dalle2_data import Source
-    from dalle2_data.survey import Survey
+    from dalle2_data.stats import Survey
 
 _WORKERS = 4
 
@@ -31,10 +31,10 @@ def check(
     sets: Annotated[list[str] | None, set_flag("data.image_embeddings=DIR")] = None,
 ) -> None:
     """Read a data set, name each problem in it, and write a contact sheet."""
-    from ..drawing.contact_sheet import check_replaceable, write_contact_sheet
-    from ..run.config import DataOpening
-    from ..run.data import open_data
-    from ..run.planning.parsing import with_assignments
+    from ..pipeline.contact_sheet import check_replaceable, write_contact_sheet
+    from ..workflow.config import DataOpening
+    from ..workflow.data import open_data
+    from ..workflow.planning.parsing import with_assignments
 
     opening = DataOpening().replace(captions=captions or "auto")
     opening = with_assignments(opening, "data", sets or ())
@@ -67,9 +67,9 @@ def _unlogged_problems() -> Iterator[None]:
 
 
 def _survey(source: "Source", limit: int) -> "Survey":
-    from dalle2_data.survey import take_survey
+    from dalle2_data.stats import take_survey
 
-    from ..trackers.bar import Bar
+    from ..engine.trackers.bar import Bar
 
     def show(done: int, total: int) -> None:
         bar.show(done / total, f"Read {done:,} of {total:,}")

@@ -25,7 +25,7 @@ def demo(
     device: Device = None,
 ) -> None:
     """Train on built-in drawn shapes, and score the pictures against their prompts."""
-    from ..run.folder import RunFolder
+    from ..workflow.folder import RunFolder
 
     folder, data = RunFolder(out), out / "shapes"
     folder.check_usable(beside=data.name)
@@ -40,8 +40,8 @@ def demo(
 
     from ..engine import ranks
     from ..engine.hardware import make_accelerator
-    from ..run import workflow
-    from ..run.demo import score_run
+    from ..workflow import run as workflow
+    from ..workflow.demo import score_run
     from .next_step import after_training
 
     accelerator = make_accelerator(device=device)

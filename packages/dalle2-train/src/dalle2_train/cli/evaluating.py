@@ -22,9 +22,9 @@ def evaluate(
     """Score each finished stage on held-out data, say which is weak, and renew the report."""
     from ..evaluation.config import EvaluationConfig
     from ..layout import is_run, parts_in
-    from ..run.data import evaluation_splits
-    from ..run.folder import RunFolder
-    from ..run.planning.parsing import with_assignments
+    from ..workflow.data import evaluation_splits
+    from ..workflow.folder import RunFolder
+    from ..workflow.planning.parsing import with_assignments
 
     if not (is_run(run) or parts_in(run)):
         raise InputError(f"{run} holds no run. Give a folder that `dalle2-train run --out` wrote.")
@@ -33,9 +33,9 @@ def evaluate(
     config = with_assignments(stored, "evaluation", sets or ())
     train, held_out = evaluation_splits(folder, data)
 
-    from ..report.text import describe
-    from ..run import workflow
-    from ..run.training.start import accelerator_for
+    from ..evaluation.report.text import describe
+    from ..workflow import run as workflow
+    from ..workflow.training.start import accelerator_for
 
     accelerator = accelerator_for(folder.config.precision if folder.exists else "auto", device)
     if train is None:
@@ -48,6 +48,6 @@ def evaluate(
 
 def report(run: Annotated[Path, Argument(help="A run's folder, finished or not.")]) -> None:
     """Write the run's report, one HTML file, from what the folder holds so far."""
-    from ..report.page import write_report
+    from ..evaluation.report.page import write_report
 
     echo(f"The report is {write_report(run)}.")

@@ -11,7 +11,7 @@ from .messages import say
 
 def inspect(path: Annotated[Path, Argument(help="A run, a model's folder or a checkpoint file.")]) -> None:
     """Say what is stored, which versions wrote it and which CLIP it belongs to."""
-    from ..inspection import describe
+    from ..workflow.inspection import describe
 
     for line in describe(path):
         say(line)
@@ -45,7 +45,7 @@ def export(
     out: Annotated[Path, Option(help="A new or empty folder.")],
 ) -> None:
     """Write the averaged weights and a model card, without anything that only training needs."""
-    from ..export.folder import export_runs
+    from ..pipeline.export.folder import export_runs
 
     for line in export_runs(runs, out):
         say(line)

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from dalle2_data import Source
-from dalle2_data.survey import take_survey
+from dalle2_data.stats import take_survey
 
 from ..layout import CLIP, DECODER, PARTS, PRIOR, model_options, part_of, parts_in
-from ..run.folder import RunFolder
+from ..workflow.folder import RunFolder
 
 
 def after_training(folder: RunFolder, source: Source, data: str) -> str:

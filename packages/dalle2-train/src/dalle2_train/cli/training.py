@@ -12,8 +12,8 @@ from diffusion_core.errors import InputError
 from .flags import Captions, Device, set_flag, with_flags
 
 if TYPE_CHECKING:
-    from ..run.planning.request import Request
-    from ..run.planning.settings import Settings
+    from ..workflow.planning.request import Request
+    from ..workflow.planning.settings import Settings
 
 _DATA = Argument(help="A folder of pictures with captions, a table, shards or embeddings.")
 _OUT = Option(help="The run's folder. The same command again resumes it.")
@@ -72,9 +72,9 @@ class TrainingFlags:
         unets: Sequence[int] | None = None,
     ) -> "Request":
         """The options are the file, then the flags, then each --set."""
-        from ..run.planning.parsing import parse_assignment
-        from ..run.planning.request import Request
-        from ..run.planning.settings import from_paths
+        from ..workflow.planning.parsing import parse_assignment
+        from ..workflow.planning.request import Request
+        from ..workflow.planning.settings import from_paths
 
         flags = {
             name: getattr(self, name)
@@ -89,8 +89,8 @@ class TrainingFlags:
         return Request(command, data or "", options, image_size, tuple(unets or ()), self.device)
 
     def _file(self) -> "Settings":
-        from ..run.planning.parsing import read_settings
-        from ..run.planning.settings import lookup
+        from ..workflow.planning.parsing import read_settings
+        from ..workflow.planning.settings import lookup
 
         settings = read_settings(self.config) if self.config else {}
         if any(lookup(settings, path) for path in ("unets", "decoder.unets", "prior.net")):
@@ -169,7 +169,7 @@ def embed(
     device: Device = None,
 ) -> None:
     """Embed pictures and captions once, in clip-retrieval's layout."""
-    from ..run.folder import RunFolder
+    from ..workflow.folder import RunFolder
 
     folder = RunFolder(out)
     if folder.exists == bool(clip):
@@ -181,14 +181,14 @@ def embed(
     )
     source = request.open_data(folder)
 
-    from ..run import workflow
+    from ..workflow import run as workflow
 
     if place := workflow.embed(request, source, folder, workers):
         echo(f"The embeddings are in {place}.")
 
 
 def _train(request: "Request", out: Path | None, config_file: Path | None = None) -> None:
-    from ..run.folder import RunFolder
+    from ..workflow.folder import RunFolder
 
     notices: list[str] = []
     if config_file:
@@ -203,7 +203,7 @@ def _train(request: "Request", out: Path | None, config_file: Path | None = None
     # Before torch is imported, so that a wrong path is named at once.
     source = request.open_data(folder)
 
-    from ..run import workflow
+    from ..workflow import run as workflow
     from .next_step import after_training
 
     if workflow.train(request, source, folder, notices):

@@ -17,15 +17,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from diffusion_core.cpu import keep_freed_memory
 
-from .average import Average
 from .batches import Chunk, chunks
 from .buffers import BufferSlot
 from .config import EngineConfig, Precision
+from .ema import Average
 from .errors import Diverged
 from .hardware import autocast, check_accelerator, compute_dtype, make_accelerator, plain_device
 from .optimizers import AdamW, Muon, make_optimizers
 from .schedule import learning_rate
-from .tally import Tally
+from .stats import Tally
 
 MOST_SKIPPED_IN_A_ROW = 50
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, Protocol
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from ..checkpoints.config import CheckpointConfig
-from ..checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
-from ..trackers.tracker import Tracker
 from . import ranks
 from .batches import batch_size, to_device
+from .checkpoints.config import CheckpointConfig
+from .checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
 from .config import Budget
 from .engine import Engine
 from .errors import Interrupted
@@ -20,6 +19,7 @@ from .resume import StageStore
 from .seeds import reseed, seed_from, seeded
 from .signals import StopRequest
 from .timer import SaveTimer
+from .trackers.tracker import Tracker
 from .validation import Validate, validate_weights
 
 

@@ -16,13 +16,13 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike
 from diffusion_core.weights import check_fit
 
-from ..checkpoints import remote
-from ..checkpoints.config import CheckpointConfig
-from ..checkpoints.copier import Copier
-from ..checkpoints.file import Checkpoint, write_checkpoint
-from ..checkpoints.folder import CheckpointFolder, remove_drafts
-from ..checkpoints.record import SUFFIX, DamagedCheckpoint, Record
 from . import ranks
+from .checkpoints import remote
+from .checkpoints.config import CheckpointConfig
+from .checkpoints.copier import Copier
+from .checkpoints.file import Checkpoint, write_checkpoint
+from .checkpoints.folder import CheckpointFolder, remove_drafts
+from .checkpoints.record import SUFFIX, DamagedCheckpoint, Record
 from .engine import Engine
 from .errors import Diverged
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..checkpoints.config import CheckpointConfig
+from .checkpoints.config import CheckpointConfig
 from .config import Budget
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, 1800

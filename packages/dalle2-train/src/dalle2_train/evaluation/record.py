@@ -10,8 +10,8 @@ from diffusion_core.config import Config
 from diffusion_core.files import atomic_path, write_json
 from diffusion_core.versions import stamp
 
+from ..engine.trackers.jsonl import read_metrics
 from ..layout import read_record
-from ..trackers.jsonl import read_metrics
 
 FORMAT_VERSION = 1
 RECORD_FILE = "evaluation.json"

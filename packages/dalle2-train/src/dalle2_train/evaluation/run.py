@@ -19,8 +19,8 @@ from .config import EvaluationConfig
 from .final.drawings import Drawings
 from .final.embeddings import clip_scores, embed_source, prior_notices, prior_scores
 from .final.models import Models
+from .images import thumbnails
 from .metrics.networks import NetworkMetric
-from .pictures import thumbnails
 from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_picture
 
 FEWEST_HELD_OUT = 4

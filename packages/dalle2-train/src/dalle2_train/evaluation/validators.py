@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch
-from dalle2_unet.pictures import resize
+from dalle2_unet.images import resize
 from diffusion_core.files import PathLike, atomic_path
 
 from ..engine.batches import to_device
@@ -23,9 +23,9 @@ from ..engine.validation import Validate
 from .availability import load_metrics
 from .batches import Results, cut_up, gathered, generators, joined, mixed_order, take
 from .config import EvaluationConfig
+from .images import draw_stage, embed_pictures, strip, to_unit_range
 from .metrics.matching import Pairs, clip_score
 from .metrics.networks import NetworkMetric, score_features
-from .pictures import draw_stage, embed_pictures, strip, to_unit_range
 from .record import PREVIEWS, REAL_PREVIEW, Scores
 
 Batches = Callable[[], Iterable[Batch]]

@@ -15,9 +15,9 @@ from diffusion_core.files import PathLike
 from diffusion_core.pretrained import Pretrained
 from diffusion_core.weights import check_fit
 
-from ..checkpoints.file import Checkpoint, write_checkpoint
-from ..checkpoints.record import Record
-from ..checkpoints.remote import download
+from ..engine.checkpoints.file import Checkpoint, write_checkpoint
+from ..engine.checkpoints.record import Record
+from ..engine.checkpoints.remote import download
 from ..engine.engine import Engine
 from .extras import pack, unpack
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from dalle2_data import Batch, Source
-from dalle2_unet.pictures import resize
+from dalle2_unet.images import resize
 
 from ...layout import unet_stage
 from ..batches import Results, at_most, gathered, identities, joined, own_scan, own_share, take
 from ..config import EvaluationConfig
+from ..images import embed_pictures
 from ..metrics.matching import clip_score, cosines, match_rate, non_finite, numbered
 from ..metrics.networks import NetworkMetric, score_features
 from ..metrics.pixels import pixel_scores
-from ..pictures import embed_pictures
 from ..record import Parts, Scores
 from .embeddings import compared, pairs_of
 from .models import Models

@@ -15,17 +15,17 @@ from dalle2_data import Batch
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from dalle2_unet.config.decoder import per_unet
-from dalle2_unet.pictures import resize
+from dalle2_unet.images import resize
 from dalle2_unet.stage import Stage
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.weights import load_weights
 
 from ... import layout
-from ...checkpoints.folder import CheckpointFolder
-from ...drawing.config import DALLE2Config, read_pipeline
+from ...engine.checkpoints.folder import CheckpointFolder
+from ...pipeline.config import DALLE2Config, read_pipeline
 from ..batches import generators
-from ..pictures import draw_stage, embed_pictures
+from ..images import draw_stage, embed_pictures
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
 
-from ...drawing.config import PIPELINE_FILE
 from ...layout import CLIP, DECODER, PRIOR, check_out, holds, model_options, parts_in
+from ...pipeline.config import PIPELINE_FILE
 from .checkpoint import import_checkpoint
 
 

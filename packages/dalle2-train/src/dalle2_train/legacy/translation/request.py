@@ -14,9 +14,9 @@ from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 
 from ...engine.hardware import half_precision
-from ...run.planning.presets import NO_PRESET
-from ...run.planning.request import Request
-from ...run.planning.settings import merged
+from ...workflow.planning.presets import NO_PRESET
+from ...workflow.planning.request import Request
+from ...workflow.planning.settings import merged
 from ..configs.models import DecoderSection, PriorSection
 from ..configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
 from .notices import keys_without_effect, no_effect

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from ...checkpoints import remote
-from ...checkpoints.record import SUFFIX
+from ...engine.checkpoints import remote
+from ...engine.checkpoints.record import SUFFIX
 from ...layout import CLIP, DECODER, PRIOR
-from ...run.planning.request import Loaders, Models
-from ...run.planning.settings import Settings
+from ...workflow.planning.request import Loaders, Models
+from ...workflow.planning.settings import Settings
 from ..configs.models import ClipSection, DecoderSection, PriorSection
 from ..importing.checkpoint import import_checkpoint
 

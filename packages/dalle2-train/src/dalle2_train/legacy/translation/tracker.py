@@ -7,8 +7,8 @@ from dalle2_data.files.names import as_url
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
-from ...checkpoints import remote
-from ...run.planning.settings import Settings
+from ...engine.checkpoints import remote
+from ...workflow.planning.settings import Settings
 from ..configs.tracker import LogSection, SaveSection, TrackerSection
 from .notices import no_effect
 

@@ -1,0 +1,95 @@
+"""A look at a seeded sample of a data set, for `dalle2-train check` and for planning a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from .batches.loading import Loader
+from .batches.order import Order
+from .batches.sharing import Share
+from .files.images import decode
+from .source import Source
+from .store import Sample
+from .threads import map_ahead
+
+THUMBNAIL_SIDE = 128
+THUMBNAILS = 48
+BATCH_SIZE = 16
+# JPEG leaves grey pictures with channels that differ by a few levels.
+GREY_TOLERANCE = 6
+
+
+@dataclass
+class Survey:
+    """What the usable samples among the `examined` ones are like."""
+
+    examined: int = 0
+    keys: list[str] = field(default_factory=list)
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+    """(height, width) of each upright picture."""
+    captions: list[str] = field(default_factory=list)
+    grey: bool = False
+    """Whether there are pictures, and none has any colour."""
+    thumbnails: list[Image.Image] = field(default_factory=list)
+    """Of the first few pictures."""
+    bad_share: float = 0
+    """The share of unusable samples among all that the source has met."""
+
+
+class Glance(NamedTuple):
+    key: str
+    caption: str | None
+    size: tuple[int, int] | None = None
+    is_grey: bool = False
+    thumbnail: Image.Image | None = None
+
+
+def take_survey(
+    source: Source,
+    limit: int = 256,
+    *,
+    workers: int = 0,
+    progress: Callable[[int, int], object] | None = None,
+) -> Survey:
+    """Read at most `limit` samples. `progress` is told (done, total)."""
+    store, order = source._store, Order(source._blocks, seed=[0])
+    loader, survey, total = (
+        Loader(store, source._join),
+        Survey(grey=store.has_images),
+        min(limit, source.count),
+    )
+
+    def glance_at(sample: Sample) -> Glance:
+        if not store.has_images:
+            return Glance(sample.key, sample.caption)
+        image = decode(sample.picture, needed_side=THUMBNAIL_SIDE)
+        is_grey = survey.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
+        thumbnail = _thumbnail(image) if len(survey.thumbnails) < THUMBNAILS else None
+        return Glance(sample.key, sample.caption, image.info["full_size"], is_grey, thumbnail)
+
+    batches = (order.rows([span]) for span in Share(BATCH_SIZE).batches(total))
+    for glances in map_ahead(lambda rows: list(loader.prepare_each(rows, glance_at)), batches, workers):
+        survey.examined += len(glances)
+        for glance in filter(None, glances):
+            survey.keys.append(glance.key)
+            survey.grey &= glance.is_grey
+            if glance.caption:
+                survey.captions.append(glance.caption)
+            if glance.size:
+                survey.sizes.append(glance.size)
+            if glance.thumbnail and len(survey.thumbnails) < THUMBNAILS:
+                survey.thumbnails.append(glance.thumbnail)
+        if progress:
+            progress(survey.examined, total)
+    survey.bad_share = store.problems.bad_share(store.count)
+    return survey
+
+
+def _thumbnail(image: Image.Image) -> Image.Image:
+    """Not `ImageOps.contain`, which shrinks a very thin picture to nothing."""
+    scale = THUMBNAIL_SIDE / max(image.size)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)

@@ -1,0 +1,223 @@
+"""Which stage is weak, in plain words. docs/evaluation.md gives the reasons for the thresholds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ...layout import unet_number
+from ..record import Parts, Scores
+from .names import part_title
+
+Level = Literal["weak", "unclear", "fair", "good"]
+LEVELS: tuple[Level, ...] = ("weak", "unclear", "fair", "good")
+
+CHANCE = 0.5
+STANDARD_ERRORS = 1.65  # A one-sided bound of 95%.
+FEWEST_PICTURES = 4
+TRAIN_LONGER = "Unless it is learning its data by heart, train on with more --minutes or --steps."
+NEW_VQGAN = "Training its Unet on cannot mend that. Start a new run with a larger vqgan.train.share."
+_IN_A_SENTENCE = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole chain"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    verdict: str
+    """A predicate, such as "ignores its embedding"."""
+    evidence: str
+    remedy: str = ""
+
+
+_ONE_CAPTION = Finding("unclear", "cannot be judged", "That takes at least two different captions.")
+
+
+def diagnose(parts: Parts) -> dict[str, Finding]:
+    """The worst finding of each part, by its title and in the order that a prompt passes through them."""
+    findings = {}
+    for name, scores in parts.items():
+        if name == "clip":
+            found = _clip(scores)
+        elif name == "prior":
+            found = _prior(scores)
+        elif name == "vqgan":
+            found = _vqgan(scores)
+        elif number := unet_number(name):
+            found = _unet(scores, "embedding" if number == 1 else "low-resolution picture")
+        elif name == "pipeline":
+            found = _pipeline(scores)
+        else:
+            continue
+        findings[part_title(name)] = min(
+            [*_non_finite(scores), *found], key=lambda finding: LEVELS.index(finding.level)
+        )
+    return findings
+
+
+def summary(findings: dict[str, Finding]) -> tuple[Level, str]:
+    """One sentence. Of equally bad parts it names the first, because the later ones build on it."""
+    if not findings:
+        return "unclear", "There is nothing to judge yet."
+    title, worst = min(findings.items(), key=lambda item: LEVELS.index(item[1].level))
+    subject = _IN_A_SENTENCE.get(title, title)
+    return worst.level, {
+        "weak": f"The weak link is {subject}: it {worst.verdict}.",
+        "unclear": f"No stage is clearly weak, but {subject} {worst.verdict}.",
+        "fair": f"Every stage works. The most is to be gained in {subject}, which {worst.verdict}.",
+        "good": "Every stage does its job.",
+    }[worst.level]
+
+
+def _bounds(scores: Scores, name: str) -> tuple[float, float]:
+    margin = STANDARD_ERRORS * scores.get(f"{name}_error", float("inf"))
+    return scores[name] - margin, scores[name] + margin
+
+
+def _match_level(scores: Scores, name: str, weak_below: float, good_from: float) -> Level:
+    low, high = _bounds(scores, name)
+    if high < weak_below:
+        return "weak"
+    if scores[name] < weak_below or low <= CHANCE:
+        return "unclear"
+    return "good" if scores[name] >= good_from else "fair"
+
+
+def _graded(level: Level, evidence: str, weak: tuple[str, str], fair: tuple[str, str], good: str) -> Finding:
+    """`weak` and `fair` are a verdict and its remedy."""
+    unclear = "cannot be judged on so few samples", "More pictures would settle it."
+    verdict, remedy = {"weak": weak, "unclear": unclear, "fair": fair, "good": (good, "")}[level]
+    return Finding(level, verdict, evidence, remedy)
+
+
+def _clip(scores: Scores) -> Iterator[Finding]:
+    if "match" not in scores:
+        yield _ONE_CAPTION
+        return
+    level = _match_level(scores, "match", weak_below=0.8, good_from=0.95)
+    evidence = (
+        f"A real picture is nearer to its own caption than to another {scores['match']:.0%} of the time; "
+        "chance is 50%."
+    )
+    if (
+        "training_match" in scores
+        and _bounds(scores, "training_match")[0] > _bounds(scores, "match")[1] + 0.1
+    ):
+        yield Finding(
+            "fair" if level == "good" else level,
+            "knows its training pictures far better than new ones",
+            f"{evidence} On training pictures it is {scores['training_match']:.0%}.",
+            "More time will not help. Add pictures, or start a new run on a pretrained CLIP with --clip.",
+        )
+    new_run = (
+        "Start a new run: on more pictures, on a pretrained CLIP with --clip or, unless it is learning its "
+        "data by heart, with more time."
+    )
+    yield _graded(
+        level,
+        evidence,
+        weak=("hardly tells which caption belongs to a picture", new_run),
+        fair=("confuses some captions", f"{new_run} Or write captions that tell the pictures apart."),
+        good="matches pictures with their captions",
+    )
+
+
+def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
+    """Judges by the share kept of the real pictures' lead over chance, which is all that CLIP can see."""
+    if "match" not in scores or "real_match" not in scores:
+        return _ONE_CAPTION
+    lead = scores["real_match"] - CHANCE
+    evidence = (
+        f"{what} nearer to its own caption than to another {scores['match']:.0%} of the time; for real "
+        f"pictures it is {scores['real_match']:.0%}, and chance is 50%."
+    )
+    if _bounds(scores, "real_match")[0] < 0.6:
+        return Finding("unclear", "cannot be judged until CLIP clearly matches the real pictures", evidence)
+    level = _match_level(scores, "match", weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead)
+    return _graded(
+        level,
+        evidence,
+        weak=("largely ignores the caption", remedy),
+        fair=("loses some of the caption", remedy),
+        good="follows the caption",
+    )
+
+
+def _prior(scores: Scores) -> Iterator[Finding]:
+    if "gain_over_text" in scores and _bounds(scores, "gain_over_text")[1] < 0.05:
+        evidence = (
+            f"Its embeddings have a cosine of {scores['similarity_to_image']:.2f} to the true image's, and "
+            f"the text's own has {scores['baseline_similarity']:.2f}. Allowing for their variety, the "
+            f"gain is {scores['gain_over_text']:.0%}."
+        )
+        yield Finding("weak", "is no better than the text baseline", evidence, TRAIN_LONGER)
+    yield _follows_captions(scores, "An embedding that it draws is", TRAIN_LONGER)
+    if scores.get("variety", 1) < 0.4:
+        evidence = (
+            f"Two draws for one caption differ {scores['variety']:.0%} as much as a draw and the truth."
+        )
+        remedy = (
+            "If it is learning its data by heart, add pictures; if not, sample the prior with more steps."
+        )
+        yield Finding("fair", "draws nearly the same embedding for a caption every time", evidence, remedy)
+
+
+def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
+    if scores["pictures"] < FEWEST_PICTURES or "real_roughness" not in scores:
+        yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_PICTURES} real pictures.")
+        return
+    yield from _texture(scores)
+    if "picture_match" in scores:
+        level = _match_level(scores, "picture_match", weak_below=0.75, good_from=0.93)
+        evidence = (
+            f"Given a real picture's {condition}, it draws something nearer to that picture than to another "
+            f"{scores['picture_match']:.0%} of the time; chance is 50%."
+        )
+        yield _graded(
+            level,
+            evidence,
+            weak=(f"largely ignores its {condition}", TRAIN_LONGER),
+            fair=(f"follows its {condition} only loosely", f"{TRAIN_LONGER} Or draw with more --guidance."),
+            good=f"follows its {condition}",
+        )
+    if scores.get("variety", 1) < 0.3:
+        evidence = f"Its pictures differ from each other {scores['variety']:.0%} as much as real ones."
+        yield Finding("weak", "draws nearly the same picture every time", evidence, TRAIN_LONGER)
+    evidence = "Figures cannot tell whether they also make sense: look at the samples."
+    yield Finding("good", "draws pictures with about the texture and variety of real ones", evidence)
+
+
+def _vqgan(scores: Scores) -> Iterator[Finding]:
+    """It is judged as a Unet is, by what it makes of the real pictures."""
+    for finding in _unet(scores, "latents"):
+        yield replace(finding, remedy=NEW_VQGAN) if finding.level in ("weak", "fair") else finding
+
+
+def _texture(scores: Scores) -> Iterator[Finding]:
+    (low, high), (real_low, real_high) = _bounds(scores, "roughness"), _bounds(scores, "real_roughness")
+    evidence = (
+        f"Neighbouring pixels differ by {scores['roughness']:.3f} on average, and by "
+        f"{scores['real_roughness']:.3f} in the real pictures."
+    )
+    # The added floors spare flat drawings, where a trace of grain is already many times the real roughness.
+    if low > 1.5 * real_high + 0.04:
+        yield Finding("weak", "draws noise", evidence, TRAIN_LONGER)
+    elif low > 1.3 * real_high + 0.01:
+        yield Finding(
+            "fair", "draws grainy pictures", evidence, f"{TRAIN_LONGER} Or draw with less --guidance."
+        )
+    elif high < 0.25 * real_low:
+        yield Finding("weak", "draws nearly blank pictures", evidence, TRAIN_LONGER)
+    elif high < 0.6 * real_low:
+        yield Finding("fair", "draws blurred pictures", evidence, TRAIN_LONGER)
+
+
+def _pipeline(scores: Scores) -> Iterator[Finding]:
+    yield _follows_captions(
+        scores, "A drawn picture is", "Mend the stages before it, or draw with more --guidance."
+    )
+
+
+def _non_finite(scores: Scores) -> Iterator[Finding]:
+    if share := scores.get("non_finite"):
+        evidence = f"{share:.0%} of what it draws holds infinities or NaN."
+        remedy = "Train anew in fp32, or with a lower learning rate."
+        yield Finding("weak", "gives non-finite values", evidence, remedy)

@@ -1,0 +1,116 @@
+"""Gathering what a run folder holds, and filling the template with it."""
+
+import base64
+import io
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike, atomic_path, read_json
+
+from ... import __version__
+from ...engine.trackers.jsonl import FILE_NAME as LOG_FILE
+from ...layout import RUN_FILE, SAMPLES, is_run
+from ..record import PICTURE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation
+from . import charts
+from .diagnosis import diagnose, summary
+from .names import duration, part_title
+from .text import caveats, tables
+from .training import read_training
+
+REPORT_FILE = "report.html"
+MOST_PREVIEWS = 8
+SHARP_UP_TO = 128
+
+
+@dataclass(frozen=True)
+class Picture:
+    url: str
+    width: int
+    height: int
+
+    @property
+    def sharp(self) -> bool:
+        """Whether to enlarge it by repeating pixels, so that it looks no smoother than it is."""
+        return self.height <= SHARP_UP_TO
+
+
+def write_report(run_folder: PathLike) -> Path:
+    """Writes `report.html` from whatever the run folder holds so far, and returns its path."""
+    run = Path(run_folder)
+    if not (is_run(run) or (run / LOG_FILE).is_file() or (run / RECORD_FILE).is_file()):
+        raise InputError(f"{run} holds no run. Give a folder that `dalle2-train run --out` wrote.")
+    environment = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": duration, "part_title": part_title}
+    page = environment.get_template("report.html").render(_content(run))
+    with atomic_path(run / REPORT_FILE) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+    return run / REPORT_FILE
+
+
+def _content(run: Path) -> dict[str, Any]:
+    evaluation, stages = read_evaluation(run), read_training(run)
+    findings = diagnose(evaluation.scores.get("ema", {})) if evaluation else {}
+    # Not the whole record: a report is for passing on, and the data's address may hold a secret.
+    settings = read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None
+    previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES}/*"))}
+    return {
+        "name": run.resolve().name,
+        "version": __version__,
+        "evaluation": evaluation,
+        "findings": findings,
+        "summary": summary(findings),
+        "notes": [*caveats(run, evaluation), *(warning for stage in stages for warning in stage.warnings())],
+        "tables": tables(evaluation) if evaluation else {},
+        "stages": stages,
+        "previews": {name: rows for name, rows in previews.items() if rows},
+        "picture": lambda name: name and _picture(run / PICTURE_FOLDER / Path(name).name),
+        "settings": settings and json.dumps(_without_secrets(settings), indent=2, ensure_ascii=False),
+        "plot": charts,
+    }
+
+
+def _without_secrets(value: Any) -> Any:
+    """A URL may hold a login before its host, and a token after its path."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        without_login = re.sub(r"(?s)://.*@", "://…@", value)
+        return re.sub(r"(?s)[?#].*", "?…", without_login)
+    return value
+
+
+def _previews(folder: Path) -> list[tuple[str, Picture]]:
+    """Rows of pictures from the first step to the last, then the real ones."""
+    paths = sorted(folder.glob(PREVIEWS))
+    if len(paths) > MOST_PREVIEWS:
+        paths = [paths[round(i * (len(paths) - 1) / (MOST_PREVIEWS - 1))] for i in range(MOST_PREVIEWS)]
+    labelled = [(f"step {int(path.stem.removeprefix('step-')):,}", path) for path in paths]
+    if labelled:
+        labelled.append(("real", folder / REAL_PREVIEW))
+    return [(label, picture) for label, path in labelled if (picture := _picture(path))]
+
+
+def _picture(path: Path) -> Picture | None:
+    """Nothing for a file that is lost or damaged: the rest of the report is still worth having."""
+    try:
+        content = path.read_bytes()
+        with Image.open(io.BytesIO(content), formats=["PNG"]) as picture:
+            picture.verify()
+    except (OSError, SyntaxError):
+        return None
+    return Picture(f"data:image/png;base64,{base64.b64encode(content).decode()}", *picture.size)

@@ -1,0 +1,105 @@
+"""What the log says of each stage's training: its totals, its curves and what went wrong."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...engine.trackers.jsonl import read_metrics
+from .charts import Chart, Point, line_chart
+from .names import part_title
+
+OVERFIT_RISE = 0.15
+
+_LOSSES = {
+    "training": "loss",
+    "validation": "validation/loss",
+    "validation, no EMA": "validation/online/loss",
+}
+_SCORES = {
+    "recall at 1": {
+        "picture to caption": "validation/image_to_text_recall_at_1",
+        "caption to picture": "validation/text_to_image_recall_at_1",
+        "picture to caption, no EMA": "validation/online/image_to_text_recall_at_1",
+    },
+    "cosine to the true image": {
+        "prior": "validation/similarity_to_image",
+        "text baseline": "validation/baseline_similarity",
+        "prior, no EMA": "validation/online/similarity_to_image",
+        "unrelated captions": "validation/control_similarity",
+    },
+}
+
+
+@dataclass(frozen=True)
+class StageLog:
+    name: str
+    rows: list[dict[str, Any]]
+
+    @property
+    def title(self) -> str:
+        return part_title(self.name)
+
+    def series(self, metric: str) -> list[Point]:
+        values = ((row["step"], row.get(metric)) for row in self.rows)
+        return [(step, x) for step, x in values if isinstance(x, int | float) and math.isfinite(x)]
+
+    def last(self, metric: str) -> float:
+        return next((value for _, value in reversed(self.series(metric))), 0)
+
+    def score_charts(self) -> Iterator[Chart]:
+        yield from self._chart("loss", _LOSSES, allow_log=True)
+        if len(self.series("validation/loss")) > 1:
+            for title, lines in _SCORES.items():
+                yield from self._chart(title, lines)
+            for name in self._picture_metrics():
+                lines = {"EMA": f"validation/{name}", "no EMA": f"validation/online/{name}"}
+                yield from self._chart(name, lines)
+
+    def optimizer_charts(self) -> Iterator[Chart]:
+        yield from self._chart("learning rate", {"": "lr"})
+        yield from self._chart("gradient norm", {"": "grad_norm"}, allow_log=True)
+        yield from self._chart("samples per second", {"": "samples_per_second"})
+
+    def warnings(self) -> Iterator[str]:
+        if 0 < (progress := self.last("progress")) < 1:
+            yield f"{self.title} is {math.floor(100 * progress)}% trained. Its training command goes on."
+        if skipped := self.last("skipped_steps"):
+            yield f"{self.title} skipped {skipped:,.0f} of its steps for a non-finite loss or gradient."
+        if sign := self._sign_of_overfitting():
+            *earlier, last = (loss for _, loss in self.series("validation/loss"))
+            time = "; more time does not" if last > min(earlier, default=last) else ""
+            yield (
+                f"{self.title}'s validation loss {sign}: it is learning its data by heart. "
+                f"More data helps{time}."
+            )
+
+    def _picture_metrics(self) -> list[str]:
+        """Their names end in the features that they used, in brackets."""
+        keys = (key for row in self.rows for key in row if key.endswith(")"))
+        return list(dict.fromkeys(key.rpartition("/")[2] for key in keys))
+
+    def _sign_of_overfitting(self) -> str | None:
+        if not (losses := self.series("validation/loss")):
+            return None
+        (step, best), last = min(losses, key=lambda point: point[1]), losses[-1][1]
+        # The floors are for a loss that is all but zero, which changes by large shares that mean nothing.
+        if last - best > OVERFIT_RISE * max(best, losses[0][1] / 2, 0.01):
+            return f"rose from {best:.3g} at step {step:,} to {last:.3g}"
+        if self.series("discriminator/loss"):
+            return None  # The training loss then has an adversarial term, of either sign.
+        training = dict(self.series("loss")).get(losses[-1][0], math.inf)
+        return f"is {last:.3g}, against {training:.3g} in training" if last > 2 * training + 0.1 else None
+
+    def _chart(self, title: str, lines: dict[str, str], allow_log: bool = False) -> list[Chart]:
+        series = {label: self.series(metric) for label, metric in lines.items()}
+        chart = line_chart(f"{self.title}: {title}", series, allow_log)
+        return [chart] if chart else []
+
+
+def read_training(run: Path) -> list[StageLog]:
+    stages: dict[str, StageLog] = {}
+    for row in read_metrics(run):
+        stages.setdefault(row["stage"], StageLog(row["stage"], [])).rows.append(row)
+    return [stage for stage in stages.values() if stage.series("loss") or stage.series("lr")]

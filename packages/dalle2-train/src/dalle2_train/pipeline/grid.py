@@ -1,0 +1,106 @@
+"""Many pictures as one, each above its caption."""
+
+import math
+import unicodedata
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from PIL import Image, ImageDraw, ImageFont
+
+from .image_files import to_pil
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+GAP = 6
+_SMALLEST_SIDE = 128
+_FONT_SIZE, _LINE_HEIGHT = 13, 16
+
+
+def picture_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
+    """For (count, channels, height, width) images in [0, 1]. Small ones are enlarged by whole pixels."""
+    zoom = math.ceil(_SMALLEST_SIDE / images.shape[-1])
+    height, width = (zoom * side for side in images.shape[-2:])
+    pictures = [picture.resize((width, height), Image.Resampling.NEAREST) for picture in to_pil(images)]
+    return captioned_grid(pictures, captions or [""] * len(pictures), columns)
+
+
+def captioned_grid(
+    pictures: Sequence[Image.Image], captions: Sequence[str], columns: int, most_lines: int = 7
+) -> Image.Image:
+    """Row by row, in cells that fit the largest picture. Neighbours with the same caption share one label."""
+    cell = max(picture.width for picture in pictures), max(picture.height for picture in pictures)
+    rows = [
+        _row(pictures[start : start + columns], captions[start : start + columns], cell, most_lines)
+        for start in range(0, len(pictures), columns)
+    ]
+    grid = Image.new("RGB", (rows[0].width, GAP + sum(row.height for row in rows)), "white")
+    top = GAP
+    for row in rows:
+        grid.paste(row, (0, top))
+        top += row.height
+    return grid
+
+
+def _row(
+    pictures: Sequence[Image.Image], captions: Sequence[str], cell: tuple[int, int], most_lines: int
+) -> Image.Image:
+    width, height = cell
+    labels, left = [], GAP
+    for caption, sharers in groupby(captions):
+        span = len(list(sharers)) * (width + GAP)
+        labels.append((left + (span - GAP) / 2, _wrap(caption, span - 2 * GAP, most_lines)))
+        left += span
+    line_count = max(len(lines) for _, lines in labels)
+    text_height = line_count * _LINE_HEIGHT + GAP if line_count else 0
+    row = Image.new("RGB", (left, height + GAP + text_height), "white")
+    draw = ImageDraw.Draw(row)
+    for column, picture in enumerate(pictures):
+        x, y = GAP + column * (width + GAP) + (width - picture.width) // 2, height - picture.height
+        draw.rectangle((x - 1, y, x + picture.width, height), fill="lightgrey")
+        rgba = picture.convert("RGBA")
+        row.paste(rgba, (x, y), rgba)
+    for centre, lines in labels:
+        for number, line in enumerate(lines):
+            draw.text((centre, height + 3 + number * _LINE_HEIGHT), line, "black", _font(), anchor="ma")
+    return row
+
+
+def _wrap(caption: str, width: int, most_lines: int) -> list[str]:
+    """Lines that fit in `width` pixels, broken between words where they can be."""
+    rest = _drawable(caption)
+    lines: list[str] = []
+    while rest and len(lines) < most_lines:
+        end = 1
+        while end < min(len(rest), width) and _font().getlength(rest[: end + 1]) <= width:
+            end += 1
+        if end < len(rest) and " " in rest[: end + 1]:
+            end = rest.rindex(" ", 0, end + 1)
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    if rest:
+        lines[-1] = lines[-1][:-2] + "..."
+    return lines
+
+
+def _drawable(caption: str) -> str:
+    if _system_font() is None:  # Pillow's own has few letters beyond ASCII, so accents are dropped.
+        caption = "".join(c for c in unicodedata.normalize("NFKD", caption) if not unicodedata.combining(c))
+    return " ".join("".join(c if c.isprintable() else " " for c in caption).split())
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return _system_font() or ImageFont.load_default(_FONT_SIZE)
+
+
+@cache
+def _system_font() -> ImageFont.FreeTypeFont | None:
+    for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
+        try:
+            return ImageFont.truetype(name, _FONT_SIZE)
+        except OSError:
+            continue
+    return None

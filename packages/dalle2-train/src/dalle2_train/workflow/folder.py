@@ -1,0 +1,143 @@
+"""A run's folder: its record and its lock. Nothing in it depends on where it lies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from typing_extensions import TypedDict
+
+from dalle2_data.files.names import as_url, is_local
+from diffusion_core.config import Config
+from diffusion_core.errors import CheckpointError, InputError
+from diffusion_core.files import PathLike, write_json
+from diffusion_core.versions import stamp
+
+from .. import layout
+from ..engine.checkpoints.folder import remove_drafts
+from .config import RunConfig
+
+FORMAT_VERSION = 1
+
+
+class Progress(TypedDict):
+    steps: int
+    seconds: float
+
+
+class RunRecord(Config):
+    """The content of `run.json`."""
+
+    data: str
+    data_fingerprint: str
+    finished: dict[str, Progress]
+    config: RunConfig
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.record_file = self.path / layout.RUN_FILE
+        self.clip = self.path / layout.CLIP
+        self.prior = self.path / layout.PRIOR
+        self.vqgan = self.path / layout.VQGAN
+        self.decoder = self.path / layout.DECODER
+        self.embeddings = self.path / layout.EMBEDDINGS
+        self.checkpoints = self.path / layout.CHECKPOINTS
+        self.samples = self.path / layout.SAMPLES
+        # A cascade waits here until each of its Unets has been trained once.
+        self.unfinished_decoder = self.checkpoints / layout.DECODER
+        self._record: RunRecord | None = None
+
+    @property
+    def exists(self) -> bool:
+        return self.record_file.is_file()
+
+    @property
+    def record(self) -> RunRecord:
+        """Read on first use, and again once the folder is locked."""
+        self._record = self._record or self._read()
+        return self._record
+
+    @property
+    def config(self) -> RunConfig:
+        return self.record.config
+
+    @property
+    def data(self) -> str:
+        """Where the data was when the run last trained. Data inside the folder moves with it."""
+        place = self.record.data
+        return str(self.path / place) if is_local(place) else place
+
+    @property
+    def finished(self) -> dict[str, Progress]:
+        """The stages whose model is saved."""
+        return self.record.finished if self.exists else {}
+
+    @property
+    def begun(self) -> set[str]:
+        """The stages that have left something to go on from, `embed` among them."""
+        if not self.exists:
+            return set()
+        stages = {*self.finished, *filter(self.has_checkpoint, self.config.stages)}
+        return stages | {"embed"} if self.embeddings.exists() else stages
+
+    def has_checkpoint(self, stage: str) -> bool:
+        return any((self.checkpoints / stage).glob("step-*"))
+
+    def model_files(self) -> list[Path]:
+        models = self.clip, self.prior, self.vqgan, self.decoder, self.unfinished_decoder
+        return [file for model in models for file in model.glob("[!.]*")]
+
+    def check_usable(self, beside: str = "") -> None:
+        """Refuse a place that holds anything but a run, and an entry called `beside`."""
+        if not self.exists:
+            layout.check_out(self.path, "a run", lambda name: name == beside)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system frees the lock when its process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, or give another --out."
+            ) from None
+        except NotImplementedError:
+            raise InputError(
+                f"The file system of {self.path} has no locks. Mount it with flock, or give another --out."
+            ) from None
+        try:
+            self._record = None
+            self._remove_drafts()
+            yield
+        finally:
+            lock.release()
+
+    def write(self, config: RunConfig, data: str, fingerprint: str) -> None:
+        if is_local(as_url(data)):
+            place, home = Path(as_url(data)).resolve(), self.path.resolve()
+            data = str(place.relative_to(home) if place.is_relative_to(home) else place)
+        self._save(RunRecord(data=data, data_fingerprint=fingerprint, finished=self.finished, config=config))
+
+    def finish(self, stage: str, progress: Progress) -> None:
+        self._save(self.record.replace(finished=self.finished | {stage: progress}))
+
+    def _read(self) -> RunRecord:
+        if not self.exists:
+            raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
+        remedy = "Restore it, or give a new --out."
+        return layout.read_record(self.record_file, FORMAT_VERSION, RunRecord, remedy)
+
+    def _save(self, record: RunRecord) -> None:
+        write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))
+        self._record = record
+
+    def _remove_drafts(self) -> None:
+        """Only in the run's own folders: the data may lie here too."""
+        remove_drafts(self.path)
+        models = self.clip, self.prior, self.vqgan, self.decoder
+        for part in *models, self.embeddings, self.checkpoints, self.samples:
+            remove_drafts(part, deep=True)

@@ -139,7 +139,8 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
 def test_configs_records_and_the_start_up_check_need_no_torch(tmp_path):
     train(tmp_path, 1)
     program = (
-        "import sys, dalle2_train.engine.config, dalle2_train.engine.errors, dalle2_train.engine.trackers.tracker;"
+        "import sys, dalle2_train.engine.config, dalle2_train.engine.errors;"
+        "import dalle2_train.engine.trackers.tracker;"
         "from dalle2_train.engine.checkpoints import config, folder, record as records, remote;"
         "from dalle2_train.compatibility import check_siblings; check_siblings();"
         "record = records.read_record(folder.CheckpointFolder(sys.argv[1]).latest());"

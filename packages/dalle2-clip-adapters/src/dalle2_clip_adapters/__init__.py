@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .loading import load_clip
     from .trainable.model import CLIP
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CLIP",
     "CoCaAdapter",

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .network import DiffusionPriorNetwork
     from .prior import DiffusionPrior
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["DiffusionPrior", "DiffusionPriorNetwork"]
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .pipeline.dalle2 import DALLE2
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DALLE2",

@@ -9,11 +9,11 @@ from . import __version__
 
 # The ranges of pyproject.toml, which a test holds equal: installed metadata goes stale in editable installs.
 RANGES = {
-    "diffusion_core": ">=0.1,<0.2",
-    "dalle2_unet": ">=0.1,<0.2",
-    "dalle2_prior": ">=0.1,<0.2",
-    "dalle2_clip_adapters": ">=0.1,<0.2",
-    "dalle2_data": ">=0.1,<0.2",
+    "diffusion_core": ">=0.2,<0.3",
+    "dalle2_unet": ">=0.2,<0.3",
+    "dalle2_prior": ">=0.2,<0.3",
+    "dalle2_clip_adapters": ">=0.2,<0.3",
+    "dalle2_data": ">=0.2,<0.3",
 }
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .unet import Unet
     from .vqgan.vae import VQGanVAE
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["Decoder", "Unet", "VQGanVAE"]
 

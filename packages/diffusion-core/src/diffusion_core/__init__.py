@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .sampling import Inpainting, sample
     from .scheduler import NoiseScheduler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

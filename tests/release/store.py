@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 from dalle2_clip_adapters import CLIP, load_clip
 from dalle2_data import write_shapes
 from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
-from dalle2_train import DecoderTrainer
+from dalle2_train import DALLE2, DecoderTrainer
 from dalle2_unet import Decoder, Unet, VQGanVAE
 
 from ..run.commands import succeed
@@ -90,6 +91,27 @@ def outputs(folder):
     return {name: tensor.contiguous() for name, tensor in found.items()}
 
 
+def samples(run):
+    """What a seed gives, by each way of generating."""
+    model, images = DALLE2.from_pretrained(run), wave(2, 3, 16, 16).abs()
+    guided = {"cond_scale": 2.0, "prior_cond_scale": 1.5}
+    calls = {
+        "default": partial(model, TEXTS),
+        "guided": partial(model, TEXTS, sampler="dpmpp_2m_sde", **guided),
+        "negative": partial(model, TEXTS, negative_text="a blue circle", sampler="ddpm", **guided),
+        "variations": partial(model.variations, images),
+        "inpaint": partial(model.inpaint, images, wave(2, 16, 16) > 0, TEXTS),
+        "upscale": partial(model.upscale, images[..., :8, :8]),
+    }
+    return {
+        name: call(generator=torch.Generator().manual_seed(0)).contiguous() for name, call in calls.items()
+    }
+
+
+def samples_file(release):
+    return STORED / f"{release}-samples.safetensors"
+
+
 def new_trainer(run):
     return DecoderTrainer(Decoder.from_pretrained(run / "decoder"), lr=0.01, ema_update_every=1)
 
@@ -133,3 +155,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         write(Path(temporary, "files"), Path(temporary))
         shutil.move(Path(temporary, "files"), STORED / sys.argv[1])
+    save_file(samples(STORED / sys.argv[1] / "run"), samples_file(sys.argv[1]))

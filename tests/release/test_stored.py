@@ -14,10 +14,12 @@ from dalle2_train import DALLE2
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 
 from ..run.commands import command, succeed, weights
-from .store import STEPS, STORED, TEXTS, new_trainer, outputs, train_step, wave
+from .store import STEPS, STORED, TEXTS, new_trainer, outputs, samples, samples_file, train_step, wave
+
+RELEASES = [path.name for path in sorted(STORED.iterdir()) if path.is_dir()]
 
 
-@pytest.fixture(params=[path.name for path in sorted(STORED.iterdir()) if path.is_dir()])
+@pytest.fixture(params=RELEASES)
 def stored(request, tmp_path):
     return shutil.copytree(STORED / request.param, tmp_path / "stored")
 
@@ -32,6 +34,12 @@ def test_the_models_compute_the_same(stored, name):
     assert found.keys() == expected.keys()
     for part, tensor in expected.items():
         assert (found[part] - tensor).abs().max() < 1e-3 * tensor.abs().max(), part
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_seed_gives_the_images_that_it_gave(release):
+    found, expected = samples(STORED / release / "run"), load_file(samples_file(release))
+    assert_close(found, expected, atol=2e-3, rtol=0)
 
 
 def test_the_run_draws_and_so_does_its_export(stored):

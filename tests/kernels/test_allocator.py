@@ -7,7 +7,7 @@ import pytest
 
 FAULTS_IN_A_LATER_PASS = """
 import resource
-from diffusion_core.cpu import keep_freed_memory
+from dalle2_train.cli.allocator import keep_freed_memory
 keep_freed_memory()
 for _ in range(6):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

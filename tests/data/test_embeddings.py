@@ -179,7 +179,7 @@ def test_a_shard_packed_anew_beside_its_old_statistics_is_refused(tmp_path, keys
     folder = write(open_source(data), tmp_path / "stored")
     assert len(list(ImageEmbeddingDataset(data, folder))) == 2  # It reads no captions to compare.
     write_tar(data / "0.tar", members(keys))
-    with pytest.raises(InputError, match="the shard has changed"):
+    with pytest.raises(InputError, match="the data has changed"):
         scanned(open_source(data), embeddings=folder)
 
 

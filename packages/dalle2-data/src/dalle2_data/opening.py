@@ -1,8 +1,12 @@
 """Telling the kinds of data apart."""
 
 import os
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+
+import numpy as np
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
@@ -29,7 +33,7 @@ Captions = Literal["auto", "folders", "none"]
 
 
 def open_source(
-    data: Data,
+    data: Data | object,
     *,
     captions: Captions = "auto",
     image_embeddings: PathLike | None = None,
@@ -38,7 +42,9 @@ def open_source(
     index_width: int | None = None,
     max_bad_share: float = MAX_BAD_SHARE,
 ) -> Source:
-    """Open a folder of pictures, a caption table, WebDataset shards or stored embeddings.
+    """Open a folder of pictures, a caption table, WebDataset shards, stored embeddings or a data set.
+
+    A data set is a map-style one of (image, caption), a Hugging Face data set or a webdataset pipeline.
 
     `captions` overrides the search for captions: "folders" takes each picture's folder name, and "none"
     ignores them. `image_embeddings` and `text_embeddings` are folders of one `.npy` file for each shard,
@@ -63,7 +69,7 @@ def open_source(
             )
         return Source(StoredEmbeddings(place, problems, find_files_apart(place, texts, records)))
 
-    found = _look_at(place, captions, problems) if place else find_shards(data)
+    found = _look_at(place, captions, problems) if place else _open_other(data, captions, problems)
     if place and isinstance(found, list) and not (images or texts):
         images, texts = _embeddings_beside(place)
     keyed = keyed_root(images, texts)
@@ -84,11 +90,27 @@ def open_source(
     return Source(found, open_join(found, keyed) if keyed else None)
 
 
-def _folder_or_table(data: Data) -> str | None:
-    """None if `data` names shards outright."""
+def _folder_or_table(data: object) -> str | None:
+    """None if `data` names shards outright, or is a Python object."""
     if isinstance(data, str | os.PathLike) and not names_shards(as_url(data)):
         return as_url(data)
     return None
+
+
+def _open_other(data: Any, captions: Captions, problems: Problems) -> Store | list[str]:
+    """The shards that `data` names, or else a store of the Python object that it is."""
+    first = [data]
+    if isinstance(data, list | tuple | set | Iterator | np.ndarray):
+        items = iter(data)
+        first = list(islice(items, 1))
+        data = chain(first, items) if items is data else data
+    if all(isinstance(each, str | os.PathLike) for each in first):
+        return find_shards(data)
+    if captions == "folders":
+        raise InputError("A Python data set has no folder names for captions. Leave that option out.")
+    from .objects.opening import open_object  # It imports torch.
+
+    return open_object(data, captions == "auto", problems)
 
 
 def _look_at(place: str, captions: Captions, problems: Problems) -> Store | list[str]:

@@ -12,7 +12,7 @@ from .batches.order import Order
 from .batches.sharing import Share
 from .batches.splits import hold_out, hold_out_pictures
 from .batches.stream import Stream
-from .embeddings.joins import Join, ShardJoin, open_join
+from .embeddings.joins import CheckedJoin, Join, open_join
 from .files.images import Frame, ImageSize
 from .files.names import as_url
 from .store import Store
@@ -117,7 +117,7 @@ class Source:
         if embeddings is not None:
             folder = as_url(embeddings)
             join = self._joins[folder] = self._joins.get(folder) or open_join(self._store, folder)
-        if image_size is None and isinstance(join, ShardJoin):
-            return Loader(join.stored)  # It holds the keys and captions too, so the shards stay shut.
+        if image_size is None and isinstance(join, CheckedJoin):
+            return Loader(join.stored)  # It holds the keys and captions too, so the images stay unread.
         frame = None if image_size is None else Frame.of(image_size, channels)
         return Loader(self._store, join, frame, self._cache, augmentation)

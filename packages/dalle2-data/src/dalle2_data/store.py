@@ -13,6 +13,7 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
+from .files.images import ImageData
 from .problems import Problems
 
 T = TypeVar("T")
@@ -27,8 +28,8 @@ class Sample:
     name: str
     """Where the sample lies, for messages."""
     caption: str | None = None
-    picture: str | bytes = b""
-    """A path, or the encoded bytes."""
+    picture: ImageData = b""
+    """A path, the encoded bytes, or a decoded image."""
     pixels: np.ndarray | None = None
     image_embed: np.ndarray | None = None
     text_embed: np.ndarray | None = None
@@ -52,6 +53,8 @@ class Store(ABC):
     has_image_embed = False
     has_text_embed = False
     clip_identity: str | None = None
+    may_change = False
+    """Whether a sample can change while the fingerprint stays the same."""
     picture_of_row: np.ndarray | None = None
     """For a folder: rows that share a picture share a number here."""
 

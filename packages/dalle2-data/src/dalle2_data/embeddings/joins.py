@@ -31,7 +31,7 @@ def open_join(store: Store, root: str) -> "Join":
             f"The embeddings in {root} were made from other data than {store.location} now holds. "
             "Embed it again into a new folder."
         )
-    return Join(stored) if store.is_folder else ShardJoin(stored)
+    return CheckedJoin(stored) if store.may_change else Join(stored)
 
 
 class Join:
@@ -61,8 +61,8 @@ class Join:
         return row
 
 
-class ShardJoin(Join):
-    """A shard can be packed anew beside its old statistics, which leaves the data's fingerprint as it was."""
+class CheckedJoin(Join):
+    """Also compares each sample with the key and the caption that were stored beside its embedding."""
 
     def attach(self, rows: np.ndarray, samples: Sequence[Sample | None]) -> list[Sample | None]:
         joined = super().attach(rows, samples)
@@ -70,7 +70,7 @@ class ShardJoin(Join):
             if sample and record != (storable(sample.key), storable(sample.caption or record.caption)):
                 raise InputError(
                     f"{sample.name} is not the sample that {self.stored.location} has in its place: "
-                    "the shard has changed. Embed the data again into a new folder."
+                    "the data has changed. Embed it again into a new folder."
                 )
         return joined
 

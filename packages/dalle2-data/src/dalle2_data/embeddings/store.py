@@ -9,7 +9,7 @@ from ..files.names import base_name
 from ..problems import Problems
 from ..store import Block, Sample, Store, fingerprint_of
 from .layout import Files, find_files, read_manifest
-from .metadata import CAPTION_COLUMN, MetadataFiles
+from .metadata import CAPTION_COLUMN, MetadataFiles, Record
 from .pairs import Embeds, PairedFiles, check_aligned, pair_rows
 
 MAX_BLOCK_ROWS = 1 << 20
@@ -51,7 +51,8 @@ class StoredEmbeddings(Store):
         return in_pieces(super().blocks(), MAX_BLOCK_ROWS)
 
     def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
-        return self.by_part(rows, self._read_part)
+        found = zip(self.by_part(rows, self._named_records), self.embeds_at(rows), strict=True)
+        return [self._sample(*record, embeds) for record, embeds in found]
 
     def keep_in_memory(self, budget: int) -> None:
         """Load every row now, if they fit `budget` bytes as float32."""
@@ -64,18 +65,16 @@ class StoredEmbeddings(Store):
             return self.by_part(rows, self._arrays.read)
         return pair_rows(self._in_memory[0][rows], self._in_memory[1][rows] if self.has_text_embed else None)
 
-    def _read_part(self, part: int, rows: np.ndarray) -> list[Sample | None]:
-        name = base_name(self._arrays.first.urls[part])
-        found = zip(rows.tolist(), self.metadata.read(part, rows), self._arrays.read(part, rows), strict=True)
-        samples: list[Sample | None] = []
-        for row, (key, caption), embeds in found:
-            sample = None
-            if embeds is None:
-                self.problems.note(name, "has gaps (rows that are zero or not finite), which are skipped")
-            elif self.has_captions and not caption:
-                self.problems.skip(f"{name}, row {row}", "has no caption")
-            else:
-                key = key or f"{name}:{row}"
-                sample = Sample(key, key, caption or None, image_embed=embeds.image, text_embed=embeds.text)
-            samples.append(sample)
-        return samples
+    def _named_records(self, part: int, rows: np.ndarray) -> list[tuple[str, int, Record]]:
+        file = base_name(self._arrays.first.urls[part])
+        return [(file, *each) for each in zip(rows.tolist(), self.metadata.read(part, rows), strict=True)]
+
+    def _sample(self, file: str, row: int, record: Record, embeds: Embeds | None) -> Sample | None:
+        if embeds is None:
+            self.problems.note(file, "has gaps (rows that are zero or not finite), which are skipped")
+            return None
+        if self.has_captions and not record.caption:
+            self.problems.skip(f"{file}, row {row}", "has no caption")
+            return None
+        key = record.key or f"{file}:{row}"
+        return Sample(key, key, record.caption or None, image_embed=embeds.image, text_embed=embeds.text)

@@ -27,6 +27,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 SIDEWAYS = (5, 6, 7, 8)
 
 ImageSize = int | tuple[int, int]
+ImageData = str | bytes | Image.Image
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,15 @@ class Crop(NamedTuple):
 CENTRE = Crop()
 
 
-def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None) -> Image.Image:
+def decode(file: ImageData, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """The upright picture. With `needed_side`, a large JPEG may arrive reduced, to no less than twice that.
 
     `info["full_size"]` is the upright (height, width) in the file.
     """
+    if isinstance(file, Image.Image):
+        converted = _convert(ImageOps.exif_transpose(file), MODES[channels])
+        converted.info["full_size"] = (converted.height, converted.width)
+        return converted
     try:
         # Given a path, Pillow maps the file into memory, and then scrambles a rotated TIFF.
         with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as content:  # noqa: PTH123
@@ -91,6 +96,12 @@ def decode(file: str | bytes, channels: int = 3, needed_side: int | None = None)
     return converted
 
 
+def encode_png(image: Image.Image) -> bytes:
+    content = io.BytesIO()
+    image.save(content, "PNG", compress_level=1)
+    return content.getvalue()
+
+
 def open_picture(path: PathLike, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """`decode`, for a file that the user named, and which cannot be skipped."""
     try:
@@ -112,7 +123,7 @@ def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: 
     return torch.tensor(fit(image, frame)) / 255
 
 
-def load_pixels(file: str | bytes, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
+def load_pixels(file: ImageData, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
     needed_side = math.ceil(max(frame.height, frame.width) / math.sqrt(crop.area))
     return fit(decode(file, frame.channels, needed_side), frame, crop)
 

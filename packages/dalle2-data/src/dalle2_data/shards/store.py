@@ -34,6 +34,8 @@ class OpenShard(NamedTuple):
 
 
 class Shards(Store):
+    may_change = True  # A shard can be packed anew beside its old statistics.
+
     def __init__(
         self,
         urls: Sequence[str],

@@ -17,21 +17,21 @@ from torch import Tensor
 
 from dalle2_data.shapes.drawing import SEEN_PROMPTS
 from dalle2_train import DALLE2
-from dalle2_train.pipeline.grid import picture_grid
+from dalle2_train.pipeline.grid import image_grid
 from dalle2_train.workflow.data import reopen
 from dalle2_train.workflow.folder import RunFolder
 
 OPTIONS = {"cascade": ["--image-size", "64"], "latent": ["--set", "vqgan.unets=[1]"]}
 
 
-def edge_slope(pictures: Tensor) -> float:
-    """The steepest hundredth of each picture's steps between neighbouring pixels, on average."""
-    across, down = pictures.diff(dim=3)[:, :, 1:], pictures.diff(dim=2)[..., 1:]
+def edge_slope(images: Tensor) -> float:
+    """The steepest hundredth of each image's steps between neighbouring pixels, on average."""
+    across, down = images.diff(dim=3)[:, :, 1:], images.diff(dim=2)[..., 1:]
     slopes = torch.hypot(across, down).amax(1).flatten(1)
     return slopes.topk(slopes.shape[1] // 100).values.mean().item()
 
 
-def upsampler(run: Path, images: Path | None) -> None:
+def upsampler(run: Path, figures: Path | None) -> None:
     _, held_out = reopen(RunFolder(run))
     real = next(held_out.scan(64, image_size=64)).images
     small = F.interpolate(real, size=32, mode="bicubic", antialias=True).clamp(0, 1)
@@ -40,19 +40,19 @@ def upsampler(run: Path, images: Path | None) -> None:
         "upsampler": DALLE2.from_pretrained(run).upscale(small, generator=torch.Generator().manual_seed(0)),
         "original": real,
     }
-    for name, pictures in large.items():
-        error = (pictures - real).square().mean().sqrt() * 255
-        print(f"{name}: edge slope {edge_slope(pictures):.3f}, error {error:.1f} of 255 levels")
-    if images:
-        shown = torch.stack([pictures[::16] for pictures in large.values()], dim=1).flatten(0, 1)
-        picture_grid(shown, list(large) * 4, 6).save(images / "upscale.png")
+    for name, images in large.items():
+        error = (images - real).square().mean().sqrt() * 255
+        print(f"{name}: edge slope {edge_slope(images):.3f}, error {error:.1f} of 255 levels")
+    if figures:
+        shown = torch.stack([images[::16] for images in large.values()], dim=1).flatten(0, 1)
+        image_grid(shown, list(large) * 4, 6).save(figures / "upscale.png")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("kind", choices=OPTIONS)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--images", type=Path, help="a folder for the pictures")
+    parser.add_argument("--images", type=Path, help="a folder for the images")
     options = parser.parse_args()
     if not (options.run / "scores.json").exists():
         demo = ["demo", "--out", str(options.run), "--minutes", "4", *OPTIONS[options.kind]]
@@ -60,8 +60,8 @@ def main() -> None:
     print((options.run / "scores.json").read_text())
     if options.images:
         prompts = SEEN_PROMPTS[::55]
-        pictures = DALLE2.from_pretrained(options.run)(prompts, generator=torch.Generator().manual_seed(0))
-        picture_grid(pictures, prompts, 6).save(options.images / f"{options.kind}.png")
+        images = DALLE2.from_pretrained(options.run)(prompts, generator=torch.Generator().manual_seed(0))
+        image_grid(images, prompts, 6).save(options.images / f"{options.kind}.png")
     if options.kind == "cascade":
         upsampler(options.run, options.images)
 

@@ -25,7 +25,7 @@ from dalle2_data.shapes.drawing import SEEN_PROMPTS, write_shapes
 from dalle2_train import cli
 from dalle2_train.workflow.folder import RunFolder
 
-PRELOADED = ("dalle2_train.workflow.run", "dalle2_train.pipeline.job", "torch._dynamo", "pyarrow.parquet")
+PRELOADED = ("dalle2_train.workflow.run", "dalle2_train.pipeline.writer", "torch._dynamo", "pyarrow.parquet")
 # A cascade, several checkpoints a stage, an epoch that ends within it, threads that read ahead, and crops.
 OPTIONS = ["--preset=debug", "--steps=20", "--seed=1", "--image-size=32", "--device=cpu"]
 OPTIONS += [

@@ -1,4 +1,4 @@
-"""Pictures per minute: train with the plain command, draw 500 pictures, and score them beside real ones.
+"""Images per minute: train with the plain command, generate 500 images, and score them beside real ones.
 
     python -m benchmarks.quality /usr/share/datasets/fashion-mnist runs/fashion
 
@@ -40,24 +40,24 @@ def main() -> None:
     judge = load_judge(data, work / "judge.safetensors")
 
     run = work / f"run-{options.minutes:g}-minutes-seed-{options.seed}"
-    pictures = run.with_name(f"{run.name}-pictures")
-    if not pictures.exists():
+    images = run.with_name(f"{run.name}-pictures")
+    if not images.exists():
         budget = ["--minutes", options.minutes, "--image-size", 32, "--seed", options.seed]
         print(f"The run took {dalle2_train('run', work / 'data', '--out', run, *budget) / 60:.1f} minutes.")
-        dalle2_train("generate", run, *data.prompts, "--num", PER_PROMPT, "--out", pictures, "--seed", 0)
-    pixels = np.stack([np.array(Image.open(path).convert("RGB")) for path in sorted(pictures.glob("*.png"))])
+        dalle2_train("generate", run, *data.prompts, "--num", PER_PROMPT, "--out", images, "--seed", 0)
+    pixels = np.stack([np.array(Image.open(path).convert("RGB")) for path in sorted(images.glob("*.png"))])
     rows = pixels.reshape(len(data.prompts), PER_PROMPT, 32, 32, 3)[:, :SHOWN]
     sheet = Image.fromarray(rows.transpose(0, 2, 1, 3, 4).reshape(-1, SHOWN * 32, 3))
     sheet.resize((2 * sheet.width, 2 * sheet.height), Image.Resampling.NEAREST).save(f"{run}.png")
     labels = torch.arange(len(data.prompts)).repeat_interleave(PER_PROMPT)
-    drawn = Split(torch.from_numpy(pixels).permute(0, 3, 1, 2), labels)
+    generated = Split(torch.from_numpy(pixels).permute(0, 3, 1, 2), labels)
 
-    test = features(judge, data.test.pictures)
+    test = features(judge, data.test.images)
     print(f"Classifier on the test set: {(judge[-1](test).argmax(1) == data.test.labels).float().mean():.3f}")
-    real = [features(judge, per_label(data.train, PER_PROMPT, seed).pictures) for seed in range(10)]
+    real = [features(judge, per_label(data.train, PER_PROMPT, seed).images) for seed in range(10)]
     floor = np.mean([frechet_distance(sample, test) for sample in real])
-    print(f"Fréchet distance of 500 training pictures, mean of 10 draws: {floor:.2f}")
-    for name, split in {"generated": drawn, "test set": per_label(data.test, PER_PROMPT)}.items():
+    print(f"Fréchet distance of 500 training images, mean of 10 draws: {floor:.2f}")
+    for name, split in {"generated": generated, "test set": per_label(data.test, PER_PROMPT)}.items():
         found = scores(judge, split, data, test)
         found["frechet ratio"] = found["frechet"] / floor
         print(f"{name:>10}: " + ", ".join(f"{key} {value:.3f}" for key, value in found.items()))

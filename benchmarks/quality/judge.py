@@ -34,9 +34,9 @@ def _train(judge: nn.Module, train: Split) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
     for step in range(STEPS):
         rows = torch.randint(len(train.labels), (BATCH,))
-        pictures = train.pictures[rows].flip(-1) if step % 2 else train.pictures[rows]
+        images = train.images[rows].flip(-1) if step % 2 else train.images[rows]
         optimizer.zero_grad()
-        F.cross_entropy(judge(pictures / 255), train.labels[rows]).backward()
+        F.cross_entropy(judge(images / 255), train.labels[rows]).backward()
         optimizer.step()
         schedule.step()
 
@@ -49,18 +49,18 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 
 
 @torch.no_grad()
-def features(judge: nn.Sequential, pictures: Tensor) -> Tensor:
-    return torch.cat([judge[:-1](part / 255) for part in pictures.split(250)])
+def features(judge: nn.Sequential, images: Tensor) -> Tensor:
+    return torch.cat([judge[:-1](part / 255) for part in images.split(250)])
 
 
 @torch.no_grad()
-def scores(judge: nn.Sequential, drawn: Split, data: Labelled, test_features: Tensor) -> dict[str, float]:
+def scores(judge: nn.Sequential, generated: Split, data: Labelled, test_features: Tensor) -> dict[str, float]:
     """Agreement with the prompts, distance to the test set, variety, and distance to the training set."""
-    seen, pixels = features(judge, drawn.pictures), drawn.pictures.flatten(1) / 255
-    nearest = [torch.cdist(pixels, part.flatten(1) / 255).amin(1) for part in data.train.pictures.split(5000)]
-    variety = [torch.pdist(pixels[drawn.labels == label]).mean() for label in drawn.labels.unique()]
+    seen, pixels = features(judge, generated.images), generated.images.flatten(1) / 255
+    nearest = [torch.cdist(pixels, part.flatten(1) / 255).amin(1) for part in data.train.images.split(5000)]
+    variety = [torch.pdist(pixels[generated.labels == label]).mean() for label in generated.labels.unique()]
     return {
-        "accuracy": float((judge[-1](seen).argmax(1) == drawn.labels).float().mean()),
+        "accuracy": float((judge[-1](seen).argmax(1) == generated.labels).float().mean()),
         "frechet": frechet_distance(seen, test_features),
         "variety": float(torch.stack(variety).mean()),
         "nearest": float(torch.stack(nearest).amin(0).median()),
@@ -68,7 +68,7 @@ def scores(judge: nn.Sequential, drawn: Split, data: Labelled, test_features: Te
 
 
 def per_label(split: Split, count: int, seed: int = 0) -> Split:
-    """`count` random pictures of each label."""
+    """`count` random images of each label."""
     order = torch.randperm(len(split.labels), generator=torch.Generator().manual_seed(seed))
     rows = torch.cat([order[split.labels[order] == label][:count] for label in split.labels.unique()])
-    return Split(split.pictures[rows], split.labels[rows])
+    return Split(split.images[rows], split.labels[rows])

@@ -1,4 +1,4 @@
-"""Public labelled pictures, read as tensors and written as captioned folders.
+"""Public labelled images, read as tensors and written as captioned folders.
 
 Fashion-MNIST is by Xiao, Rasul and Vollgraf (2017); CIFAR-10 is by Krizhevsky (2009).
 """
@@ -19,7 +19,7 @@ THINGS = "airplane, car, bird, cat, deer, dog, frog, horse, ship, truck"
 
 
 class Split(NamedTuple):
-    pictures: Tensor  # uint8 (count, 3, 32, 32)
+    images: Tensor  # uint8 (count, 3, 32, 32)
     labels: Tensor
 
 
@@ -42,8 +42,8 @@ def read(folder: Path) -> Labelled:
 
 def write_folder(data: Labelled, folder: Path) -> None:
     folder.mkdir(parents=True)
-    for index, (picture, label) in enumerate(zip(*data.train, strict=True)):
-        Image.fromarray(picture.permute(1, 2, 0).numpy()).save(folder / f"{index:05}.png")
+    for index, (image, label) in enumerate(zip(*data.train, strict=True)):
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(folder / f"{index:05}.png")
         (folder / f"{index:05}.txt").write_text(data.prompts[label])
 
 
@@ -56,8 +56,8 @@ def _fashion(folder: Path, split: str) -> Split:
         content = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
         return torch.frombuffer(bytearray(content[header:]), dtype=torch.uint8)
 
-    pictures = F.pad(body("images-idx3", 16).reshape(-1, 1, 28, 28), (2, 2, 2, 2))
-    return Split(pictures.expand(-1, 3, -1, -1), body("labels-idx1", 8).long())
+    images = F.pad(body("images-idx3", 16).reshape(-1, 1, 28, 28), (2, 2, 2, 2))
+    return Split(images.expand(-1, 3, -1, -1), body("labels-idx1", 8).long())
 
 
 def _cifar(folder: Path, sheets: str, split: str) -> Split:

@@ -15,7 +15,7 @@ from dalle2_train.evaluation import run as evaluation
 from dalle2_train.evaluation import validators
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.metrics.networks import NetworkMetric, frechet_distance
-from dalle2_train.evaluation.validators import clip_validator, stage_validator
+from dalle2_train.evaluation.validators import clip_validator, unet_validator
 from dalle2_unet import Decoder
 
 from .toy import CONFIG, SIZE, clip_inputs
@@ -36,7 +36,7 @@ class Brightness(torch.nn.Linear):
         return images.mean()
 
 
-def pictures(batch):
+def images(batch):
     return {"images": batch.images}
 
 
@@ -57,11 +57,11 @@ def measure(run, data, patch=setattr):
             "validator": validate_module(engine, clip_validator(engine, batches, clip_inputs, CONFIG), clip)
         }
         del scores["validator"]["loss"]  # Its negatives are those of a process's own batches.
-        scores["stage"] = stage_validator(engine, batches, pictures, CONFIG)(engine.module)
+        scores["stage"] = unet_validator(engine, batches, images, CONFIG, None)(engine.module)
         config = CONFIG.replace(pictures=5, fid={})
-        stage = Decoder.from_pretrained(Path(run, "decoder"), clip=clip).stages[1]
-        validate = stage_validator(engine, batches, pictures, config, clip=clip)
-        scores["upsampler"] = validate_module(engine, validate, stage)
+        decoder = Decoder.from_pretrained(Path(run, "decoder"), clip=clip)
+        validate = unet_validator(engine, batches, images, config, decoder, clip=clip)
+        scores["upsampler"] = validate_module(engine, validate, decoder.stages[1])
         del scores["upsampler"]["loss"]  # Its noise is a process's own.
         scores |= evaluation.evaluate_run(run, source, config, accelerator).scores["ema"]
         results |= {

@@ -31,7 +31,7 @@ def test_a_run_is_evaluated_on_its_own_split_wherever_the_data_is(tmp_path, caps
 
     status, said = command(capsys, "evaluate", run, "--data", moved)
     assert (status, record(run)["samples"]) == (0, 6)
-    assert "Unet 1 (weak): it draws noise" in said
+    assert "Unet 1 (weak): it generates noise" in said
     assert record(run)["scores"]["ema"] == first["scores"]["ema"]
     assert "<th>online</th>" in (run / "report.html").read_text(encoding="utf-8")
 

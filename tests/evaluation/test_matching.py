@@ -26,7 +26,7 @@ def test_equal_text_embeddings_count_as_one_caption_where_there_are_no_captions(
     assert pairs(text, text).retrieval()["image_to_text_recall_at_1"] == 1
 
 
-def test_every_caption_of_a_picture_is_right_for_it():
+def test_every_caption_of_a_image_is_right_for_it():
     images = torch.eye(10).repeat_interleave(5, dim=0)
     keys = [str(row // 5) for row in range(50)]
     five_each = pairs(images, images + 0.05 * torch.randn(50, 10), [str(row) for row in range(50)], keys)

@@ -19,7 +19,7 @@ from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.metrics.networks import frechet_distance, load_metric
 from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
-from dalle2_train.evaluation.validators import stage_validator
+from dalle2_train.evaluation.validators import unet_validator
 from diffusion_core import ConfigError
 
 from .test_commands import command
@@ -48,7 +48,7 @@ def hub_cache(tmp_path_factory):
         patch.setattr(inception.FeatureExtractorInceptionV3, "load_state_dict", lambda self, state: None)
         network = inception.FeatureExtractorInceptionV3("inception", ["64"])
     for parameter in network.parameters():
-        parameter.mul_(3)  # Or the features of all pictures would be nearly zero.
+        parameter.mul_(3)  # Or the features of all images would be nearly zero.
     files = {inception.URL_INCEPTION_V3: network, SqueezeNet1_1_Weights.DEFAULT.url: squeezenet1_1()}
     for url, model in files.items():
         torch.save(model.state_dict(), home / "hub/checkpoints" / Path(url).name)
@@ -61,10 +61,10 @@ def cached(hub_cache, offline, monkeypatch):
 
 
 @pytest.fixture
-def pictures():
+def images():
     """Drawn ones that vary, and real ones that are all alike."""
-    drawn = torch.rand(4, 3, 1, 1).expand(-1, -1, 32, 32) * (0.5 + torch.rand(4, 3, 32, 32) / 2)
-    return (drawn * 255).round() / 255, torch.full((4, 3, 32, 32), 128 / 255)
+    generated = torch.rand(4, 3, 1, 1).expand(-1, -1, 32, 32) * (0.5 + torch.rand(4, 3, 32, 32) / 2)
+    return (generated * 255).round() / 255, torch.full((4, 3, 32, 32), 128 / 255)
 
 
 def as_bytes(images):
@@ -109,30 +109,30 @@ def test_a_weights_file_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_fid_is_torchmetrics_own_and_pixels_out_of_range_do_not_wrap(cached, pictures):
-    drawn, real = pictures
+def test_fid_is_torchmetrics_own_and_pixels_out_of_range_do_not_wrap(cached, images):
+    generated, real = images
     theirs = image.FrechetInceptionDistance(feature=64)
-    theirs.update(as_bytes(drawn), real=False)
+    theirs.update(as_bytes(generated), real=False)
     theirs.update(as_bytes(real), real=True)
     ours = load_metric("fid", ALL)
-    assert ours.score(ours.features(drawn, real)) == pytest.approx(theirs.compute().item(), rel=1e-3)
+    assert ours.score(ours.features(generated, real)) == pytest.approx(theirs.compute().item(), rel=1e-3)
     assert ours.name == "FID (Inception v3, 64 features)"
     beyond, within = torch.tensor([[1.02, -0.02], [1, 0]]).view(2, 2, 1, 1, 1).expand(-1, -1, 1, 8, 8)
     assert torch.equal(ours.features(beyond, beyond), ours.features(within, within))
 
 
-def test_inception_score_is_of_the_drawn_pictures(cached, pictures):
-    varied, alike = torch.eye(4, 3)[..., None, None].expand(-1, -1, 32, 32), pictures[1]
+def test_inception_score_is_of_the_drawn_images(cached, images):
+    varied, alike = torch.eye(4, 3)[..., None, None].expand(-1, -1, 32, 32), images[1]
     metric = load_metric("inception_score", ALL)
     assert metric.score(metric.features(alike, varied)) == pytest.approx(1)
     assert metric.score(metric.features(varied, alike)) > 1.05
 
 
-def test_lpips_is_torchmetrics_own(cached, pictures):
+def test_lpips_is_torchmetrics_own(cached, images):
     ours = load_metric("lpips", ALL)
     theirs = image.LearnedPerceptualImagePatchSimilarity("squeeze", normalize=True)
-    assert ours.score(ours.features(*pictures)) == pytest.approx(theirs(*pictures).item())
-    assert ours.score(ours.features(pictures[0], pictures[0])) == 0
+    assert ours.score(ours.features(*images)) == pytest.approx(theirs(*images).item())
+    assert ours.score(ours.features(images[0], images[0])) == 0
 
 
 def test_frechet_distance_in_closed_form():
@@ -170,9 +170,10 @@ FID, CLIP_SCORE = "FID (Inception v3, 64 features)", "CLIP score (this run's CLI
 
 
 def unconditional_validator(source, config, **options):
-    engine = Engine(new_decoder(unconditional=True).stages[0])
+    decoder = new_decoder(unconditional=True)
+    engine = Engine(decoder.stages[0])
     batches = partial(at_most(source, 4).scan, 3, image_size=SIZE)
-    validate = stage_validator(engine, batches, lambda b: {"images": b.images}, config, **options)
+    validate = unet_validator(engine, batches, lambda b: {"images": b.images}, config, decoder, **options)
     return engine, partial(validate_module, engine, validate)
 
 

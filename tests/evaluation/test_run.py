@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,14 +9,16 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_prior import DiffusionPrior
-from dalle2_train.evaluation.final.models import Models
+from dalle2_train import DALLE2
+from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.evaluation.batches import generators
+from dalle2_train.evaluation.final.decoder import DecoderEvaluator
 from dalle2_train.evaluation.record import read_evaluation
 from dalle2_train.evaluation.report.diagnosis import diagnose, summary
 from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
 from dalle2_train.pipeline.config import read_pipeline, write_pipeline
 from dalle2_unet import Decoder, VQGanVAE
-from dalle2_unet.stage import Stage
 from diffusion_core import CheckpointError, InputError
 
 from .toy import CONFIG, SIZE, new_clip, new_decoder, new_prior, write_bars
@@ -55,6 +58,30 @@ def test_a_sound_run_has_no_weak_stage(run, evaluate):
     assert all(len(set(gallery.pictures)) == 4 for gallery in evaluation.galleries)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_scored_images_are_those_that_the_pipeline_gives_users(run, splits, monkeypatch, precision):
+    write_pipeline(run, read_pipeline(run).replace(prior_num_samples=2, guidance_rescale=0.5))
+    compared, scores = [], DecoderEvaluator.scores
+    monkeypatch.setattr(DecoderEvaluator, "scores", lambda *both: compared.append(both[1]) or scores(*both))
+    evaluate_run(run, splits[1], CONFIG.replace(pictures=3, batch_size=1), make_accelerator(precision, "cpu"))
+    [(batch, generated)], pipeline = compared, DALLE2.from_pretrained(run)
+    for caption, generator, image in zip(
+        batch.captions, generators(batch, "caption"), generated["pipeline"], strict=True
+    ):
+        assert torch.equal(pipeline(caption, generator=generator), image)
+
+
+def test_stored_embeddings_go_through_the_pipeline_without_a_clip(run, splits, accelerator):
+    clip = load_clip(run / "clip")
+    shutil.rmtree(run / "clip")
+    batch = next(splits[1].scan(4, image_size=SIZE))
+    stored = replace(batch, captions=None, text_embed=clip.embed_text(batch.captions).text_embed)
+    evaluator = DecoderEvaluator(DALLE2.from_pretrained(run), splits[1], stored, CONFIG, accelerator)
+    with_clip = DALLE2.from_pretrained(run, clip=clip)
+    expected = with_clip(batch.captions, generator=generators(stored, "caption"))
+    assert torch.equal(evaluator.from_captions(stored), expected)
+
+
 def test_a_prior_that_repeats_the_text_is_named(evaluate, monkeypatch):
     monkeypatch.setattr(DiffusionPrior, "sample", lambda self, text_embed, **_: text_embed)
     assert weak_parts(evaluate())["Prior"] == "is no better than the text baseline"
@@ -68,27 +95,27 @@ def test_a_prior_that_ignores_the_caption_is_named_and_the_decoder_is_not(run, e
 
     monkeypatch.setattr(DiffusionPrior, "sample", deaf)
     evaluation = evaluate()
-    assert set(weak_parts(evaluation)) == {"Prior", "Caption to picture"}
+    assert set(weak_parts(evaluation)) == {"Prior", "Caption to image"}
     assert summary(diagnose(evaluation.scores["ema"]))[1].startswith("The weak link is the prior")
 
 
 def test_a_decoder_that_ignores_its_embedding_is_named(evaluate, monkeypatch):
-    sample = Stage.sample
+    sample = Decoder.sample
 
     def deaf(self, image_embed=None, **options):
         return sample(self, image_embed=None if image_embed is None else image_embed.roll(8, 0), **options)
 
-    monkeypatch.setattr(Stage, "sample", deaf)
+    monkeypatch.setattr(Decoder, "sample", deaf)
     weak = weak_parts(evaluate())
-    assert weak.keys() == {"Unet 1", "Caption to picture"}
+    assert weak.keys() == {"Unet 1", "Caption to image"}
     assert weak["Unet 1"] == "largely ignores its embedding"
 
 
-def test_the_unet_of_a_cascade_that_draws_noise_is_named(run, evaluate):
+def test_the_unet_of_a_cascade_that_generates_noise_is_named(run, evaluate):
     untrained = new_decoder((4, SIZE)).stages[1].state_dict()
     change(Decoder, run / "decoder", lambda decoder: decoder.stages[1].load_state_dict(untrained))
     weak = weak_parts(evaluate())
-    assert weak["Unet 2"] == "draws noise"
+    assert weak["Unet 2"] == "generates noise"
     assert "Unet 1" not in weak
 
 
@@ -96,14 +123,15 @@ def test_a_latent_unet_is_not_blamed_for_its_autoencoder(run, evaluate, monkeypa
     pytest.importorskip("vector_quantize_pytorch")
     vae = VQGanVAE(dim=8, image_size=SIZE, layers=1, use_attn=False, use_vgg_and_gan=False)
     new_decoder(vae=vae).save_pretrained(run / "decoder")
-    # An autoencoder that loses the contrast, and a Unet that draws exactly the real picture's latents.
+    # An autoencoder that loses the contrast, and a Unet that draws exactly the real image's latents.
     monkeypatch.setattr(VQGanVAE, "encode", lambda self, images: images)
     monkeypatch.setattr(VQGanVAE, "decode", lambda self, latents: 0.45 + latents / 10)
-    from_embeddings = lambda self, batch: [self.autoencoded(self.stages[0], batch)]  # noqa: E731
-    monkeypatch.setattr(Models, "from_embeddings", from_embeddings)
-    monkeypatch.setattr(Models, "from_captions", lambda self, batch: torch.rand(len(batch), 3, SIZE, SIZE))
+    monkeypatch.setattr(DecoderEvaluator, "from_embeddings", lambda _, batch: 0.45 + batch.images / 10)
+    monkeypatch.setattr(
+        DecoderEvaluator, "from_captions", lambda _, batch: torch.rand(len(batch), 3, SIZE, SIZE)
+    )
     findings = diagnose(evaluate().scores["ema"])
-    assert summary(findings)[1] == "The weak link is the VQGAN: it draws nearly blank pictures."
+    assert summary(findings)[1] == "The weak link is the VQGAN: it generates nearly blank images."
     assert "new run" in findings["VQGAN"].remedy
     assert findings["Unet 1"].level == "good"
 
@@ -147,15 +175,15 @@ def test_online_weights_come_from_the_checkpoint_before_a_damaged_one(run, evalu
     assert f"{damaged} is damaged" in caplog.text and damaged.exists()
 
 
-def test_evaluation_repeats_and_keeps_only_its_own_pictures(run, evaluate):
+def test_evaluation_repeats_and_keeps_only_its_own_images(run, evaluate):
     state = torch.get_rng_state()
     first = evaluate(pictures=4)
     assert torch.equal(torch.get_rng_state(), state)
     files = set((run / "evaluation").iterdir())
-    drawing = read_pipeline(run)
-    write_pipeline(run, drawing.replace(cond_scale=3))
+    defaults = read_pipeline(run)
+    write_pipeline(run, defaults.replace(cond_scale=3))
     assert evaluate(pictures=4).comparisons != first.comparisons
-    write_pipeline(run, drawing)
+    write_pipeline(run, defaults)
     assert evaluate(pictures=4) == first
     assert set((run / "evaluation").iterdir()) == files
 
@@ -198,7 +226,7 @@ def test_an_unfinished_run_is_scored_as_far_as_it_goes(run, evaluate, missing, p
     evaluation = evaluate(pictures=4)
     assert list(evaluation.scores["ema"]) == parts
     assert not evaluation.galleries
-    assert ("Real and redrawn" in write_report(run).read_text()) == ("decoder" in parts)
+    assert ("Real and generated" in write_report(run).read_text()) == ("decoder" in parts)
 
 
 def test_a_prior_on_stored_embeddings_needs_no_clip(run, evaluate, splits, tmp_path):
@@ -216,17 +244,17 @@ def test_a_prior_on_stored_embeddings_needs_no_clip(run, evaluate, splits, tmp_p
 
 
 @pytest.mark.parametrize("options", [{}, {"channels": 1, "auto_normalize_img": False}])
-def test_an_untrained_unconditional_decoder_draws_noise(tmp_path, accelerator, options):
+def test_an_untrained_unconditional_decoder_generates_noise(tmp_path, accelerator, options):
     run, source = tmp_path / "run", write_bars(tmp_path / "data", 12, captioned=False)
     new_decoder([(SIZE, SIZE // 2)], unconditional=True, **options).save_pretrained(run / "decoder")
     evaluation = evaluate_run(run, source, CONFIG, accelerator)
-    assert weak_parts(evaluation) == {"Unet 1": "draws noise"}
+    assert weak_parts(evaluation) == {"Unet 1": "generates noise"}
     assert [(gallery.prompt, len(gallery.pictures)) for gallery in evaluation.galleries] == [(None, 16)]
-    assert "Real pictures" in write_report(run).read_text()
+    assert "Real images" in write_report(run).read_text()
 
 
 def test_data_without_captions_is_refused_for_a_prior(evaluate, tmp_path):
-    with pytest.raises(InputError, match="captioned pictures"):
+    with pytest.raises(InputError, match="captioned images"):
         evaluate(write_bars(tmp_path / "plain", 8, captioned=False), None)
 
 

@@ -12,7 +12,7 @@ from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.validators import (
     clip_validator,
     prior_validator,
-    stage_validator,
+    unet_validator,
     vqgan_validator,
 )
 from dalle2_unet import VQGanVAE
@@ -40,7 +40,7 @@ KINDS = {
     "stage": (
         lambda: new_decoder(unconditional=True).stages[0],
         lambda b: {"images": b.images},
-        stage_validator,
+        partial(unet_validator, decoder=new_decoder(unconditional=True)),
     ),
 }
 
@@ -89,7 +89,9 @@ def test_the_loss_is_a_mean_over_samples_in_uneven_batches(splits):
             return images.mean()
 
     engine, source = Engine(Brightness(1, 1)), at_most(splits[1], 19)
-    validate = stage_validator(engine, lambda: source.scan(16, image_size=SIZE), KINDS["stage"][1], CONFIG)
+    validate = unet_validator(
+        engine, lambda: source.scan(16, image_size=SIZE), KINDS["stage"][1], CONFIG, None
+    )
     expected = next(source.scan(19, image_size=SIZE)).images.mean().item()
     assert validate(engine.module) == pytest.approx({"loss": expected})
 
@@ -106,7 +108,7 @@ def test_a_few_samples_come_from_all_over_sorted_data(splits):
 
 
 @pytest.mark.parametrize("kind", ["stage", "vqgan"])
-def test_only_the_average_leaves_pictures_and_lost_steps_leave_none(kind, splits, tmp_path):
+def test_only_the_average_leaves_images_and_lost_steps_leave_none(kind, splits, tmp_path):
     folder = tmp_path / "samples"
     engine, validate = build(kind, lambda: splits[1].scan(16, image_size=SIZE), samples=folder)
     validate(engine.module)

@@ -15,7 +15,7 @@ from dalle2_train.engine.loop import fit
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.tracker import open_tracker
 from dalle2_train.evaluation.config import EvaluationConfig
-from dalle2_train.evaluation.validators import clip_validator, prior_validator, stage_validator
+from dalle2_train.evaluation.validators import clip_validator, prior_validator, unet_validator
 from dalle2_train.pipeline.config import DALLE2Config, write_pipeline
 from dalle2_unet import Decoder, Unet
 
@@ -115,7 +115,7 @@ def train_run(run, train, held_out):
         "unet2": lambda batch: {"images": batch.images},
     }
     for (name, inputs_of), stage in zip(inputs.items(), decoder.stages, strict=True):
-        learn(name, stage, inputs_of, stage_validator, 200, samples=run / "samples" / name)
+        learn(name, stage, inputs_of, unet_validator, 200, decoder=decoder, samples=run / "samples" / name)
     for name, model in ("clip", clip), ("prior", prior), ("decoder", decoder):
         model.save_pretrained(run / name)
     write_pipeline(run, DALLE2Config(cond_scale=(1.5, 1.0), prior_num_samples=1))

@@ -27,7 +27,7 @@ def saved(model, cascade, tmp_path_factory):
 
 
 @pytest.fixture
-def draw(saved, tmp_path, capsys, monkeypatch):
+def generate(saved, tmp_path, capsys, monkeypatch):
     """Runs a command beside the saved files, and returns the pixels of the files that it names."""
     monkeypatch.chdir(saved)
 
@@ -40,30 +40,30 @@ def draw(saved, tmp_path, capsys, monkeypatch):
 
 
 def pixels(path):
-    with Image.open(path) as picture:
-        return np.asarray(picture).astype(int)
+    with Image.open(path) as image:
+        return np.asarray(image).astype(int)
 
 
 def fields(folder):
     def read(path):
-        with Image.open(path) as picture:
-            return picture.text
+        with Image.open(path) as image:
+            return image.text
 
     return [read(path) for path in sorted(folder.iterdir())]
 
 
-def test_generate_keeps_the_prompts_order_and_each_file_can_be_drawn_again_alone(draw, tmp_path):
-    pictures = draw("generate", "run", "zebra", "ant", "--num", 6, "--steps", 3, "--batch-size", 5)
+def test_generate_keeps_the_prompts_order_and_each_file_can_be_generated_again_alone(generate, tmp_path):
+    images = generate("generate", "run", "zebra", "ant", "--num", 6, "--steps", 3, "--batch-size", 5)
     stored = fields(tmp_path / "out")
     assert [each["prompt"] for each in stored] == ["zebra"] * 6 + ["ant"] * 6
-    assert len({picture.tobytes() for picture in pictures}) == 12
+    assert len({image.tobytes() for image in images}) == 12
     steps = json.loads(stored[7]["dalle2"])["timesteps"]
-    again = draw("generate", "run", stored[7]["prompt"], "--seed", stored[7]["seed"], "--steps", steps)
-    assert abs(again[0] - pictures[7]).max() <= 1
+    again = generate("generate", "run", stored[7]["prompt"], "--seed", stored[7]["seed"], "--steps", steps)
+    assert abs(again[0] - images[7]).max() <= 1
 
 
-def test_the_same_command_again_keeps_the_earlier_files(draw, tmp_path):
-    first, second = (draw("generate", "run", "a cat", "--seed", 0) for _ in range(2))
+def test_the_same_command_again_keeps_the_earlier_files(generate, tmp_path):
+    first, second = (generate("generate", "run", "a cat", "--seed", 0) for _ in range(2))
     assert np.array_equal(first, second)
     assert sorted(p.name for p in (tmp_path / "out").iterdir()) == [
         "00001-a-cat-seed0.png",
@@ -89,29 +89,31 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("command", OPTIONS)
-def test_each_option_changes_the_pictures(draw, command):
-    usual = draw(*command.split())
-    assert np.array_equal(usual, draw(*command.split()))
+def test_each_option_changes_the_images(generate, command):
+    usual = generate(*command.split())
+    assert np.array_equal(usual, generate(*command.split()))
     for option in OPTIONS[command].split(", "):
-        assert not np.array_equal(usual, draw(*command.split(), *option.split())), option
+        assert not np.array_equal(usual, generate(*command.split(), *option.split())), option
 
 
-def test_pictures_come_back_in_the_order_given(draw, saved):
+def test_images_come_back_in_the_order_given(generate, saved):
     a, b = pixels(saved / "a.png"), pixels(saved / "b.png")
-    same = draw("variations", "run", "b.png", "a.png", "--eta", 0, "--num", 2, "--steps", 20)
+    same = generate("variations", "run", "b.png", "a.png", "--eta", 0, "--num", 2, "--steps", 20)
     assert abs(same - np.stack([b, b, a, a])).mean() < 1
-    frames = draw("interpolate", "run", "a.png", "b.png", "--frames", 4, "--steps", 20, "--batch-size", 3)
+    frames = generate("interpolate", "run", "a.png", "b.png", "--frames", 4, "--steps", 20, "--batch-size", 3)
     assert len(frames) == 4
     assert abs(frames[[0, -1]] - np.stack([a, b])).mean() < 1
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 6])
-def test_variations_invert_each_picture_once(draw, monkeypatch, batch_size):
+def test_variations_invert_each_image_once(generate, monkeypatch, batch_size):
     inverted, invert = [], Decoder.invert
     monkeypatch.setattr(Decoder, "invert", lambda self, x, **kw: inverted.extend(x) or invert(self, x, **kw))
-    drawn = draw("variations", "run", "a.png", "b.png", "--num", 3, "--seed", 0, "--batch-size", batch_size)
+    generated = generate(
+        "variations", "run", "a.png", "b.png", "--num", 3, "--seed", 0, "--batch-size", batch_size
+    )
     assert len(inverted) == 2
-    assert abs(draw("variations", "run", "b.png", "--num", 1, "--seed", 4)[0] - drawn[4]).max() <= 1
+    assert abs(generate("variations", "run", "b.png", "--num", 1, "--seed", 4)[0] - generated[4]).max() <= 1
 
 
 def test_a_word_that_training_never_saw_is_named_once(tmp_path, capsys):
@@ -136,7 +138,7 @@ def test_a_prompt_without_quotes_gets_a_warning(saved, tmp_path, capsys, prompts
 
 @pytest.mark.parametrize("command", [GENERATE, INTERPOLATE, EDIT])
 @pytest.mark.parametrize("name", ["cat.png", "Cat.JPG"])
-def test_a_pictures_name_does_not_become_a_folder(saved, tmp_path, capsys, monkeypatch, command, name):
+def test_a_images_name_does_not_become_a_folder(saved, tmp_path, capsys, monkeypatch, command, name):
     monkeypatch.chdir(saved)
     arguments = *command.split(), "--steps", 1, "--out", tmp_path / name
     status, _, error = run(capsys, *arguments)
@@ -146,14 +148,16 @@ def test_a_pictures_name_does_not_become_a_folder(saved, tmp_path, capsys, monke
     assert run(capsys, *arguments)[0] == 0
 
 
-def test_inpaint_keeps_what_is_black_in_the_mask(draw, saved):
-    changed = (draw("inpaint", "run", "a.png", "mask.png", "--seed", 0)[0] != pixels(saved / "a.png")).any(2)
+def test_inpaint_keeps_what_is_black_in_the_mask(generate, saved):
+    changed = (
+        generate("inpaint", "run", "a.png", "mask.png", "--seed", 0)[0] != pixels(saved / "a.png")
+    ).any(2)
     assert np.array_equal(changed, np.tri(8, dtype=bool))
 
 
-def test_an_unconditional_model_generates_without_prompts(draw, tmp_path):
+def test_an_unconditional_model_generates_without_prompts(generate, tmp_path):
     DALLE2(decoder=tiny_decoder(None, unconditional=True, channels=1)).save_pretrained(tmp_path / "plain")
-    assert draw("generate", tmp_path / "plain", "--num", 3).shape == (3, 8, 8)
+    assert generate("generate", tmp_path / "plain", "--num", 3).shape == (3, 8, 8)
 
 
 def test_dream_saves_into_the_current_folder(saved, tmp_path, capsys, monkeypatch):

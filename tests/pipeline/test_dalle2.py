@@ -18,7 +18,7 @@ def test_the_predecessors_call_forms(model):
     assert model(["a cat"]).shape == (1, 3, 8, 8)
     assert model(("a cat", "a dog")).shape == model(ids).shape == (2, 3, 8, 8)
     assert isinstance(model("a cat", 2.0, 3.0, True), Image.Image)
-    assert [picture.size for picture in model(["a", "b"], return_pil_images=True)] == [(8, 8)] * 2
+    assert [image.size for image in model(["a", "b"], return_pil_images=True)] == [(8, 8)] * 2
     assert model("a cat", batch_size=3).shape == (3, 3, 8, 8)
     assert_close(model(ids, generator=seeds(1, 2)), model(["a cat", "a dog"], generator=seeds(1, 2)))
 
@@ -41,7 +41,7 @@ def test_a_built_model_has_the_predecessors_defaults(model):
         {"generator": seeds(1)},
     ],
 )
-def test_each_option_changes_the_picture(model, option):
+def test_each_option_changes_the_image(model, option):
     usual = {"text": "a cat", "cond_scale": 3.0}
     assert differ(model(**usual, generator=seeds(0)), model(**usual | {"generator": seeds(0)} | option))
 
@@ -60,7 +60,7 @@ def test_more_candidates_change_what_the_prior_keeps():
     assert differ(one, model(prompts, generator=seeds(0, 1, 2, 3)))
 
 
-def test_a_picture_depends_on_its_seed_and_not_on_its_batch(cascade):
+def test_a_image_depends_on_its_seed_and_not_on_its_batch(cascade):
     prompts, call = ["a cat", "a dog", "a cow"], {"negative_text": "a hen"}
     together = cascade(prompts, generator=seeds(5, 6, 7), **call)
     assert_close(together[1], cascade("a dog", generator=seeds(6), **call), atol=1e-4, rtol=0)
@@ -81,16 +81,16 @@ def test_a_decoder_that_reads_text_gets_it_from_the_priors_clip():
     assert_close(torch.cat(seen), clip.embed_text(["a cat", "a dog"]).text_encodings)
 
 
-def test_pictures_are_in_the_unit_range_whatever_the_decoder_works_in(images):
-    pictures = []
+def test_images_are_in_the_unit_range_whatever_the_decoder_works_in(images):
+    results = []
     for normalize in (True, False):
         torch.manual_seed(1)
         model = tiny_dalle2(auto_normalize_img=normalize)
-        pictures.append(model.variations(images, generator=seeds(0, 1)))
-    assert_close(*pictures, atol=1e-4, rtol=0)
+        results.append(model.variations(images, generator=seeds(0, 1)))
+    assert_close(*results, atol=1e-4, rtol=0)
 
 
-def test_an_unconditional_model_draws_without_prompts(tmp_path):
+def test_an_unconditional_model_generates_without_prompts(tmp_path):
     DALLE2(decoder=tiny_decoder(None, unconditional=True)).save_pretrained(tmp_path)
     model = DALLE2.from_pretrained(tmp_path)
     assert model(batch_size=3).shape == (3, 3, 8, 8)
@@ -98,7 +98,7 @@ def test_an_unconditional_model_draws_without_prompts(tmp_path):
         model("a cat")
 
 
-def test_saving_keeps_the_pictures_and_the_defaults(tmp_path):
+def test_saving_keeps_the_images_and_the_defaults(tmp_path):
     model = tiny_dalle2(
         {"cond_scale": 3.0, "prior_cond_scale": 2.0, "prior_num_samples": 1, "guidance_rescale": 0.5}
     )

@@ -33,7 +33,7 @@ def test_slerp_keeps_the_variance_of_noise_and_is_finite_between_opposites():
     assert slerp(a, -a, 0.3).isfinite().all()
 
 
-def test_variations_return_the_picture_at_eta_0_and_stray_more_with_more(model, images):
+def test_variations_return_the_image_at_eta_0_and_stray_more_with_more(model, images):
     strays = [
         distance(model.variations(images, eta=eta, generator=seeds(0, 1), **FINE), images)
         for eta in (0, 0.3, 1)
@@ -54,7 +54,7 @@ def test_an_unconditional_model_varies_blends_and_inpaints(images):
     assert differ(model.inpaint(images, torch.rand(2, 8, 8) < 0.5), images)
 
 
-def test_interpolation_goes_steadily_from_one_picture_to_the_other(model, images):
+def test_interpolation_goes_steadily_from_one_image_to_the_other(model, images):
     frames = model.interpolate(images[0], images[1:], 5, **FINE)
     assert distance(frames[[0, -1]], images) < 0.005
     away = torch.stack([distance(frame, images[0]) for frame in frames])
@@ -98,7 +98,7 @@ def test_inpainting_changes_the_hole_alone_and_follows_its_options(model, images
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("side", "numbers"), [(2, {2, 3}), (4, {2, 3}), (7, {2, 3}), (8, {3}), (15, {3})])
-def test_upscaling_enters_the_cascade_at_the_pictures_size(cascade, side, numbers):
+def test_upscaling_enters_the_cascade_at_the_images_size(cascade, side, numbers):
     ran = set()
     unets = enumerate(cascade.decoder.unets, 1)
     hooks = [unet.register_forward_hook(lambda *_, n=number: ran.add(n)) for number, unet in unets]

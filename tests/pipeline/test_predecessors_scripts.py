@@ -10,7 +10,7 @@ from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
 from dalle2_train import DALLE2, DecoderTrainer, DiffusionPriorTrainer
 from dalle2_unet import Decoder, Unet, VQGanVAE
 
-# The examples pass `randn` for pictures, and prompts that their CLIP never met.
+# The examples pass `randn` for images, and prompts that their CLIP never met.
 pytestmark = pytest.mark.filterwarnings("ignore:images? has values outside", "ignore:This model never saw")
 
 DIM, TOKENS = 16, 12
@@ -46,7 +46,7 @@ def backward(loss, trained):
     assert any(gradient.any() for gradient in gradients)
 
 
-def assert_pictures(images, batch, size):
+def assert_images(images, batch, size):
     assert images.shape == (batch, 3, size, size)
     assert 0 <= images.min() < images.max() <= 1
 
@@ -94,7 +94,7 @@ def train_and_draw(clip, text, images):
         backward(decoder(images, text=text, unet_number=unet_number), unet)
 
     dalle2 = DALLE2(prior=diffusion_prior, decoder=decoder)
-    assert_pictures(dalle2(["cute puppy chasing after a squirrel"], cond_scale=2.0), 1, 8)
+    assert_images(dalle2(["cute puppy chasing after a squirrel"], cond_scale=2.0), 1, 8)
 
 
 def test_dalle2():
@@ -156,7 +156,7 @@ def test_latent_diffusion():
     for unet_number, unet in enumerate(unets, start=1):
         with decoder.one_unet_in_gpu(unet_number):
             backward(decoder(images, unet_number=unet_number), unet)
-    assert_pictures(decoder.sample(torch.randn(1, DIM)), 1, 32)
+    assert_images(decoder.sample(torch.randn(1, DIM)), 1, 32)
 
 
 def train_each_unet(decoder_trainer, images, **text):
@@ -175,7 +175,7 @@ def test_decoder_trainer():
     )
     text, images = mock_data()
     train_each_unet(decoder_trainer, images, text=text)
-    assert_pictures(decoder_trainer.sample(image_embed=torch.randn(4, DIM), text=text), 4, 8)
+    assert_images(decoder_trainer.sample(image_embed=torch.randn(4, DIM), text=text), 4, 8)
 
 
 def test_prior_trainer():
@@ -199,7 +199,7 @@ def test_unconditional():
     unets = Unet(dim=8, dim_mults=(1, 2)), Unet(dim=8, dim_mults=(1, 2, 2))
     decoder_trainer = DecoderTrainer(Decoder(unet=unets, image_sizes=(4, 8), timesteps=2, unconditional=True))
     train_each_unet(decoder_trainer, mock_data(batch=1)[1])
-    assert_pictures(decoder_trainer.sample(batch_size=5, max_batch_size=4), 5, 8)
+    assert_images(decoder_trainer.sample(batch_size=5, max_batch_size=4), 5, 8)
 
 
 def test_a_misspelt_keyword_of_any_call_suggests_the_nearest():

@@ -37,11 +37,11 @@ def unfinished(folder, model, *stages):
     return folder
 
 
-def picture(model):
+def generated(model):
     return model("a cat", cond_scale=2.0, generator=seeds(0))
 
 
-def test_an_export_draws_as_its_run_and_its_card_loads_each_part(cascade, tmp_path, capsys):
+def test_an_export_generates_as_its_run_and_its_card_loads_each_part(cascade, tmp_path, capsys):
     cascade.save_pretrained(tmp_path / "run")
     (tmp_path / "run/metrics.jsonl").touch()
     out = tmp_path / "out"
@@ -55,7 +55,7 @@ def test_an_export_draws_as_its_run_and_its_card_loads_each_part(cascade, tmp_pa
     }
     exported = DALLE2.from_pretrained(out)
     assert exported.config == cascade.config
-    assert_close(picture(exported), picture(cascade))
+    assert_close(generated(exported), generated(cascade))
     card, names = (out / "README.md").read_text(), {}
     assert str(tmp_path) not in card
     exec(re.search(r"```python\n(.*?)```", card, re.S)[1].replace("FOLDER", out.as_posix()), names)
@@ -67,7 +67,7 @@ def test_an_export_draws_as_its_run_and_its_card_loads_each_part(cascade, tmp_pa
 def test_separate_jobs_are_assembled_from_their_averaged_weights(cascade, tmp_path, capsys):
     jobs = [unfinished(tmp_path / stage, cascade, stage) for stage in ("unet3", "prior", "unet1", "unet2")]
     assert run(capsys, "export", *jobs, "--out", tmp_path / "out")[0] == 0
-    assert_close(picture(DALLE2.from_pretrained(tmp_path / "out")), picture(cascade))
+    assert_close(generated(DALLE2.from_pretrained(tmp_path / "out")), generated(cascade))
 
 
 @pytest.mark.parametrize("count", [1, 2])

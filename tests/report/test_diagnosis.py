@@ -58,16 +58,16 @@ def test_verdicts_on_clips(count, captions):
     assert levels["weak"] + levels["unclear"] >= TRIALS - 1
 
 
-def test_a_clip_that_learned_by_heart_is_told_to_get_data_and_its_prior_is_not_blamed():
+def test_a_clip_that_overfits_is_told_to_get_data_and_its_prior_is_not_blamed():
     clip = {"match": 0.55, "match_error": 0.09, "training_match": 1.0, "training_match_error": 0.01}
     prior = {"match": 0.5, "match_error": 0.01, "real_match": 0.55, "real_match_error": 0.09}
     findings = diagnose({"clip": clip, "prior": prior})
     assert (findings["CLIP"].level, findings["Prior"].level) == ("weak", "unclear")
-    assert "Add pictures" in findings["CLIP"].remedy
+    assert "Add images" in findings["CLIP"].remedy
 
 
-def test_ten_held_out_of_200_pictures_with_free_text_convict_nobody():
-    """A real run's figures: its CLIP is far better on training pictures, but ten samples cannot prove it."""
+def test_ten_held_out_of_200_images_with_free_text_convict_nobody():
+    """A real run's figures: its CLIP is far better on training images, but ten samples cannot prove it."""
     clip = {"match": 0.725, "match_error": 0.104, "training_match": 0.961, "training_match_error": 0.007}
     real = {"real_match": 0.725, "real_match_error": 0.104}
     texture = {
@@ -89,7 +89,7 @@ def test_ten_held_out_of_200_pictures_with_free_text_convict_nobody():
 
 
 def textured(count, grain):
-    """Smooth pictures under more or less detail: flat drawings, or photographs."""
+    """Smooth images under more or less detail: flat outputs, or photographs."""
     smooth = F.interpolate(torch.rand(count, 3, 2, 2), size=32, mode="bilinear")
     return (smooth + grain * torch.randn(count, 3, 32, 32)).clamp(0, 1)
 
@@ -98,15 +98,15 @@ def textured(count, grain):
 @pytest.mark.parametrize("grain", [0, 0.07])
 def test_verdicts_on_pixels(count, grain):
     real = textured(count, grain)
-    drawings = {
+    outputs = {
         "about the texture": textured(count, grain),
-        "draws noise": torch.rand_like(real),
+        "generates noise": torch.rand_like(real),
         "grainy": textured(count, 1.5 * grain + 0.03),
         "nearly blank": real.mean((2, 3), keepdim=True).expand_as(real),
-        "nearly the same picture": real[:1].expand_as(real),
+        "nearly the same image": real[:1].expand_as(real),
         "non-finite": real / (torch.arange(count) > 0)[:, None, None, None],
     }
-    for words, drawn in drawings.items():
+    for words, drawn in outputs.items():
         assert words in diagnose({"unet1": pixel_scores(drawn, real)})["Unet 1"].verdict
 
 

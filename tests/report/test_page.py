@@ -51,6 +51,14 @@ def test_a_run_that_has_only_begun_has_a_report(run):
     assert "nothing to judge yet" in page(run)
 
 
+def test_an_unknown_stage_gets_its_curves(run):
+    for step in 1, 2:
+        row = {"loss": 1 / step, "validation/agreement": step / 4, "validation/agreement_error": 0.1}
+        JsonlSink(run).log("distill", step, row)
+    text = page(run)
+    assert "distill: loss" in text and "distill: agreement" in text and "agreement_error" not in text
+
+
 def test_trouble_in_training_is_named(run):
     troubles = (
         "Training went on after this evaluation",
@@ -66,10 +74,10 @@ def test_a_single_validation_far_above_the_training_loss_is_named(run):
     JsonlSink(run).log("prior", 50, {"loss": 0.1, "validation/loss": 0.2})
     assert "validation loss is" not in page(run)
     JsonlSink(run).log("unet2", 50, {"loss": 0.1, "validation/loss": 0.9})
-    assert "is 0.9, against 0.1 in training: it is learning its data by heart" in page(run)
+    assert "is 0.9, against 0.1 in training: it is overfitting" in page(run)
 
 
-def test_a_training_loss_that_an_adversarial_term_lowers_is_no_sign_of_learning_by_heart(run):
+def test_a_training_loss_that_an_adversarial_term_lowers_is_no_sign_of_overfitting(run):
     JsonlSink(run).log("vqgan", 50, {"loss": -0.2, "discriminator/loss": 2.0, "validation/loss": 0.05})
     assert "More data helps" not in page(run)
 
@@ -77,18 +85,16 @@ def test_a_training_loss_that_an_adversarial_term_lowers_is_no_sign_of_learning_
 def test_more_time_is_called_useless_only_once_the_validation_loss_has_stopped_falling(run):
     for step, loss in (50, 0.53), (100, 0.46), (150, 0.43):
         JsonlSink(run).log("prior", step, {"loss": 0.1, "validation/loss": loss})
-    assert "by heart. More data helps." in page(run)
+    assert "overfitting. More data helps." in page(run)
     JsonlSink(run).log("prior", 200, {"loss": 0.1, "validation/loss": 0.45})
-    assert "by heart. More data helps; more time does not." in page(run)
+    assert "overfitting. More data helps; more time does not." in page(run)
 
 
-def test_a_clip_that_learns_by_heart_is_not_simply_sent_back_for_more_time(run):
+def test_a_clip_that_overfits_is_not_simply_sent_back_for_more_time(run):
     JsonlSink(run).log("clip", 200, {"loss": 0.001, "validation/loss": 1.2})
     text = page(run)
     assert "more time does not" in text
-    assert (
-        text.count("with more time") == text.count("unless it is learning its data by heart, with more") == 1
-    )
+    assert text.count("with more time") == text.count("unless it is overfitting, with more") == 1
 
 
 def test_scores_from_few_samples_say_so(run):
@@ -97,17 +103,17 @@ def test_scores_from_few_samples_say_so(run):
     assert "rest on few" not in page(run)
 
 
-def test_lost_and_damaged_pictures_leave_the_rest(run):
+def test_lost_and_damaged_images_leave_the_rest(run):
     shutil.rmtree(run / "evaluation")
     (run / "samples/unet1/real.png").write_bytes(b"\x89PNG")
     text = page(run)
-    assert "picture lost" in text
+    assert "image lost" in text
     assert text.count("<img") == 8
 
 
-def test_pictures_outside_the_evaluations_folder_stay_out(run):
+def test_images_outside_the_evaluations_folder_stay_out(run):
     edit_evaluation(run, galleries=[{"prompt": None, "pictures": ["../samples/unet1/real.png"]}])
-    assert page(run).count("picture lost") == 1
+    assert page(run).count("image lost") == 1
 
 
 def test_a_damaged_evaluation_is_named_and_the_old_report_stays(run):

@@ -1,4 +1,4 @@
-"""The commands that draw and change pictures. Each prints the files that it writes."""
+"""The commands that generate and edit images. Each prints the files that it writes."""
 
 import warnings
 from collections.abc import Iterable
@@ -14,51 +14,51 @@ from ..pipeline.config import EDIT_STRENGTH, INTERPOLATION_FRAMES, RESAMPLE_TIME
 from .flags import Device, with_flags
 
 if TYPE_CHECKING:
-    from ..pipeline.job import DrawingJob
+    from ..pipeline.writer import ImageWriter
 
-_MOST_PICTURES = 99_999
-# Alone these describe no picture, whereas `generate RUN cat dog` may well mean two.
+_MOST_IMAGES = 99_999
+# Alone these describe no image, whereas `generate RUN cat dog` may well mean two.
 _JOINING_WORDS = frozenset({"a", "an", "the", "of", "in", "on", "at", "by", "and", "with"})
 _RUN_HELP = "A run, an exported or imported folder, or a Hub id."
 
 Run = Annotated[str, Argument(help=_RUN_HELP)]
-Picture = Annotated[Path, Argument(help="A picture file.")]
-Pictures = Annotated[list[Path], Argument(help="Picture files.")]
-Num = Annotated[int, Option(min=1, max=_MOST_PICTURES, help="Pictures for each prompt or file.")]
-Guidance = Annotated[float | None, Option(help="The decoder's guidance; 1 is none. Else the model's own.")]
-PriorGuidance = Annotated[float | None, Option(help="The prior's guidance; 1 is none. Else the model's own.")]
+ImageFile = Annotated[Path, Argument(help="An image file.")]
+ImageFiles = Annotated[list[Path], Argument(help="Image files.")]
+Num = Annotated[int, Option(min=1, max=_MOST_IMAGES, help="Images for each prompt or file.")]
+Guidance = Annotated[float | None, Option(help="The decoder's CFG scale; 1 turns guidance off.")]
+PriorGuidance = Annotated[float | None, Option(help="The prior's CFG scale; 1 turns guidance off.")]
 Rescale = Annotated[float | None, Option(min=0, max=1, help="Restores the contrast under strong guidance.")]
-Negative = Annotated[str | None, Option(help="What the pictures should not show.")]
-Sampler = Annotated[str | None, Option(help="The decoder's: ddpm, ddim, dpmpp_2m or dpmpp_2m_sde.")]
-BatchSize = Annotated[int | None, Option(min=1, help="Pictures drawn at once. Lower it if memory runs out.")]
+Negative = Annotated[str | None, Option(help="What the images should not show.")]
+Sampler = Annotated[str | None, Option(help="The decoder's sampler: ddpm, ddim, dpmpp_2m or dpmpp_2m_sde.")]
+BatchSize = Annotated[int | None, Option(min=1, help="Images per batch. Lower it if memory runs out.")]
 Eta = Annotated[float, Option(min=0, max=1, help="How freely the details may change; 0 is not at all.")]
-Frames = Annotated[int, Option(min=2, max=_MOST_PICTURES, help="Pictures, the two ends included.")]
+Frames = Annotated[int, Option(min=2, max=_MOST_IMAGES, help="Images in all, with the two ends.")]
 Strength = Annotated[float, Option(min=0, max=1, help="How far to go towards the target.")]
 Resample = Annotated[int, Option(min=1, help="Passes per step; more blend the hole in better.")]
 
 
 @dataclass(kw_only=True)
-class DrawingFlags:
+class GenerationFlags:
     out: Annotated[Path, Option(help="The folder for the PNG files. What it holds already is kept.")]
-    seed: Annotated[int | None, Option(min=0, max=2**63, help="The first picture's. Else random.")] = None
-    steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps. Else its own.")] = None
+    seed: Annotated[int | None, Option(min=0, max=2**63, help="The first image's; random if unset.")] = None
+    steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps.")] = None
     device: Device = None
     clip: Annotated[str | None, Option(help="The CLIP's name or folder, for a model without one.")] = None
 
-    def job(self, run: str, batch_size: int | None = None, **options: Any) -> "DrawingJob":
-        """`options` are keywords of the `DALLE2` method that will draw."""
+    def writer(self, run: str, batch_size: int | None = None, **options: Any) -> "ImageWriter":
+        """`options` are keywords of the `DALLE2` method that will be called."""
         from ..engine.hardware import make_accelerator
         from ..pipeline.dalle2 import DALLE2
-        from ..pipeline.job import DrawingJob
+        from ..pipeline.writer import ImageWriter
 
         device = make_accelerator("fp32", self.device).device
         model = DALLE2.from_pretrained(run, clip=self.clip).to(device)
-        return DrawingJob(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
+        return ImageWriter(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
 
 
 @with_flags
 def generate(
-    flags: DrawingFlags,
+    flags: GenerationFlags,
     run: Run,
     prompts: Annotated[list[str] | None, Argument(help="Each in quotes; none if unconditional.")] = None,
     num: Num = 1,
@@ -69,9 +69,9 @@ def generate(
     sampler: Sampler = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Draw pictures for prompts."""
+    """Generate images from prompts. Options that you leave out take the model's defaults."""
     _check_prompts(*prompts or ())
-    job = flags.job(
+    writer = flags.writer(
         run,
         batch_size,
         cond_scale=guidance,
@@ -80,71 +80,69 @@ def generate(
         negative_text=negative,
         sampler=sampler,
     )
-    _show(job.generate(prompts or (), num))
+    _show(writer.generate(prompts or (), num))
 
 
 def dream(
-    text: Annotated[str, Argument(help="What to draw, in quotes.")],
+    text: Annotated[str, Argument(help="The prompt, in quotes.")],
     model: Annotated[str, Option(help=_RUN_HELP)],
-    cond_scale: Annotated[
-        float | None, Option("--cond_scale", help="The guidance. Else the model's.")
-    ] = None,
+    cond_scale: Annotated[float | None, Option("--cond_scale", help="The decoder's CFG scale.")] = None,
 ) -> None:
-    """Draw one picture into the current folder."""
+    """Generate one image into the current folder."""
     _check_prompts(text)
-    _show(DrawingFlags(out=Path()).job(model, cond_scale=cond_scale).generate([text], 1))
+    _show(GenerationFlags(out=Path()).writer(model, cond_scale=cond_scale).generate([text], 1))
 
 
 @with_flags
 def variations(
-    flags: DrawingFlags,
+    flags: GenerationFlags,
     run: Run,
-    pictures: Pictures,
+    pictures: ImageFiles,
     num: Num = 4,
     eta: Eta = VARIATION_ETA,
     guidance: Guidance = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Draw the content of pictures again, in other ways."""
-    _show(flags.job(run, batch_size, eta=eta, cond_scale=guidance).variations(pictures, num))
+    """Generate other images with the same content as the given ones."""
+    _show(flags.writer(run, batch_size, eta=eta, cond_scale=guidance).variations(pictures, num))
 
 
 @with_flags
 def interpolate(
-    flags: DrawingFlags,
+    flags: GenerationFlags,
     run: Run,
-    start: Picture,
-    end: Picture,
+    start: ImageFile,
+    end: ImageFile,
     frames: Frames = INTERPOLATION_FRAMES,
     guidance: Guidance = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Blend one picture into another."""
-    _show(flags.job(run, batch_size, cond_scale=guidance).interpolate(start, end, frames))
+    """Blend one image into another."""
+    _show(flags.writer(run, batch_size, cond_scale=guidance).interpolate(start, end, frames))
 
 
 @with_flags
 def edit(
-    flags: DrawingFlags,
+    flags: GenerationFlags,
     run: Run,
-    picture: Picture,
-    source: Annotated[str, Argument(help="What the picture shows.")],
+    picture: ImageFile,
+    source: Annotated[str, Argument(help="What the image shows.")],
     target: Annotated[str, Argument(help="What it should show.")],
     strength: Strength = EDIT_STRENGTH,
     eta: Eta = VARIATION_ETA,
     guidance: Guidance = None,
 ) -> None:
-    """Change a picture by the difference between two texts."""
-    job = flags.job(run, source_text=source, strength=strength, eta=eta, cond_scale=guidance)
-    _show(job.edit(picture, target))
+    """Edit an image by the difference between two texts."""
+    writer = flags.writer(run, source_text=source, strength=strength, eta=eta, cond_scale=guidance)
+    _show(writer.edit(picture, target))
 
 
 @with_flags
 def inpaint(
-    flags: DrawingFlags,
+    flags: GenerationFlags,
     run: Run,
-    picture: Picture,
-    mask: Annotated[Path, Argument(help="Transparent, or white on black, where to draw anew.")],
+    picture: ImageFile,
+    mask: Annotated[Path, Argument(help="Transparent, or white on black, where to inpaint.")],
     prompt: Annotated[str | None, Argument(help="What the whole result should show.")] = None,
     num: Num = 1,
     resample: Resample = RESAMPLE_TIMES,
@@ -153,25 +151,27 @@ def inpaint(
     sampler: Sampler = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Draw a part of a picture anew."""
-    job = flags.job(
+    """Replace the masked part of an image."""
+    writer = flags.writer(
         run, batch_size, resample_times=resample, cond_scale=guidance, negative_text=negative, sampler=sampler
     )
-    _show(job.inpaint(picture, mask, prompt, num))
+    _show(writer.inpaint(picture, mask, prompt, num))
 
 
 @with_flags
-def upscale(flags: DrawingFlags, run: Run, pictures: Pictures, num: Num = 1, sampler: Sampler = None) -> None:
-    """Enlarge pictures with a cascade's upsamplers."""
-    _show(flags.job(run, sampler=sampler).upscale(pictures, num))
+def upscale(
+    flags: GenerationFlags, run: Run, pictures: ImageFiles, num: Num = 1, sampler: Sampler = None
+) -> None:
+    """Enlarge images with a cascade's upsamplers."""
+    _show(flags.writer(run, sampler=sampler).upscale(pictures, num))
 
 
 def _check_prompts(*prompts: str) -> None:
     if not all(prompt.strip() for prompt in prompts):
-        raise InputError("A prompt is empty. Say what to draw, in quotes.")
+        raise InputError("A prompt is empty. Describe the image, in quotes.")
     if len(prompts) > 1 and not _JOINING_WORDS.isdisjoint(map(str.lower, prompts)):
         warnings.warn(
-            f"These are {len(prompts)} prompts, each drawn alone. Put quotes around the words of one prompt.",
+            f"These are {len(prompts)} separate prompts. Put quotes around the words of one prompt.",
             stacklevel=1,
         )
 

@@ -1,4 +1,4 @@
-"""The commands that look into stored models, bring them over and pack them for others."""
+"""The commands that inspect, import and export stored models."""
 
 import warnings
 from pathlib import Path
@@ -21,7 +21,7 @@ def import_(
     file: Annotated[Path, Argument(help="A decoder or a prior saved by dalle2-pytorch 1.15.6 or 1.1.0.")],
     out: Annotated[Path, Option(help="A new folder, or the one that the other model was imported into.")],
     config: Annotated[Path | None, Option(help="Its JSON training config, if the file holds none.")] = None,
-    no_ema: Annotated[bool, Option("--no-ema", help="Take the online weights, not their average.")] = False,
+    no_ema: Annotated[bool, Option("--no-ema", help="Take the online weights, not the EMA's.")] = False,
     clip: Annotated[
         str | None, Option(help="Its CLIP, by name or folder, in place of what the file holds or names.")
     ] = None,
@@ -44,7 +44,7 @@ def export(
     ],
     out: Annotated[Path, Option(help="A new or empty folder.")],
 ) -> None:
-    """Write the averaged weights and a model card, without anything that only training needs."""
+    """Write the EMA weights and a model card, without anything that only training needs."""
     from ..pipeline.export.folder import export_runs
 
     for line in export_runs(runs, out):

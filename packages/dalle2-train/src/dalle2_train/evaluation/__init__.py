@@ -1,1 +1,1 @@
-"""Measuring each stage on held-out data: `validators` while it trains, and `run` once it is finished."""
+"""Measuring each stage on held-out data: `validation` while it trains, and `run` once it is finished."""

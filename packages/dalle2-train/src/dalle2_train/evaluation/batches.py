@@ -1,6 +1,6 @@
-"""Choosing held-out samples, and sharing them and their results among the processes of a job."""
+"""Choosing held-out samples, and sharing them and their results among the processes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from dalle2_data import Batch, Source
+from diffusion_core.clip import EmbeddedText
+from diffusion_core.errors import InputError
 
 from ..engine.ranks import gather
 from ..engine.seeds import seed_from
@@ -24,13 +26,22 @@ class Results(NamedTuple):
 
 
 def at_most(source: Source, count: int) -> Source:
-    """About `count` samples from all over `source`, always the same. Its first ones may be of one kind."""
+    """About `count` samples, always the same ones, from all over `source`: its first ones may be alike."""
     return source.split(count)[1] if source.count > count else source
 
 
 def identities(batch: Batch) -> list[tuple[str, str | None]]:
-    """A picture with several captions is several samples with one key."""
+    """An image with several captions is several samples with one key."""
     return list(zip_longest(batch.keys, batch.captions or ()))
+
+
+def embedded_text(batch: Batch, embed_text: Callable[[list[str]], EmbeddedText] | None) -> EmbeddedText:
+    """The captions as a CLIP embeds them. Without one, stored text embeddings also serve as encodings."""
+    if embed_text and batch.captions:
+        return embed_text(batch.captions)
+    if (stored := batch.text_embed) is None:
+        raise InputError("The model reads text, but the data has none. Give data with captions, and a CLIP.")
+    return EmbeddedText(stored, stored if stored.ndim == 3 else stored[:, None])
 
 
 def generators(batch: Batch, purpose: object) -> list[torch.Generator]:

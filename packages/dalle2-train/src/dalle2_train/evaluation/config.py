@@ -18,7 +18,7 @@ class EvaluationConfig(Config):
     samples: PositiveInt = 1000
     """The most held-out samples that the final evaluation looks at, also for the metrics below."""
     pictures: PositiveInt = 24
-    """How many real pictures are redrawn from their embeddings and captions; the grid has as many."""
+    """How many real images are generated again from embeddings and from captions; also the gallery's size."""
     batch_size: PositiveInt = 64
     """The most samples that pass through a model at once."""
     prior_timesteps: tuple[PositiveInt, ...] = ()

@@ -1,4 +1,4 @@
-"""`evaluation.json` and the pictures that it names. docs/evaluation.md describes the format."""
+"""`evaluation.json` and the images that it names. docs/evaluation.md describes the format."""
 
 import hashlib
 import io
@@ -15,7 +15,7 @@ from ..layout import read_record
 
 FORMAT_VERSION = 1
 RECORD_FILE = "evaluation.json"
-PICTURE_FOLDER = "evaluation"
+IMAGE_FOLDER = "evaluation"
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
 
@@ -26,7 +26,7 @@ Parts = dict[str, Scores]
 
 
 class Comparison(Config):
-    """The file names of a real picture and of those drawn from its embedding and its caption."""
+    """The file names of a real image and of those generated from its embedding and its caption."""
 
     caption: str | None = None
     real: str | None = None
@@ -35,7 +35,7 @@ class Comparison(Config):
 
 
 class Gallery(Config):
-    """The file names of several pictures drawn from one prompt, or from none."""
+    """The file names of several images generated from one prompt, or from none."""
 
     prompt: str | None
     pictures: list[str]
@@ -59,12 +59,12 @@ def steps_trained(run: Path) -> dict[str, int]:
     return {row["stage"]: row["step"] for row in read_metrics(run)}
 
 
-def write_picture(run: Path, picture: Image.Image) -> str:
+def write_image(run: Path, image: Image.Image) -> str:
     """Returns its file name: a hash, so that an evaluation that is cut short spoils no earlier one."""
     encoded = io.BytesIO()
-    picture.save(encoded, "PNG")
+    image.save(encoded, "PNG")
     name = f"{hashlib.sha256(encoded.getvalue()).hexdigest()[:16]}.png"
-    with atomic_path(run / PICTURE_FOLDER / name) as draft:
+    with atomic_path(run / IMAGE_FOLDER / name) as draft:
         draft.write_bytes(encoded.getvalue())
     return name
 
@@ -73,7 +73,7 @@ def write_evaluation(run: Path, evaluation: Evaluation) -> None:
     write_json(run / RECORD_FILE, stamp(FORMAT_VERSION, "dalle2_train") | evaluation.model_dump())
     used = {name for gallery in evaluation.galleries for name in gallery.pictures}
     used |= {name for each in evaluation.comparisons for name in each.model_dump().values()}
-    for path in (run / PICTURE_FOLDER).glob("[0-9a-f]" * 16 + ".png"):
+    for path in (run / IMAGE_FOLDER).glob("[0-9a-f]" * 16 + ".png"):
         if path.name not in used:
             path.unlink()
 

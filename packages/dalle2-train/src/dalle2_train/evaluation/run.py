@@ -1,27 +1,34 @@
 """The final evaluation of a run folder."""
 
+import copy
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 
 from dalle2_data import Source
-from diffusion_core.errors import InputError
+from diffusion_core.clip import Clip
+from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
+from diffusion_core.weights import load_weights
 
+from .. import layout
+from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.ranks import on_main
+from ..pipeline.config import read_pipeline
+from ..pipeline.dalle2 import DALLE2
+from ..pipeline.parts import Models, load_models
 from .availability import load_metrics
 from .batches import Results, at_most, identities
 from .config import EvaluationConfig
-from .final.drawings import Drawings
+from .final.decoder import PIPELINE, DecoderEvaluator
 from .final.embeddings import clip_scores, embed_source, prior_notices, prior_scores
-from .final.models import Models
 from .images import thumbnails
-from .metrics.networks import NetworkMetric
-from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_picture
+from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_image
 
 FEWEST_HELD_OUT = 4
 
@@ -35,41 +42,65 @@ def evaluate_run(
     *,
     train: Source | None = None,
     online: bool = False,
+    clip: Clip | None = None,
+    classes: Sequence[type] = (),
 ) -> Evaluation:
-    """Scores the finished parts of a run, and writes `evaluation.json` with its pictures.
+    """Score the finished parts of a run, and write `evaluation.json` with its images.
 
-    Every process of a job calls this. `train` shows whether the CLIP learned its data by heart, and stands
-    in where next to nothing is held out. `online` also scores the last checkpoints' online weights.
+    Every process calls this. `train` shows whether the CLIP overfits, and is scored itself where almost
+    nothing is held out. `online` also scores the online weights of the last checkpoints. `clip` and
+    `classes` are as in `DALLE2.from_pretrained`.
     """
     run = Path(run_folder)
-    models = Models.load(run, accelerator)
+    if not layout.parts_in(run):
+        raise CheckpointError(f"{run} holds no finished model. Repeat its training command to finish one.")
+    models = load_models(run, clip, classes)
+    for model in models:
+        if isinstance(model, nn.Module):
+            model.to(accelerator.device)
     metrics, notices = load_metrics(config, accelerator.device)
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
-    source = train if stand_in else held_out
-    source = source and at_most(source, config.samples)
-    samples = embed_source(models, source, config) if source and source.count else None
+    whole = train if stand_in else held_out
+    source = at_most(whole, config.samples) if whole and whole.count else None
+    samples = source and embed_source(models.clip, source, config, accelerator)
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
-    drawings = Drawings(models, source, samples, config)
-    parts, redrawn = _judge(drawings, metrics)
+    def score(models: Models) -> tuple[Parts, DecoderEvaluator | None, Results | None]:
+        """The scores of prior and decoder, with the decoder's evaluator and the images that it compared."""
+        _, prior, decoder = models
+        parts = {layout.PRIOR: prior_scores(prior, samples, config, accelerator)} if prior else {}
+        if decoder is None:
+            return parts, None, None
+        pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
+        evaluator = DecoderEvaluator(pipeline, source, samples, config, accelerator)
+        if comparisons := evaluator.comparisons():
+            parts |= evaluator.scores(comparisons)
+            for (part, name), value in evaluator.network_scores(metrics).items():
+                parts[part][name] = value
+        return parts, evaluator, comparisons
+
+    parts, evaluator, comparisons = score(models)
     if models.clip:
         seen = None
         if train and not stand_in:
-            seen = embed_source(models, at_most(train, config.validation_samples), config)
-        parts = {"clip": clip_scores(samples, seen)} | parts
+            seen = embed_source(models.clip, at_most(train, config.validation_samples), config, accelerator)
+        parts = {layout.CLIP: clip_scores(samples, seen)} | parts
     if models.prior:
         notices += prior_notices(models.prior, config)
     scores = {"ema": parts}
-    if online and (online_parts := _judge_online(run, drawings, metrics)):
-        scores["online"] = online_parts
-    elif online:
-        notices.append("The online weights are left out: the run holds no checkpoints.")
+    if online:
+        latest = _with_online_weights(run, models)
+        embedded = latest.clip and embed_source(latest.clip, source, config, accelerator)
+        if online_parts := ({layout.CLIP: clip_scores(embedded)} if embedded else {}) | score(latest)[0]:
+            scores["online"] = online_parts
+        else:
+            notices.append("The online weights are left out: the run holds no checkpoints.")
     for metric in metrics:
         if not any(metric.name in part for part in parts.values()):
             decoder = "a conditional decoder" if metric.paired else "a decoder"
             notices.append(f"{metric.name} is left out: it needs two samples and {decoder}.")
-    galleries = drawings.galleries() if models.decoder else []
+    galleries = evaluator.galleries() if evaluator else []
 
     def write() -> Evaluation:
         evaluation = Evaluation(
@@ -79,8 +110,8 @@ def evaluate_run(
             steps=steps_trained(run),
             notices=notices,
             scores={weights: _finite(each) for weights, each in scores.items()},
-            comparisons=_comparisons(run, redrawn, models.conditional) if redrawn else [],
-            galleries=[Gallery(prompt=prompt, pictures=_written(run, drawn)) for prompt, drawn in galleries],
+            comparisons=_saved(run, comparisons, evaluator.conditional) if comparisons and evaluator else [],
+            galleries=[Gallery(prompt=prompt, pictures=_files(run, images)) for prompt, images in galleries],
         )
         write_evaluation(run, evaluation)
         return evaluation
@@ -88,43 +119,43 @@ def evaluate_run(
     return on_main(write)
 
 
-def _judge(drawings: Drawings, metrics: list[NetworkMetric]) -> tuple[Parts, Results | None]:
-    """The scores of the models behind the CLIP, and the pictures that the decoder redrew."""
-    models = drawings.models
-    parts = {"prior": prior_scores(models, drawings.samples, drawings.config)} if models.prior else {}
-    redrawn = drawings.redraw() if models.decoder else None
-    if redrawn:
-        parts |= drawings.scores(redrawn)
-        for name, scores in drawings.network_scores(metrics).items():
-            parts[name] |= scores
-    return parts, redrawn
+def _with_online_weights(run: Path, models: Models) -> Models:
+    """Copies with the online weights of their last checkpoints. A model without a checkpoint is left out.
+
+    The prior and the decoder stay attached to the EMA's CLIP, whose embeddings they learned.
+    """
+
+    def restored(name: str, module: Any) -> bool:
+        checkpoint = module and CheckpointFolder(run / layout.CHECKPOINTS / name).newest_whole()
+        if checkpoint:
+            load_weights(module, checkpoint.weights(ema=False), checkpoint.path)
+        return bool(checkpoint)
+
+    clip, prior, decoder = copy.deepcopy(models)
+    stages = enumerate(decoder.stages if decoder else (), start=1)
+    return Models(
+        clip if restored(layout.CLIP, clip) else None,
+        prior if restored(layout.PRIOR, prior) else None,
+        decoder if all(restored(layout.unet_stage(number), stage) for number, stage in stages) else None,
+    )
 
 
-def _judge_online(run: Path, drawings: Drawings, metrics: list[NetworkMetric]) -> Parts:
-    models, clip = drawings.models.online(run)
-    parts, _ = _judge(replace(drawings, models=models), metrics)
-    if clip is None:
-        return parts
-    samples = embed_source(replace(models, clip=clip), drawings.source, drawings.config)
-    return {"clip": clip_scores(samples)} | parts
-
-
-def _comparisons(run: Path, redrawn: Results, conditional: bool) -> list[Comparison]:
-    samples, drawn = redrawn
-    pictures = {
+def _saved(run: Path, comparisons: Results, conditional: bool) -> list[Comparison]:
+    samples, generated = comparisons
+    columns = {
         "real": samples.images,
-        "reconstruction": drawn["decoder"] if conditional else None,
-        "drawn": drawn.get("pipeline"),
+        "reconstruction": generated[layout.DECODER] if conditional else None,
+        "drawn": generated.get(PIPELINE),
     }
-    files = {kind: _written(run, images) for kind, images in pictures.items() if images is not None}
+    files = {kind: _files(run, images) for kind, images in columns.items() if images is not None}
     return [
         Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
         for row, (_, caption) in enumerate(identities(samples))
     ]
 
 
-def _written(run: Path, images: Tensor) -> list[str]:
-    return [write_picture(run, picture) for picture in thumbnails(images)]
+def _files(run: Path, images: Tensor) -> list[str]:
+    return [write_image(run, image) for image in thumbnails(images)]
 
 
 def _finite(parts: Parts) -> Parts:

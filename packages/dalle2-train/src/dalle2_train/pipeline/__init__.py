@@ -1,1 +1,1 @@
-"""Using a trained model: `DALLE2`, and the picture files that the commands read and write."""
+"""Using a trained model: the `DALLE2` pipeline, its export, and the image files of the commands."""

@@ -1,4 +1,4 @@
-"""How a pipeline draws unless told otherwise: the content of `pipeline.json`."""
+"""A pipeline's defaults for sampling, which `pipeline.json` stores."""
 
 from pathlib import Path
 
@@ -22,14 +22,14 @@ RESAMPLE_TIMES = 5
 
 
 class DALLE2Config(Config):
-    """The defaults for drawing. Each call can override them."""
+    """The defaults for generating images. Each call can override them."""
 
     cond_scale: float | tuple[float, ...] = 1.0
-    """The decoder's guidance scale, or one per Unet; 1 is no guidance."""
+    """The decoder's CFG scale, or one per Unet; 1 is no guidance."""
     prior_cond_scale: float = 1.0
-    """The prior's guidance scale."""
+    """The prior's CFG scale."""
     prior_num_samples: PositiveInt = 2
-    """Image embeddings drawn per picture, of which the one nearest to the text is kept."""
+    """How many embeddings the prior samples for each image. The one nearest to the text is kept."""
     guidance_rescale: Share = 0.0
     """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
 
@@ -47,7 +47,7 @@ def write_pipeline(folder: PathLike, config: DALLE2Config) -> None:
 
 
 def read_pipeline(folder: PathLike) -> DALLE2Config:
-    """The folder's defaults; the class's own if it states none, as with imported models."""
+    """The folder's defaults. A folder without the file, such as an import, gets the class's own."""
     path = Path(folder, PIPELINE_FILE)
     if not path.exists():
         return DALLE2Config()

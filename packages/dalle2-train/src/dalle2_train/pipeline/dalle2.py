@@ -1,4 +1,4 @@
-"""The whole model: CLIP, prior and decoder, and the ways of drawing that Ramesh et al. (2022) show."""
+"""The pipeline: CLIP, prior and decoder, with the image manipulations of Ramesh et al. (2022)."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing_extensions import Self, Unpack
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.checks import check_pixel_range, check_tensor
-from diffusion_core.clip import Clip, Text
-from diffusion_core.errors import InputError
+from diffusion_core.clip import Clip
+from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 from diffusion_core.model_folder import locate
 
-from .conditioner import Conditioner, Conditions
+from ..layout import DECODER, holds
+from .conditions import ConditionEncoder, DecoderInputs, Prompts
 from .config import (
     EDIT_STRENGTH,
     INTERPOLATION_FRAMES,
@@ -27,19 +28,21 @@ from .config import (
     read_pipeline,
     write_pipeline,
 )
+from .decoding import decode, to_decoder_range
 from .image_files import to_pil
-from .options import Options, batching, resolve
-from .parts import check_parts, load_parts, save_parts
+from .options import Options, resolve, shared
+from .parts import Models, check_parts, load_models, save_models, why_no_decoder
 from .sphere import slerp
 
-_INVERSION_STEPS = 50  # For a decoder that states no number of its own.
+_INVERSION_STEPS = 50  # For a decoder without sample_timesteps.
 
 
 class DALLE2(nn.Module):
-    """Draws pictures for texts, and changes given ones. `defaults` are the fields of `DALLE2Config`.
+    """Generates images from text, and edits given images. `defaults` are the fields of `DALLE2Config`.
 
-    Pictures are (batch, channels, height, width) in [0, 1]; given ones are cropped and scaled to fit.
-    A text that goes with pictures is one for all or one for each. Every method takes the `Options`.
+    Images are (batch, channels, height, width) in [0, 1]; given ones are cropped and scaled to fit.
+    A text is a string for the whole batch, a list with one per image, token ids, or the result of the
+    CLIP's `embed_text`. Every method takes the `Options`.
     """
 
     def __init__(self, *, prior: DiffusionPrior | None = None, decoder: Decoder, **defaults: Any) -> None:
@@ -50,15 +53,23 @@ class DALLE2(nn.Module):
         self._named_words: set[str] = set()
 
     @classmethod
-    def from_pretrained(cls, source: PathLike, *, clip: Clip | PathLike | None = None) -> Self:
-        """Load a run, an export or a Hub id. `clip`, a model or its name, replaces the folder's own."""
+    def from_pretrained(
+        cls, source: PathLike, *, clip: Clip | PathLike | None = None, classes: Sequence[type] = ()
+    ) -> Self:
+        """Load a run, an export or a Hub id. `clip`, a model or its name, replaces the folder's own.
+
+        `classes` are your own backbones, autoencoders and CLIP adapters, if the model has any.
+        """
         folder = locate(source)
-        prior, decoder = load_parts(folder, clip)
+        if not holds(folder, DECODER):
+            raise CheckpointError(why_no_decoder(folder))
+        _, prior, decoder = load_models(folder, clip, classes)
+        assert decoder
         return cls(prior=prior, decoder=decoder, **dict(read_pipeline(folder))).eval()
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Each part gets a folder that its own package loads. A CLIP that cannot save itself is left out."""
-        save_parts(Path(folder), self.clip, self.prior, self.decoder)
+        save_models(Path(folder), Models(self.clip, self.prior, self.decoder))
         write_pipeline(folder, self.config)
 
     @property
@@ -76,31 +87,31 @@ class DALLE2(nn.Module):
     @torch.no_grad()
     def forward(
         self,
-        text: Text | None = None,
+        text: Prompts | None = None,
         cond_scale: float | Sequence[float] | None = None,
         prior_cond_scale: float | None = None,
         return_pil_images: bool = False,
         *,
-        negative_text: Text | None = None,
+        negative_text: Prompts | None = None,
         batch_size: int | None = None,
         **options: Any,
     ) -> Any:
-        """A picture per text; `batch_size` pictures of one text, or of none from an unconditional model.
+        """Generate an image for each text, or `batch_size` images for one text or for none.
 
-        A lone string or a single row of ids gives one picture without a batch axis.
+        A single string, or a single row of token ids, gives one image without a batch axis.
         """
         if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise InputError(f"batch_size is {batch_size!r}, but should be a whole number of at least 1.")
         if text is None and not self.decoder.config.unconditional:
-            raise InputError("The prompt is missing: this model draws from text. Give one or more.")
-        embedded = None if text is None else self._conditioner.embed_text("text", text, batch_size)
+            raise InputError("The prompt is missing: this model generates from text. Give one or more.")
+        embedded = None if text is None else self._encoder.embed_text("text", text, batch_size)
         batch = len(embedded.text_embed) if embedded else batch_size or 1
         options = resolve(options | {"cond_scale": cond_scale}, self.config, batch, self.forward)
-        conditions = self._conditioner.from_text(embedded, negative_text, prior_cond_scale, options)
-        images = self._sample(batch_size=batch, **conditions, **options)
-        pictures = to_pil(images) if return_pil_images else images
+        conditions = self._encoder.from_text(embedded, negative_text, prior_cond_scale, options)
+        images = decode(self.decoder, batch_size=batch, **conditions, **options)
+        results = to_pil(images) if return_pil_images else images
         alone = batch_size is None and batch == 1 and isinstance(text, str | Tensor)
-        return pictures[0] if alone else pictures
+        return results[0] if alone else results
 
     @torch.no_grad()
     def variations(
@@ -108,27 +119,27 @@ class DALLE2(nn.Module):
         images: Tensor,
         *,
         eta: float = VARIATION_ETA,
-        text: Text | None = None,
+        text: Prompts | None = None,
         **options: Unpack[Options],
     ) -> Tensor:
-        """The same content drawn again (section 3.1). `eta` 0 returns the picture, and 1 strays furthest."""
+        """Generate the same content again (section 3.1). `eta` 0 returns the image, and 1 varies it most."""
         self._check_images(images)
         if text is not None and not self.decoder.condition_on_text_encodings:
             raise InputError("A text is given, but this model's decoder reads no text. Leave it out.")
         settings = self._ddim(options, len(images), self.variations)
         rows = torch.arange(len(images))
-        if text is None or isinstance(text, str):  # Repeats of a picture share one inversion.
+        if text is None or isinstance(text, str):  # Repeats of an image share one inversion.
             images, rows = images.unique_consecutive(return_inverse=True, dim=0)
-        conditions = self._conditioner.from_images(images, text)
+        conditions = self._encoder.from_images(images, text)
         start = conditions | {"noise": self._invert(images, conditions, settings)}
         repeated = {name: value[rows.to(value.device)] for name, value in start.items()}
-        return self._sample(eta=eta, **repeated, **settings)
+        return decode(self.decoder, eta=eta, **repeated, **settings)
 
     @torch.no_grad()
     def interpolate(
         self, start: Tensor, end: Tensor, frames: int = INTERPOLATION_FRAMES, **options: Unpack[Options]
     ) -> Tensor:
-        """`frames` pictures from `start` to `end`, one picture each, the two included (section 3.2)."""
+        """Blend the image `start` into the image `end` in `frames` steps, both included (section 3.2)."""
         if not isinstance(frames, int) or frames < 2:
             raise InputError(f"frames is {frames!r}, but should be at least 2, for the two ends.")
         settings = self._ddim(options, 1, self.interpolate)
@@ -137,74 +148,77 @@ class DALLE2(nn.Module):
             image = image[None] if isinstance(image, Tensor) and image.ndim == 3 else image
             check_tensor(name, image, (1, self.decoder.config.channels, "height", "width"))
             check_pixel_range(self, name, image)
-            conditions = self._conditioner.from_images(image, None)
+            conditions = self._encoder.from_images(image, None)
             ends.append(conditions | {"noise": self._invert(image, conditions, settings)})
         between = {name: slerp(ends[0][name], ends[1][name], shares) for name in ends[0]}
         # The upsamplers get the same noise in every frame, or their detail would flicker.
         seed = settings["generator"][0].initial_seed()
         settings["generator"] = [torch.Generator().manual_seed(seed) for _ in shares]
-        return self._sample(eta=0.0, **between, **settings)
+        return decode(self.decoder, eta=0.0, **between, **settings)
 
     @torch.no_grad()
     def edit(
         self,
         images: Tensor,
-        source_text: Text,
-        target_text: Text,
+        source_text: Prompts,
+        target_text: Prompts,
         *,
         strength: float = EDIT_STRENGTH,
         eta: float = VARIATION_ETA,
         **options: Unpack[Options],
     ) -> Tensor:
-        """Change pictures as `target_text` differs from `source_text`, which describes them (section 3.3)."""
+        """Edit images that show `source_text` so that they show `target_text` (section 3.3)."""
         if not 0 <= strength <= 1:
             raise InputError(f"strength is {strength}, but should be from 0 to 1.")
         self._check_images(images)
-        before = self._conditioner.from_images(images, source_text)
-        source = self._conditioner.embed_text("source_text", source_text, len(images))
-        target = self._conditioner.embed_text("target_text", target_text, len(images))
+        before = self._encoder.from_images(images, source_text)
+        source = self._encoder.embed_text("source_text", source_text, len(images))
+        target = self._encoder.embed_text("target_text", target_text, len(images))
         difference = target.text_embed - source.text_embed
         if (difference.norm(dim=-1) < 1e-4).any():
             raise InputError(
                 "The CLIP cannot tell the two texts apart. Let them differ in words that it knows."
             )
         turned = slerp(before["image_embed"], F.normalize(difference, dim=-1), strength)
-        after = self._conditioner.encodings(target) | {"image_embed": turned}
+        after = self._encoder.encodings(target) | {"image_embed": turned}
         settings = self._ddim(options, len(images), self.edit)
-        return self._sample(noise=self._invert(images, before, settings), eta=eta, **after, **settings)
+        return decode(
+            self.decoder, noise=self._invert(images, before, settings), eta=eta, **after, **settings
+        )
 
     @torch.no_grad()
     def inpaint(
         self,
         images: Tensor,
         mask: Tensor,
-        text: Text | None = None,
+        text: Prompts | None = None,
         *,
-        negative_text: Text | None = None,
+        negative_text: Prompts | None = None,
         prior_cond_scale: float | None = None,
         resample_times: int = RESAMPLE_TIMES,
         **options: Unpack[Options],
     ) -> Tensor:
-        """Draw anew where `mask`, (batch, height, width), is False; `text` describes the whole result.
+        """Fill in where `mask`, (batch, height, width), is False. `text` describes the whole result.
 
-        Without a text, the hole is filled to suit the given picture's embedding, hole included.
+        Without a text, the hole is filled to suit the given image's embedding, hole included.
         """
         self._check_images(images)
         check_tensor("mask", mask, (len(images), *images.shape[2:]), "bool")
         settings = resolve(options, self.config, len(images), self.inpaint)
-        embedded = None if text is None else self._conditioner.embed_text("text", text, len(images))
-        conditions = self._conditioner.from_text(embedded, negative_text, prior_cond_scale, settings)
-        return self._sample(
-            inpaint_image=self._to_decoder(images),
+        embedded = None if text is None else self._encoder.embed_text("text", text, len(images))
+        conditions = self._encoder.from_text(embedded, negative_text, prior_cond_scale, settings)
+        return decode(
+            self.decoder,
+            inpaint_image=images,
             inpaint_mask=mask,
             inpaint_resample_times=resample_times,
-            **(conditions or self._conditioner.from_images(images, None)),
+            **(conditions or self._encoder.from_images(images, None)),
             **settings,
         )
 
     @torch.no_grad()
-    def upscale(self, images: Tensor, text: Text | None = None, **options: Unpack[Options]) -> Tensor:
-        """Enlarge to the cascade's last size, starting from the largest stage that the pictures fill."""
+    def upscale(self, images: Tensor, text: Prompts | None = None, **options: Unpack[Options]) -> Tensor:
+        """Enlarge images to the cascade's final size, with the upsamplers that follow their own size."""
         self._check_images(images)
         sizes, (height, width) = [stage.size for stage in self.decoder.config.stages], images.shape[2:]
         if len(sizes) == 1:
@@ -212,7 +226,7 @@ class DALLE2(nn.Module):
         filled = sum(height >= size[0] and width >= size[1] for size in sizes)
         if filled == len(sizes):
             raise InputError(
-                f"The picture is {width} by {height} pixels, but should be smaller than the {sizes[-1][1]} "
+                f"The image is {width} by {height} pixels, but should be smaller than the {sizes[-1][1]} "
                 f"by {sizes[-1][0]} that this model enlarges to."
             )
         first = max(filled, 1)
@@ -221,46 +235,37 @@ class DALLE2(nn.Module):
         if text is not None and not reads_text:
             raise InputError("A text is given, but this model's upsamplers read none. Leave it out.")
         if reads_text or any(unet.cond_on_image_embeds for unet in upsamplers):
-            conditions, config = self._conditioner.from_images(images, text), self.config
+            conditions, config = self._encoder.from_images(images, text), self.config
         else:
             conditions, config = {}, DALLE2Config()
         settings = resolve(options, config, len(images), self.upscale)
-        return self._sample(
-            image=self._to_decoder(images), start_at_unet_number=first + 1, **conditions, **settings
-        )
+        return decode(self.decoder, image=images, start_at_unet_number=first + 1, **conditions, **settings)
 
     @property
-    def _conditioner(self) -> Conditioner:
-        return Conditioner(self.clip, self.prior, self.decoder, self.config, self._named_words)
+    def _encoder(self) -> ConditionEncoder:
+        return ConditionEncoder(self.clip, self.prior, self.decoder, self.config, self._named_words)
 
     def _check_images(self, images: Tensor) -> None:
         check_tensor("images", images, ("batch", self.decoder.config.channels, "height", "width"))
         if not len(images):
-            raise InputError("images is empty, but should hold at least one picture.")
+            raise InputError("images is empty, but should hold at least one image.")
         check_pixel_range(self, "images", images)
 
     def _ddim(self, given: Options, batch: int, method: Callable[..., Tensor]) -> dict[str, Any]:
-        """Options under which the decoder retraces an inversion."""
+        """The options for a method that inverts its images, and then samples from that noise."""
         config = self.decoder.config
-        # Unguided by default: the noise found under guidance is too wide, and holds the picture's colours.
+        # Unguided by default: the noise found under guidance is too wide, and holds the image's colours.
         options = resolve(given, self.config.replace(cond_scale=1.0), batch, method)
         if options.setdefault("sampler", "ddim") != "ddim":
-            raise InputError(f"sampler is {options['sampler']!r}, but only 'ddim' can retrace a picture.")
+            raise InputError(f"sampler is {options['sampler']!r}, but only 'ddim' can retrace an image.")
         steps = [stage.sample_timesteps or min(_INVERSION_STEPS, config.timesteps) for stage in config.stages]
         return {"timesteps": steps} | options
 
-    def _invert(self, images: Tensor, conditions: Conditions, options: dict[str, Any]) -> Tensor:
-        keywords: dict[str, Any] = {**conditions, **batching(options)}
+    def _invert(self, images: Tensor, conditions: DecoderInputs, options: dict[str, Any]) -> Tensor:
+        keywords: dict[str, Any] = {**conditions, **shared(options)}
         return self.decoder.invert(
-            self._to_decoder(images),
+            to_decoder_range(self.decoder, images),
             cond_scale=options["cond_scale"],
             timesteps=options["timesteps"],
             **keywords,
         )
-
-    def _to_decoder(self, images: Tensor) -> Tensor:
-        return images if self.decoder.config.auto_normalize_img else images * 2 - 1
-
-    def _sample(self, **arguments: Any) -> Tensor:
-        images = self.decoder.sample(**arguments)
-        return (images if self.decoder.config.auto_normalize_img else (images + 1) / 2).clamp(0, 1)

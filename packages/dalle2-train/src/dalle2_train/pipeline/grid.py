@@ -1,4 +1,4 @@
-"""Many pictures as one, each above its caption."""
+"""A grid of images, each above its caption."""
 
 import math
 import unicodedata
@@ -19,22 +19,22 @@ _SMALLEST_SIDE = 128
 _FONT_SIZE, _LINE_HEIGHT = 13, 16
 
 
-def picture_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
+def image_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
     """For (count, channels, height, width) images in [0, 1]. Small ones are enlarged by whole pixels."""
     zoom = math.ceil(_SMALLEST_SIDE / images.shape[-1])
     height, width = (zoom * side for side in images.shape[-2:])
-    pictures = [picture.resize((width, height), Image.Resampling.NEAREST) for picture in to_pil(images)]
-    return captioned_grid(pictures, captions or [""] * len(pictures), columns)
+    tiles = [image.resize((width, height), Image.Resampling.NEAREST) for image in to_pil(images)]
+    return captioned_grid(tiles, captions or [""] * len(tiles), columns)
 
 
 def captioned_grid(
-    pictures: Sequence[Image.Image], captions: Sequence[str], columns: int, most_lines: int = 7
+    images: Sequence[Image.Image], captions: Sequence[str], columns: int, most_lines: int = 7
 ) -> Image.Image:
-    """Row by row, in cells that fit the largest picture. Neighbours with the same caption share one label."""
-    cell = max(picture.width for picture in pictures), max(picture.height for picture in pictures)
+    """Row by row, in cells that fit the largest image. Neighbours with the same caption share one label."""
+    cell = max(image.width for image in images), max(image.height for image in images)
     rows = [
-        _row(pictures[start : start + columns], captions[start : start + columns], cell, most_lines)
-        for start in range(0, len(pictures), columns)
+        _row(images[start : start + columns], captions[start : start + columns], cell, most_lines)
+        for start in range(0, len(images), columns)
     ]
     grid = Image.new("RGB", (rows[0].width, GAP + sum(row.height for row in rows)), "white")
     top = GAP
@@ -45,7 +45,7 @@ def captioned_grid(
 
 
 def _row(
-    pictures: Sequence[Image.Image], captions: Sequence[str], cell: tuple[int, int], most_lines: int
+    images: Sequence[Image.Image], captions: Sequence[str], cell: tuple[int, int], most_lines: int
 ) -> Image.Image:
     width, height = cell
     labels, left = [], GAP
@@ -57,10 +57,10 @@ def _row(
     text_height = line_count * _LINE_HEIGHT + GAP if line_count else 0
     row = Image.new("RGB", (left, height + GAP + text_height), "white")
     draw = ImageDraw.Draw(row)
-    for column, picture in enumerate(pictures):
-        x, y = GAP + column * (width + GAP) + (width - picture.width) // 2, height - picture.height
-        draw.rectangle((x - 1, y, x + picture.width, height), fill="lightgrey")
-        rgba = picture.convert("RGBA")
+    for column, image in enumerate(images):
+        x, y = GAP + column * (width + GAP) + (width - image.width) // 2, height - image.height
+        draw.rectangle((x - 1, y, x + image.width, height), fill="lightgrey")
+        rgba = image.convert("RGBA")
         row.paste(rgba, (x, y), rgba)
     for centre, lines in labels:
         for number, line in enumerate(lines):
@@ -70,7 +70,7 @@ def _row(
 
 def _wrap(caption: str, width: int, most_lines: int) -> list[str]:
     """Lines that fit in `width` pixels, broken between words where they can be."""
-    rest = _drawable(caption)
+    rest = _printable(caption)
     lines: list[str] = []
     while rest and len(lines) < most_lines:
         end = 1
@@ -85,7 +85,7 @@ def _wrap(caption: str, width: int, most_lines: int) -> list[str]:
     return lines
 
 
-def _drawable(caption: str) -> str:
+def _printable(caption: str) -> str:
     if _system_font() is None:  # Pillow's own has few letters beyond ASCII, so accents are dropped.
         caption = "".join(c for c in unicodedata.normalize("NFKD", caption) if not unicodedata.combining(c))
     return " ".join("".join(c if c.isprintable() else " " for c in caption).split())

@@ -1,4 +1,4 @@
-"""The options that every way of drawing takes."""
+"""The sampling options that every method of the pipeline takes."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
 def resolve(
     given: Mapping[str, Any], config: DALLE2Config, batch: int, method: Callable[..., Any]
 ) -> dict[str, Any]:
-    """Keywords for `Decoder.sample`, with a generator per item, from those that `method` was given."""
+    """Turn the options given to `method` into keywords for `Decoder.sample`, with a generator per image."""
     if unknown := given.keys() - Options.__annotations__:
         known = {*Options.__annotations__, *inspect.signature(method).parameters} - {"options"}
         raise InputError(unknown_name("keyword", min(unknown), known))
@@ -45,6 +45,6 @@ def is_guided(options: Mapping[str, Any]) -> bool:
     return any(each != 1 for each in (scale if isinstance(scale, Sequence) else [scale]))
 
 
-def batching(options: Mapping[str, Any]) -> dict[str, Any]:
+def shared(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that the prior and the inversion share with the decoder."""
-    return {name: options[name] for name in ("max_batch_size", "progress") if name in options}
+    return {name: options[name] for name in ("max_batch_size", "progress", "callback") if name in options}

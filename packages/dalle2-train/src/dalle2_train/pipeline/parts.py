@@ -1,8 +1,9 @@
 """A CLIP, a prior and a decoder together: whether they fit, and the folder that holds them."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dalle2_clip_adapters import load_clip
 from dalle2_prior import DiffusionPrior
@@ -13,6 +14,14 @@ from diffusion_core.files import PathLike
 from diffusion_core.model_folder import CONFIG_FILE
 
 from ..layout import CLIP, DECODER, PRIOR, holds, is_run, parts_in
+
+
+class Models(NamedTuple):
+    """The fields are named as their folders are. An unfinished run may lack any of them."""
+
+    clip: Clip | None
+    prior: DiffusionPrior | None
+    decoder: Decoder | None
 
 
 def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
@@ -31,26 +40,26 @@ def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
     first = decoder.config.unets[0]
     if first.cond_on_image_embeds and first.image_embed_dim != prior.image_embed_dim:
         raise InputError(
-            f"prior draws embeddings of width {prior.image_embed_dim}, but decoder takes "
+            f"prior generates embeddings of width {prior.image_embed_dim}, but decoder takes "
             f"{first.image_embed_dim}. Use a prior and a decoder that were trained with the same CLIP."
         )
 
 
-def load_parts(folder: Path, clip: Clip | PathLike | None) -> tuple[DiffusionPrior | None, Decoder]:
-    """Both get `clip`, or else the folder's own."""
-    if not holds(folder, DECODER):
-        raise CheckpointError(_why_no_decoder(folder))
+def load_models(folder: Path, clip: Clip | PathLike | None = None, classes: Sequence[type] = ()) -> Models:
+    """Load whichever parts the folder holds. Prior and decoder get `clip`, or else the folder's own."""
     if clip is None and holds(folder, CLIP):
         clip = folder / CLIP
     loaded = load_clip(clip) if isinstance(clip, str | os.PathLike) else clip
-    prior = DiffusionPrior.from_pretrained(folder / PRIOR, clip=loaded) if holds(folder, PRIOR) else None
-    return prior, Decoder.from_pretrained(folder / DECODER, clip=loaded)
+
+    def load(kind: Any, part: str) -> Any:
+        return kind.from_pretrained(folder / part, clip=loaded) if holds(folder, part) else None
+
+    return Models(loaded, load(DiffusionPrior, PRIOR), load(Decoder, DECODER))
 
 
-def save_parts(folder: Path, clip: Clip | None, prior: DiffusionPrior | None, decoder: Decoder) -> None:
+def save_models(folder: Path, models: Models) -> None:
     """Refuses a folder in which another model's part would stay, and be loaded with these."""
-    given: dict[str, Any] = {CLIP: clip, PRIOR: prior, DECODER: decoder}
-    parts = {name: part for name, part in given.items() if hasattr(part, "save_pretrained")}
+    parts = {name: part for name, part in models._asdict().items() if hasattr(part, "save_pretrained")}
     if stale := sorted(parts_in(folder) - parts.keys()):
         raise CheckpointError(
             f"{folder} holds another model's {' and '.join(stale)}, which this model has none to replace. "
@@ -60,7 +69,7 @@ def save_parts(folder: Path, clip: Clip | None, prior: DiffusionPrior | None, de
         part.save_pretrained(folder / name)
 
 
-def _why_no_decoder(folder: Path) -> str:
+def why_no_decoder(folder: Path) -> str:
     if is_run(folder):
         return (
             f"{folder} is a run that has not finished its decoder. Repeat its training command to finish "

@@ -1,4 +1,4 @@
-"""The demo's data, and the pixel rule's verdict on what a run draws from it."""
+"""Scoring the demo's run: a rule reads colour, shape and place from the pixels of generated images."""
 
 import random
 from pathlib import Path
@@ -12,7 +12,7 @@ from dalle2_data.shapes.scoring import score
 from diffusion_core.files import atomic_path, write_json
 
 from ..pipeline.dalle2 import DALLE2
-from ..pipeline.grid import picture_grid
+from ..pipeline.grid import image_grid
 
 FORMAT_VERSION = 1
 _UNSEEN_REPEATS = 4
@@ -20,14 +20,14 @@ _SHOWN_SEEN, _SHOWN_UNSEEN, _COLUMNS = 16, 8, 8
 
 
 def score_run(run: Path, data: Source, device: torch.device) -> dict[str, float]:
-    """Draw every prompt; leave `scores.json`, and `grid.png` with a random choice of the pictures."""
+    """Generate an image for every prompt. Writes `scores.json`, and `grid.png` with some of them."""
     model = DALLE2.from_pretrained(run).to(device)
     generator, chooser = torch.Generator().manual_seed(0), random.Random(0)
     seen = chooser.sample(SEEN_PROMPTS, len(SEEN_PROMPTS))
     unseen = chooser.sample(UNSEEN_PROMPTS, len(UNSEEN_PROMPTS)) * _UNSEEN_REPEATS
-    pictures: Tensor = model(seen + unseen, generator=generator, max_batch_size=64, progress=False).cpu()
-    of_seen, of_unseen = pictures[: len(seen)], pictures[len(seen) :]
-    real = next(data.scan(500, image_size=pictures.shape[-1]))
+    images: Tensor = model(seen + unseen, generator=generator, max_batch_size=64, progress=False).cpu()
+    of_seen, of_unseen = images[: len(seen)], images[len(seen) :]
+    real = next(data.scan(500, image_size=images.shape[-1]))
     assert real.images is not None and real.captions is not None
     trials = {
         "seen": (of_seen, seen),
@@ -41,5 +41,5 @@ def score_run(run: Path, data: Source, device: torch.device) -> dict[str, float]
     captions = seen[:_SHOWN_SEEN] + [f"{prompt} (never trained on)" for prompt in unseen[:_SHOWN_UNSEEN]]
     shown = torch.cat((of_seen[:_SHOWN_SEEN], of_unseen[:_SHOWN_UNSEEN]))
     with atomic_path(run / "grid.png") as draft:
-        picture_grid(shown, captions, _COLUMNS).save(draft)
+        image_grid(shown, captions, _COLUMNS).save(draft)
     return scores

@@ -71,7 +71,7 @@ def _section(place: Path, facts: Facts) -> Iterator[str]:
 
 
 def _run(folder: Path) -> Facts:
-    state = "ready to draw" if layout.holds(folder, layout.DECODER) else "no finished decoder yet"
+    state = "ready to generate" if layout.holds(folder, layout.DECODER) else "no finished decoder yet"
     file = folder / layout.RUN_FILE
     versions = _versions(read_json(file), folder, RUN_FORMAT) if file.exists() else {}
     unfinished = "; ".join(_unfinished(RunFolder(folder))) if versions and "problem" not in versions else None
@@ -100,7 +100,7 @@ def _model(folder: Path) -> Facts:
     return {
         "holds": record.get("model"),
         "values": f"{_count(folder / WEIGHTS_FILE):,}",
-        "picture sizes": ", ".join(str(size) for size in sizes if size),
+        "image sizes": ", ".join(str(size) for size in sizes if size),
         "CLIP identity": options.get("clip_identity"),
         **versions,
     }

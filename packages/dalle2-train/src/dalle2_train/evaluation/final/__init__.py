@@ -1,1 +1,1 @@
-"""What the final evaluation has the finished models draw, and which metrics it applies to that."""
+"""The final evaluation: what the finished models generate, and which metrics are applied to it."""

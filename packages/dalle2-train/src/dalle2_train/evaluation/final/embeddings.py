@@ -1,20 +1,24 @@
 """The final scores of the CLIP and the prior, which need embeddings alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from dalle2_data import Batch, Source
 from dalle2_prior import DiffusionPrior
+from diffusion_core.clip import Clip
 from diffusion_core.errors import InputError
 
 from ...engine.seeds import seed_from, seeded
-from ..batches import Results, gathered, generators, own_scan, own_share, take
+from ..batches import Results, embedded_text, gathered, generators, own_scan, own_share, take
 from ..config import EvaluationConfig
+from ..images import embed_images
 from ..metrics.matching import Pairs, non_finite
 from ..record import Scores
-from .models import Models
 
 # Every sample is compared with every other, so memory grows with the square of this.
 MOST_COMPARED = 2000
@@ -22,17 +26,19 @@ MOST_COMPARED = 2000
 PRIOR_STEPS = 64
 
 
-def embed_source(models: Models, source: Source, config: EvaluationConfig) -> Batch | None:
-    """All usable samples of `source` with their embeddings, on every process, in a mixed order."""
-    clip = models.clip
-    batches = own_scan(
-        source,
-        config.batch_size,
-        models.accelerator,
-        image_size=clip.image_size if clip and source.has_images else None,
-        channels=clip.image_channels if clip else 3,
-    )
-    everyone = gathered([Results(models.embedded(batch), {}) for batch in batches])
+def embed_source(
+    clip: Clip | None, source: Source, config: EvaluationConfig, accelerator: Accelerator
+) -> Batch | None:
+    """Give every process all usable samples of `source`, shuffled, with embeddings in place of images."""
+    size = clip.image_size if clip and source.has_images else None
+    channels, results = clip.image_channels if clip else 3, []
+    for batch in own_scan(source, config.batch_size, accelerator, image_size=size, channels=channels):
+        if clip and batch.images is not None:
+            batch = replace(batch, image_embed=embed_images(clip, batch.images.to(accelerator.device)))
+        if clip and batch.captions:
+            batch = replace(batch, text_embed=clip.embed_text(batch.captions).text_embed.float().cpu())
+        results.append(Results(replace(batch, images=None), {}))
+    everyone = gathered(results)
     return everyone.samples if everyone else None
 
 
@@ -47,7 +53,7 @@ def compared(samples: Batch) -> Batch:
 
 
 def clip_scores(samples: Batch | None, training: Batch | None = None) -> Scores:
-    """The match rate on `training` samples shows whether the CLIP learned them by heart."""
+    """The match rate on `training` samples shows whether the CLIP overfits."""
     scores: Scores = {}
     if samples and (pairs := pairs_of(compared(samples))):
         scores |= pairs.match(pairs.image_embed) | pairs.retrieval()
@@ -57,7 +63,7 @@ def clip_scores(samples: Batch | None, training: Batch | None = None) -> Scores:
 
 
 def prior_notices(prior: DiffusionPrior, config: EvaluationConfig) -> Iterator[str]:
-    """Where `prior_scores` departs from what was asked for."""
+    """Say where `prior_scores` departs from what was asked for."""
     most = prior.config.timesteps
     if max(config.prior_timesteps, default=0) > most:
         yield f"The prior is not scored at more steps than the {most:,} that it has."
@@ -66,40 +72,39 @@ def prior_notices(prior: DiffusionPrior, config: EvaluationConfig) -> Iterator[s
 
 
 def _scoring_steps(prior: DiffusionPrior) -> int | None:
-    """None for the prior's own. Two draws for each of many samples cannot take every timestep."""
+    """`None` means the prior's own number. Taking every timestep for so many samples would be too slow."""
     config = prior.config
     return PRIOR_STEPS if config.sample_timesteps is None and config.timesteps > PRIOR_STEPS else None
 
 
-def prior_scores(models: Models, samples: Batch, config: EvaluationConfig) -> Scores:
-    """Of single unguided draws: guidance, or the best of several, would hide what the prior learned."""
-    prior, samples = models.prior, compared(samples)
-    pairs = pairs_of(samples)
-    if prior is None or pairs is None:
-        raise InputError(
-            "Scoring a prior takes captioned pictures and its CLIP, or stored embeddings of both."
-        )
-
+def prior_scores(
+    prior: DiffusionPrior, samples: Batch, config: EvaluationConfig, accelerator: Accelerator
+) -> Scores:
+    """Score single unguided samples: guidance, or the best of several, would hide what the prior learned."""
+    samples = compared(samples)
+    if (pairs := pairs_of(samples)) is None:
+        raise InputError("Scoring a prior takes captioned images and its CLIP, or stored embeddings of both.")
+    own_steps = _scoring_steps(prior)
     other_steps = [steps for steps in config.prior_timesteps if steps <= prior.config.timesteps]
 
     def results(batch: Batch) -> Results:
-        inputs = models.text_inputs(batch)
+        assert batch.image_embed is not None and batch.text_embed is not None
+        inputs: dict[str, Any] = {"text_embed": batch.text_embed.to(prior.device)}
+        if prior.config.reads_text_encodings:
+            text = embedded_text(batch, prior.clip.embed_text if prior.clip else None)
+            inputs["text_encodings"] = text.text_encodings.to(prior.device)
 
-        def draw(noise: int, steps: int | None) -> Tensor:
+        def sample(noise: int, steps: int | None) -> Tensor:
             generator = generators(batch, noise)
             return prior.sample(**inputs, num_samples_per_batch=1, timesteps=steps, generator=generator)
 
-        assert batch.image_embed is not None
         with seeded(seed_from("loss", batch.keys[0]), prior.device):
-            loss = prior(image_embed=batch.image_embed.to(prior.device), **inputs)
-        own_steps = _scoring_steps(prior)
-        columns = {"loss": loss.expand(len(batch)), "first": draw(0, own_steps), "second": draw(1, own_steps)}
-        # From the first draw's noise, so that only the steps differ.
-        return Results(batch, columns | {steps: draw(0, steps) for steps in other_steps})
+            loss = prior(image_embed=batch.image_embed.to(prior.device), **inputs).expand(len(batch))
+        columns = {"loss": loss, "first": sample(0, own_steps), "second": sample(1, own_steps)}
+        # These start from the first sample's noise, so that only the number of steps differs.
+        return Results(batch, columns | {steps: sample(0, steps) for steps in other_steps})
 
-    everyone = gathered(
-        [results(batch) for batch in own_share(samples, config.batch_size, models.accelerator)]
-    )
+    everyone = gathered([results(batch) for batch in own_share(samples, config.batch_size, accelerator)])
     assert everyone
     columns = everyone.columns
     first, second = columns["first"], columns["second"]

@@ -1,1 +1,1 @@
-"""Scores of embeddings and pictures. They know nothing of runs or of our models' stages."""
+"""Scores of embeddings and images. They know nothing of runs or of our models' stages."""

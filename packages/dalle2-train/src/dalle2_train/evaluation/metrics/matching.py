@@ -1,4 +1,4 @@
-"""Scores of embeddings. Samples that share a caption or a picture are never each other's rivals."""
+"""Scores of embeddings. Samples that share a caption or an image are never each other's rivals."""
 
 from collections.abc import Hashable, Sequence
 
@@ -13,7 +13,7 @@ FEWEST_FOR_AN_ERROR = 4
 
 
 class Pairs:
-    """The (samples, width) embeddings of real pictures and their captions, and which belong together."""
+    """The (samples, width) embeddings of real images and their captions, and which belong together."""
 
     def __init__(
         self, image_embed: Tensor, text_embed: Tensor, keys: Sequence[str], captions: Sequence[str] | None
@@ -22,11 +22,11 @@ class Pairs:
         self.caption = numbered(captions or [tuple(row) for row in text_embed.tolist()])
         rows = {number: row for row, number in enumerate(self.caption.tolist())}
         self.distinct_texts = text_embed[list(rows.values())]
-        picture = numbered(keys)
-        described = torch.zeros(len(picture), len(rows), dtype=torch.bool)
-        described[picture, self.caption] = True
-        self.fits = described[picture]
-        """(samples, distinct captions): whether the sample's picture has that caption."""
+        image = numbered(keys)
+        described = torch.zeros(len(image), len(rows), dtype=torch.bool)
+        described[image, self.caption] = True
+        self.fits = described[image]
+        """(samples, distinct captions): whether the sample's image has that caption."""
 
     def match(self, embed: Tensor, name: str = "match") -> Scores:
         """The match rate among the distinct captions of embeddings that stand for the first samples."""
@@ -34,7 +34,7 @@ class Pairs:
         return match_rate(name, cosines(embed, self.distinct_texts), self.caption[:count], ~self.fits[:count])
 
     def retrieval(self) -> Scores:
-        """Recall of a caption of each picture among the distinct ones, and of a picture of each of those."""
+        """Recall of a caption of each image among the distinct ones, and of an image of each of those."""
         similarity = cosines(self.image_embed, self.distinct_texts)
         directions = {"image_to_text": (similarity, self.fits), "text_to_image": (similarity.T, self.fits.T)}
         return {
@@ -44,25 +44,25 @@ class Pairs:
             if (~fits).sum(1).max() >= k  # With fewer rivals it could not fail.
         }
 
-    def similarities(self, draws: Tensor) -> Scores:
-        """Mean cosines of the prior's `draws`, one per caption, beside the baseline and the control."""
-        to_images = cosines(draws, self.image_embed)
+    def similarities(self, samples: Tensor) -> Scores:
+        """Mean cosines of the prior's `samples`, one per caption, beside the baseline and the control."""
+        to_images = cosines(samples, self.image_embed)
         scores = {
             "similarity_to_image": to_images.diagonal(),
-            "similarity_to_text": paired_cosines(draws, self.text_embed),
+            "similarity_to_text": paired_cosines(samples, self.text_embed),
             "baseline_similarity": paired_cosines(self.text_embed, self.image_embed),
         }
         unrelated = ~self.fits[:, self.caption].T
         if unrelated.any():
-            # Each draw with every unrelated picture, and each picture with every unrelated caption's draw.
+            # Each sample with every unrelated image, and each image with every unrelated caption's sample.
             for name, axis in ("similarity_to_unrelated_image", 1), ("control_similarity", 0):
                 scores[name] = (to_images * unrelated).sum(axis) / unrelated.sum(axis)
         return {name: values.nanmean().item() for name, values in scores.items()}
 
     def spread(self, first: Tensor, second: Tensor) -> Scores:
-        """How two draws per caption compare with the text embedding itself, and with the true variety.
+        """How two samples per caption compare with the text embedding itself, and with the true variety.
 
-        Cosines can favour the text, which may lie amid its pictures while a true draw is as far out as they.
+        Cosines can favour the text, which may lie amid its images while a true sample is as far out as they.
         The energy score (Gneiting and Raftery, 2007) is best for the true distribution, whatever the data.
         """
         to_truth = (_distance(first, self.image_embed) + _distance(second, self.image_embed)) / 2

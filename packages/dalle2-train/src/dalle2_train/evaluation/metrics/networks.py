@@ -28,17 +28,17 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class NetworkMetric(nn.Module):
-    """Each process extracts `features` from its own pictures; `score` then sees those of all at once."""
+    """Each process extracts `features` from its own images; `score` then sees those of all at once."""
 
     name: str
     lower_is_better = True
     paired = False
-    """Whether it compares each picture with its own original, and so suits reconstructions alone."""
+    """Whether it compares each image with its own original, and so suits reconstructions alone."""
 
     @torch.no_grad()
-    def features(self, drawn: Tensor, real: Tensor) -> Tensor:
-        """(pictures, 2, width): the features of the drawn and the real pictures."""
-        return torch.stack([self._extract(_rgb(drawn)), self._extract(_rgb(real))], dim=1)
+    def features(self, generated: Tensor, real: Tensor) -> Tensor:
+        """(images, 2, width): the features of the generated and the real images."""
+        return torch.stack([self._extract(_rgb(generated)), self._extract(_rgb(real))], dim=1)
 
     def _extract(self, images: Tensor) -> Tensor:
         raise NotImplementedError
@@ -91,12 +91,12 @@ class InceptionScore(_OnInception):
     lower_is_better = False
 
     @torch.no_grad()
-    def features(self, drawn: Tensor, real: Tensor) -> Tensor:
-        return self._extract(_rgb(drawn))
+    def features(self, generated: Tensor, real: Tensor) -> Tensor:
+        return self._extract(_rgb(generated))
 
     def score(self, features: Tensor) -> float:
         metric = self._fresh()
-        metric.splits = min(metric.splits, len(features) // 2)  # A split of one picture always scores 1.
+        metric.splits = min(metric.splits, len(features) // 2)  # A split of one image always scores 1.
         metric.update(features.double())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The spread over one split, which is not used, is undefined.
@@ -115,8 +115,8 @@ class Lpips(NetworkMetric):
         self.name = f"LPIPS ({keywords.get('net_type', 'alex')} features, {self.reduction})"
 
     @torch.no_grad()
-    def features(self, drawn: Tensor, real: Tensor) -> Tensor:
-        pair = [_rgb(drawn), _rgb(real)]
+    def features(self, generated: Tensor, real: Tensor) -> Tensor:
+        pair = [_rgb(generated), _rgb(real)]
         if (factor := math.ceil(LPIPS_SMALLEST_SIDE / min(real.shape[2:]))) > 1:
             pair = [F.interpolate(images, scale_factor=factor) for images in pair]
         return self.net(*pair, normalize=True).flatten()
@@ -157,7 +157,7 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 def score_features(metrics: Mapping[Key, NetworkMetric], columns: Mapping[Key, Tensor]) -> dict[Key, float]:
     """Each metric's score from its column, if that holds two samples or more."""
-    with seeded(0, torch.device("cpu")):  # KID and the Inception Score draw subsets.
+    with seeded(0, torch.device("cpu")):  # KID and the Inception Score take random subsets.
         return {key: each.score(columns[key]) for key, each in metrics.items() if len(columns[key]) > 1}
 
 

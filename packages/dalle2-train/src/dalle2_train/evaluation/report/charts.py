@@ -35,7 +35,7 @@ class Chart:
 
 
 def line_chart(title: str, series: dict[str, list[Point]], allow_log: bool = False) -> Chart | None:
-    """Values against steps, by label. There is no chart of nothing."""
+    """Values against steps, by label. Returns `None` if there are no points."""
     series = {label: _thinned(points) for label, points in series.items() if points}
     if not series:
         return None

@@ -13,10 +13,10 @@ LEVELS: tuple[Level, ...] = ("weak", "unclear", "fair", "good")
 
 CHANCE = 0.5
 STANDARD_ERRORS = 1.65  # A one-sided bound of 95%.
-FEWEST_PICTURES = 4
-TRAIN_LONGER = "Unless it is learning its data by heart, train on with more --minutes or --steps."
-NEW_VQGAN = "Training its Unet on cannot mend that. Start a new run with a larger vqgan.train.share."
-_IN_A_SENTENCE = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole chain"}
+FEWEST_IMAGES = 4
+TRAIN_LONGER = "Unless it is overfitting, train it longer with more --minutes or --steps."
+NEW_VQGAN = "Training its Unet longer cannot fix that. Start a new run with a larger vqgan.train.share."
+_IN_A_SENTENCE = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole pipeline"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def diagnose(parts: Parts) -> dict[str, Finding]:
         elif name == "vqgan":
             found = _vqgan(scores)
         elif number := unet_number(name):
-            found = _unet(scores, "embedding" if number == 1 else "low-resolution picture")
+            found = _unet(scores, "embedding" if number == 1 else "low-resolution image")
         elif name == "pipeline":
             found = _pipeline(scores)
         else:
@@ -83,7 +83,7 @@ def _match_level(scores: Scores, name: str, weak_below: float, good_from: float)
 
 def _graded(level: Level, evidence: str, weak: tuple[str, str], fair: tuple[str, str], good: str) -> Finding:
     """`weak` and `fair` are a verdict and its remedy."""
-    unclear = "cannot be judged on so few samples", "More pictures would settle it."
+    unclear = "cannot be judged on so few samples", "More images would settle it."
     verdict, remedy = {"weak": weak, "unclear": unclear, "fair": fair, "good": (good, "")}[level]
     return Finding(level, verdict, evidence, remedy)
 
@@ -94,7 +94,7 @@ def _clip(scores: Scores) -> Iterator[Finding]:
         return
     level = _match_level(scores, "match", weak_below=0.8, good_from=0.95)
     evidence = (
-        f"A real picture is nearer to its own caption than to another {scores['match']:.0%} of the time; "
+        f"A real image is nearer to its own caption than to another {scores['match']:.0%} of the time; "
         "chance is 50%."
     )
     if (
@@ -103,34 +103,34 @@ def _clip(scores: Scores) -> Iterator[Finding]:
     ):
         yield Finding(
             "fair" if level == "good" else level,
-            "knows its training pictures far better than new ones",
-            f"{evidence} On training pictures it is {scores['training_match']:.0%}.",
-            "More time will not help. Add pictures, or start a new run on a pretrained CLIP with --clip.",
+            "knows its training images far better than new ones",
+            f"{evidence} On training images it is {scores['training_match']:.0%}.",
+            "More time will not help. Add images, or start a new run on a pretrained CLIP with --clip.",
         )
     new_run = (
-        "Start a new run: on more pictures, on a pretrained CLIP with --clip or, unless it is learning its "
-        "data by heart, with more time."
+        "Start a new run: on more images, on a pretrained CLIP with --clip or, unless it is overfitting, "
+        "with more time."
     )
     yield _graded(
         level,
         evidence,
-        weak=("hardly tells which caption belongs to a picture", new_run),
-        fair=("confuses some captions", f"{new_run} Or write captions that tell the pictures apart."),
-        good="matches pictures with their captions",
+        weak=("hardly tells which caption belongs to an image", new_run),
+        fair=("confuses some captions", f"{new_run} Or write captions that tell the images apart."),
+        good="matches images with their captions",
     )
 
 
 def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
-    """Judges by the share kept of the real pictures' lead over chance, which is all that CLIP can see."""
+    """Compares the match rate with that of the real images, since the CLIP can see no more than that."""
     if "match" not in scores or "real_match" not in scores:
         return _ONE_CAPTION
     lead = scores["real_match"] - CHANCE
     evidence = (
         f"{what} nearer to its own caption than to another {scores['match']:.0%} of the time; for real "
-        f"pictures it is {scores['real_match']:.0%}, and chance is 50%."
+        f"images it is {scores['real_match']:.0%}, and chance is 50%."
     )
     if _bounds(scores, "real_match")[0] < 0.6:
-        return Finding("unclear", "cannot be judged until CLIP clearly matches the real pictures", evidence)
+        return Finding("unclear", "cannot be judged until CLIP clearly matches the real images", evidence)
     level = _match_level(scores, "match", weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead)
     return _graded(
         level,
@@ -149,44 +149,42 @@ def _prior(scores: Scores) -> Iterator[Finding]:
             f"gain is {scores['gain_over_text']:.0%}."
         )
         yield Finding("weak", "is no better than the text baseline", evidence, TRAIN_LONGER)
-    yield _follows_captions(scores, "An embedding that it draws is", TRAIN_LONGER)
+    yield _follows_captions(scores, "An embedding that it samples is", TRAIN_LONGER)
     if scores.get("variety", 1) < 0.4:
         evidence = (
-            f"Two draws for one caption differ {scores['variety']:.0%} as much as a draw and the truth."
+            f"Two samples for one caption differ {scores['variety']:.0%} as much as a sample and the truth."
         )
-        remedy = (
-            "If it is learning its data by heart, add pictures; if not, sample the prior with more steps."
-        )
-        yield Finding("fair", "draws nearly the same embedding for a caption every time", evidence, remedy)
+        remedy = "If it is overfitting, add images. If not, sample the prior with more steps."
+        yield Finding("fair", "gives nearly the same embedding for a caption every time", evidence, remedy)
 
 
 def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
-    if scores["pictures"] < FEWEST_PICTURES or "real_roughness" not in scores:
-        yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_PICTURES} real pictures.")
+    if scores["pictures"] < FEWEST_IMAGES or "real_roughness" not in scores:
+        yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_IMAGES} real images.")
         return
     yield from _texture(scores)
     if "picture_match" in scores:
         level = _match_level(scores, "picture_match", weak_below=0.75, good_from=0.93)
         evidence = (
-            f"Given a real picture's {condition}, it draws something nearer to that picture than to another "
+            f"Given a real image's {condition}, its output is nearer to that image than to another "
             f"{scores['picture_match']:.0%} of the time; chance is 50%."
         )
         yield _graded(
             level,
             evidence,
             weak=(f"largely ignores its {condition}", TRAIN_LONGER),
-            fair=(f"follows its {condition} only loosely", f"{TRAIN_LONGER} Or draw with more --guidance."),
+            fair=(f"follows its {condition} only loosely", f"{TRAIN_LONGER} Or raise --guidance."),
             good=f"follows its {condition}",
         )
     if scores.get("variety", 1) < 0.3:
-        evidence = f"Its pictures differ from each other {scores['variety']:.0%} as much as real ones."
-        yield Finding("weak", "draws nearly the same picture every time", evidence, TRAIN_LONGER)
+        evidence = f"Its images differ from each other {scores['variety']:.0%} as much as real ones."
+        yield Finding("weak", "generates nearly the same image every time", evidence, TRAIN_LONGER)
     evidence = "Figures cannot tell whether they also make sense: look at the samples."
-    yield Finding("good", "draws pictures with about the texture and variety of real ones", evidence)
+    yield Finding("good", "generates images with about the texture and variety of real ones", evidence)
 
 
 def _vqgan(scores: Scores) -> Iterator[Finding]:
-    """It is judged as a Unet is, by what it makes of the real pictures."""
+    """It is judged like a Unet, by its reconstructions of the real images."""
     for finding in _unet(scores, "latents"):
         yield replace(finding, remedy=NEW_VQGAN) if finding.level in ("weak", "fair") else finding
 
@@ -195,29 +193,27 @@ def _texture(scores: Scores) -> Iterator[Finding]:
     (low, high), (real_low, real_high) = _bounds(scores, "roughness"), _bounds(scores, "real_roughness")
     evidence = (
         f"Neighbouring pixels differ by {scores['roughness']:.3f} on average, and by "
-        f"{scores['real_roughness']:.3f} in the real pictures."
+        f"{scores['real_roughness']:.3f} in the real images."
     )
-    # The added floors spare flat drawings, where a trace of grain is already many times the real roughness.
+    # The added floors spare flat artwork, where a trace of grain is already many times the real roughness.
     if low > 1.5 * real_high + 0.04:
-        yield Finding("weak", "draws noise", evidence, TRAIN_LONGER)
+        yield Finding("weak", "generates noise", evidence, TRAIN_LONGER)
     elif low > 1.3 * real_high + 0.01:
-        yield Finding(
-            "fair", "draws grainy pictures", evidence, f"{TRAIN_LONGER} Or draw with less --guidance."
-        )
+        yield Finding("fair", "generates grainy images", evidence, f"{TRAIN_LONGER} Or lower --guidance.")
     elif high < 0.25 * real_low:
-        yield Finding("weak", "draws nearly blank pictures", evidence, TRAIN_LONGER)
+        yield Finding("weak", "generates nearly blank images", evidence, TRAIN_LONGER)
     elif high < 0.6 * real_low:
-        yield Finding("fair", "draws blurred pictures", evidence, TRAIN_LONGER)
+        yield Finding("fair", "generates blurred images", evidence, TRAIN_LONGER)
 
 
 def _pipeline(scores: Scores) -> Iterator[Finding]:
     yield _follows_captions(
-        scores, "A drawn picture is", "Mend the stages before it, or draw with more --guidance."
+        scores, "A generated image is", "Improve the stages before it, or raise --guidance."
     )
 
 
 def _non_finite(scores: Scores) -> Iterator[Finding]:
     if share := scores.get("non_finite"):
-        evidence = f"{share:.0%} of what it draws holds infinities or NaN."
+        evidence = f"{share:.0%} of its output holds infinities or NaN."
         remedy = "Train anew in fp32, or with a lower learning rate."
         yield Finding("weak", "gives non-finite values", evidence, remedy)

@@ -10,19 +10,19 @@ _PARTS = {
     "prior": "Prior",
     "vqgan": "VQGAN",
     "decoder": "Decoder",
-    "pipeline": "Caption to picture",
+    "pipeline": "Caption to image",
 }
 
-# In the order of the tables. A metric that is not listed, such as an FID, is named in full where it is made.
+# In the order of the tables. A metric that is not listed, such as an FID, already has its full name.
 METRICS = {
     "match": "Match rate among captions",
-    "picture_match": "Match rate among the real pictures",
+    "picture_match": "Match rate among the real images",
     "training_match": "Match rate on training data",
-    "real_match": "Match rate of the real pictures",
-    "image_to_text_recall_at_1": "Recall at 1, picture to caption",
-    "image_to_text_recall_at_5": "Recall at 5, picture to caption",
-    "text_to_image_recall_at_1": "Recall at 1, caption to picture",
-    "text_to_image_recall_at_5": "Recall at 5, caption to picture",
+    "real_match": "Match rate of the real images",
+    "image_to_text_recall_at_1": "Recall at 1, image to caption",
+    "image_to_text_recall_at_5": "Recall at 5, image to caption",
+    "text_to_image_recall_at_1": "Recall at 1, caption to image",
+    "text_to_image_recall_at_5": "Recall at 5, caption to image",
     "loss": "Loss",
     "similarity_to_image": "Cosine to the true image",
     "baseline_similarity": "Baseline: the text's cosine to the true image",
@@ -32,11 +32,11 @@ METRICS = {
     "gain_over_text": "Gain over the text baseline",
     "variety": "Variety (100% is as real)",
     "roughness": "Roughness",
-    "real_roughness": "Roughness of the real pictures",
-    "non_finite": "Pictures with non-finite values",
+    "real_roughness": "Roughness of the real images",
+    "non_finite": "Images with non-finite values",
     "clip_score": "CLIP score (this run's CLIP)",
-    "real_clip_score": "CLIP score of the real pictures",
-    "pictures": "Pictures drawn",
+    "real_clip_score": "CLIP score of the real images",
+    "pictures": "Images generated",
 }
 
 

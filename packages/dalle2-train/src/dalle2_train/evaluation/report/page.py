@@ -17,7 +17,7 @@ from diffusion_core.files import PathLike, atomic_path, read_json
 from ... import __version__
 from ...engine.trackers.jsonl import FILE_NAME as LOG_FILE
 from ...layout import RUN_FILE, SAMPLES, is_run
-from ..record import PICTURE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation
+from ..record import IMAGE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation
 from . import charts
 from .diagnosis import diagnose, summary
 from .names import duration, part_title
@@ -30,7 +30,7 @@ SHARP_UP_TO = 128
 
 
 @dataclass(frozen=True)
-class Picture:
+class InlineImage:
     url: str
     width: int
     height: int
@@ -63,7 +63,7 @@ def write_report(run_folder: PathLike) -> Path:
 def _content(run: Path) -> dict[str, Any]:
     evaluation, stages = read_evaluation(run), read_training(run)
     findings = diagnose(evaluation.scores.get("ema", {})) if evaluation else {}
-    # Not the whole record: a report is for passing on, and the data's address may hold a secret.
+    # Only the config is shown: reports get shared, and the data's address may hold a secret.
     settings = read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None
     previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES}/*"))}
     return {
@@ -76,7 +76,7 @@ def _content(run: Path) -> dict[str, Any]:
         "tables": tables(evaluation) if evaluation else {},
         "stages": stages,
         "previews": {name: rows for name, rows in previews.items() if rows},
-        "picture": lambda name: name and _picture(run / PICTURE_FOLDER / Path(name).name),
+        "inline": lambda name: name and _image(run / IMAGE_FOLDER / Path(name).name),
         "settings": settings and json.dumps(_without_secrets(settings), indent=2, ensure_ascii=False),
         "plot": charts,
     }
@@ -94,23 +94,23 @@ def _without_secrets(value: Any) -> Any:
     return value
 
 
-def _previews(folder: Path) -> list[tuple[str, Picture]]:
-    """Rows of pictures from the first step to the last, then the real ones."""
+def _previews(folder: Path) -> list[tuple[str, InlineImage]]:
+    """Rows of images from the first step to the last, then the real ones."""
     paths = sorted(folder.glob(PREVIEWS))
     if len(paths) > MOST_PREVIEWS:
         paths = [paths[round(i * (len(paths) - 1) / (MOST_PREVIEWS - 1))] for i in range(MOST_PREVIEWS)]
     labelled = [(f"step {int(path.stem.removeprefix('step-')):,}", path) for path in paths]
     if labelled:
         labelled.append(("real", folder / REAL_PREVIEW))
-    return [(label, picture) for label, path in labelled if (picture := _picture(path))]
+    return [(label, image) for label, path in labelled if (image := _image(path))]
 
 
-def _picture(path: Path) -> Picture | None:
-    """Nothing for a file that is lost or damaged: the rest of the report is still worth having."""
+def _image(path: Path) -> InlineImage | None:
+    """A lost or damaged file gives `None`, so that the rest of the report is still written."""
     try:
         content = path.read_bytes()
-        with Image.open(io.BytesIO(content), formats=["PNG"]) as picture:
-            picture.verify()
+        with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
+            image.verify()
     except (OSError, SyntaxError):
         return None
-    return Picture(f"data:image/png;base64,{base64.b64encode(content).decode()}", *picture.size)
+    return InlineImage(f"data:image/png;base64,{base64.b64encode(content).decode()}", *image.size)

@@ -1,6 +1,7 @@
 """What the log says of each stage's training: its totals, its curves and what went wrong."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from ...engine.trackers.jsonl import read_metrics
 from .charts import Chart, Point, line_chart
-from .names import part_title
+from .names import metric_title, part_title
 
 OVERFIT_RISE = 0.15
 
@@ -19,9 +20,9 @@ _LOSSES = {
 }
 _SCORES = {
     "recall at 1": {
-        "picture to caption": "validation/image_to_text_recall_at_1",
-        "caption to picture": "validation/text_to_image_recall_at_1",
-        "picture to caption, no EMA": "validation/online/image_to_text_recall_at_1",
+        "image to caption": "validation/image_to_text_recall_at_1",
+        "caption to image": "validation/text_to_image_recall_at_1",
+        "image to caption, no EMA": "validation/online/image_to_text_recall_at_1",
     },
     "cosine to the true image": {
         "prior": "validation/similarity_to_image",
@@ -50,12 +51,9 @@ class StageLog:
 
     def score_charts(self) -> Iterator[Chart]:
         yield from self._chart("loss", _LOSSES, allow_log=True)
-        if len(self.series("validation/loss")) > 1:
-            for title, lines in _SCORES.items():
+        for title, lines in (_SCORES | self._other_scores()).items():
+            if any(len(self.series(metric)) > 1 for metric in lines.values()):
                 yield from self._chart(title, lines)
-            for name in self._picture_metrics():
-                lines = {"EMA": f"validation/{name}", "no EMA": f"validation/online/{name}"}
-                yield from self._chart(name, lines)
 
     def optimizer_charts(self) -> Iterator[Chart]:
         yield from self._chart("learning rate", {"": "lr"})
@@ -64,21 +62,25 @@ class StageLog:
 
     def warnings(self) -> Iterator[str]:
         if 0 < (progress := self.last("progress")) < 1:
-            yield f"{self.title} is {math.floor(100 * progress)}% trained. Its training command goes on."
+            yield f"{self.title} is {math.floor(100 * progress)}% trained. Repeat its command to resume."
         if skipped := self.last("skipped_steps"):
             yield f"{self.title} skipped {skipped:,.0f} of its steps for a non-finite loss or gradient."
         if sign := self._sign_of_overfitting():
             *earlier, last = (loss for _, loss in self.series("validation/loss"))
             time = "; more time does not" if last > min(earlier, default=last) else ""
-            yield (
-                f"{self.title}'s validation loss {sign}: it is learning its data by heart. "
-                f"More data helps{time}."
-            )
+            yield f"{self.title}'s validation loss {sign}: it is overfitting. More data helps{time}."
 
-    def _picture_metrics(self) -> list[str]:
-        """Their names end in the features that they used, in brackets."""
-        keys = (key for row in self.rows for key in row if key.endswith(")"))
-        return list(dict.fromkeys(key.rpartition("/")[2] for key in keys))
+    def _other_scores(self) -> dict[str, dict[str, str]]:
+        """A chart for each further validation score, so that a new stage or metric needs no entry here."""
+        listed = {metric for lines in (_LOSSES, *_SCORES.values()) for metric in lines.values()}
+        keys = dict.fromkeys(key for row in self.rows for key in row if key not in listed)
+        names = [
+            found[1] for key in keys if (found := re.fullmatch(r"validation/(?!online/)(.+)(?<!_error)", key))
+        ]
+        return {
+            metric_title(name): {"EMA": f"validation/{name}", "no EMA": f"validation/online/{name}"}
+            for name in names
+        }
 
     def _sign_of_overfitting(self) -> str | None:
         if not (losses := self.series("validation/loss")):

@@ -7,12 +7,11 @@ from dalle2_clip_adapters import CLIP, load_clip
 from dalle2_prior import DiffusionPrior
 from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import InputError
-from diffusion_core.files import atomic_path
+from diffusion_core.files import atomic_path, read_json
 from diffusion_core.pretrained import Pretrained
 from diffusion_core.weights import load_weights
 
 from ... import layout
-from ...workflow.folder import RunFolder
 from ..config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from .cascade import assemble
 from .model_card import model_card
@@ -34,7 +33,7 @@ def export_runs(runs: Sequence[Path], out: Path) -> list[str]:
         for name, model in models.items():
             model.save_pretrained(draft / name)
         if decoder := models.get(layout.DECODER):
-            write_pipeline(draft, _drawing_defaults(runs, len(decoder.config.unets)))
+            write_pipeline(draft, _pipeline_defaults(runs, len(decoder.config.unets)))
         steps = {name: stage.step for name, stage in stages.items() if stage.step}
         (draft / "README.md").write_text(model_card(models, steps), encoding="utf-8")
     lines = [f"clip: {clip}"] if clip else []
@@ -58,17 +57,18 @@ def _models(stages: Mapping[str, TrainedStage], clip: Path | None) -> dict[str, 
     return models
 
 
-def _drawing_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
-    """The last run's, for as many Unets as are exported."""
-    config = next(filter(None, map(_way_of_drawing, reversed(runs))), DALLE2Config())
+def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
+    """Those of the last run that has any, for as many Unets as are exported."""
+    config = next(filter(None, map(_defaults_of, reversed(runs))), DALLE2Config())
     if isinstance(config.cond_scale, tuple):
         return config.replace(cond_scale=config.cond_scale[:unet_count])
     return config
 
 
-def _way_of_drawing(run: Path) -> DALLE2Config | None:
-    """As the run wrote it at its end, or else as it was planned."""
+def _defaults_of(run: Path) -> DALLE2Config | None:
+    """A run writes `pipeline.json` at its end. Until then, its config holds the defaults."""
     if (run / PIPELINE_FILE).is_file():
         return read_pipeline(run)
-    folder = RunFolder(run)
-    return folder.config.drawing if folder.exists else None
+    if (run / layout.RUN_FILE).is_file():
+        return DALLE2Config.model_validate(read_json(run / layout.RUN_FILE).get("config", {}).get("drawing"))
+    return None

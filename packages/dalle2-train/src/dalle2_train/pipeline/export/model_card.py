@@ -36,8 +36,8 @@ Weights for inference, written by `dalle2-train export`.
 
 ## Limits
 
-The model draws what resembles its training pictures, shares their biases, and can repeat them.
-Before you publish it, state here what those pictures were, and the licence.
+The model generates what resembles its training images, shares their biases, and can repeat them.
+Before you publish it, state here what those images were, and the licence.
 """
 _IMPORTS = {
     CLIP: "from dalle2_clip_adapters import load_clip",
@@ -67,7 +67,7 @@ def _table_row(name: str, model: Pretrained) -> str:
 def _facts(models: Mapping[str, Pretrained], steps: Mapping[str, int]) -> Iterator[str]:
     if decoder := models.get(DECODER):
         sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
-        yield f"- Pictures: {sizes} pixels; channels: {decoder.config.channels}."
+        yield f"- Images: {sizes} pixels; channels: {decoder.config.channels}."
     if steps:
         yield f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}."
     for identity in {getattr(model.config, "clip_identity", None) for model in models.values()} - {None}:

@@ -1,0 +1,185 @@
+"""The final scores of the decoder and of the whole pipeline, and the images that they rest on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from dalle2_data import Batch, Source
+from dalle2_unet.images import resize
+from diffusion_core.clip import EmbeddedText
+
+from ...layout import DECODER, VQGAN, unet_stage
+from ...pipeline.dalle2 import DALLE2
+from ...pipeline.decoding import reconstruct
+from ..batches import (
+    Results,
+    at_most,
+    embedded_text,
+    gathered,
+    generators,
+    identities,
+    joined,
+    own_scan,
+    own_share,
+    take,
+)
+from ..config import EvaluationConfig
+from ..images import embed_images
+from ..metrics.matching import clip_score, cosines, match_rate, non_finite, numbered
+from ..metrics.networks import NetworkMetric, score_features
+from ..metrics.pixels import pixel_scores
+from ..record import Parts, Scores
+from .embeddings import compared, pairs_of
+
+IMAGES_PER_PROMPT = 4
+PIPELINE = "pipeline"
+
+
+@dataclass(frozen=True)
+class DecoderEvaluator:
+    """`samples` are those of `source`, with their embeddings. Every process must make the same calls."""
+
+    pipeline: DALLE2
+    source: Source
+    samples: Batch
+    config: EvaluationConfig
+    accelerator: Accelerator
+
+    @property
+    def conditional(self) -> bool:
+        return not self.pipeline.decoder.config.unconditional
+
+    def from_captions(self, batch: Batch) -> Tensor:
+        """What a user gets for the captions, or for no prompt from an unconditional decoder."""
+        text = self._text(batch) if self.conditional else None
+        return self.pipeline(text, batch_size=len(batch), generator=generators(batch, "caption"))
+
+    def from_embeddings(self, batch: Batch, unet_number: int | None = None) -> Tensor:
+        """What the cascade, or one Unet alone, generates from the real images' embeddings."""
+        assert batch.images is not None
+        decoder, conditions = self.pipeline.decoder, {}
+        if self.conditional and batch.image_embed is not None:
+            conditions["image_embed"] = batch.image_embed
+        if decoder.condition_on_text_encodings:
+            conditions["text_encodings"] = self._text(batch).text_encodings
+        seeds = generators(batch, "reconstruction")
+        return reconstruct(
+            decoder, self.pipeline.config, batch.images, conditions, unet_number, generator=seeds
+        )
+
+    def comparisons(self) -> Results | None:
+        """A few real images, with a column of generated ones for each part that is scored."""
+        stages, results = list(self.pipeline.decoder.stages), []
+        for batch in self._scan(at_most(self.source, self.config.pictures)):
+            assert batch.images is not None
+            generated = self._end_to_end(batch)
+            for number in range(1, len(stages) + 1):
+                alone = self.from_embeddings(batch, number) if len(stages) > 1 else generated[DECODER]
+                generated[unet_stage(number)] = alone
+            if latent := next((stage for stage in stages if stage.vae), None):
+                real = resize(batch.images.to(self.accelerator.device), latent.plan.size)
+                generated[VQGAN] = latent.vae.decode(latent.vae.encode(real)).float()
+            results.append(Results(batch, generated))
+        return gathered(results)
+
+    def scores(self, comparisons: Results) -> Parts:
+        batch, generated = comparisons
+        assert batch.images is not None
+        parts: Parts = {}
+        for number, stage in enumerate(self.pipeline.decoder.stages, start=1):
+            name, real = unet_stage(number), resize(batch.images, stage.plan.size)
+            if stage.vae and VQGAN not in parts:
+                # The Unet can do no better than its autoencoder, so each is scored for its own share.
+                parts[VQGAN] = pixel_scores(generated[VQGAN], real)
+                parts[VQGAN] |= self._image_match(batch, generated[VQGAN], real, by_clip=False)
+                real = generated[VQGAN].nan_to_num()
+            parts[name] = pixel_scores(generated[name], real)
+            if self.conditional or number > 1:
+                parts[name] |= self._image_match(batch, generated[name], real, by_clip=number == 1)
+        for name in (DECODER, PIPELINE):
+            if name in generated:
+                parts[name] = non_finite(generated[name]) | self._caption_scores(batch, generated[name])
+        return parts
+
+    def network_scores(self, metrics: list[NetworkMetric]) -> dict[tuple[str, str], float]:
+        """Scores by part and metric. They take all the samples, of which only the features are kept."""
+        chosen = {(DECODER, each.name): each for each in metrics if self.conditional or not each.paired}
+        if self.pipeline.prior:
+            chosen |= {(PIPELINE, each.name): each for each in metrics if not each.paired}
+        results = []
+        for batch in self._scan(self.source) if chosen else ():
+            assert batch.images is not None
+            real, generated = batch.images.to(self.accelerator.device), self._end_to_end(batch)
+            features = {key: metric.features(generated[key[0]], real).cpu() for key, metric in chosen.items()}
+            results.append(Results(replace(batch, images=None), features))
+        everyone = gathered(results)
+        return score_features(chosen, everyone.columns) if everyone else {}
+
+    def galleries(self) -> list[tuple[str | None, Tensor]]:
+        """Several images for each of a few captions, or one set of images if the decoder takes none."""
+        count = self.config.pictures
+        if self.pipeline.prior:
+            row_of = {caption: row for row, caption in enumerate(self.samples.captions or self.samples.keys)}
+            rows = list(row_of.values())[: math.ceil(count / IMAGES_PER_PROMPT)]
+            wanted = take(self.samples, rows * min(IMAGES_PER_PROMPT, count))
+        elif self.conditional:
+            return []
+        else:
+            wanted = Batch(images=None, captions=None, image_embed=None, text_embed=None, keys=[""] * count)
+        # Each image's seed comes from its key.
+        wanted = replace(wanted, keys=[str(number) for number in range(len(wanted))])
+        share = own_share(wanted, self.config.batch_size, self.accelerator)
+        everyone = gathered([Results(batch, {PIPELINE: self.from_captions(batch)}) for batch in share])
+        assert everyone
+        prompts, images = [prompt for _, prompt in identities(everyone.samples)], everyone.columns[PIPELINE]
+        return [(prompt, images[[each == prompt for each in prompts]]) for prompt in dict.fromkeys(prompts)]
+
+    def _end_to_end(self, batch: Batch) -> dict[str, Tensor]:
+        generated = {DECODER: self.from_embeddings(batch)}
+        return generated | {PIPELINE: self.from_captions(batch)} if self.pipeline.prior else generated
+
+    def _text(self, batch: Batch) -> EmbeddedText:
+        return embedded_text(batch, self.pipeline.clip.embed_text if self.pipeline.clip else None)
+
+    def _scan(self, source: Source) -> Iterator[Batch]:
+        """This process's share, with images of the decoder's size and the embeddings made before."""
+        config = self.pipeline.decoder.config
+        reading = {"image_size": config.stages[-1].size, "channels": config.channels}
+        rows = {sample: row for row, sample in enumerate(identities(self.samples))}
+        for batch in own_scan(source, self.config.batch_size, self.accelerator, **reading):
+            embedded = take(self.samples, [rows[sample] for sample in identities(batch)])
+            yield replace(embedded, images=batch.images)
+
+    def _embed(self, images: Tensor) -> Tensor:
+        clip, chunks = self.pipeline.clip, images.split(self.config.batch_size)
+        assert clip
+        return torch.cat([embed_images(clip, chunk.to(self.accelerator.device)) for chunk in chunks])
+
+    def _image_match(self, batch: Batch, generated: Tensor, real: Tensor, by_clip: bool) -> Scores:
+        """How often a generated image is nearer to its real one than to the others."""
+        if by_clip and self.pipeline.clip:
+            similarity = cosines(self._embed(generated), self._embed(real))
+        else:
+            similarity = cosines(generated - real.mean(0), real - real.mean(0))
+        images, captions = numbered(batch.keys), numbered(batch.captions or batch.keys)
+        rivals = images[:, None] != images
+        # Images with one caption may be nearly the same, so they are rivals only if there are no others.
+        if captions.any():
+            rivals &= captions[:, None] != captions
+        return match_rate("picture_match", similarity, torch.arange(len(batch)), rivals)
+
+    def _caption_scores(self, batch: Batch, generated: Tensor) -> Scores:
+        """The CLIP score and the match rate, of the generated images and of the real ones."""
+        if not self.pipeline.clip or batch.text_embed is None or batch.images is None:
+            return {}
+        pairs = pairs_of(joined([replace(batch, images=None), compared(self.samples)]))
+        assert pairs
+        scores: Scores = {}
+        for prefix, embed in ("", self._embed(generated)), ("real_", self._embed(batch.images)):
+            scores[f"{prefix}clip_score"] = clip_score(embed, batch.text_embed)
+            scores |= pairs.match(embed, f"{prefix}match")
+        return scores

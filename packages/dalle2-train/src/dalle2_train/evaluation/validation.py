@@ -1,0 +1,128 @@
+"""What the stages' validators share: the loss on held-out data, embeddings, previews and image metrics."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor, nn
+
+from dalle2_data import Batch
+from diffusion_core.clip import Clip
+from diffusion_core.files import PathLike, atomic_path
+
+from ..engine.batches import to_device
+from ..engine.engine import Engine
+from ..engine.ranks import mean_over_samples
+from .batches import Results, cut_up, gathered, joined, mixed_order, take
+from .config import EvaluationConfig
+from .images import embed_images, thumbnails
+from .metrics.matching import Pairs, clip_score
+from .metrics.networks import NetworkMetric, score_features
+from .record import PREVIEWS, REAL_PREVIEW, Scores
+
+Batches = Callable[[], Iterable[Batch]]
+InputsOf = Callable[[Batch], Mapping[str, Any]]
+# Both take the module, a batch and the batch's inputs. `Generate` returns its images and the real ones.
+Generate = Callable[[Any, Batch, dict[str, Any]], tuple[Tensor, Tensor]]
+Embed = Callable[[Any, Batch, dict[str, Any]], dict[str, Tensor]]
+
+PREVIEW_IMAGES = 8
+QUICK_STEPS = 12
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """`batches` yields this process's share of the held-out data, which may be empty.
+
+    Every process must call the same methods, and each gets the scores over the samples of all.
+    """
+
+    engine: Engine
+    batches: Batches
+    inputs_of: InputsOf
+    config: EvaluationConfig
+
+    def previewed(self, module: nn.Module, generate: Generate, folder: PathLike | None) -> Scores:
+        """The loss. For the EMA weights, a row of generated images is also saved in `folder`."""
+        engine, losses = self.engine, []
+        shown: list[Batch] = []
+        for batch in self._read():
+            with engine.autocast():
+                losses.append((module(**self._inputs(batch)), len(batch)))
+            candidates = joined([*shown, batch])
+            shown = [take(candidates, mixed_order(candidates)[:PREVIEW_IMAGES])]
+        if folder and shown and module is engine.averaged and engine.accelerator.is_main_process:
+            _write_preview(*generate(module, shown[0], self._inputs(shown[0])), Path(folder), engine.step)
+        return _mean_loss(losses)
+
+    def embedded(self, module: nn.Module, embed: Embed) -> tuple[Scores, Pairs | None, Mapping[str, Tensor]]:
+        """The loss, and the rows that `embed` gives, among them `image_embed` and `text_embed`."""
+        losses, results = [], []
+        for batch in self._read_mixed():
+            with self.engine.autocast():
+                inputs = self._inputs(batch)
+                losses.append((module(**inputs), len(batch)))
+                results.append(Results(replace(batch, images=None), embed(module, batch, inputs)))
+        loss, everyone = _mean_loss(losses), gathered(results)
+        if everyone is None:
+            return loss, None, {}
+        batch, columns = everyone
+        return loss, Pairs(columns["image_embed"], columns["text_embed"], batch.keys, batch.captions), columns
+
+    def image_scores(
+        self, module: nn.Module, generate: Generate, metrics: list[NetworkMetric], clip: Clip | None
+    ) -> Scores:
+        """The `metrics` of the generated images and, given a `clip`, their CLIP score."""
+        named, results = {metric.name: metric for metric in metrics}, []
+        for batch in self._read():
+            if not metrics and not (clip and batch.captions):
+                break
+            generated, real = generate(module, batch, self._inputs(batch))
+            rows = {name: metric.features(generated, real).cpu() for name, metric in named.items()}
+            if clip and batch.captions:
+                rows["image_embed"] = embed_images(clip, generated)
+                rows["text_embed"] = clip.embed_text(batch.captions).text_embed.float().cpu()
+            results.append(Results(replace(batch, images=None), rows))
+        if not (everyone := gathered(results)):
+            return {}
+        columns = everyone.columns
+        scores = score_features(named, columns)
+        if "text_embed" in columns:
+            scores["CLIP score (this run's CLIP)"] = clip_score(columns["image_embed"], columns["text_embed"])
+        return scores
+
+    @property
+    def _batch_size(self) -> int:
+        return min(self.config.batch_size, self.engine.config.max_batch_size or self.config.batch_size)
+
+    def _read(self) -> Iterator[Batch]:
+        for batch in self.batches():
+            yield from cut_up(batch, self._batch_size)
+
+    def _read_mixed(self) -> Iterator[Batch]:
+        """A batch of sorted data may hold a single caption, which makes a contrastive loss zero."""
+        if batches := list(self.batches()):
+            own = joined(batches)
+            yield from cut_up(take(own, mixed_order(own)), self._batch_size)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return to_device(dict(self.inputs_of(batch)), self.engine.device)
+
+
+def _mean_loss(losses: list[tuple[Tensor, int]]) -> Scores:
+    count = sum(size for _, size in losses)
+    return mean_over_samples({"loss": sum(float(loss) * size / count for loss, size in losses)}, count)
+
+
+def _write_preview(generated: Tensor, real: Tensor, folder: Path, step: int) -> None:
+    name = f"step-{step:09d}.png"
+    for file, images in (REAL_PREVIEW, real), (name, generated):
+        with atomic_path(folder / file) as draft:
+            Image.fromarray(np.hstack([np.asarray(each) for each in thumbnails(images)])).save(draft, "PNG")
+    # Training that went back to an earlier checkpoint must not show the images of its lost steps.
+    for later in folder.glob(PREVIEWS):
+        if later.name > name:
+            later.unlink()

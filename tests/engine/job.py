@@ -125,7 +125,7 @@ def trainer():
         trainer(torch.rand(3, 3, 16, 16), image_embed=torch.randn(3, 8), unet_number=number, max_batch_size=2)
         trainer.update(number)
     trainer.save(folder / f"saved-by-{rank}")
-    report("trainer", decoder.state_dict(), noise=noise, lr=trainer._engine.lr)
+    report("trainer", decoder.state_dict(), noise=noise, lr=trainer.engine.lr)
 
 
 def dying():
@@ -135,7 +135,7 @@ def dying():
 def killed_while_saving():
     def save_half(path, tensors, header):
         write_tensors(path, tensors, header)
-        if tensors["counters/step"] == 8:
+        if tensors["toy/counters/step"] == 8:
             os.truncate(path, 5000)
             os.kill(os.getpid(), signal.SIGKILL)
 

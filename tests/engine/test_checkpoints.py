@@ -17,10 +17,12 @@ from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.checkpoints.file import Checkpoint, write_checkpoint
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.checkpoints.record import read_record
+from dalle2_train.engine.config import EngineConfig
+from dalle2_train.engine.engine import Engine
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import DISTRIBUTIONS
 
-from .toy import assert_same, train
+from .toy import assert_same, toy, train
 
 OFTEN = CheckpointConfig(every_steps=4)
 
@@ -63,16 +65,17 @@ def test_no_flipped_bit_gives_other_values(tmp_path_factory, data):
 
 
 def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path, long_average):
-    engine, _ = train(tmp_path, 3, clip_identity="abc", metadata={"note": 1})
+    engine, _ = train(tmp_path, 3, clip_identity="abc")
     path = CheckpointFolder(tmp_path).latest()
     assert sorted(name for name in Checkpoint(path) if "head.weight" in name) == [
-        "ema/head.weight",
-        "model/head.weight",
-        *(f"optimizer/head.weight.{kind}" for kind in ("exp_avg", "exp_avg_sq", "step")),
+        "toy/ema/head.weight",
+        "toy/model/head.weight",
+        *(f"toy/optimizer/head.weight.{kind}" for kind in ("exp_avg", "exp_avg_sq", "step")),
     ]
     record = read_record(path)
     assert set(record["packages"]) == set(DISTRIBUTIONS.values())
-    assert (record["format_version"], record["clip_identity"], record["metadata"]) == (1, "abc", {"note": 1})
+    assert (record["format_version"], record["clip_identity"]) == (2, "abc")
+    assert record["metadata"]["config"] == {"clip_identity": "abc"}
     for ema, source in ((True, engine.averaged), (False, engine.module)):
         assert_same(Checkpoint(path).weights(ema=ema), source.state_dict())
 
@@ -112,7 +115,7 @@ def test_a_full_disk_loses_nothing_saved(tmp_path):
 @pytest.mark.parametrize(
     ("stamp", "message"),
     [
-        ({"format_version": 2}, "format version 2, but this release reads up to 1. Upgrade"),
+        ({"format_version": 3}, "format version 3, but this release reads up to 2. Upgrade"),
         ({"packages": {"dalle2-unet": "99.0.0"}}, r"dalle2-unet 99.0.0, but \S+ is installed. Upgrade"),
         ({"packages": {"dalle2-unet": "0.0.1"}}, None),
     ],
@@ -126,6 +129,27 @@ def test_older_writers_are_accepted_and_newer_ones_refused_not_passed_over(tmp_p
     else:
         with pytest.raises(CheckpointError, match=message):
             train(tmp_path, 8)
+
+
+def test_a_runs_checkpoint_of_version_1_is_converted_as_it_is_read_and_resumes_exactly(tmp_path):
+    def run(folder, **options):
+        partner = Engine(toy(seed=1), EngineConfig(use_ema=False))
+        engine, _ = train(tmp_path / folder, 8, partners={"discriminator": partner}, **options)
+        return engine, partner
+
+    unbroken = run("new", checkpoints=OFTEN)
+    new = Checkpoint(CheckpointFolder(tmp_path / "new").path_of(4))
+    record = {**new.record, "format_version": 1}
+    record["engine"] = record.pop("engines")["toy"]
+    path = CheckpointFolder(tmp_path / "old").path_of(4)
+    write_checkpoint(path, {name.removeprefix("toy/"): tensor for name, tensor in new.items()}, record)
+    assert_same(Checkpoint(path), new)
+    for options in (
+        {"folder": "moved", "checkpoints": CheckpointConfig(load_from=str(path))},
+        {"folder": "old"},
+    ):
+        for resumed, expected in zip(run(**options), unbroken, strict=True):
+            assert_same(resumed.state_dict(), expected.state_dict())
 
 
 def test_other_files_are_named_for_what_they_are(tmp_path):

@@ -13,6 +13,11 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.trackers.sink import Sink
 from dalle2_train.engine.trackers.tracker import Tracker
+from diffusion_core.config import Config
+
+
+class ToyConfig(Config):
+    clip_identity: str | None = None
 
 
 class Toy(nn.Module):
@@ -76,12 +81,25 @@ class Rows(Sink):
         self.rows.append({"step": step, **metrics})
 
 
-def train(folder, steps=12, *, engine=None, stream=None, config=None, **options):
+def train(
+    folder,
+    steps=12,
+    *,
+    engine=None,
+    stream=None,
+    config=None,
+    name="toy",
+    partners=(),
+    clip_identity=None,
+    **options,
+):
     """Fits a new toy, as a restarted process would. Returns the engine, and what came of it."""
     engine = engine or Engine(toy(), EngineConfig(**{"lr": 1e-2, **(config or {})}))
-    options = {"budget": Budget(steps=steps), "tracker": Tracker(), "name": "toy", **options}
+    model = SimpleNamespace(config=ToyConfig(clip_identity=clip_identity))
+    trainer = SimpleNamespace(model=model, engines={name: engine, **dict(partners)})
+    options = {"budget": Budget(steps=steps), "tracker": Tracker(), **options}
     stream = stream or Stream()
-    steps, seconds = fit(engine, stream, lambda batch: {"images": batch}, folder=folder, **options)
+    steps, seconds = fit(trainer, stream, lambda batch: {"images": batch}, folder=folder, **options)
     record = read_record(CheckpointFolder(folder).latest())
     stored = {name: record[name] for name in ("samples", "validation")}
     return engine, SimpleNamespace(steps=steps, seconds=seconds, trained=stream.batches > 0, **stored)

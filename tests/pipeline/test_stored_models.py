@@ -21,8 +21,8 @@ def save_checkpoint(folder, model, stage, step=10, averaged=None):
     """As training leaves it: the averaged weights are the model's, and the online ones are zero."""
     whole = model.prior if stage == "prior" else model.decoder
     module = averaged or (whole if stage == "prior" else whole.stages[int(stage[4:]) - 1])
-    tensors = {f"ema/{name}": tensor for name, tensor in module.state_dict().items()}
-    tensors |= {f"model/{name}": torch.zeros_like(tensor) for name, tensor in module.state_dict().items()}
+    tensors = {f"{stage}/ema/{name}": tensor for name, tensor in module.state_dict().items()}
+    tensors |= {name.replace("/ema/", "/model/"): torch.zeros_like(each) for name, each in tensors.items()}
     metadata = {"config": whole.config.model_dump(mode="json")}
     record = {"stage": stage, "step": step, "clip_identity": model.clip.identity, "metadata": metadata}
     path = CheckpointFolder(folder / "checkpoints" / stage).path_of(step)
@@ -136,7 +136,7 @@ def test_inspect_tells_versions_and_identity_without_torch(model, tmp_path):
     whole, decoder, file = done.stdout.split("=\n")[:3]
     for text in (whole, decoder, file):
         assert re.search(rf"CLIP identity +{model.clip.identity}", text)
-        assert re.search(r"format version +1\n +written by +dalle2-diffusion-core \d", text)
+        assert re.search(r"format version +[12]\n +written by +dalle2-diffusion-core \d", text)
     assert re.search(r"step +1234", whole) and re.search(r"step +1234", file)
     assert f"{sum(tensor.numel() for tensor in model.decoder.state_dict().values()):,}" in decoder
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from diffusion_core.errors import InputError
@@ -11,6 +12,7 @@ from . import ranks
 from .batches import batch_size, to_device
 from .checkpoints.config import CheckpointConfig
 from .checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
+from .checkpoints.state import Trainable
 from .config import Budget
 from .engine import Engine
 from .errors import Interrupted
@@ -39,37 +41,39 @@ class FitResult(NamedTuple):
 
 
 def fit(
-    engine: Engine,
+    trainer: Trainable | Engine,
     stream: Stream,
     inputs_of: Callable[[Any], Mapping[str, Any]],
     *,
     budget: Budget,
-    name: str,
     folder: PathLike,
     tracker: Tracker,
     seed: int = 0,
     validate: Validate | None = None,
     checkpoints: CheckpointConfig | None = None,
-    partners: Mapping[str, Engine] | None = None,
-    clip_identity: str | None = None,
     must_match: Mapping[str, Any] | None = None,
-    metadata: Mapping[str, Any] | None = None,
     extends: tuple[int, float] | None = None,
+    **old: Any,
 ) -> FitResult:
-    """Trains `engine` until `budget` is spent, going on from the latest checkpoint in `folder`.
+    """Trains until `budget` is spent, resuming from the latest checkpoint in `folder`.
 
-    `inputs_of` turns a batch into the keywords of the loss. `partners`, such as a GAN's critic, take their
-    own step on the same keywords, after `engine`. At each checkpoint, on every rank, `validate` gets the
-    online and then the averaged module, whose "loss" picks the best. `metadata` is stored; so is
-    `must_match`, and a checkpoint that differs in it is refused. `extends` has the steps and seconds at
-    which the stage ended before, if it did.
+    The trainer's first engine is the stage's own and gives the stage its name. Any others, such as a GAN's
+    discriminator, take their step after it. `inputs_of` turns a batch into the keywords of their losses.
 
-    SIGINT, SIGTERM and SIGHUP save, then raise `Interrupted`.
+    At each checkpoint, on every rank, `validate` is called with the online module and then with the EMA
+    module, whose "loss" picks the best checkpoint. A checkpoint that differs in `must_match` is refused.
+    If the stage has ended before under a smaller budget, `extends` holds its steps and seconds at that time.
+
+    SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`.
     """
-    engines = {"": engine} | {f"{role}/": partner for role, partner in (partners or {}).items()}
-    fixed = {"seed": seed, "clip_identity": clip_identity, **(must_match or {})}
-    notes = {"clip_identity": clip_identity, "budget": budget.model_dump(), "metadata": dict(metadata or {})}
-    store = StageStore(name, engines, folder, checkpoints or CheckpointConfig(), fixed, notes)
+    fixed, notes = {"seed": seed, **(must_match or {})}, {"budget": budget.model_dump()}
+    if isinstance(trainer, Engine):  # TRANSITIONAL
+        engines = {old.pop("name"): trainer, **(old.pop("partners", None) or {})}
+        trainer = SimpleNamespace(model=trainer.module, engines=engines)
+        fixed["clip_identity"] = old.get("clip_identity")
+        notes |= old
+    store = StageStore(trainer, folder, checkpoints or CheckpointConfig(), fixed, notes)
+    name, engine = store.name, store.engine
     ended = (extends[0], budget.spent(*extends)) if extends else None
     stage_seed = seed_from(seed, name)
     # The caller's generators end as they began, so what follows is the same whether or not this trained.
@@ -163,8 +167,8 @@ class _Loop:
 
     def _log(self, validation: dict[str, float]) -> None:
         statistics = {
-            prefix + name: value
-            for prefix, engine in self.engines.items()
+            name if part == self.name else f"{part}/{name}": value
+            for part, engine in self.engines.items()
             for name, value in engine.statistics().items()
         }
         row = self.meter.row(self.engine.step, statistics)

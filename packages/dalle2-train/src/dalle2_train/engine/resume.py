@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,20 +11,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from diffusion_core.errors import CheckpointError
-from diffusion_core.files import PathLike
-from diffusion_core.weights import check_fit
+from diffusion_core.files import PathLike, atomic_path
 
 from . import ranks
 from .checkpoints import remote
 from .checkpoints.config import CheckpointConfig
 from .checkpoints.copier import Copier
-from .checkpoints.file import Checkpoint, write_checkpoint
+from .checkpoints.file import Checkpoint
 from .checkpoints.folder import CheckpointFolder, remove_drafts
 from .checkpoints.record import SUFFIX, DamagedCheckpoint, Record
-from .engine import Engine
+from .checkpoints.state import Trainable, clip_identity, load_checkpoint, save_checkpoint
 from .errors import Diverged
 
 log = logging.getLogger(__name__)
@@ -33,9 +31,7 @@ log = logging.getLogger(__name__)
 class StageStore:
     """The checkpoints of one stage. Only the main process touches the disk; every rank makes each call."""
 
-    name: str
-    engines: Mapping[str, Engine]
-    """By the prefix of their tensors' names; the stage's own engine has none."""
+    trainer: Trainable
     path: PathLike
     config: CheckpointConfig
     must_match: dict[str, Any]
@@ -45,8 +41,10 @@ class StageStore:
 
     def __post_init__(self) -> None:
         self.folder = CheckpointFolder(self.path)
-        self.engine = self.engines[""]
+        self.engines = self.trainer.engines
+        self.name, self.engine = next(iter(self.engines.items()))
         own = self.engine.config.model_dump(include={"optimizer", "use_ema"})
+        own["clip_identity"] = clip_identity(self.trainer)
         self.must_match = json.loads(json.dumps(own | self.must_match))  # As a record gives it back.
         self.copier = Copier(self.config.copy_to)
 
@@ -68,13 +66,6 @@ class StageStore:
     def save(self, progress: Record) -> None:
         ranks.on_main(lambda: self._write(progress))
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {
-            prefix + name: tensor
-            for prefix, engine in self.engines.items()
-            for name, tensor in engine.state_dict().items()
-        }
-
     def _write(self, progress: Record) -> None:
         weights = chain.from_iterable(engine.module.parameters() for engine in self.engines.values())
         if not all(weight.isfinite().all() for weight in weights):
@@ -84,14 +75,11 @@ class StageStore:
             )
         record = {
             "stage": self.name,
-            "step": self.engine.step,
             "processes": self.engine.accelerator.num_processes,
-            "engine": self.engine.config.model_dump(mode="json"),
             "must_match": self.must_match,
         }
-        write_checkpoint(
-            self.folder.path_of(self.engine.step), self._tensors(), record | progress | self.notes
-        )
+        path = self.folder.path_of(self.engine.step)
+        save_checkpoint(path, self.trainer, record | progress | self.notes)
         self.copier.send(self.name, self.folder)
         self.folder.prune(self.config.keep_last, self.copier.in_use())
 
@@ -126,7 +114,7 @@ class StageStore:
                 log.warning("%s is of %s, so %s starts from its first step.", url, stage, self.name)
                 return None
             record = self._take(checkpoint, url)
-            write_checkpoint(self.folder.path_of(self.engine.step), checkpoint, record)
+            self._keep(checkpoint)
             return record
 
     def _fetch_best(self, url: str) -> None:
@@ -135,11 +123,15 @@ class StageStore:
             with self._fetched(url) as best:
                 same_run = not any(_changes(best.record["must_match"], self.must_match))
                 if same_run and best.record["step"] < self.engine.step:
-                    write_checkpoint(self.folder.path_of(best.record["step"]), best, best.record)
+                    self._keep(best)
         except remote.NothingThere:
             pass
         except DamagedCheckpoint as error:
             log.warning("%s is damaged (%s), and is left out.", url, error.cause)
+
+    def _keep(self, checkpoint: Checkpoint) -> None:
+        with atomic_path(self.folder.path_of(checkpoint.record["step"])) as draft:
+            shutil.copyfile(checkpoint.path, draft)
 
     def _take(self, checkpoint: Checkpoint, source: object) -> Record:
         record = checkpoint.record
@@ -149,11 +141,9 @@ class StageStore:
             raise CheckpointError(
                 f"{source} cannot be resumed: {change}. Restore that, or train into a new folder."
             )
-        check_fit(checkpoint, self._tensors(), source)
-        for change in _changes(record["engine"], self.engine.config.model_dump(mode="json")):
+        load_checkpoint(checkpoint, self.engines, source)
+        for change in _changes(record["engines"][self.name], self.engine.config.model_dump(mode="json")):
             log.warning("%s goes on with a changed setting: %s.", self.name, change)
-        for prefix, engine in self.engines.items():
-            engine.load_state_dict(checkpoint.part(prefix))
         return record
 
 

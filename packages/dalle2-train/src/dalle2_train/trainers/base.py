@@ -1,5 +1,6 @@
 """What all trainers share: a model, its engines by name, and the calls that scripts make on them."""
 
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,14 +11,19 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from diffusion_core.clip import Clip, EmbeddedImage, EmbeddedText, Text
+from diffusion_core.clip import Clip, EmbeddedImage, EmbeddedText, Text, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 
 from ..engine.batches import to_device
+from ..engine.checkpoints.file import Checkpoint
+from ..engine.checkpoints.record import Record
+from ..engine.checkpoints.remote import download
+from ..engine.checkpoints.state import clip_identity, load_checkpoint, save_checkpoint
 from ..engine.engine import Engine
 from ..engine.seeds import seeded
-from .saving import load_engines, save_engines
+from ..layout import unet_number
+from .extras import pack, unpack
 
 
 class Averaged(nn.Module):
@@ -40,15 +46,15 @@ class Trainer(nn.Module):
 
     def __init__(self, model: nn.Module, engines: Mapping[str, Engine]) -> None:
         super().__init__()
-        self._engines = dict(engines)
-        self._engine = next(iter(engines.values()))  # The only one, or the first.
-        self.accelerator = self._engine.accelerator
-        self.model: Any = model.to(self._engine.device)
+        self.engines = dict(engines)
+        self.engine = next(iter(engines.values()))  # The only one, or the first.
+        self.accelerator = self.engine.accelerator
+        self.model: Any = model.to(self.engine.device)
         self.train()
 
     @property
     def device(self) -> torch.device:
-        return self._engine.device
+        return self.engine.device
 
     def save(self, path: PathLike, overwrite: bool = True, **extra: Any) -> None:
         """Writes all that training needs to go on, and `extra`, to one file. Only the main process does."""
@@ -56,16 +62,32 @@ class Trainer(nn.Module):
             return
         if not overwrite and Path(path).exists():
             raise CheckpointError(f"{path} exists. Choose another path, or pass overwrite=True.")
-        save_engines(path, self.model, self._engines, extra)
+        tensors: dict[str, Tensor] = {}
+        packed = {name: pack(value, tensors, name) for name, value in extra.items()}
+        save_checkpoint(path, self, {"extra": packed}, tensors)
 
     def load(self, path: PathLike, only_model: bool = False, strict: bool = True) -> dict[str, Any]:
-        """Reads a file or URL that `save` wrote, and returns its extras.
+        """Reads a file or URL that `save` or the command wrote, and returns its extras.
 
-        `only_model` takes the weights and their average, and leaves optimizer and schedule as they are.
+        `only_model` loads the weights and the EMA weights, and leaves the optimizer and the schedule alone.
         Without `strict`, tensors that do not fit are named in a warning and left out.
         """
-        extra, _ = load_engines(path, self.model, self._engines, only_model, strict)
-        return extra
+        return self._load(path, only_model, strict)["extra"]
+
+    def _load(self, path: PathLike, only_model: bool, strict: bool, part: str | None = None) -> Record:
+        """Loads `part`, or else all parts. Returns the file's record, with its extras unpacked."""
+        with tempfile.TemporaryDirectory() as scratch:
+            checkpoint = Checkpoint(download(str(path), Path(scratch)))
+            record = checkpoint.record
+            check_same_clip(**{str(path): record["clip_identity"], "the model's CLIP": clip_identity(self)})
+            if part is None and unet_number(record.get("stage", "")) and record["stage"] in self.engines:
+                part = record["stage"]  # The command saves each Unet in a file of its own.
+            engines = self.engines if part is None else {part: self.engines[part]}
+            load_checkpoint(checkpoint, engines, path, only_model, strict)
+            for engine in engines.values():  # A file from a run that diverged gets a fresh chance.
+                engine.load_state_dict({"counters/skipped_in_a_row": torch.tensor(0)})
+            extra = {name: unpack(value, checkpoint) for name, value in record.get("extra", {}).items()}
+        return record | {"extra": extra}
 
     def _loss(self, engine: Engine, /, *args: Any, **kwargs: Any) -> float:
         args = tuple(map(_from_numpy, args))
@@ -88,7 +110,7 @@ class Trainer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        for engine in self._engines.values():
+        for engine in self.engines.values():
             engine.follow_module()
         return self
 

@@ -32,15 +32,15 @@ class ClipTrainer(EmbeddingTrainer):
 
     @property
     def ema_clip(self) -> Averaged:
-        return Averaged(self._engine.averaged)
+        return Averaged(self.engine.averaged)
 
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
         if not kwargs.setdefault("return_loss", True):
             raise InputError("A trainer gives the loss. For similarities, call trainer.clip itself.")
-        return self._loss(self._engine, *args, max_batch_size=max_batch_size, **kwargs)
+        return self._loss(self.engine, *args, max_batch_size=max_batch_size, **kwargs)
 
     def update(self) -> None:
-        self._engine.update()
+        self.engine.update()
 
     def _clip(self) -> Any:
-        return self._engine.averaged
+        return self.engine.averaged

@@ -14,7 +14,6 @@ from ..engine.engine import Engine
 from ..layout import unet_stage
 from .base import Averaged, EmbeddingTrainer
 from .options import read_options
-from .saving import load_engines
 
 if TYPE_CHECKING:
     from dalle2_unet import Decoder
@@ -43,7 +42,7 @@ class DecoderTrainer(EmbeddingTrainer):
     @property
     def ema_decoder(self) -> "Decoder":
         """A decoder made of the averaged stages. Nothing is swapped, so nothing has to be swapped back."""
-        averaged = {id(engine.module): engine.averaged for engine in self._engines.values()}
+        averaged = {id(engine.module): engine.averaged for engine in self.engines.values()}
         return copy.deepcopy(self.model, averaged)
 
     @property
@@ -53,14 +52,14 @@ class DecoderTrainer(EmbeddingTrainer):
     def forward(
         self, *args: Any, unet_number: int | None = None, max_batch_size: int | None = None, **kwargs: Any
     ) -> float:
-        engine = self._engines[self._part(unet_number)]
+        engine = self.engines[self._part(unet_number)]
         return self._loss(engine, *args, max_batch_size=max_batch_size, **kwargs)
 
     def update(self, unet_number: int | None = None) -> None:
-        self._engines[self._part(unet_number)].update()
+        self.engines[self._part(unet_number)].update()
 
     def num_steps_taken(self, unet_number: int | None = None) -> int:
-        return self._engines[self._part(unet_number)].step
+        return self.engines[self._part(unet_number)].step
 
     def sample(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
         return self._call((self.model if use_non_ema else self.ema_decoder).sample, *args, **kwargs)
@@ -69,15 +68,13 @@ class DecoderTrainer(EmbeddingTrainer):
         self, path: PathLike, only_model: bool = False, strict: bool = True, *, unet_number: int | None = None
     ) -> dict[str, Any]:
         """As `Trainer.load`. `unet_number` takes that Unet alone, to assemble what separate jobs trained."""
-        parts = list(self._engines) if unet_number is None else [self._part(unet_number)]
-        engines = {part: self._engines[part] for part in parts}
-        extra, _ = load_engines(path, self.model, engines, only_model, strict)
-        return extra
+        part = None if unet_number is None else self._part(unet_number)
+        return self._load(path, only_model, strict, part)["extra"]
 
     def _part(self, unet_number: int | None) -> str:
-        count = len(self._engines)
+        count = len(self.engines)
         if unet_number is None and count == 1:
             unet_number = 1
-        if unet_number is None or unet_stage(unet_number) not in self._engines:
+        if unet_number is None or unet_stage(unet_number) not in self.engines:
             raise InputError(f"unet_number is {unet_number}, but should be from 1 to {count}.")
         return unet_stage(unet_number)

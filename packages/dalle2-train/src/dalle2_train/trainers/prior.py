@@ -11,7 +11,6 @@ from diffusion_core.files import PathLike
 from ..engine.engine import Engine
 from .base import Averaged, EmbeddingTrainer
 from .options import read_options
-from .saving import load_engines
 
 if TYPE_CHECKING:
     from dalle2_prior import DiffusionPrior
@@ -40,13 +39,13 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
     @property
     def step(self) -> Tensor:
         """The number of updates so far."""
-        return torch.tensor(self._engine.step)
+        return torch.tensor(self.engine.step)
 
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
-        return self._loss(self._engine, *args, max_batch_size=max_batch_size, **kwargs)
+        return self._loss(self.engine, *args, max_batch_size=max_batch_size, **kwargs)
 
     def update(self) -> None:
-        self._engine.update()
+        self.engine.update()
 
     def sample(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
         return self._call(self._sampled(use_non_ema).sample, *args, **kwargs)
@@ -58,14 +57,13 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
         self, path: PathLike, only_model: bool = False, strict: bool = True, *, overwrite_lr: bool = True
     ) -> dict[str, Any]:
         """As `Trainer.load`. With `overwrite_lr=False`, the file's learning rate replaces this trainer's."""
-        extra, record = load_engines(path, self.model, self._engines, only_model, strict)
+        record = self._load(path, only_model, strict)
         if not (overwrite_lr or only_model):
-            stored = record["engine"] if "stage" in record else record["engines"]["prior"]
-            self._engine.config = self._engine.config.replace(lr=stored["lr"])
-        return extra
+            self.engine.config = self.engine.config.replace(lr=record["engines"]["prior"]["lr"])
+        return record["extra"]
 
     def _sampled(self, use_non_ema: bool) -> Any:
-        prior: Any = self.model if use_non_ema else self._engine.averaged
+        prior: Any = self.model if use_non_ema else self.engine.averaged
         if prior.clip is not self.model.clip:
             prior.attach_clip(self.model.clip)
         return prior

@@ -49,7 +49,7 @@ class VQGanVAETrainer(Trainer):
     def ema_vae(self) -> Averaged:
         """The VAE with its averaged autoencoder, and the discriminator that is being trained."""
         shared = {
-            id(self.model.autoencoder): self._engine.averaged.autoencoder,
+            id(self.model.autoencoder): self.engine.averaged.autoencoder,
             id(self.model.discriminator): self.model.discriminator,
         }
         return Averaged(copy.deepcopy(self.model, shared))
@@ -62,16 +62,16 @@ class VQGanVAETrainer(Trainer):
         *,
         max_batch_size: int | None = None,
     ) -> float:
-        critic = self._engines.get("discriminator")
+        critic = self.engines.get("discriminator")
         if critic is None and return_discr_loss:
             raise InputError("This VAE has no discriminator. Build it with use_vgg_and_gan=True.")
         if critic and (return_discr_loss or not return_loss):
             self.discr_loss = self._loss(critic, img, max_batch_size=max_batch_size)
             if return_discr_loss and not return_loss:
                 return self.discr_loss
-        return self._loss(self._engine, img, max_batch_size=max_batch_size)
+        return self._loss(self.engine, img, max_batch_size=max_batch_size)
 
     def update(self) -> None:
-        for engine in self._engines.values():
+        for engine in self.engines.values():
             if engine.accumulating:
                 engine.update()

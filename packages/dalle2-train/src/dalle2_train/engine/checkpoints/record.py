@@ -11,7 +11,7 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike
 from diffusion_core.versions import check_stamp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 
 Record = dict[str, Any]
@@ -55,4 +55,17 @@ def read_record(path: PathLike, check_versions: bool = True) -> Record:
     record = json.loads(text)
     if check_versions:
         check_stamp(record, FORMAT_VERSION, path)
+    if _is_version_1_run(record):
+        record["engines"] = {record["stage"]: record.pop("engine")}
     return record
+
+
+def current_name(stored_name: str, record: Record) -> str:
+    """A tensor's name in today's layout. In version 1, a run left out the name of the stage's own part."""
+    unnamed = _is_version_1_run(record) and not stored_name.startswith("discriminator/")
+    return f"{record['stage']}/{stored_name}" if unnamed else stored_name
+
+
+def _is_version_1_run(record: Record) -> bool:
+    """Version 1 had two layouts. That of the trainers is the one that version 2 kept."""
+    return record.get("format_version") == 1 and "stage" in record

@@ -21,12 +21,14 @@ import torch
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.resume import StageStore
+from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.sink import Sink
 from dalle2_train.engine.trackers.tracker import open_tracker
+from dalle2_train.trainers import DecoderTrainer
+from dalle2_train.trainers.options import Setup
 from dalle2_unet import Decoder, Unet
 
 SETTLED_STEP = 200
@@ -95,19 +97,19 @@ def main() -> None:
     if options.steps < 3 * SETTLED_STEP:
         parser.error(f"--steps must be at least {3 * SETTLED_STEP}")
 
-    stage = Decoder(Unet(**UNET), image_size=options.image_size).stages[0]
-    accelerator = make_accelerator(options.precision, options.device)
-    engine = Engine(stage, EngineConfig(optimizer=options.optimizer), accelerator)
+    decoder = Decoder(Unet(**UNET), image_size=options.image_size)
+    runtime = make_runtime(options.precision, options.device)
+    trainer = DecoderTrainer(decoder, setup=Setup(runtime, EngineConfig(optimizer=options.optimizer), 1))
     durations: dict[str, list[float]] = defaultdict(list)
     for owner, method in ((Engine, "backward"), (Engine, "update"), (StageStore, "save")):
-        setattr(owner, method, timed(getattr(owner, method), durations[method], engine.device))
+        setattr(owner, method, timed(getattr(owner, method), durations[method], runtime.device))
 
-    memory = MemoryWatch(engine.device)
+    memory = MemoryWatch(runtime.device)
     with tempfile.TemporaryDirectory() as folder, open_tracker(TrackerConfig(), folder) as tracker:
         tracker.sinks.append(memory)
         batches, budget = RandomBatches(options.batch_size, options.image_size), Budget(steps=options.steps)
         began = time.perf_counter()
-        fit(engine, batches, dict, budget=budget, name="unet1", folder=Path(folder), tracker=tracker)
+        fit(trainer, batches, dict, budget=budget, folder=Path(folder), tracker=tracker)
         seconds = time.perf_counter() - began
         megabytes = CheckpointFolder(folder).paths()[-1].stat().st_size / 1e6
 
@@ -115,7 +117,7 @@ def main() -> None:
     late = memory.between(options.steps - SETTLED_STEP, options.steps)
     saving = sum(durations["save"]) / seconds
     rest = (seconds - sum(map(sum, durations.values()))) / options.steps
-    print(f"{sum(p.numel() for p in stage.parameters()):,} weights, {torch.get_num_threads()} threads")
+    print(f"{sum(p.numel() for p in decoder.parameters()):,} weights, {torch.get_num_threads()} threads")
     print(f"memory: {early:,.0f} MB after step {SETTLED_STEP}, {late:,.0f} MB at the end")
     print(
         f"saving: {len(durations['save'])} checkpoints of {megabytes:.0f} MB, {saving:.2%} of {seconds:.0f} s"

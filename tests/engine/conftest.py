@@ -2,14 +2,13 @@
 
 import pytest
 
-from dalle2_train.engine import ema as average
-from dalle2_train.engine import engine, schedule
+from dalle2_train.engine import ema, engine, schedule
 
 
 @pytest.fixture
-def long_average(monkeypatch):
+def long_ema(monkeypatch):
     """The plain mean of the weights so far."""
-    monkeypatch.setattr(average, "AGE_SHARE", 0.5)
+    monkeypatch.setattr(ema, "AGE_SHARE", 0.5)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Interrupted
-from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.tracker import open_tracker
 from diffusion_core.errors import InputError
@@ -28,8 +28,8 @@ from tests.engine.toy import Stream, toy, train
 from tests.trainers.models import cascade
 
 folder = Path(sys.argv[1])
-accelerator = make_accelerator("fp32")
-rank, size = accelerator.process_index, accelerator.num_processes
+runtime = make_runtime("fp32")
+rank, size = runtime.process_index, runtime.num_processes
 
 
 def report(name, tensors, **facts):
@@ -39,18 +39,18 @@ def report(name, tensors, **facts):
 
 
 def run(name, on_batch=None, **options):
-    engine = Engine(toy(seed=rank), EngineConfig(lr=1e-2), accelerator)
+    engine = Engine(toy(seed=rank), EngineConfig(lr=1e-2), runtime)
     stream = Stream(rank=rank, world_size=size, on_batch=on_batch)
-    with open_tracker(TrackerConfig(console=False, every_steps=1), folder / name, accelerator) as tracker:
+    with open_tracker(TrackerConfig(console=False, every_steps=1), folder / name, runtime) as tracker:
         _, result = train(folder / name, engine=engine, stream=stream, tracker=tracker, **options)
     report(name, engine.state_dict(), steps=result.steps, position=stream.position, samples=result.samples)
 
 
 def gradient():
-    engine = Engine(toy(norm=False), EngineConfig(max_batch_size=2), accelerator)
+    engine = Engine(toy(norm=False), EngineConfig(max_batch_size=2), runtime)
     images, noise = torch.randn(2, 10, 3, 4, 4)[:, rank * 5 : rank * 5 + 5]
     exchanges = []
-    engine._ddp.register_comm_hook(
+    engine._forward.register_comm_hook(
         None, lambda _, bucket: exchanges.append(1) or allreduce_hook(None, bucket)
     )
     engine.backward(images=images, noise=noise)
@@ -85,7 +85,7 @@ def waiting():
 def seeds():
     model, noise = toy(), []
     model.register_forward_pre_hook(lambda *_: noise.append(torch.rand(1).item()))
-    train(folder / "seeds", 3, engine=Engine(model, EngineConfig(), accelerator))
+    train(folder / "seeds", 3, engine=Engine(model, EngineConfig(), runtime))
     report("seeds", {}, noise=noise)
 
 

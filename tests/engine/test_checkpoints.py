@@ -64,7 +64,7 @@ def test_no_flipped_bit_gives_other_values(tmp_path_factory, data):
         Checkpoint(path)
 
 
-def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path, long_average):
+def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path, long_ema):
     engine, _ = train(tmp_path, 3, clip_identity="abc")
     path = CheckpointFolder(tmp_path).latest()
     assert sorted(name for name in Checkpoint(path) if "head.weight" in name) == [
@@ -76,7 +76,7 @@ def test_a_checkpoint_holds_each_weight_once_and_says_who_wrote_it(tmp_path, lon
     assert set(record["packages"]) == set(DISTRIBUTIONS.values())
     assert (record["format_version"], record["clip_identity"]) == (2, "abc")
     assert record["metadata"]["config"] == {"clip_identity": "abc"}
-    for ema, source in ((True, engine.averaged), (False, engine.module)):
+    for ema, source in ((True, engine.ema_module), (False, engine.module)):
         assert_same(Checkpoint(path).weights(ema=ema), source.state_dict())
 
 

@@ -15,7 +15,8 @@ from dalle2_train.engine.checkpoints.record import read_record
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged, Interrupted
-from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.engine.runtime import make_runtime
+from dalle2_train.engine.timer import SaveTimer
 from dalle2_train.engine.trackers.tracker import Tracker
 from diffusion_core.errors import CheckpointError
 
@@ -57,7 +58,7 @@ def test_a_run_stopped_by_signals_ends_bit_for_bit_like_an_unbroken_one(
 ):
     def run(folder, **options):
         config = EngineConfig(optimizer=optimizer, lr=1e-2, ema_update_every=3)
-        return train(tmp_path / folder, engine=Engine(toy(), config, make_accelerator(precision)), **options)
+        return train(tmp_path / folder, engine=Engine(toy(), config, make_runtime(precision)), **options)
 
     whole, rows = Rows(), Rows()
     unbroken, _ = run("unbroken", tracker=Tracker([whole], 1))
@@ -93,7 +94,7 @@ def test_validating_and_saving_leave_training_and_the_callers_generators_alone(t
     )
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
     assert_same(engine.state_dict(), plain.state_dict())
-    assert seen == [(module, False, seen[0][2]) for module in (engine.module, engine.averaged) * 2]
+    assert seen == [(module, False, seen[0][2]) for module in (engine.module, engine.ema_module) * 2]
     assert result.validation["loss"] != result.validation["online/loss"]
 
 
@@ -136,7 +137,8 @@ def test_a_time_budget_counts_what_was_spent_and_drives_the_schedule(tmp_path, c
     rows, budget = Rows(), Budget(seconds=20)
     with pytest.raises(Interrupted):
         train(tmp_path, budget=budget, stream=clock(stop_at=8))
-    _, result = train(tmp_path, budget=budget, stream=clock(), tracker=Tracker([rows], 4))
+    rarely = CheckpointConfig(every_seconds=60)
+    _, result = train(tmp_path, budget=budget, stream=clock(), tracker=Tracker([rows], 4), checkpoints=rarely)
     assert (result.steps, result.seconds) == (22, 20)  # Each call's first step is free.
     assert [row["seconds_left"] for row in rows.rows] == [10, 6, 2, 0]
     assert {row["samples_per_second"] for row in rows.rows} == {4}
@@ -190,6 +192,14 @@ def test_a_closed_terminal_saves_unless_it_is_ignored(tmp_path):
 def test_checkpoints_come_on_a_timer(tmp_path, clock, seconds, steps):
     train(tmp_path, 70, stream=clock(), checkpoints=CheckpointConfig(every_seconds=seconds, keep_last=None))
     assert saved_steps(tmp_path) == steps
+
+
+def test_short_stages_are_validated_a_few_times_and_the_users_word_holds():
+    auto, own = CheckpointConfig(), CheckpointConfig(every_seconds=500)
+    assert [SaveTimer(auto, Budget(seconds=s), 0).interval for s in (20, 200, 3600)] == [10, 40, 60]
+    assert [SaveTimer(auto, Budget(steps=n), 0).every_steps for n in (10, 2000)] == [100, 400]
+    timer = SaveTimer(own, Budget(steps=2000), 0)
+    assert (timer.interval, timer.every_steps) == (500, None)
 
 
 def test_the_best_and_the_last_few_are_kept(tmp_path):

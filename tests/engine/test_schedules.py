@@ -1,4 +1,4 @@
-"""The learning rate and the moving average, against closed forms."""
+"""The learning rate and the moving ema, against closed forms."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from dalle2_train.engine.config import Budget, EngineConfig
-from dalle2_train.engine.ema import Average
+from dalle2_train.engine.ema import EMA
 from dalle2_train.engine.schedule import learning_rate
 from diffusion_core.errors import ConfigError
 
@@ -39,48 +39,48 @@ def test_a_budget_ends_at_its_first_limit():
         Budget()
 
 
-def average_of_a_ramp(steps, **options):
-    """The weight at each step is that step's number, so the average tells its own age."""
+def ema_of_a_ramp(steps, **options):
+    """The weight at each step is that step's number, so the ema tells its own age."""
     layer = nn.Linear(1, 1, bias=False).requires_grad_(False)
-    average = Average(layer, EngineConfig(**options))
+    ema = EMA(layer, EngineConfig(**options))
     for step in range(1, steps + 1):
         layer.weight.fill_(step)
-        average.update(step)
-    return average
+        ema.update_after(step)
+    return ema
 
 
 @pytest.mark.parametrize("steps", [500, 5000])
 @pytest.mark.parametrize("length", [0.05, 0.2])
-def test_the_averages_age_is_a_fixed_share_of_any_run(steps, length, monkeypatch):
+def test_the_emas_age_is_a_fixed_share_of_any_run(steps, length, monkeypatch):
     monkeypatch.setattr("dalle2_train.engine.ema.AGE_SHARE", length)
-    age = steps - average_of_a_ramp(steps).module.weight.item()
+    age = steps - ema_of_a_ramp(steps).ema_model.weight.item()
     assert age == pytest.approx(length * steps, rel=0.1)
 
 
 def test_a_fixed_beta_is_reached_early_and_held():
-    average = average_of_a_ramp(4000, ema_beta=0.99)
-    assert average.decay == 0.99
-    assert 4000 - average.module.weight.item() == pytest.approx(99, rel=0.01)
-    average.config, average.step = EngineConfig(ema_beta=0.9999), 200_000
-    average.update(200_001)
-    assert average.decay == 0.9999
+    ema = ema_of_a_ramp(4000, ema_beta=0.99)
+    assert ema.decay == 0.99
+    assert 4000 - ema.ema_model.weight.item() == pytest.approx(99, rel=0.01)
+    ema.config, ema.last_step = EngineConfig(ema_beta=0.9999), 200_000
+    ema.update_after(200_001)
+    assert ema.decay == 0.9999
 
 
-def test_the_average_is_a_copy_until_it_starts_and_then_keeps_its_spacing():
+def test_the_ema_is_a_copy_until_it_starts_and_then_keeps_its_spacing():
     options = {"ema_update_after_step": 20, "ema_update_every": 10}
-    assert [average_of_a_ramp(steps, **options).module.weight.item() for steps in (7, 29, 30)] == [7, 20, 30]
+    assert [ema_of_a_ramp(steps, **options).ema_model.weight.item() for steps in (7, 29, 30)] == [7, 20, 30]
 
 
-def test_the_average_of_bf16_weights_moves_and_copies_batch_norm_statistics():
+def test_the_ema_of_bf16_weights_moves_and_copies_batch_norm_statistics():
     model = toy().bfloat16().requires_grad_(False)
-    average = Average(model, EngineConfig(ema_beta=0.999))
-    average.step = 10**6
+    ema = EMA(model, EngineConfig(ema_beta=0.999))
+    ema.last_step = 10**6
     model.unused.fill_(2)
     model(torch.randn(4, 3, 4, 4).bfloat16())
-    average.update(10**6 + 1)
-    torch.testing.assert_close(average.module.unused, torch.full((4, 4), 1.001))
-    assert torch.equal(average.module.norm.running_mean, model.norm.running_mean.float())
-    assert average.module.norm.num_batches_tracked == 1
+    ema.update_after(10**6 + 1)
+    torch.testing.assert_close(ema.ema_model.unused, torch.full((4, 4), 1.001))
+    assert torch.equal(ema.ema_model.norm.running_mean, model.norm.running_mean.float())
+    assert ema.ema_model.norm.num_batches_tracked == 1
 
 
 def test_a_rate_that_never_fell_needs_no_second_warm_up():

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from dalle2_train.engine.config import EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged
-from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.optimizers import Muon, make_optimizers, orthogonalise
-from dalle2_train.engine.stats import Tally
+from dalle2_train.engine.runtime import make_runtime
 from diffusion_core.errors import InputError
 from tests.trainers.models import cascade, clip, prior
 
@@ -51,7 +50,7 @@ def test_steps_equal_plain_adamw_with_clipping_and_no_decay_on_gains_and_biases(
         plain(**inputs).backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         reference.step()
-        assert engine.statistics()["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+        assert engine.stats()["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         assert norm > 0.5
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
@@ -99,7 +98,7 @@ def test_a_non_finite_step_changes_nothing(optimizer, fault, impatient):
     broken.append(True)
     step(engine, images=torch.randn(4, 3, 4, 4))
     assert_same(learned(), before)
-    statistics = engine.statistics()
+    statistics = engine.stats()
     assert (statistics["skipped_steps"], statistics["loss"]) == (1, good.item())
     assert not engine.check_health()
     for _ in range(2):
@@ -111,13 +110,11 @@ def test_a_non_finite_step_changes_nothing(optimizer, fault, impatient):
 @OPTIMIZERS
 def test_a_step_never_reads_from_the_device(optimizer):
     """Meta tensors have no values to read, and refuse to mix with a stray tensor on the CPU."""
-    engine = Engine(
-        toy(), EngineConfig(optimizer=optimizer, max_batch_size=4), make_accelerator("fp32", "meta")
-    )
+    engine = Engine(toy(), EngineConfig(optimizer=optimizer, max_batch_size=4), make_runtime("fp32", "meta"))
     for _ in range(3):
         assert step(engine).is_meta
     on_host = {name for name, tensor in engine.state_dict().items() if not tensor.is_meta}
-    assert on_host == {"counters/step", "counters/ema_step"}
+    assert on_host == {f"counters/{name}" for name in ("step", "ema_step", "loss_scale", "taken_in_a_row")}
 
 
 REAL_MODELS = {
@@ -135,7 +132,7 @@ REAL_MODELS = {
 def test_nor_does_a_step_of_a_real_model_with_a_scaled_loss(name, monkeypatch):
     monkeypatch.setattr(Engine, "autocast", lambda _: nullcontext())  # The meta device has none.
     build, inputs = REAL_MODELS[name]
-    engine = Engine(build(), EngineConfig(optimizer="muon"), make_accelerator("fp16", "meta"))
+    engine = Engine(build(), EngineConfig(optimizer="muon"), make_runtime("fp16", "meta"))
     assert step(engine, **inputs).is_meta
 
 
@@ -147,7 +144,7 @@ def test_each_precision_is_really_used_and_learns(precision, dtype, optimizer):
     """All in one process, where Accelerate's own precision is shared and its fp16 on a CPU is fp32."""
     model, seen = toy(), set()
     model.head.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
-    engine = Engine(model, EngineConfig(optimizer=optimizer, lr=1e-2), make_accelerator(precision))
+    engine = Engine(model, EngineConfig(optimizer=optimizer, lr=1e-2), make_runtime(precision))
     losses = [step(engine).item() for _ in range(60)]
     assert seen == {dtype}
     assert max(losses[-5:]) < losses[0] / 4
@@ -158,44 +155,45 @@ def test_fp16_scales_the_loss_down_after_an_overflow_and_reports_the_true_gradie
     inputs["images"] *= 30
     model(**inputs).backward()
     norm = nn.utils.get_total_norm(list(gradients(model).values())).item()
-    engine = Engine(model, EngineConfig(lr=0, wd=0), precision="fp16")
+    engine = Engine(model, EngineConfig(lr=0, wd=0), make_runtime("fp16"))
     for _ in range(12):
         step(engine, **inputs)
-    statistics = engine.statistics()
+    statistics = engine.stats()
     assert 0 < statistics["skipped_steps"] < 12
     assert engine.state_dict()["counters/loss_scale"] == 2 ** (16 - statistics["skipped_steps"])
     assert statistics["grad_norm"] == pytest.approx(norm, rel=1e-2)
 
 
-def test_the_loss_scale_doubles_after_2000_steps_in_a_row():
-    tally = Tally(torch.device("cpu"))
-    for taken, count, scale in (True, 1999, 2**16), (False, 1, 2**15), (True, 1999, 2**15), (True, 1, 2**16):
-        for _ in range(count):
-            tally.adjust_loss_scale(torch.tensor(taken))
-        assert tally.loss_scale == scale
+@pytest.mark.parametrize(
+    ("scale", "in_a_row", "factor", "expected"),
+    [
+        (4.0, 1998, 1, 4),
+        (4.0, 1999, 1, 8),
+        (4.0, 3999, 1, 8),
+        (4.0, 1999, math.nan, 2),
+        (1.0, 0, math.nan, 1),
+    ],
+)
+def test_the_loss_scale_doubles_after_2000_steps_and_never_falls_below_1(scale, in_a_row, factor, expected):
+    engine = Engine(toy(), runtime=make_runtime("fp16"))
+    counters = {"counters/loss_scale": torch.tensor(scale), "counters/taken_in_a_row": torch.tensor(in_a_row)}
+    engine.load_state_dict(counters)
+    step(engine, images=torch.randn(4, 3, 4, 4) * factor)
+    assert engine.state_dict()["counters/loss_scale"] == expected
 
 
-@pytest.mark.parametrize(("fast", "expected"), [(True, "bf16"), (False, "no")])
+@pytest.mark.parametrize(("fast", "expected"), [(True, "bf16"), (False, "fp32")])
 def test_auto_is_bf16_only_where_the_hardware_has_it(monkeypatch, fast, expected):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: fast)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    assert make_accelerator("auto", "cpu:0").mixed_precision == expected
-
-
-def test_only_an_engine_on_a_cpu_has_the_process_keep_freed_memory(monkeypatch):
-    calls = []
-    monkeypatch.setattr("dalle2_train.engine.engine.keep_freed_memory", lambda: calls.append(1))
-    Engine(toy(), accelerator=make_accelerator("fp32", "meta"))
-    assert not calls
-    Engine(toy(), accelerator=make_accelerator("fp32", "cpu"))
-    assert calls
+    assert make_runtime("auto", "cpu:0").precision == expected
 
 
 def test_unusable_hardware_and_sharding_are_refused(monkeypatch):
     with pytest.raises(InputError, match="cuda:99"):
-        make_accelerator(device="cuda:99")
+        make_runtime(device="cuda:99")
     with pytest.raises(InputError, match="fp8"):
-        make_accelerator("fp8")
+        make_runtime("fp8")
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(InputError, match="FSDP"):
         Engine(toy())
@@ -204,9 +202,12 @@ def test_unusable_hardware_and_sharding_are_refused(monkeypatch):
 def test_compile_takes_the_loss_through_the_compiler(monkeypatch):
     graphs, real = [], torch.compile
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
-    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=backend))
     inputs = batch()
-    losses = [step(Engine(toy(norm=False), compile=flag), **inputs) for flag in (False, True)]
+    losses = [
+        step(Engine(toy(norm=False), runtime=make_runtime("fp32", compile=flag)), **inputs)
+        for flag in (False, True)
+    ]
     assert len(graphs) == 1
     torch.testing.assert_close(*losses)
 
@@ -223,13 +224,13 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape, dtype
 
 
 def test_muon_takes_hidden_kernels_as_one_batch_and_leaves_the_rest_to_adamw():
-    optimizers = make_optimizers(toy(), EngineConfig(optimizer="muon"))
-    assert [list(each.parameters) for each in optimizers if isinstance(each, Muon)] == [
-        ["hidden.0.weight", "hidden.1.weight"]
-    ]
-    assert sorted(name for each in optimizers for name in each.parameters) == sorted(
-        dict(toy().named_parameters())
-    )
+    model = toy()
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    muon, adamw = make_optimizers(model, EngineConfig(optimizer="muon"))
+    assert (type(muon), type(adamw)) == (Muon, torch.optim.AdamW)
+    groups = [[names[p] for p in group["params"]] for group in muon.param_groups + adamw.param_groups]
+    assert groups[: len(muon.param_groups)] == [["hidden.0.weight", "hidden.1.weight"]]
+    assert sorted(name for group in groups for name in group) == sorted(names.values())
 
 
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
@@ -245,7 +246,7 @@ def test_a_muon_step_is_the_orthogonalised_gradient_at_adamws_size(layout):
 
 
 def test_a_process_that_should_have_others_does_not_train_alone(monkeypatch):
-    make_accelerator()
+    make_runtime()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match="torchrun"):
-        make_accelerator()
+        make_runtime()

@@ -1,1 +1,1 @@
-from tests.engine.conftest import impatient, long_average  # noqa: F401
+from tests.engine.conftest import impatient, long_ema  # noqa: F401

@@ -12,7 +12,7 @@ IMAGES = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 EMBEDS = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
 LAGGING = {"lr": 1e-2, "ema_update_after_step": 0, "ema_update_every": 1}
 
-pytestmark = pytest.mark.usefixtures("long_average")
+pytestmark = pytest.mark.usefixtures("long_ema")
 
 
 def steps(trainer, *numbers):

@@ -7,10 +7,10 @@ import torch
 from accelerate import Accelerator
 
 from dalle2_train.engine.config import EngineConfig
-from dalle2_train.engine.discriminator import DiscriminatorEngine
-from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged
+from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.trainers import ClipTrainer, DiffusionPriorTrainer, VQGanVAETrainer
+from dalle2_train.trainers.options import Setup
 from dalle2_unet import VQGanVAE
 from diffusion_core.errors import InputError
 from tests.engine.toy import Stream, assert_same, snapshot, train
@@ -61,7 +61,7 @@ def test_overwrite_lr_chooses_between_the_trainers_rate_and_the_files(tmp_path, 
     assert any(not torch.equal(tensor, before[name]) for name, tensor in snapshot(trainer).items()) == moves
 
 
-def test_a_loaded_average_outlives_the_next_update(tmp_path, long_average):
+def test_a_loaded_average_outlives_the_next_update(tmp_path, long_ema):
     options = {"ema_update_after_step": 0, "ema_update_every": 1, "lr": 1e-2}
     source, trainer = (DiffusionPriorTrainer(prior(), **options) for _ in range(2))
     steps(source, 9, **PAIRS)
@@ -164,9 +164,9 @@ def test_the_gradient_penalty_comes_at_every_fourth_step_for_the_trainer_and_for
 
     monkeypatch.setattr(kind, "forward", spy)
     steps(VQGanVAETrainer(vae), 5, torch.rand(2, 3, 4, 4))
-    partners = {"discriminator": DiscriminatorEngine(vae.discriminator_loss(), EngineConfig())}
+    engines = VQGanVAETrainer(vae, setup=Setup(make_runtime("fp32"), EngineConfig())).engines
     stream = Stream(on_batch=lambda _, batch: batch.sigmoid())
-    train(tmp_path, 5, engine=Engine(vae.autoencoder_loss()), stream=stream, partners=partners)
+    train(tmp_path, 5, engine=engines.pop("vqgan"), stream=stream, partners=engines)
     assert asked == [True, False, False, False, True] * 2
 
 

@@ -16,7 +16,9 @@ class BufferSlot(NamedTuple):
         return getattr(self.owner, self.name)
 
     @staticmethod
-    def all_of(module: nn.Module) -> "list[BufferSlot]":
+    def all_of(module: nn.Module) -> "dict[str, BufferSlot]":
         saved = module.state_dict()
-        paths = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
-        return [BufferSlot(module.get_submodule(owner), name) for owner, _, name in paths]
+        paths = {path: path.rpartition(".") for path, _ in module.named_buffers() if path in saved}
+        return {
+            path: BufferSlot(module.get_submodule(owner), name) for path, (owner, _, name) in paths.items()
+        }

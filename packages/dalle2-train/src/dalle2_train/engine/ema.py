@@ -1,71 +1,62 @@
-"""The moving average of a model's weights."""
+"""The exponential moving average (EMA) of a model's weights."""
 
 import copy
 from itertools import chain
 
+import ema_pytorch
 import torch
-from ema_pytorch import EMA
-from torch import nn
+from torch import Tensor, nn
 
 from .buffers import BufferSlot
 from .config import EngineConfig
 
-# The mean age of the averaged weights, as a share of the steps so far.
+# The mean age of the EMA weights, as a share of the steps so far.
 AGE_SHARE = 0.05
 
 
-class _ListedEMA(EMA):
-    """Lists the parameters once: walking a Unet's modules takes longer than averaging them."""
+class EMA(ema_pytorch.EMA):
+    """An fp32 EMA whose length grows with the run, by the power function of Karras et al., 2024.
 
-    def __init__(self, online: nn.Module, averaged: nn.Module) -> None:
-        super().__init__(online, averaged, include_online_model=False, use_foreach=True, coerce_dtype=True)
-        self._listed = {module: list(module.named_parameters()) for module in (online, averaged)}
+    ema-pytorch averages the parameters and copies the buffers. Only the decay is ours, because the library's
+    needs a million steps to reach 0.9999 and does not allow for the steps between two updates.
+    """
+
+    def __init__(self, online: nn.Module, config: EngineConfig) -> None:
+        ema_model = copy.deepcopy(online).eval()
+        # Tensor by tensor, because `.float()` would also cast a frozen CLIP that both copies share.
+        for tensor in chain(ema_model.parameters(), ema_model.buffers()):
+            if tensor.dtype in (torch.bfloat16, torch.float16):
+                tensor.data = tensor.data.float()
+        super().__init__(online, ema_model, include_online_model=False, use_foreach=True, coerce_dtype=True)
+        self.config, self.last_step, self.decay = config, 0, 0.0
+        # These are listed once, because walking a Unet's modules takes longer than averaging them.
+        list_parameters = super().get_params_iter
+        self._listed = {model: list(list_parameters(model)) for model in (online, ema_model)}
+        self._slots = {model: BufferSlot.all_of(model) for model in (online, ema_model)}
+        self.param_or_buffer_names_no_ema = set(self._slots[online])
 
     def get_params_iter(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
         return self._listed[model]
 
-    def get_buffers_iter(self, model: nn.Module) -> tuple[()]:
-        return ()
+    def get_buffers_iter(self, model: nn.Module) -> list[tuple[str, Tensor]]:
+        return [(name, slot.tensor) for name, slot in self._slots[model].items()]
 
-
-class Average:
-    """An fp32 average whose length grows with the run: the power function of Karras et al., 2024.
-
-    ema-pytorch does the arithmetic. The decay is ours: its own needs a million steps to reach 0.9999 and
-    reads counters from the device. Buffers, such as batch-norm statistics, are copied.
-    """
-
-    def __init__(self, online: nn.Module, config: EngineConfig) -> None:
-        self.online, self.config = online, config
-        self.step = 0
-        self.decay = 0.0
-        self.module = copy.deepcopy(online).eval()
-        # Tensor by tensor, because `.float()` would also cast a frozen CLIP that both copies share.
-        for tensor in chain(self.module.parameters(), self.module.buffers()):
-            if tensor.dtype in (torch.bfloat16, torch.float16):
-                tensor.data = tensor.data.float()
-        self._ema = _ListedEMA(online, self.module)
-        self._buffers = list(zip(BufferSlot.all_of(self.module), BufferSlot.all_of(online), strict=True))
-
-    @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Takes in the weights after update number `step`, if that is due."""
+    def update_after(self, step: int) -> None:
+        """Takes in the online weights after optimizer step number `step`, if an update is due."""
         start = self.config.ema_update_after_step
-        if step > start and self.step > 0 and step - self.step < self._spacing(step - start):
+        if step > start and self.last_step > 0 and step - self.last_step < self._spacing(step - start):
             return
-        kept = max(self.step - start, 0) / max(step - start, 1)
+        kept = max(self.last_step - start, 0) / max(step - start, 1)
         self.decay = kept ** (1 / AGE_SHARE - 1)
         if self.config.ema_beta is not None:
             self.decay = min(self.decay, self.config.ema_beta)
-        self.step = step
-        self._ema.update_moving_average(self.module, self.online, self.decay)
-        for own, online in self._buffers:
-            own.tensor.copy_(online.tensor)
+        self.last_step = step
+        self.update_moving_average(self.ema_model, self.model, self.decay)
 
     def _spacing(self, age: int) -> int:
         if self.config.ema_update_every is not None:
             return self.config.ema_update_every
         if self.config.ema_beta is not None:
             return 1
-        # Four updates within the average's length describe it as well as hundreds do.
+        # Four updates within the EMA's length describe it as well as hundreds do.
         return min(max(int(age * AGE_SHARE / 4), 1), 10)

@@ -1,91 +1,76 @@
-"""One model's training step: accumulation, precision, clipping, schedule, optimizer and average.
-
-Accelerate gives the processes and their devices, but nothing is `prepare`d. Its precision and accumulation
-are shared by the whole process, and its one loss scale by all optimizers, while each model here needs its
-own. So an engine has its own autocast, loss scale and DDP wrapper.
-"""
+"""One model's training step: accumulation, precision, clipping, schedule, optimizer and EMA."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-
-from diffusion_core.cpu import keep_freed_memory
+from torch.nn.utils import clip_grad_norm_, get_total_norm
+from torch.optim import Optimizer
 
 from .batches import Chunk, chunks
 from .buffers import BufferSlot
-from .config import EngineConfig, Precision
-from .ema import Average
+from .config import EngineConfig
+from .ema import EMA
 from .errors import Diverged
-from .hardware import autocast, check_accelerator, compute_dtype, make_accelerator, plain_device
-from .optimizers import AdamW, Muon, make_optimizers
+from .optimizers import make_optimizers
+from .parallelize import parallelize
+from .runtime import Runtime, make_runtime
 from .schedule import learning_rate
-from .stats import Tally
+from .stats import StepStats
 
 MOST_SKIPPED_IN_A_ROW = 50
 
 
-class _Loss(nn.Module):
-    """Shows DDP the parameters of `module` alone, whatever else the loss runs through."""
-
-    def __init__(self, module: nn.Module, loss_fn: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.module = module
-        self.loss_fn = partial(loss_fn)  # Wrapped, or a module would become a child.
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.loss_fn(*args, **kwargs)
-
-
 class Engine:
-    """Trains `module` on `loss_fn`, by default the module itself: call `backward`, then `update`.
+    """Trains `module` on `loss_fn`, which by default is the module itself. Call `backward`, then `update`.
 
-    Neither waits for the device. A step with a non-finite loss or gradient changes no weight, moment or
-    buffer; `statistics` and `check_health` read what happened.
+    Neither call waits for the device. A step with a non-finite loss or gradient changes no weight, moment or
+    buffer, and `stats` and `check_health` report it.
     """
 
     def __init__(
         self,
         module: nn.Module,
         config: EngineConfig | None = None,
-        accelerator: Accelerator | None = None,
+        runtime: Runtime | None = None,
         *,
         loss_fn: Callable[..., Tensor] | None = None,
-        precision: Precision | None = None,
-        compile: bool = False,
+        **old: Any,
     ) -> None:
         self.config = config or EngineConfig()
-        self.accelerator = accelerator or make_accelerator("fp32")
-        check_accelerator(self.accelerator)
-        self.device = plain_device(self.accelerator.device)
-        if self.device.type == "cpu":
-            keep_freed_memory()
-        self.dtype = compute_dtype(precision or self.accelerator.mixed_precision, self.device)
+        self.runtime = runtime or old.get("accelerator") or make_runtime("fp32")  # TRANSITIONAL
+        if old.get("compile"):  # TRANSITIONAL
+            self.runtime = make_runtime(self.runtime.precision, self.runtime.device, True)
         self.module = module.to(self.device)
         self.loss_fn = module if loss_fn is None else loss_fn
-        self.average = Average(module, self.config) if self.config.use_ema else None
-        self.compile = compile
+        self.ema = EMA(module, self.config) if self.config.use_ema else None
         self.step = 0
         self.lr = 0.0
         self.accumulating = False
-        self._buffers = BufferSlot.all_of(module)
+        self._buffers = list(BufferSlot.all_of(module).values())
         self._buffers_before: list[Tensor] = []
-        self._scales_loss = self.dtype == torch.float16
         self._step_loss = torch.zeros((), device=self.device)
-        self._tally = Tally(self.device)
+        self._scaler = self.runtime.grad_scaler()
+        self._stats = StepStats(self.device)
 
     @property
-    def averaged(self) -> nn.Module:
-        """The module with averaged weights, or the module itself without an EMA."""
-        return self.average.module if self.average else self.module
+    def device(self) -> torch.device:
+        return self.runtime.device
+
+    @property
+    def ema_module(self) -> nn.Module:
+        """The module with the EMA weights, or the online module if there is no EMA."""
+        return self.ema.ema_model if self.ema else self.module
+
+    averaged = ema_module  # TRANSITIONAL
+    accelerator = property(lambda self: self.runtime)  # TRANSITIONAL
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return autocast(self.device, self.dtype)
+        return self.runtime.autocast()
 
     def backward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """Adds the gradient of the batch's mean loss, and returns that loss."""
@@ -93,12 +78,11 @@ class Engine:
             self._begin_step()
         total = torch.zeros((), device=self.device)
         for chunk in self._chunks(args, kwargs, max_batch_size):
-            with self._ddp.no_sync() if self._ddp and not chunk.is_last else nullcontext():
+            with nullcontext() if chunk.is_last else self.runtime.accelerator.no_sync(self._forward):
                 with self.autocast():
                     loss = self._forward(*chunk.args, **chunk.kwargs).float()
-                # NaN for a non-finite loss, so that the gradient tells every rank to skip the step.
-                weight = loss.detach() * 0 + chunk.share
-                loss.backward(weight * self._tally.loss_scale if self._scales_loss else weight)
+                # A non-finite loss makes this NaN, so that the gradient tells every rank to skip the step.
+                loss.backward(self._scaler.scale(loss.detach() * 0 + chunk.share))
             total += loss.detach() * chunk.share
         self._step_loss = total
         return total
@@ -116,33 +100,28 @@ class Engine:
     def update(self, spent: float | None = None, ended: tuple[int, float] | None = None) -> None:
         """Applies the gradient. `spent` and `ended` drive the schedule, as in `learning_rate`."""
         self.lr = learning_rate(self.config, self.step, spent, ended)
-        if gradients := [p.grad for p in self._parameters if p.grad is not None]:
-            norm = self._unscale_and_clip(gradients)
-            finite = norm.isfinite()
-            for optimizer in self._optimizers:
-                optimizer.step(self.lr, finite)
-            if self.accumulating:
-                for slot, before in zip(self._buffers, self._buffers_before, strict=True):
-                    torch.where(finite, slot.tensor, before, out=slot.tensor)
-            self._tally.count(finite, self._step_loss, norm)
-            if self._scales_loss:
-                self._tally.adjust_loss_scale(finite)
+        if any(parameter.grad is not None for parameter in self._parameters):
+            self._optimize()
         self._clear_gradients()
         self.accumulating = False
         self.step += 1
-        if self.average:
-            self.average.update(self.step)
+        if self.ema:
+            self.ema.update_after(self.step)
 
-    def statistics(self) -> dict[str, float]:
-        """Of this rank; loss and gradient norm are means since the last call. Waits for the device."""
-        decay = {"ema_decay": self.average.decay} if self.average else {}
-        return self._tally.statistics() | {"lr": self.lr} | decay
+    def copy_ema_to_model(self) -> None:
+        """Ends training: the module gets the EMA weights and gives up its gradients."""
+        self.module.load_state_dict(self.ema_module.state_dict())
+        self._clear_gradients()
+
+    def stats(self) -> dict[str, float]:
+        """This rank's mean loss and gradient norm since the last call, and more. Waits for the device."""
+        return self._stats.read() | {"lr": self.lr} | ({"ema_decay": self.ema.decay} if self.ema else {})
 
     def check_health(self, finished: bool = False) -> bool:
         """Whether the last step was taken; raises after too many that were not. Waits for the device."""
-        skipped = int(self._tally.skipped_in_a_row)
+        skipped = int(self._stats.skipped_in_a_row)
         # In fp16 the first few steps are meant to overflow, while the loss scale settles.
-        learned_nothing = finished and skipped == self.step and not self._scales_loss
+        learned_nothing = finished and skipped == self.step and not self._scaler.is_enabled()
         if skipped >= MOST_SKIPPED_IN_A_ROW or learned_nothing:
             raise Diverged(
                 f"The loss or gradient was not finite in the {skipped} steps up to step {self.step}. "
@@ -153,13 +132,25 @@ class Engine:
 
     def state_dict(self, optimizer: bool = True) -> dict[str, Tensor]:
         """The live tensors, under `model/`, `ema/`, `optimizer/` and `counters/`."""
-        steps = {"step": self.step, "ema_step": self.average.step if self.average else 0}
-        counters = {name: torch.tensor(step) for name, step in steps.items()} | self._tally.state_dict()
+        scaler = self._scaler.state_dict()  # Empty unless the precision is fp16.
+        numbers = {
+            "step": self.step,
+            "ema_step": self.ema.last_step if self.ema else 0,
+            "loss_scale": scaler.get("scale", 2.0**16),
+            "taken_in_a_row": scaler.get("_growth_tracker", 0),
+        }
+        counters = {name: torch.tensor(number) for name, number in numbers.items()}
+        counters |= {"skipped": self._stats.skipped, "skipped_in_a_row": self._stats.skipped_in_a_row}
         parts: dict[str, Mapping[str, Tensor]] = {"model": self.module.state_dict(), "counters": counters}
-        if self.average:
-            parts["ema"] = self.averaged.state_dict()
+        if self.ema:
+            parts["ema"] = self.ema_module.state_dict()
         if optimizer:
-            parts["optimizer"] = {k: v for each in self._optimizers for k, v in each.state().items()}
+            parts["optimizer"] = {
+                f"{self._parameters[parameter]}.{kind}": tensor
+                for each in self._optimizers
+                for parameter, state in each.state.items()
+                for kind, tensor in state.items()
+            }
         return {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -169,12 +160,12 @@ class Engine:
         self.accumulating = False
 
     def follow_module(self) -> None:
-        """Brings all state along, a step under way too, after the module was moved, cast or laid out anew."""
+        """Brings all state along after the module was moved or cast, even in the middle of a step."""
         state = self.state_dict(optimizer=self.step > 0)
-        self._forget("_parameters", "_optimizers", "_ddp", "_forward")
-        self.device = next(self.module.parameters()).device
-        self.average = Average(self.module, self.config) if self.average else None
-        self._tally = Tally(self.device)
+        self._forget("_parameters", "_optimizers", "_forward")
+        self.runtime = replace(self.runtime, device=next(self.module.parameters()).device)
+        self.ema = EMA(self.module, self.config) if self.ema else None
+        self._scaler, self._stats = self.runtime.grad_scaler(), StepStats(self.device)
         self._copy_in(state)
         if self.accumulating:
             self._step_loss = self._step_loss.to(self.device)
@@ -191,32 +182,27 @@ class Engine:
             if name in state:
                 tensor.copy_(state[name])
         self.step = int(own["counters/step"])
-        if self.average:
-            self.average.step = int(own["counters/ema_step"])
+        if self.ema:
+            self.ema.last_step = int(own["counters/ema_step"])
+        if scaler := self._scaler.state_dict():
+            scale, taken = float(own["counters/loss_scale"]), int(own["counters/taken_in_a_row"])
+            growth = taken % scaler["growth_interval"]  # Format version 1 did not reset this count.
+            self._scaler.load_state_dict(scaler | {"scale": scale, "_growth_tracker": growth})
 
     # These wait for the first step, so that a Unet that this job never trains costs no more memory.
 
     @cached_property
-    def _parameters(self) -> list[nn.Parameter]:
-        return list(self.module.parameters())
+    def _parameters(self) -> dict[Tensor, str]:
+        """Each parameter with its name."""
+        return {parameter: name for name, parameter in self.module.named_parameters()}
 
     @cached_property
-    def _optimizers(self) -> list[AdamW | Muon]:
+    def _optimizers(self) -> list[Optimizer]:
         return make_optimizers(self.module, self.config)
 
     @cached_property
-    def _ddp(self) -> DistributedDataParallel | None:
-        if self.accelerator.num_processes == 1:
-            return None
-        # Looking for unused parameters also fixes the buckets, and with them the order of the sums.
-        handler = self.accelerator.ddp_handler
-        options = {"find_unused_parameters": True, **(handler.to_kwargs() if handler else {})}
-        return DistributedDataParallel(_Loss(self.module, self.loss_fn), **options)
-
-    @cached_property
     def _forward(self) -> Callable[..., Tensor]:
-        forward = self._ddp or self.loss_fn
-        return torch.compile(forward) if self.compile else forward
+        return parallelize(self.module, self.loss_fn, self.runtime)
 
     def _forget(self, *cached: str) -> None:
         for name in cached:
@@ -226,7 +212,7 @@ class Engine:
         return chunks(args, kwargs, self.config.max_batch_size if limit is None else limit, self.device)
 
     def _begin_step(self) -> None:
-        # Another engine's loss may have run through this module, as a generator's does through its critic.
+        # Another engine's loss may have run through this module, as a generator's does through its discriminator.
         self._clear_gradients()
         self._buffers_before = [slot.tensor.clone() for slot in self._buffers]
         self.accumulating = True
@@ -235,16 +221,28 @@ class Engine:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _unscale_and_clip(self, gradients: list[Tensor]) -> Tensor:
-        """Both in one pass over the gradients. Returns their true norm before clipping."""
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)).float())
-        factor = None
-        if self._scales_loss:
-            factor = 1 / self._tally.loss_scale
-            norm = norm * factor
-        if self.config.max_grad_norm is not None:
-            clip = (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-            factor = clip if factor is None else clip * factor
-        if factor is not None:
-            torch._foreach_mul_(gradients, factor)
-        return norm
+    def _optimize(self) -> None:
+        self._scaler.scale(self._step_loss)  # After a move, the new scaler has no scale until it is used.
+        for optimizer in self._optimizers:
+            self._scaler.unscale_(optimizer)
+        if self.config.max_grad_norm is None:
+            norm = get_total_norm([p.grad for p in self._parameters if p.grad is not None]).float()
+        else:
+            norm = clip_grad_norm_(self._parameters, self.config.max_grad_norm).float()
+        finite = norm.isfinite()
+        # GradScaler.step skips only in fp16, and for each optimizer apart, so we set its flag ourselves.
+        # Apple's kernel cannot be relied on to read that flag, so there the host waits for the answer.
+        if self.device.type != "mps" or finite:
+            for optimizer in self._optimizers:
+                optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+                for group in optimizer.param_groups:
+                    group["lr"] = self.lr
+                optimizer.step()
+        if self.accumulating:
+            for slot, before in zip(self._buffers, self._buffers_before, strict=True):
+                torch.where(finite, slot.tensor, before, out=slot.tensor)
+        self._stats.count(finite, self._step_loss, norm)
+        if self._scaler.is_enabled():
+            self._scaler.update()
+            # GradScaler has no lower limit, so occasional bad batches would halve the scale down to zero.
+            self._scaler.update(self._scaler.scale(torch.ones_like(norm)).clamp(min=1))

@@ -77,7 +77,7 @@ def fit(
     ended = (extends[0], budget.spent(*extends)) if extends else None
     stage_seed = seed_from(seed, name)
     # The caller's generators end as they began, so what follows is the same whether or not this trained.
-    with seeded(seed_from(seed, name, engine.accelerator.process_index), engine.device):
+    with seeded(seed_from(seed, name, engine.runtime.process_index), engine.device):
         record = store.restore() or {"seconds": 0.0, "samples": 0}
         if "data" in record:
             stream.load_state_dict(record["data"])
@@ -142,8 +142,8 @@ class _Loop:
             batch = next(batches)
         except StopIteration:
             raise InputError(f"The data of {self.name} ran out. Give `fit` an endless stream.") from None
-        step, accelerator = self.engine.step, self.engine.accelerator
-        reseed(self.seed + step * accelerator.num_processes + accelerator.process_index, self.engine.device)
+        step, runtime = self.engine.step, self.engine.runtime
+        reseed(self.seed + step * runtime.num_processes + runtime.process_index, self.engine.device)
         inputs = to_device(dict(self.inputs_of(batch)), self.engine.device)
         spent = self.budget.spent(step + 0.5, self.meter.seconds)
         for engine in self.engines.values():
@@ -166,11 +166,11 @@ class _Loop:
         self.timer.saved(*ranks.largest(meter.now(), meter.now() - began))
 
     def _log(self, validation: dict[str, float]) -> None:
-        statistics = {
+        stats = {
             name if part == self.name else f"{part}/{name}": value
             for part, engine in self.engines.items()
-            for name, value in engine.statistics().items()
+            for name, value in engine.stats().items()
         }
-        row = self.meter.row(self.engine.step, statistics)
+        row = self.meter.row(self.engine.step, stats)
         row |= {f"validation/{name}": value for name, value in validation.items()}
         self.tracker.log(self.name, self.engine.step, row)

@@ -35,16 +35,16 @@ class Meter:
     def row_overdue(self) -> bool:
         return self.seconds - self._last_row_at >= _MOST_SECONDS_BETWEEN_ROWS
 
-    def row(self, step: int, statistics: Mapping[str, float]) -> dict[str, float]:
-        """This rank's `statistics`, with the losses averaged over all ranks, and the stage's progress."""
-        losses = [name for name in statistics if name.endswith("loss")]
+    def row(self, step: int, stats: Mapping[str, float]) -> dict[str, float]:
+        """This rank's `stats`, with the losses averaged over all ranks, and the stage's progress."""
+        losses = [name for name in stats if name.endswith("loss")]
         own = self._own_samples
-        samples, *sums = ranks.total(own, *(statistics[name] * own for name in losses))
+        samples, *sums = ranks.total(own, *(stats[name] * own for name in losses))
         speed = samples / max(self.seconds - self._last_row_at, 1e-9)
         self.samples += int(samples)
         self._last_row_at, self._own_samples = self.seconds, 0
         return {
-            **statistics,
+            **stats,
             **{name: total / samples for name, total in zip(losses, sums, strict=True)},
             "samples": self.samples,
             "samples_per_second": speed,

@@ -1,17 +1,14 @@
-"""AdamW and Muon, with steps that the device itself can skip.
-
-Their state exists from the start, laid out like its parameter and named after it. Loading copies into it:
-the fused kernel walks raw memory, so a contiguous moment beside a channels-last weight would be scrambled.
-"""
+"""torch's fused AdamW, and Muon. Both skip a step, without a host sync, if their `found_inf` is set."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
+from torch.optim import AdamW, Optimizer
 
 from .config import EngineConfig
-from .hardware import has_fast_bf16
+from .runtime import has_fast_bf16
 
 # Layers with fewer inputs or outputs than this read or write pixels, where Muon does worse than AdamW.
 _THIN = 16
@@ -20,70 +17,47 @@ _QUINTIC = 3.4445, -4.775, 2.0315
 _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 
 
-class AdamW:
-    """torch's fused AdamW over parameters that share a weight decay."""
+class Muon(Optimizer):
+    """Muon (Jordan et al., 2024). The weights of a group have one shape, and are orthogonalised as a batch.
 
-    def __init__(self, parameters: dict[str, nn.Parameter], config: EngineConfig, wd: float) -> None:
-        self.parameters, self.config, self.wd = parameters, config, wd
-        self.slots = [
-            (p, torch.zeros_like(p), torch.zeros_like(p), p.new_zeros((), dtype=torch.float32))
-            for p in parameters.values()
-        ]
+    torch's own Muon needs torch 2.9, refuses convolution kernels and cannot skip a step on the device.
+    """
 
-    def state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{kind}": tensor
-            for name, (_, *tensors) in zip(self.parameters, self.slots, strict=True)
-            for kind, tensor in zip(("exp_avg", "exp_avg_sq", "step"), tensors, strict=True)
-        }
+    found_inf: Tensor
 
-    def step(self, lr: float, finite: Tensor) -> None:
-        slots = [(p, p.grad, *state) for p, *state in self.slots if p.grad is not None]
-        # Apple's kernel cannot be relied on to read `found_inf`.
-        if not slots or (finite.device.type == "mps" and not finite):
-            return
-        parameters, gradients, means, squares, steps = map(list, zip(*slots, strict=True))
-        beta1, beta2 = self.config.betas
-        adamw(
-            parameters, gradients, means, squares, [], steps,
-            fused=True, found_inf=(~finite).float(), amsgrad=False, maximize=False,
-            beta1=beta1, beta2=beta2, lr=lr, weight_decay=self.wd, eps=self.config.eps,
-        )  # fmt: skip
+    def __init__(self, groups: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
+        device = groups[0]["params"][0].device
+        dtype = torch.bfloat16 if has_fast_bf16(device) else torch.float32
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "dtype": dtype})
+        for group in self.param_groups:
+            weights = group["params"]
+            # (weight, out, *kernel, in): with input channels last, flattening a channels-last kernel is free.
+            group["momenta"] = torch.zeros(
+                len(weights), *weights[0].movedim(1, -1).shape, device=device, dtype=torch.float32
+            )
+            for weight, momentum in zip(weights, group["momenta"].movedim(-1, 2), strict=True):
+                self.state[weight]["momentum"] = momentum
 
-
-class Muon:
-    """Muon (Jordan et al., 2024) over weights of one shape, which are orthogonalised as one batch."""
-
-    def __init__(self, parameters: dict[str, nn.Parameter], config: EngineConfig) -> None:
-        self.parameters, self.config = parameters, config
-        first = next(iter(parameters.values()))
-        self.dtype = torch.bfloat16 if has_fast_bf16(first.device) else torch.float32
-        # (weight, out, *kernel, in): with input channels last, flattening a channels-last kernel is free.
-        self.momentum = first.new_zeros(len(parameters), *first.movedim(1, -1).shape, dtype=torch.float32)
-
-    def state(self) -> dict[str, Tensor]:
-        moments = self.momentum.movedim(-1, 2)
-        return {f"{name}.momentum": moment for name, moment in zip(self.parameters, moments, strict=True)}
-
-    def step(self, lr: float, finite: Tensor) -> None:
-        weights: list[Tensor] = list(self.parameters.values())
-        used = [index for index, weight in enumerate(weights) if weight.grad is not None]
-        if not used:
-            return
-        gradient = torch.stack(
-            [(torch.zeros_like(w) if w.grad is None else w.grad).movedim(1, -1) for w in weights]
-        )
-        gradient = gradient.float().nan_to_num_(0, 0, 0)
-        self.momentum.lerp_(gradient, finite * (1 - _MOMENTUM))
-        nesterov = gradient.lerp_(self.momentum, _MOMENTUM).flatten(2)
-        # Liu et al., 2025: this factor gives the update AdamW's usual RMS of 0.2, so one rate serves both.
-        size = finite * (lr * 0.2 * max(nesterov.shape[1:]) ** 0.5)
-        update = orthogonalise(nesterov, self.dtype).float().mul_(size)
-        updates = update.reshape(gradient.shape).movedim(-1, 2).unbind()
-        weights = [weights[index] for index in used]
-        if self.config.wd:
-            torch._foreach_mul_(weights, 1 - finite * (lr * self.config.wd))
-        torch._foreach_sub_(weights, [updates[index] for index in used])
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        taken = 1 - self.found_inf
+        for group in self.param_groups:
+            weights, momenta, lr = group["params"], group["momenta"], group["lr"]
+            used = [index for index, weight in enumerate(weights) if weight.grad is not None]
+            if not used:
+                continue
+            gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+            gradient = torch.stack([each.movedim(1, -1) for each in gradients]).float().nan_to_num_(0, 0, 0)
+            momenta.lerp_(gradient, taken * (1 - _MOMENTUM))
+            nesterov = gradient.lerp_(momenta, _MOMENTUM).flatten(2)
+            # This gives the update AdamW's usual RMS of 0.2, so one rate serves both (Liu et al., 2025).
+            size = taken * (lr * 0.2 * max(nesterov.shape[1:]) ** 0.5)
+            update = orthogonalise(nesterov, group["dtype"]).float().mul_(size)
+            updates = update.reshape(gradient.shape).movedim(-1, 2).unbind()
+            weights = [weights[index] for index in used]
+            if group["weight_decay"]:
+                torch._foreach_mul_(weights, 1 - taken * (lr * group["weight_decay"]))
+            torch._foreach_sub_(weights, [updates[index] for index in used])
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -113,23 +87,43 @@ def _newton_schulz_factor(gram: Tensor) -> Tensor:
     return factor
 
 
-def make_optimizers(module: nn.Module, config: EngineConfig) -> list[AdamW | Muon]:
-    """Optimizers that between them hold each trainable parameter once."""
+def make_optimizers(module: nn.Module, config: EngineConfig) -> list[Optimizer]:
+    """Optimizers that between them hold each trainable parameter once, with its state already made."""
     hidden = _hidden_matrices(module) if config.optimizer == "muon" else set()
-    by_shape: dict[torch.Size, dict[str, nn.Parameter]] = defaultdict(dict)
-    by_decay: dict[float, dict[str, nn.Parameter]] = defaultdict(dict)
-    for name, parameter in module.named_parameters():
+    by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+    by_decay: dict[float, list[Tensor]] = defaultdict(list)
+    for parameter in module.parameters():
         if not parameter.requires_grad:
             continue
         if parameter in hidden:
-            by_shape[parameter.shape][name] = parameter
+            by_shape[parameter.shape].append(parameter)
         else:
             gain_or_bias = parameter.squeeze().ndim < 2
-            by_decay[0.0 if gain_or_bias and config.group_wd_params else config.wd][name] = parameter
-    return [
-        *(Muon(group, config) for group in by_shape.values()),
-        *(AdamW(group, config, wd) for wd, group in by_decay.items()),
-    ]
+            by_decay[0.0 if gain_or_bias and config.group_wd_params else config.wd].append(parameter)
+    optimizers: list[Optimizer] = []
+    if by_shape:
+        optimizers.append(Muon([{"params": group} for group in by_shape.values()], config.lr, config.wd))
+    if by_decay:
+        optimizers.append(_adamw(by_decay, config))
+    return optimizers
+
+
+def _adamw(by_decay: dict[float, list[Tensor]], config: EngineConfig) -> AdamW:
+    """Its state is made now, laid out like each parameter, so that a checkpoint can be copied into it.
+
+    The fused kernel walks raw memory. `load_state_dict` would keep a file's contiguous moments, and the
+    kernel would scramble them beside channels-last weights.
+    """
+    groups = [{"params": group, "weight_decay": wd} for wd, group in by_decay.items()]
+    optimizer = AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+    for group in by_decay.values():
+        for parameter in group:
+            optimizer.state[parameter] = {
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+                "step": parameter.new_zeros((), dtype=torch.float32),
+            }
+    return optimizer
 
 
 def _hidden_matrices(module: nn.Module) -> set[Tensor]:

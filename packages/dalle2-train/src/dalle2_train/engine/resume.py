@@ -61,7 +61,7 @@ class StageStore:
     def share_buffers(self) -> None:
         """Each rank's batch-norm statistics follow its own batches; the main rank's are the ones kept."""
         for engine in self.engines.values():
-            ranks.copy_from_main(chain(engine.module.buffers(), engine.averaged.buffers()), engine.device)
+            ranks.copy_from_main(chain(engine.module.buffers(), engine.ema_module.buffers()), engine.device)
 
     def save(self, progress: Record) -> None:
         ranks.on_main(lambda: self._write(progress))
@@ -75,7 +75,7 @@ class StageStore:
             )
         record = {
             "stage": self.name,
-            "processes": self.engine.accelerator.num_processes,
+            "processes": self.engine.runtime.num_processes,
             "must_match": self.must_match,
         }
         path = self.folder.path_of(self.engine.step)

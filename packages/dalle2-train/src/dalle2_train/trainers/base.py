@@ -26,8 +26,8 @@ from ..layout import unet_number
 from .extras import pack, unpack
 
 
-class Averaged(nn.Module):
-    """Stands for the averaged model, and also has it as `ema_model`, as ema-pytorch's wrapper does."""
+class EMAModel(nn.Module):
+    """Stands for the model with EMA weights, and also has it as `ema_model`, like ema-pytorch's wrapper."""
 
     def __init__(self, ema_model: nn.Module) -> None:
         super().__init__()
@@ -48,8 +48,8 @@ class Trainer(nn.Module):
         super().__init__()
         self.engines = dict(engines)
         self.engine = next(iter(engines.values()))  # The only one, or the first.
-        self.accelerator = self.engine.accelerator
-        self.model: Any = model.to(self.engine.device)
+        self.accelerator = self.engine.runtime.accelerator
+        self.model: Any = model
         self.train()
 
     @property

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from diffusion_core.errors import InputError
 
 from ..engine.engine import Engine
-from .base import Averaged, EmbeddingTrainer
+from .base import EMAModel, EmbeddingTrainer
 from .options import read_options
 
 if TYPE_CHECKING:
@@ -15,24 +15,22 @@ if TYPE_CHECKING:
 
 
 class ClipTrainer(EmbeddingTrainer):
-    """Takes the keywords of `DiffusionPriorTrainer`, and embeds with the averaged weights.
+    """Takes the keywords of `DiffusionPriorTrainer`, and embeds with the EMA weights.
 
     Under `max_batch_size`, a pair's negatives come from its own chunk only.
     """
 
     def __init__(self, clip: "CLIP", accelerator: Accelerator | None = None, **options: Any) -> None:
-        accelerator, precision, (config,) = read_options(
-            {"lr": 3e-4, "eps": 1e-6, **options}, accelerator, clip.device
-        )
-        super().__init__(clip, {"clip": Engine(clip, config, accelerator, precision=precision)})
+        setup = read_options(options, {"lr": 3e-4, "eps": 1e-6}, accelerator, clip.device)
+        super().__init__(clip, {"clip": Engine(clip, setup.config_of(0), setup.runtime)})
 
     @property
     def clip(self) -> "CLIP":
         return self.model
 
     @property
-    def ema_clip(self) -> Averaged:
-        return Averaged(self.engine.averaged)
+    def ema_clip(self) -> EMAModel:
+        return EMAModel(self.engine.ema_module)
 
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
         if not kwargs.setdefault("return_loss", True):
@@ -43,4 +41,4 @@ class ClipTrainer(EmbeddingTrainer):
         self.engine.update()
 
     def _clip(self) -> Any:
-        return self.engine.averaged
+        return self.engine.ema_module

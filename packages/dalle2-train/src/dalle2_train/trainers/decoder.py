@@ -12,7 +12,7 @@ from diffusion_core.files import PathLike
 
 from ..engine.engine import Engine
 from ..layout import unet_stage
-from .base import Averaged, EmbeddingTrainer
+from .base import EMAModel, EmbeddingTrainer
 from .options import read_options
 
 if TYPE_CHECKING:
@@ -23,16 +23,17 @@ class DecoderTrainer(EmbeddingTrainer):
     """Takes the keywords of `DiffusionPriorTrainer`, and the engine's also as one value per Unet."""
 
     def __init__(self, decoder: "Decoder", accelerator: Accelerator | None = None, **options: Any) -> None:
-        options = {"lr": 1e-4, "max_grad_norm": 0.5, **options}
-        accelerator, precision, configs = read_options(
-            options, accelerator, decoder.device, len(decoder.stages)
-        )
-        engines = {
-            unet_stage(number): Engine(
-                stage, config, accelerator, loss_fn=partial(decoder, unet_number=number), precision=precision
-            )
-            for number, (stage, config) in enumerate(zip(decoder.stages, configs, strict=True), start=1)
-        }
+        defaults = {"lr": 1e-4, "max_grad_norm": 0.5}
+        setup = read_options(options, defaults, accelerator, decoder.device, len(decoder.stages))
+        engines = {}
+        for number, stage in enumerate(decoder.stages, start=1):
+            if setup.unet_number in (None, number):
+                # The workflow brings its own embeddings, so its loss need not pass through the decoder.
+                loss_fn = stage if setup.unet_number else partial(decoder, unet_number=number)
+                config = setup.config_of(number - 1)
+                engines[unet_stage(number)] = Engine(stage, config, setup.runtime, loss_fn=loss_fn)
+        if setup.unet_number is None:
+            decoder.to(setup.runtime.device)
         super().__init__(decoder, engines)
 
     @property
@@ -41,13 +42,13 @@ class DecoderTrainer(EmbeddingTrainer):
 
     @property
     def ema_decoder(self) -> "Decoder":
-        """A decoder made of the averaged stages. Nothing is swapped, so nothing has to be swapped back."""
-        averaged = {id(engine.module): engine.averaged for engine in self.engines.values()}
-        return copy.deepcopy(self.model, averaged)
+        """A decoder with the EMA weights. Nothing is swapped, so nothing has to be swapped back."""
+        ema_stages = {id(engine.module): engine.ema_module for engine in self.engines.values()}
+        return copy.deepcopy(self.model, ema_stages)
 
     @property
     def ema_unets(self) -> nn.ModuleList:
-        return nn.ModuleList(map(Averaged, self.ema_decoder.unets))
+        return nn.ModuleList(map(EMAModel, self.ema_decoder.unets))
 
     def forward(
         self, *args: Any, unet_number: int | None = None, max_batch_size: int | None = None, **kwargs: Any
@@ -74,7 +75,7 @@ class DecoderTrainer(EmbeddingTrainer):
     def _part(self, unet_number: int | None) -> str:
         count = len(self.engines)
         if unet_number is None and count == 1:
-            unet_number = 1
+            return next(iter(self.engines))
         if unet_number is None or unet_stage(unet_number) not in self.engines:
             raise InputError(f"unet_number is {unet_number}, but should be from 1 to {count}.")
         return unet_stage(unet_number)

@@ -1,18 +1,20 @@
-"""From a trainer's keywords to an Accelerator and one `EngineConfig` per model."""
+"""From a trainer's keywords to its `Setup`."""
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.state import is_initialized
 
 from diffusion_core.errors import ConfigError, unknown_name
 
-from ..engine.config import EngineConfig, Precision
-from ..engine.hardware import half_precision, launched, make_accelerator
+from ..engine.config import EngineConfig
+from ..engine.runtime import Runtime, half_precision, launched, make_runtime
 
 # Listed, so that a new option of the engine is not promised here by accident.
 KEYWORDS = {
@@ -31,24 +33,36 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class Setup(NamedTuple):
-    accelerator: Accelerator
-    precision: Precision | None
-    """None for that of the accelerator."""
-    configs: list[EngineConfig]
+    """A trainer's options in typed form. The workflow passes one as `setup=`, in place of all keywords."""
+
+    runtime: Runtime
+    config: EngineConfig | Sequence[EngineConfig]
+    """One for all of the trainer's models, or one for each."""
+    unet_number: int | None = None
+    """The only Unet to train. The others get no engine, and stay on the device where they are."""
+
+    def config_of(self, index: int) -> EngineConfig:
+        return self.config if isinstance(self.config, EngineConfig) else self.config[index]
 
 
 def read_options(
-    options: Mapping[str, Any], accelerator: Accelerator | None, placed: torch.device, models: int = 1
+    options: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    accelerator: Accelerator | None,
+    placed: torch.device,
+    models: int = 1,
 ) -> Setup:
     """With several models, each option of the engine is one value or one per model.
 
     `placed` is where the model is now. It stays there, unless that is the CPU or another device is named.
     """
+    if options.keys() == {"setup"} and accelerator is None:
+        return options["setup"]
     known = KEYWORDS | {_ACCELERATOR + name for name in inspect.signature(Accelerator).parameters}
     if unknown := options.keys() - known:
         raise ConfigError(f"The trainer got an {unknown_name('option', min(unknown), known)}")
     own = {name.removeprefix(_ACCELERATOR): value for name, value in options.items() if name not in KEYWORDS}
-    rest = _DEFAULTS | {name: value for name, value in options.items() if name in KEYWORDS}
+    rest = _DEFAULTS | dict(defaults) | {name: value for name, value in options.items() if name in KEYWORDS}
     amp, device = rest.pop("amp", False), rest.pop("device", None)
     if isinstance(amp, str):
         raise ConfigError(f"amp is on or off. To choose, give accelerator_mixed_precision={amp!r}.")
@@ -58,12 +72,17 @@ def read_options(
     ]
     if accelerator is None:
         stays = device is None and placed.type != "cpu" and not own.get("cpu") and not launched()
-        mixed: Any = own.pop("mixed_precision", None) or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
-        accelerator = make_accelerator(mixed, placed if stays else device, **own)
+        mixed = own.get("mixed_precision") or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
+        if is_initialized() or mixed not in ("fp16", "bf16"):
+            own.pop("mixed_precision", None)  # Accelerate takes it only from a process's first Accelerator.
+        runtime = make_runtime(str(mixed), placed if stays else device, **own)
     elif own or (device is not None and torch.device(device).type != accelerator.device.type):
         raise ConfigError("Give either accelerator, or device and accelerator_* options, not both.")
-    precision = half_precision(accelerator.device) if amp and accelerator.mixed_precision == "no" else None
-    return Setup(accelerator, precision, configs)
+    else:
+        runtime = Runtime.of(accelerator)
+    if amp and runtime.precision == "fp32":
+        runtime = replace(runtime, precision=half_precision(runtime.device))
+    return Setup(runtime, configs)
 
 
 def _value_for(index: int, models: int, name: str, value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from diffusion_core.files import PathLike
 
 from ..engine.engine import Engine
-from .base import Averaged, EmbeddingTrainer
+from .base import EMAModel, EmbeddingTrainer
 from .options import read_options
 
 if TYPE_CHECKING:
@@ -22,10 +22,8 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
     def __init__(
         self, diffusion_prior: "DiffusionPrior", accelerator: Accelerator | None = None, **options: Any
     ) -> None:
-        accelerator, precision, (config,) = read_options(
-            {"lr": 3e-4, "eps": 1e-6, **options}, accelerator, diffusion_prior.device
-        )
-        engine = Engine(diffusion_prior, config, accelerator, precision=precision)
+        setup = read_options(options, {"lr": 3e-4, "eps": 1e-6}, accelerator, diffusion_prior.device)
+        engine = Engine(diffusion_prior, setup.config_of(0), setup.runtime)
         super().__init__(diffusion_prior, {"prior": engine})
 
     @property
@@ -33,8 +31,8 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
         return self.model
 
     @property
-    def ema_diffusion_prior(self) -> Averaged:
-        return Averaged(self._sampled(use_non_ema=False))
+    def ema_diffusion_prior(self) -> EMAModel:
+        return EMAModel(self._sampled(use_non_ema=False))
 
     @property
     def step(self) -> Tensor:
@@ -63,7 +61,7 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
         return record["extra"]
 
     def _sampled(self, use_non_ema: bool) -> Any:
-        prior: Any = self.model if use_non_ema else self.engine.averaged
+        prior: Any = self.model if use_non_ema else self.engine.ema_module
         if prior.clip is not self.model.clip:
             prior.attach_clip(self.model.clip)
         return prior

@@ -8,13 +8,21 @@ from torch import Tensor
 
 from diffusion_core.errors import ConfigError, InputError
 
-from ..engine.discriminator import DiscriminatorEngine
 from ..engine.engine import Engine
-from .base import Averaged, Trainer
+from .base import EMAModel, Trainer
 from .options import read_options
 
 if TYPE_CHECKING:
     from dalle2_unet import VQGanVAE
+
+
+# The penalty takes a second backward pass, and need not come at each step (Karras et al., 2020).
+PENALTY_EVERY = 4
+
+
+class DiscriminatorEngine(Engine):
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super().backward(*args, add_gradient_penalty=self.step % PENALTY_EVERY == 0, **kwargs)
 
 
 class VQGanVAETrainer(Trainer):
@@ -30,14 +38,15 @@ class VQGanVAETrainer(Trainer):
                 "This trainer has no loop of its own: call it on batches, then update(). "
                 "To train on a folder, run: dalle2-train vqgan DATA --out DIR"
             )
-        options = {"lr": 3e-4, "wd": 0.0, "ema_beta": 0.995, "ema_update_after_step": 500, **options}
-        players = 1 if vae.discriminator is None else 2
-        accelerator, precision, configs = read_options(options, accelerator, vae.device, players)
-        engines = {"vqgan": Engine(vae.autoencoder_loss(), configs[0], accelerator, precision=precision)}
+        defaults = {"lr": 3e-4, "wd": 0.0, "ema_beta": 0.995, "ema_update_after_step": 500}
+        setup = read_options(
+            options, defaults, accelerator, vae.device, 1 if vae.discriminator is None else 2
+        )
+        vae.to(setup.runtime.device)
+        engines = {"vqgan": Engine(vae.autoencoder_loss(), setup.config_of(0), setup.runtime)}
         if vae.discriminator is not None:
-            engines["discriminator"] = DiscriminatorEngine(
-                vae.discriminator_loss(), configs[1], accelerator, precision=precision
-            )
+            config = setup.config_of(1).replace(use_ema=False)  # Nothing is generated with a discriminator.
+            engines["discriminator"] = DiscriminatorEngine(vae.discriminator_loss(), config, setup.runtime)
         super().__init__(vae, engines)
         self.discr_loss: float | None = None
 
@@ -46,13 +55,13 @@ class VQGanVAETrainer(Trainer):
         return self.model
 
     @property
-    def ema_vae(self) -> Averaged:
-        """The VAE with its averaged autoencoder, and the discriminator that is being trained."""
+    def ema_vae(self) -> EMAModel:
+        """The VAE with the EMA weights of its autoencoder, and the discriminator that is being trained."""
         shared = {
-            id(self.model.autoencoder): self.engine.averaged.autoencoder,
+            id(self.model.autoencoder): self.engine.ema_module.autoencoder,
             id(self.model.discriminator): self.model.discriminator,
         }
-        return Averaged(copy.deepcopy(self.model, shared))
+        return EMAModel(copy.deepcopy(self.model, shared))
 
     def forward(
         self,
@@ -62,11 +71,11 @@ class VQGanVAETrainer(Trainer):
         *,
         max_batch_size: int | None = None,
     ) -> float:
-        critic = self.engines.get("discriminator")
-        if critic is None and return_discr_loss:
+        discriminator = self.engines.get("discriminator")
+        if discriminator is None and return_discr_loss:
             raise InputError("This VAE has no discriminator. Build it with use_vgg_and_gan=True.")
-        if critic and (return_discr_loss or not return_loss):
-            self.discr_loss = self._loss(critic, img, max_batch_size=max_batch_size)
+        if discriminator and (return_discr_loss or not return_loss):
+            self.discr_loss = self._loss(discriminator, img, max_batch_size=max_batch_size)
             if return_discr_loss and not return_loss:
                 return self.discr_loss
         return self._loss(self.engine, img, max_batch_size=max_batch_size)

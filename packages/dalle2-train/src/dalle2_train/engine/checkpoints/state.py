@@ -79,7 +79,7 @@ def _stored_and_wanted(
     checkpoint: Checkpoint, part: str, engine: Engine, only_model: bool
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     kinds = {"model": checkpoint.weights(part, ema=False)}
-    if engine.average:
+    if engine.ema:
         kinds["ema"] = checkpoint.weights(part)
     if not only_model:
         kinds |= {kind: checkpoint.under(f"{part}/{kind}/") for kind in ("counters", "optimizer")}

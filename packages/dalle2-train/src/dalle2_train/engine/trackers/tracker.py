@@ -15,7 +15,7 @@ from .tensorboard import TensorBoardSink
 from .wandb import WandbSink
 
 if TYPE_CHECKING:
-    from accelerate import Accelerator
+    from ..runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +56,7 @@ class Tracker:
                 self._failed.add(sink)
 
 
-def open_tracker(
-    config: TrackerConfig, run_folder: PathLike, accelerator: "Accelerator | None" = None
-) -> Tracker:
+def open_tracker(config: TrackerConfig, run_folder: PathLike, runtime: "Runtime | None" = None) -> Tracker:
     """The trackers that `config` asks for. Only the main process writes; close it, or use it in `with`."""
     folder = Path(run_folder)
     sinks: list[Sink] = [JsonlSink(folder)]
@@ -69,4 +67,4 @@ def open_tracker(
     if config.wandb:
         sinks.append(WandbSink(folder, config.wandb))
     # Sinks write nothing until they are called, so every process has now named a missing extra.
-    return Tracker(sinks if accelerator is None or accelerator.is_main_process else (), config.every_steps)
+    return Tracker(sinks if runtime is None or runtime.is_main_process else (), config.every_steps)

@@ -1,0 +1,177 @@
+"""Where and how a model is computed: the processes, the device, the precision and the compiler.
+
+Accelerate finds the processes and their devices, and reads the settings of `accelerate launch`. But the first
+Accelerator of a process fixes the device, precision and compiler of all later ones, while each trainer and
+each run needs its own. A `Runtime` therefore holds these three beside the Accelerator.
+"""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import is_initialized
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+
+from diffusion_core.errors import InputError
+
+from .config import Precision
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    accelerator: Accelerator
+    device: torch.device
+    precision: str
+    dynamo: TorchDynamoPlugin
+
+    def __post_init__(self) -> None:
+        """Refuses the settings that would otherwise be ignored."""
+        if self.precision not in _DTYPES:
+            raise InputError(f"Unknown precision {self.precision!r}. Use auto, fp32, bf16 or fp16.")
+        asked = (os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() for plugin in _SHARDING)
+        if self.accelerator.distributed_type.value in _SHARDING or "true" in asked:
+            raise InputError("Sharded training is not supported. Launch without FSDP, DeepSpeed or Megatron.")
+        if self.accelerator.gradient_accumulation_steps != 1:
+            raise InputError("Accelerate's gradient_accumulation_steps is not read. Use max_batch_size.")
+
+    @classmethod
+    def of(cls, accelerator: Accelerator) -> "Runtime":
+        """Takes every setting from a user's own Accelerator."""
+        device = _plain(accelerator.device)
+        precision = _resolve(accelerator.mixed_precision, device)
+        return cls(accelerator, device, precision, accelerator.state.dynamo_plugin)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def mixed_precision(self) -> str:  # TRANSITIONAL
+        return self.precision
+
+    @property
+    def compiles(self) -> bool:
+        return self.dynamo.backend != DynamoBackend.NO
+
+    @property
+    def num_processes(self) -> int:
+        return self.accelerator.num_processes
+
+    @property
+    def process_index(self) -> int:
+        return self.accelerator.process_index
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.accelerator.is_main_process
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.accelerator.is_local_main_process
+
+    def print(self, *values: object, **options: Any) -> None:
+        self.accelerator.print(*values, **options)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return nullcontext()
+        handler = self.accelerator.autocast_handler
+        return torch.autocast(self.device.type, self.dtype, **(handler.to_kwargs() if handler else {}))
+
+    def grad_scaler(self) -> torch.amp.GradScaler:
+        """A new one for each model, because the Accelerator's own is shared by all and absent on a CPU."""
+        handler = self.accelerator.scaler_handler
+        options = handler.to_kwargs() if handler else {}
+        options["enabled"] = self.precision == "fp16" and options.get("enabled", True)
+        return torch.amp.GradScaler(self.device.type, **options)
+
+
+def make_runtime(
+    precision: str = "auto",
+    device: torch.device | str | None = None,
+    compile: bool | None = None,
+    **options: Any,
+) -> Runtime:
+    """The runtime of this process, alone or under a launcher. `options` are keywords of `Accelerator`.
+
+    A `precision` of "auto" and a `compile` of None follow `accelerate launch`. Without that launcher they
+    mean bf16 where the hardware has it, and no compiler.
+    """
+    wanted = None if device is None else _usable(device)
+    if launched() and not is_initialized():
+        # Without this flag, each CPU process believes that it is the only one.
+        gpus = torch.cuda.is_available() or torch.xpu.is_available()
+        options.setdefault("cpu", wanted.type == "cpu" if wanted else not gpus)
+    accelerator = Accelerator(**options)
+    if launched() and accelerator.num_processes == 1:
+        raise InputError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has joined no others. "
+            "Start it with torchrun, which also sets LOCAL_RANK, or unset WORLD_SIZE."
+        )
+    device = _choose_device(wanted, _plain(accelerator.device))
+    if precision == "auto":
+        precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "auto")
+    # A new plugin reads the launcher's settings.
+    dynamo = options.get("dynamo_plugin") or TorchDynamoPlugin(backend=options.get("dynamo_backend"))
+    if compile is not None and compile == (dynamo.backend == DynamoBackend.NO):
+        dynamo = replace(dynamo, backend=DynamoBackend.INDUCTOR if compile else DynamoBackend.NO)
+    return Runtime(accelerator, device, _resolve(precision, device), dynamo)
+
+
+def launched() -> bool:
+    """Whether this process is one of several."""
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16 itself. Emulating it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return False
+
+
+def half_precision(device: torch.device) -> Precision:
+    """What the predecessor's `amp` means: bf16, or fp16 on a GPU without it."""
+    return "fp16" if device.type == "cuda" and not has_fast_bf16(device) else "bf16"
+
+
+def _resolve(precision: str, device: torch.device) -> str:
+    if precision == "auto":
+        return "bf16" if has_fast_bf16(device) else "fp32"
+    return "fp32" if precision == "no" else precision
+
+
+def _choose_device(wanted: torch.device | None, assigned: torch.device) -> torch.device:
+    if wanted is None:
+        return assigned
+    if launched() and wanted.type != "cpu":
+        if wanted.index is not None and wanted != assigned:
+            raise InputError(f"Each process gets a GPU of its own: ask for {wanted.type!r}, not '{wanted}'.")
+        return assigned
+    if wanted.type == "cuda" and wanted.index is not None:
+        torch.cuda.set_device(wanted)
+    return wanted
+
+
+def _plain(device: torch.device) -> torch.device:
+    """Accelerate calls the CPU of a distributed job `cpu:0`, which safetensors refuses."""
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise InputError(
+            f"The device '{device}' cannot be used here ({cause}). Name another, such as cpu."
+        ) from error
+    return _plain(torch.device(device))

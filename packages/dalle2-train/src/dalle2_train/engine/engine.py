@@ -212,7 +212,7 @@ class Engine:
         return chunks(args, kwargs, self.config.max_batch_size if limit is None else limit, self.device)
 
     def _begin_step(self) -> None:
-        # Another engine's loss may have run through this module, as a generator's does through its discriminator.
+        # Another engine's loss may have run through this module, as happens to a GAN's discriminator.
         self._clear_gradients()
         self._buffers_before = [slot.tensor.clone() for slot in self._buffers]
         self.accumulating = True
@@ -222,7 +222,7 @@ class Engine:
             parameter.grad = None
 
     def _optimize(self) -> None:
-        self._scaler.scale(self._step_loss)  # After a move, the new scaler has no scale until it is used.
+        self._scaler.scale(self._step_loss)  # After a move, the scaler has no scale until it is used.
         for optimizer in self._optimizers:
             self._scaler.unscale_(optimizer)
         if self.config.max_grad_norm is None:

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from diffusion_core import Diffusion, Inpainting, InputError, NoiseScheduler, sample
+from diffusion_core import Cancelled, Diffusion, Inpainting, InputError, NoiseScheduler, sample
 from diffusion_core.chunks import in_chunks
 from diffusion_core.diffusion import warn_if_unstable
 from diffusion_core.objectives import OBJECTIVES
@@ -176,3 +176,51 @@ def test_the_start_is_left_unchanged_and_nothing_leaves_the_device():
 def test_bad_options_are_named(options, message):
     with pytest.raises(InputError, match=message):
         sample(*exact(), (2, 3), **options)
+
+
+def euler(step):
+    """A user's step rule: keep the estimate of the noise, and mix it anew with that of the clean sample."""
+    noise = (step.noisy - step.now.alpha * step.clean) / step.now.sigma
+    return step.to.alpha * step.clean + step.to.sigma * noise
+
+
+def test_a_users_step_rule_follows_the_exact_flow():
+    start = torch.randn(1, 1000, generator=seeds(0)[0])
+    x = sample(*exact(), start, sampler=euler, timesteps=250)
+    torch.testing.assert_close(x, MEAN + STD * start, atol=0.02, rtol=0)
+    torch.testing.assert_close(x, sample(*exact(), start, sampler="ddim", timesteps=250), atol=1e-4, rtol=0)
+
+
+def test_the_callback_sees_each_step_once_despite_repaint():
+    seen, hole = [], Inpainting(torch.zeros(2, 3), torch.tensor([True, False, False]), resample_times=3)
+    x = sample(*exact(), (2, 3), timesteps=4, inpainting=hole, callback=seen.append)
+    assert [(now.step, now.steps, now.t) for now in seen] == [
+        (1, 4, 999),
+        (2, 4, 749),
+        (3, 4, 499),
+        (4, 4, 249),
+    ]
+    assert seen[-1].sample[:, 1:].equal(x[:, 1:]) and seen[0].preview() is seen[0].estimate
+    seen.clear()
+    noise = invert(*exact(), x, timesteps=2, callback=seen.append)
+    assert [now.t for now in seen] == [499, 999] and seen[-1].sample.equal(noise)
+
+
+def test_only_false_cancels():
+    with pytest.raises(Cancelled, match="after step 2 of 4"):
+        sample(*exact(), (2, 3), timesteps=4, callback=lambda now: now.step < 2)
+    assert sample(*exact(), (2, 3), timesteps=4, callback=lambda now: 0).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sampler": lambda step: None}, "sampler's result is missing"),
+        ({"sampler": lambda step: step.clean[0]}, r"sampler's result .* shape \(2, 3\)"),
+        ({"sampler": ["ddim"]}, "unknown sampler"),
+        ({"callback": True}, "callback is True, but should be a function"),
+    ],
+)
+def test_a_wrong_rule_or_callback_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        sample(*exact(), (2, 3), timesteps=2, **options)

@@ -55,11 +55,13 @@ def texts(count=3, number=1):
 
 def record_passes(prior, output=None):
     """The (noisy, times, self_cond) of each pass of the network, which `output` replaces if given."""
-    passes, predict = [], prior.net._predict
+    passes, forward = [], prior.net.forward
 
-    def recorded(prefix, *inputs):
-        passes.append(inputs)
-        return output(*inputs) if output else predict(prefix, *inputs)
+    def recorded(noisy, times, condition, self_cond=None):
+        passes.append((noisy, times, self_cond))
+        return (
+            output(*passes[-1]) if output else forward(noisy, times, condition=condition, self_cond=self_cond)
+        )
 
-    prior.net._predict = recorded
+    prior.net.forward = recorded
     return passes

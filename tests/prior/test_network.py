@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from dalle2_prior import DiffusionPriorNetwork
 from dalle2_prior.positions import CausalBias, rotation
 from diffusion_core import ConfigError, InputError
+from diffusion_core.condition import Condition, drop, join
 
 from .fakes import WIDTH, make_network, seed, texts, unit_vectors
 
@@ -86,8 +87,9 @@ def test_encodings_may_have_a_width_of_their_own():
 @given(network_options)
 def test_a_kept_prefix_gives_the_same_as_one_pass(options):
     net = make_network(**options)
-    prefix = net._cached([net._prefix(**texts())], 3)
-    assert_close(net._predict(prefix, NOISY, TIMES, None), output(net), atol=1e-4, rtol=1e-4)
+    prefix = net.prepare(join([drop(Condition(3, **texts()))], 3))
+    assert prefix.cache and not prefix.pending
+    assert_close(net(NOISY, TIMES, condition=prefix), output(net), atol=1e-4, rtol=1e-4)
 
 
 @given(network_options)

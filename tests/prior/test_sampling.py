@@ -34,7 +34,7 @@ def test_the_text_runs_once_per_prompt_and_the_null_text_once():
     first.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
     last.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
     sample(prior, num_samples_per_batch=4, cond_scale=2, timesteps=2)
-    assert sorted(shapes) == sorted([(3, 6), (1, 5), (1, 1), *[(24, 3), (24, 1)] * 2])
+    assert sorted(shapes) == sorted([(3, 6), (1, 6), *[(24, 3), (24, 1)] * 2])
 
 
 @pytest.mark.parametrize("objective", [{}, {"predict_x_start": False}, {"predict_v": True}], ids=str)

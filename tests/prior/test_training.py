@@ -71,14 +71,14 @@ def test_the_training_clamp_forgives_the_length_of_the_estimate(objective):
 
 def test_self_conditioning_gets_the_clean_estimate_under_the_same_dropout():
     prior = make_prior({"self_cond": True}, predict_v=True, cond_drop_prob=0.5)
-    passes, predict = [], prior.net._predict
-    prior.net._predict = lambda *inputs: passes.append(inputs) or predict(*inputs)
+    passes = []
+    prior.net.register_forward_hook(lambda _, *call: passes.append(call), with_kwargs=True)
     while len(passes) != 2:
         passes.clear()
         prior(**texts(), image_embed=IMAGE_EMBED)
-    (prefix, noisy, t, _), (second_prefix, _, _, estimate) = passes
-    assert second_prefix is prefix
-    assert_close(estimate, prior.noise_scheduler.predict_start_from_v(noisy, t, predict(*passes[0])))
+    ((noisy, t), first, output), (_, second, _) = passes
+    assert second["condition"] is first["condition"]
+    assert_close(second["self_cond"], prior.noise_scheduler.predict_start_from_v(noisy, t, output))
 
 
 def test_no_argument_is_changed():

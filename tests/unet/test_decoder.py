@@ -309,5 +309,5 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_another_autoencoder_is_refused_by_name():
-    with pytest.raises(ValueError, match="vae is a Identity, but should be a VQGanVAE"):
+    with pytest.raises(ValueError, match=r"vae is a Identity, to which you need to add: .*method encode"):
         decoder(vae=torch.nn.Identity())

@@ -59,7 +59,10 @@ def test_an_embedding_as_wide_as_a_token_is_its_own_tokens():
     net = unet(cond_on_image_embeds=True, cond_dim=EMBED)
     tensors = {name: x for name, x in net.state_dict().items() if "image.to_tokens" not in name}
     net.load_state_dict(unet_state(tensors, net.config))
-    torch.testing.assert_close(net.conditioner.image(embeds(), 0)[0], embeds()[:, None].expand(-1, 4, -1))
+    torch.testing.assert_close(
+        net.conditioner.image(embeds(), torch.ones(2, dtype=torch.bool))[0],
+        embeds()[:, None].expand(-1, 4, -1),
+    )
 
 
 def test_no_tensor_goes_unaccounted():

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from dalle2_unet.config import DecoderConfig
-from dalle2_unet.stage import Stage
+from dalle2_unet.stage import DecoderStage
 from diffusion_core import InputError
 
 from .test_decoder import CASCADE, LOSS_EFFECTS
@@ -116,7 +116,7 @@ def test_self_conditioning_gets_the_previous_estimate():
     calls = calls_to(model.unets[0])
     first_estimate = draw(model, timesteps=1)
     draw(model)
-    assert calls[1][2]["self_cond"] is None
+    assert not calls[1][2]["self_cond"].any()
     assert_close(calls[2][2]["self_cond"], 2 * first_estimate - 1)
 
 
@@ -169,7 +169,7 @@ def test_inversion_then_sampling_returns_the_picture():
 
 def test_idle_stages_are_parked_and_come_back_after_an_error(monkeypatch):
     model, moves = decoder(**CASCADE), []
-    monkeypatch.setattr(Stage, "to", lambda stage, device: moves.append((stage.plan.number, device)))
+    monkeypatch.setattr(DecoderStage, "to", lambda stage, device: moves.append((stage.plan.number, device)))
     draw(model)
     assert moves == []
     draw(model, one_unet_in_gpu_at_time=True)

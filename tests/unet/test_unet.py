@@ -66,7 +66,7 @@ def run(net, **changes):
 
 
 def test_no_option_lacks_a_test():
-    tested_below = {"image_embed_dim", "text_embed_dim", "checkpoint_during_training"}
+    tested_below = {"kind", "image_embed_dim", "text_embed_dim", "checkpoint_during_training"}
     assert set(EFFECTS) | tested_below == set(UnetConfig.model_fields)
 
 

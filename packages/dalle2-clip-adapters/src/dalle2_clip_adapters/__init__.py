@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .adapters.coca import CoCaAdapter
     from .adapters.open_clip import OpenAIClipAdapter, OpenClipAdapter
     from .adapters.x_clip import XClipAdapter
-    from .loading import load_clip
+    from .loading import load_clip, save_clip
     from .trainable.model import CLIP
 
 __version__ = "0.2.0"
@@ -19,6 +19,7 @@ __all__ = [
     "OpenClipAdapter",
     "XClipAdapter",
     "load_clip",
+    "save_clip",
 ]
 __getattr__ = lazy_exports(
     __name__,
@@ -29,5 +30,6 @@ __getattr__ = lazy_exports(
         "OpenClipAdapter": ".adapters.open_clip",
         "XClipAdapter": ".adapters.x_clip",
         "load_clip": ".loading",
+        "save_clip": ".loading",
     },
 )

@@ -1,9 +1,13 @@
 """The options of the prior and of its network."""
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 from typing_extensions import Self
 
-from diffusion_core.config import Config
+from diffusion_core.errors import ConfigError
+from diffusion_core.kinds import KindConfig, Kinds
 from diffusion_core.options import (
     ClipConditionedConfig,
     LossType,
@@ -12,28 +16,54 @@ from diffusion_core.options import (
     Schedule,
     Share,
     objective_name,
+    with_widths,
 )
 
 ROTARY_FEATURES = 32
 
 
-class PriorNetworkConfig(Config):
+class PriorBackboneConfig(KindConfig):
+    """The options that the prior reads from any backbone. Extend it with a `kind` and your own options."""
+
+    image_embed_dim: PositiveInt | None = None
+    """Width of CLIP's image and text embeddings."""
+    text_encodings_dim: PositiveInt | None = None
+    """Width of CLIP's token encodings; that of the embeddings if unset."""
+    max_text_len: NonNegativeInt = 0
+    """The most token encodings that the network reads; 0 leaves them out."""
+    num_timesteps: PositiveInt | None = None
+    """Length of a learned table of timesteps; if unset, time is continuous."""
+    self_cond: bool = False
+    """Also read the previous estimate of the clean embedding."""
+
+    @property
+    def embed_dim(self) -> int:
+        if self.image_embed_dim is None:
+            raise ConfigError(
+                f"The network of kind {self.kind!r} has no image_embed_dim. Set it to the CLIP's."
+            )
+        return self.image_embed_dim
+
+    @property
+    def encodings_dim(self) -> int:
+        return self.text_encodings_dim or self.embed_dim
+
+
+class PriorNetworkConfig(PriorBackboneConfig):
+    kind: Literal["transformer"] = "transformer"
+    """Which network this is. Another kind has options of its own."""
     dim: PositiveInt
     """Width of the transformer."""
     depth: PositiveInt
     """Number of layers."""
     image_embed_dim: PositiveInt | None = None
     """Width of CLIP's image and text embeddings; `dim` if unset."""
-    text_encodings_dim: PositiveInt | None = None
-    """Width of CLIP's token encodings; that of the embeddings if unset."""
     dim_head: PositiveInt = 64
     """Width of one attention head."""
     heads: PositiveInt = 8
     """Number of attention heads."""
     ff_mult: PositiveFloat = 4
     """Hidden width of the feed-forward layers, as a multiple of `dim`."""
-    num_timesteps: PositiveInt | None = None
-    """Length of a learned table of timesteps; if unset, time is continuous."""
     num_time_embeds: PositiveInt = 1
     """Tokens for the timestep."""
     num_image_embeds: PositiveInt = 1
@@ -42,8 +72,6 @@ class PriorNetworkConfig(Config):
     """Tokens for the text embedding."""
     max_text_len: NonNegativeInt = 256
     """Positions for token encodings, which are cut or padded to fit; 0 leaves them out."""
-    self_cond: bool = False
-    """Also read the previous estimate of the clean embedding."""
     norm_in: bool = False
     """Normalise the tokens before the first layer."""
     norm_out: bool = True
@@ -69,10 +97,6 @@ class PriorNetworkConfig(Config):
     def embed_dim(self) -> int:
         return self.image_embed_dim or self.dim
 
-    @property
-    def encodings_dim(self) -> int:
-        return self.text_encodings_dim or self.embed_dim
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.final_proj and self.embed_dim != self.dim:
@@ -86,8 +110,14 @@ class PriorNetworkConfig(Config):
         return self
 
 
+BACKBONES = Kinds(
+    PriorBackboneConfig, PriorNetworkConfig, {"transformer": "dalle2_prior.network:DiffusionPriorNetwork"}
+)
+
+
 class PriorConfig(ClipConditionedConfig):
-    net: PriorNetworkConfig
+    # It holds a config of any kind. It names the default kind, so that its options are documented.
+    net: Annotated[PriorNetworkConfig, BACKBONES.validator, SerializeAsAny()]
     """The network."""
     image_embed_dim: PositiveInt | None = None
     """Width of the embeddings; must agree with the network and the CLIP."""
@@ -142,13 +172,22 @@ class PriorConfig(ClipConditionedConfig):
     def reads_text_encodings(self) -> bool:
         return self.condition_on_text_encodings and self.net.max_text_len > 0
 
+    def resolved(self, classes: Sequence[type] = ()) -> Self:
+        """A copy whose network is checked by the class of its kind: ours, or one in `classes`."""
+        return self.replace(net=BACKBONES.resolve(self.net, classes))
+
+    def fitted(self, embed_dim: int | None, encodings_dim: int | None) -> Self:
+        """A copy whose network takes a CLIP's embeddings and token encodings. `None` is an unknown width."""
+        encodings_dim = encodings_dim if self.reads_text_encodings else None
+        return self.replace(
+            net=with_widths(self.net, "net", image_embed_dim=embed_dim, text_encodings_dim=encodings_dim)
+        )
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.image_embed_dim not in (None, self.net.embed_dim):
-            raise ValueError(
-                f"image_embed_dim is {self.image_embed_dim}, but the network's is {self.net.embed_dim}. "
-                f"Build the network with image_embed_dim={self.image_embed_dim}"
-            )
+        # A width that the network leaves open may yet be fitted, so the prior checks that when it is built.
+        if self.net.image_embed_dim:
+            check_embed_dim(self, "image_embed_dim", self.image_embed_dim)
         if (self.sample_timesteps or 0) > self.timesteps:
             raise ValueError(
                 f"sample_timesteps is {self.sample_timesteps}, but should be at most {self.timesteps}"
@@ -159,3 +198,11 @@ class PriorConfig(ClipConditionedConfig):
                 f"{self.net.num_timesteps}. Make them equal"
             )
         return self
+
+
+def check_embed_dim(config: PriorConfig, name: str, width: int | None) -> None:
+    if width not in (None, config.net.embed_dim):
+        raise ConfigError(
+            f"{name} is {width}, but the network's is {config.net.embed_dim}. "
+            f"Build the network with image_embed_dim={width}."
+        )

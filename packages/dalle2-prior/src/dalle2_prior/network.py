@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.checks import check_tensor, check_text_length, refuse_unknown, warn_once
+from diffusion_core.checks import check_tensor, refuse_unknown
+from diffusion_core.condition import Condition, join, repeat_and_join
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import Guidance
-from diffusion_core.layers import keep_mask, sinusoidal_features
+from diffusion_core.layers import sinusoidal_features
 from diffusion_core.linear import Linear
 from diffusion_core.pretrained import Pretrained
 
 from .config import PriorNetworkConfig
+from .text import checked_text, text_condition, without_text
 from .transformer import Cache, CausalTransformer
 
 
@@ -66,6 +68,17 @@ class DiffusionPriorNetwork(Pretrained):
         self.query = nn.Parameter(torch.randn(dim))
         self.transformer = CausalTransformer(config)
 
+    def prepare(self, condition: Condition) -> Prefix:
+        """The text as tokens. For sampling, their keys and values, computed once for each distinct text."""
+        if not condition.passes:
+            return self._prefix(condition)
+        prefixes, batch = map(self._prefix, condition.passes), condition.batch // len(condition.passes)
+        caches = [self.transformer.extend(torch.cat(pending, dim=1), cache) for cache, pending in prefixes]
+        layers = (zip(*pairs, strict=True) for pairs in zip(*caches, strict=True))
+        return Prefix(
+            tuple((repeat_and_join(keys, batch), repeat_and_join(values, batch)) for keys, values in layers)
+        )
+
     def forward(
         self,
         image_embed: Tensor,
@@ -75,16 +88,32 @@ class DiffusionPriorNetwork(Pretrained):
         text_encodings: Tensor | None = None,
         self_cond: Tensor | None = None,
         text_cond_drop_prob: float = 0.0,
+        condition: Prefix | None = None,
         **unknown: object,
     ) -> Tensor:
-        """The prediction, (batch, embed_dim), for a noisy `image_embed` of that shape."""
+        """The prediction, (batch, embed_dim), for a noisy `image_embed` of that shape.
+
+        In place of the text and its dropout, `condition` takes the result of `prepare`.
+        """
         refuse_unknown(unknown, self.forward)
         self._check_inputs(image_embed, diffusion_timesteps, self_cond)
-        text_embed = self._check_text(len(image_embed), text_embed, text_encodings)
-        if not 0 <= text_cond_drop_prob <= 1:
-            raise InputError(f"text_cond_drop_prob is {text_cond_drop_prob}, but should be from 0 to 1.")
-        prefix = self._prefix(text_embed, text_encodings, text_cond_drop_prob)
-        return self._predict(prefix, image_embed, diffusion_timesteps, self_cond)
+        if condition is None:
+            text = checked_text(self, self.config, len(image_embed), text_embed, text_encodings)
+            if not 0 <= text_cond_drop_prob <= 1:
+                raise InputError(f"text_cond_drop_prob is {text_cond_drop_prob}, but should be from 0 to 1.")
+            condition = self.prepare(text_condition(*text, text_cond_drop_prob))
+        elif text_embed is not None or text_encodings is not None or text_cond_drop_prob:
+            raise InputError("condition is given, and so is a text or its dropout. Pass only one of them.")
+        tokens = [
+            *condition.pending,
+            self.to_time_tokens(diffusion_timesteps).unflatten(-1, (-1, self.config.dim)),
+            self._tokens(self.to_image_tokens, image_embed),
+        ]
+        if self.config.self_cond:
+            estimate = torch.zeros_like(image_embed) if self_cond is None else self_cond
+            tokens.append(self._tokens(self.to_self_cond_token, estimate))
+        tokens.append(self.query.expand(len(image_embed), 1, -1))
+        return self.transformer(torch.cat(tokens, dim=1), condition.cache)
 
     def forward_with_cond_scale(
         self,
@@ -100,71 +129,33 @@ class DiffusionPriorNetwork(Pretrained):
         """The prediction under classifier-free guidance. The unguided pass lacks only the text."""
         refuse_unknown(unknown, self.forward_with_cond_scale)
         self._check_inputs(image_embed, diffusion_timesteps, self_cond)
-        text_embed = self._check_text(len(image_embed), text_embed, text_encodings)
+        text = text_condition(*checked_text(self, self.config, len(image_embed), text_embed, text_encodings))
         guidance = Guidance(cond_scale)
-        prefixes = [self._prefix(text_embed, text_encodings)]
-        if guidance.active:
-            prefixes.append(self._null_prefix())
-        both = self._predict(
-            self._cached(prefixes, len(image_embed)),
+        passes = [text, without_text(text)] if guidance.active else [text]
+        both = self(
             guidance.repeat(image_embed),
             guidance.repeat(diffusion_timesteps),
-            None if self_cond is None else guidance.repeat(self_cond),
+            self_cond=None if self_cond is None else guidance.repeat(self_cond),
+            condition=self.prepare(join(passes, len(image_embed))),
         )
         return guidance.combine(both)
 
-    def _prefix(self, text_embed: Tensor, text_encodings: Tensor | None, drop_prob: float = 0.0) -> Prefix:
+    def _prefix(self, text: Condition) -> Prefix:
         """The text as tokens. Padding, and all the text of a dropped item, become learned vectors."""
-        keep = keep_mask(len(text_embed), drop_prob, text_embed.device)[:, None, None]
-        summary = torch.where(keep, self._tokens(self.to_text_tokens, text_embed), self.null_text_tokens)
-        positions = self.config.max_text_len
+        assert text.text_embed is not None and text.keep_text is not None
+        summary = self._tokens(self.to_text_tokens, text.text_embed)
+        summary = torch.where(text.keep_text[:, None, None], summary, self.null_text_tokens)
+        positions, encodings = self.config.max_text_len, text.text_encodings
         if not positions:
             return Prefix((), (summary,))
-        if text_encodings is None:
+        if encodings is None:
             # All items then begin with the same tokens, so one pass serves the batch.
             shared = self.transformer.extend(self.to_encoding_tokens(self.null_text_encodings))
             return Prefix(shared, (summary,))
-        encodings = F.pad(text_encodings.to(self.query.dtype), (0, 0, 0, positions - text_encodings.shape[1]))
-        present = keep & (encodings != 0).any(dim=-1, keepdim=True)
+        encodings = F.pad(encodings.to(self.query.dtype), (0, 0, 0, positions - encodings.shape[1]))
+        present = (encodings != 0).any(dim=-1, keepdim=True)
         words = self.to_encoding_tokens(torch.where(present, encodings, self.null_text_encodings))
         return Prefix((), (words, summary))
-
-    def _null_prefix(self) -> Prefix:
-        """The prefix without any text. It has one item, since it is the same for all."""
-        return self._prefix(self.query.new_zeros(1, self.config.embed_dim), None, drop_prob=1.0)
-
-    def _cached(self, prefixes: list[Prefix], batch: int) -> Prefix:
-        """Run each prefix once, for many passes; repeat its items to fill `batch`; and join them all."""
-        caches = [self.transformer.extend(torch.cat(pending, dim=1), cache) for cache, pending in prefixes]
-
-        def join(parts: list[Tensor]) -> Tensor:
-            return torch.cat([x[:, None].expand(-1, batch // len(x), -1, -1).flatten(0, 1) for x in parts])
-
-        layers = zip(*caches, strict=True)
-        return Prefix(tuple((join([k for k, _ in pairs]), join([v for _, v in pairs])) for pairs in layers))
-
-    def _predict(self, prefix: Prefix, noisy: Tensor, times: Tensor, self_cond: Tensor | None) -> Tensor:
-        """The part that depends on the noisy input."""
-        tokens = [
-            *prefix.pending,
-            self.to_time_tokens(times).unflatten(-1, (-1, self.config.dim)),
-            self._tokens(self.to_image_tokens, noisy),
-        ]
-        if self.config.self_cond:
-            estimate = torch.zeros_like(noisy) if self_cond is None else self_cond
-            tokens.append(self._tokens(self.to_self_cond_token, estimate))
-        tokens.append(self.query.expand(len(noisy), 1, -1))
-        return self.transformer(torch.cat(tokens, dim=1), prefix.cache)
-
-    def _check_text(self, batch: int | str, embed: object, encodings: object, role: str = "text") -> Tensor:
-        """Return the text embedding if it and the encodings, which may be absent, fit this network."""
-        embed = check_tensor(f"{role}_embed", embed, (batch, self.config.embed_dim))
-        if encodings is not None and self.config.max_text_len:
-            name, shape = f"{role}_encodings", (len(embed), "tokens", self.config.encodings_dim)
-            check_text_length(self, name, check_tensor(name, encodings, shape), self.config.max_text_len)
-        elif encodings is not None:
-            warn_once(self, f"{role}_encodings is not read, since the network has max_text_len=0.")
-        return embed
 
     def _check_inputs(self, noisy: Tensor, times: Tensor, self_cond: Tensor | None) -> None:
         check_tensor("image_embed", noisy, ("batch", self.config.embed_dim))

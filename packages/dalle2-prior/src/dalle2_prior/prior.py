@@ -11,54 +11,59 @@ from torch import Tensor
 from typing_extensions import Self
 
 from diffusion_core import sampling
+from diffusion_core.backbone import Backbone, check_backbone, conditioned
 from diffusion_core.checks import check_pixel_range, check_tensor, refuse_unknown, warn_once
 from diffusion_core.chunks import in_chunks
 from diffusion_core.clip import Clip, ClipConditioned, Text
-from diffusion_core.diffusion import Diffusion, warn_if_unstable
+from diffusion_core.condition import Condition, join
+from diffusion_core.config import stated
+from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import ConfigError, InputError, unknown_name
 from diffusion_core.guidance import Guidance
 from diffusion_core.objectives import OBJECTIVES
-from diffusion_core.options import ClipSize
-from diffusion_core.pretrained import evaluating
+from diffusion_core.options import clip_size
+from diffusion_core.pretrained import device_of, evaluating
+from diffusion_core.samplers import Sampler
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
 
-from .config import PriorConfig
-from .network import DiffusionPriorNetwork, Prefix
+from .config import BACKBONES, PriorConfig, check_embed_dim
 from .scaling import EmbeddingScaling
+from .text import checked_text, text_condition, without_text
 
 TEXT_COND_KEYS = ("text_embed", "text_encodings")
 
 
 class DiffusionPrior(ClipConditioned):
-    """Draws CLIP image embeddings for a text. Keywords: `PriorConfig`."""
+    """Generates CLIP image embeddings for a text. It takes a backbone and the options of `PriorConfig`."""
 
     config_class = PriorConfig
     config: PriorConfig
 
-    def __init__(self, net: DiffusionPriorNetwork, *, clip: Clip | None = None, **options: Any) -> None:
+    def __init__(self, net: Backbone, *, clip: Clip | None = None, **options: Any) -> None:
         super().__init__()
-        if not isinstance(net, DiffusionPriorNetwork):
-            raise ConfigError(f"net is a {type(net).__name__}, but should be a DiffusionPriorNetwork.")
+        check_backbone("net", net, BACKBONES)
         if options.pop("image_cond_drop_prob", None):
             warnings.warn(
                 "image_cond_drop_prob has no effect: the noisy input is never dropped.", stacklevel=2
             )
         self.config = config = PriorConfig(net=net.config, **options)
-        self.net = net
+        check_embed_dim(config, "image_embed_dim", config.image_embed_dim)
+        self.net: Any = net
         self.scaling = EmbeddingScaling(config)
         scheduler = NoiseScheduler(
             config.beta_schedule, config.timesteps, config.loss_type, min_snr_gamma=config.min_snr_gamma
         )
         self.diffusion = Diffusion(scheduler, config.objective, self_cond=net.config.self_cond)
         for part in (self.scaling, self.diffusion):
-            part.to(net.device)
+            part.to(device_of(self.net))
         self.attach_clip(clip)
 
     @classmethod
-    def from_config(cls, config: PriorConfig, **parts: Any) -> Self:
-        options = {name: getattr(config, name) for name in config.model_fields_set - {"net"}}
-        return cls(DiffusionPriorNetwork.from_config(config.net), **options, **parts)
+    def from_config(cls, config: PriorConfig, *, classes: Sequence[type] = (), **parts: Any) -> Self:
+        """Build it with fresh weights. `classes` holds the backbones that are not ours."""
+        net = BACKBONES.build(config.resolved(classes).net, classes)
+        return cls(net, **stated(config, without=("net",)), **parts)
 
     @property
     def noise_scheduler(self) -> NoiseScheduler:
@@ -69,21 +74,16 @@ class DiffusionPrior(ClipConditioned):
         return self.config.net.embed_dim
 
     def attach_clip(self, clip: Clip | None) -> None:
-        def size(name: ClipSize) -> int | None:
-            return self.config.clip_adapter_overrides.get(name, getattr(clip, name, None))
-
-        width = size("dim_latent")
+        width = clip_size(self.config, clip, "dim_latent")
         if width not in (None, self.image_embed_dim):
             raise ConfigError(
                 f"clip has embeddings of width {width}, but the network's are {self.image_embed_dim}. "
                 f"Build the network with image_embed_dim={width}."
             )
         for name in ("image_size", "image_channels"):
-            stated = getattr(self.config, name)
-            if stated and size(name) not in (None, stated):
-                warn_once(
-                    self, f"{name} is {stated}, but pictures are converted to the CLIP's, {size(name)}."
-                )
+            own, theirs = getattr(self.config, name), clip_size(self.config, clip, name)
+            if own and theirs not in (None, own):
+                warn_once(self, f"{name} is {own}, but pictures are converted to the CLIP's, {theirs}.")
         super().attach_clip(clip)
 
     def fit_embed_statistics(self, image_embed: Tensor, text_embed: Tensor) -> None:
@@ -120,9 +120,12 @@ class DiffusionPrior(ClipConditioned):
             check_tensor("times", times, (batch,), "integer")
         if noise is not None:
             check_tensor("noise", noise, clean.shape)
-        prefix = self._prefix(text_embed, text_encodings, self.config.drop_prob)
-        predict = self._predict_unit_length if self.config.training_clamp_l2norm else self.net._predict
-        return self.diffusion.loss(partial(predict, prefix), clean, times=times, noise=noise)
+        network = conditioned(
+            self.net, self._condition(text_embed, text_encodings, self.config.drop_prob), self.image_embed_dim
+        )
+        if self.config.training_clamp_l2norm:
+            network = partial(self._predict_unit_length, network)
+        return self.diffusion.loss(network, clean, times=times, noise=noise)
 
     def sample(
         self,
@@ -138,15 +141,16 @@ class DiffusionPrior(ClipConditioned):
         negative_text_encodings: Tensor | None = None,
         guidance_rescale: float = 0.0,
         generator: Generators = None,
-        sampler: str | None = None,
+        sampler: Sampler | None = None,
         max_batch_size: int | None = None,
         progress: bool = False,
+        callback: sampling.Callback | None = None,
         **unknown: object,
     ) -> Tensor:
         """An image embedding per text, in CLIP's scale: of `num_samples_per_batch`, the nearest to the text.
 
         Guidance steers away from the negative text (one, or one per item), or else from no text at all.
-        `max_batch_size` counts texts.
+        `max_batch_size` counts texts. `callback` sees all candidates, those of one text in adjacent rows.
         """
         refuse_unknown(unknown, self.sample)
         if not isinstance(num_samples_per_batch, int) or num_samples_per_batch < 1:
@@ -164,6 +168,7 @@ class DiffusionPrior(ClipConditioned):
             sampler=sampler or self.config.sampler,
             timesteps=self.config.sample_timesteps if timesteps is None else timesteps,
             progress=progress,
+            callback=callback,
         )
         shared = all(x is None or len(x) == 1 for x in negative.values())
         with evaluating(self):
@@ -171,6 +176,7 @@ class DiffusionPrior(ClipConditioned):
                 partial(draw, **negative) if shared else draw,
                 batch,
                 max_batch_size,
+                items=range(batch),
                 text_embed=text_embed,
                 text_encodings=text_encodings,
                 generators=item_generators(generator, batch, self.device),
@@ -194,17 +200,19 @@ class DiffusionPrior(ClipConditioned):
         generators: list[torch.Generator],
         count: int,
         guidance: Guidance,
+        items: range,
+        callback: sampling.Callback | None,
         negative_embed: Tensor | None = None,
         negative_encodings: Tensor | None = None,
         **loop: Any,
     ) -> Tensor:
         config, shape = self.config, (len(text_embed) * count, self.image_embed_dim)
-        prefixes = [self._prefix(text_embed, text_encodings)]
+        passes = [self._condition(text_embed, text_encodings)]
         if negative_embed is not None:
-            prefixes.append(self._prefix(negative_embed, negative_encodings))
+            passes.append(self._condition(negative_embed, negative_encodings))
         elif guidance.active:
-            prefixes.append(self.net._null_prefix())
-        network = partial(self.net._predict, self.net._cached(prefixes, shape[0]))
+            passes.append(without_text(passes[0]))
+        network = conditioned(self.net, join(passes, shape[0]), self.image_embed_dim)
         threshold = self.scaling.to_unit_length if config.sampling_clamp_l2norm else None
         if not threshold:
             warn_if_unstable(self.diffusion, loop["timesteps"])
@@ -215,6 +223,7 @@ class DiffusionPrior(ClipConditioned):
         if config.init_image_embed_l2norm:
             start = F.normalize(start, dim=-1) * self.scaling.length
         denoise = self.diffusion.denoiser(network, guidance, threshold)
+        loop["callback"] = sampling.for_stage(callback, "prior", items, self.scaling.undo)
         scaled = sampling.sample(denoise, self.noise_scheduler, start, generator=generators, **loop)
 
         candidates = self.scaling.undo(scaled).unflatten(0, (-1, count))
@@ -223,15 +232,15 @@ class DiffusionPrior(ClipConditioned):
         nearest = F.cosine_similarity(candidates, text_embed[:, None], dim=-1).argmax(dim=1)
         return candidates.take_along_dim(nearest[:, None, None], dim=1)[:, 0].to(self.dtype)
 
-    def _prefix(self, text_embed: Tensor, text_encodings: Tensor | None, drop_prob: float = 0.0) -> Prefix:
-        return self.net._prefix(self.scaling.condition(text_embed), text_encodings, drop_prob)
+    def _condition(self, embed: Tensor, encodings: Tensor | None, drop_prob: float = 0.0) -> Condition:
+        return text_condition(self.scaling.condition(embed), encodings, drop_prob)
 
     def _predict_unit_length(
-        self, prefix: Prefix, noisy: Tensor, t: Tensor, previous: Tensor | None
+        self, network: Network, noisy: Tensor, t: Tensor, previous: Tensor | None
     ) -> Tensor:
         """The output that would have given the network's own estimate at unit length."""
         objective, scheduler = OBJECTIVES[self.config.objective], self.noise_scheduler
-        output = self.net._predict(prefix, noisy, t, previous).to(noisy.dtype)
+        output = network(noisy, t, previous).to(noisy.dtype)
         clean = self.scaling.to_unit_length(objective.to_clean(scheduler, noisy, t, output))
         return objective.target(scheduler, clean, t, scheduler.predict_noise_from_start(noisy, t, clean))
 
@@ -276,7 +285,7 @@ class DiffusionPrior(ClipConditioned):
                 "prior with condition_on_text_encodings=False."
             )
         encodings = encodings if reads_encodings else None
-        return self.net._check_text("batch", embed, encodings, role), encodings
+        return checked_text(self, self.config.net, "batch", embed, encodings, role)
 
     def _embed_image(self, batch: int, image: Tensor | None, embed: Tensor | None) -> Tensor:
         _check_either("image", image, embed)

@@ -1,29 +1,26 @@
-"""What a Unet is told: the part that is prepared once, and the time that joins it at each step."""
+"""A Unet's conditioning: the part that is prepared once, and the timestep that joins it at each step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.checks import check_tensor, check_text_length, refuse_unknown
-from diffusion_core.errors import InputError
-from diffusion_core.layers import keep_mask, sinusoidal_features
+from diffusion_core.checks import check_tensor, check_text_length
+from diffusion_core.condition import Condition, cast
+from diffusion_core.layers import sinusoidal_features
 
 from .config.unet import UnetConfig
+from .prompt import condition_for
 
 
-class Condition(NamedTuple):
+class Prepared(NamedTuple):
     """All that depends on neither the time nor the noisy picture. Absent parts are `None`."""
 
     modulation: Tensor | None  # (batch, modulation_dim)
     tokens: Tensor | None  # (batch, tokens, context_dim): the image's
     middle_tokens: Tensor | None  # The image's, then the text's.
     lowres: Tensor | None  # (batch, channels, height, width)
-
-    def followed_by(self, other: "Condition") -> "Condition":
-        """One batch of both, as guidance takes them."""
-        return Condition(*(_join([a, b], dim=0) for a, b in zip(self, other, strict=True)))
 
 
 class Context(NamedTuple):
@@ -52,14 +49,13 @@ class ImageConditioner(nn.Module):
                 (torch.zeros if config.image_embed_mlp else torch.randn)(width)
             )
 
-    def forward(self, embed: Tensor, drop_prob: float) -> tuple[Tensor | None, Tensor | None]:
-        keep = keep_mask(len(embed), drop_prob, embed.device)[:, None]
+    def forward(self, embed: Tensor, keep: Tensor) -> tuple[Tensor | None, Tensor | None]:
         tokens = modulation = None
         if self.to_tokens:
             tokens = self.to_tokens(embed).unflatten(1, self.null_tokens.shape)
-            tokens = torch.where(keep[..., None], tokens, self.null_tokens)
+            tokens = torch.where(keep[:, None, None], tokens, self.null_tokens)
         if self.to_modulation:
-            modulation = torch.where(keep, self.to_modulation(embed), self.null_modulation)
+            modulation = torch.where(keep[:, None], self.to_modulation(embed), self.null_modulation)
         return tokens, modulation
 
 
@@ -71,11 +67,11 @@ class TextConditioner(nn.Module):
         self.to_tokens = nn.Linear(encodings_dim, config.context_dim)
         self.null_tokens = nn.Parameter(torch.randn(config.max_text_len, config.context_dim))
 
-    def forward(self, encodings: Tensor, drop_prob: float) -> Tensor:
+    def forward(self, encodings: Tensor) -> Tensor:
         positions = len(self.null_tokens)
         check_text_length(self, "text_encodings", encodings, positions)
         encodings = encodings[:, :positions]
-        keep = (encodings != 0).any(-1) & keep_mask(len(encodings), drop_prob, encodings.device)[:, None]
+        keep = (encodings != 0).any(-1)
         padding = (0, 0, 0, positions - encodings.shape[1])
         tokens = F.pad(self.to_tokens(encodings), padding)
         return torch.where(F.pad(keep[..., None], padding), tokens, self.null_tokens)
@@ -103,49 +99,30 @@ class Conditioner(nn.Module):
         if config.lowres_noise_cond:
             self.noise_level = nn.Sequential(nn.Linear(config.dim, width), nn.GELU(), nn.Linear(width, width))
 
-    def prepare(
-        self,
-        batch: int,
-        *,
-        image_embed: Tensor | None = None,
-        text_encodings: Tensor | None = None,
-        lowres_cond_img: Tensor | None = None,
-        lowres_noise_level: Tensor | None = None,
-        image_cond_drop_prob: float = 0.0,
-        text_cond_drop_prob: float = 0.0,
-        **unknown: object,
-    ) -> Condition:
-        """Embeddings that this Unet does not take are passed over, since a cascade shares them."""
-        refuse_unknown(unknown, self.prepare)
-        config, dtype = self.config, self.time.weight.dtype
-        for name, chance in (("image", image_cond_drop_prob), ("text", text_cond_drop_prob)):
-            if not 0 <= chance <= 1:
-                raise InputError(f"{name}_cond_drop_prob is {chance}, but should be from 0 to 1.")
-        image_tokens = text_tokens = modulation = lowres = None
+    def prepare(self, batch: int, **conditions: Any) -> Prepared:
+        """From the keywords of `Unet.forward`."""
+        return self.encode(condition_for(self.config, batch, **conditions))
+
+    def encode(self, condition: Condition) -> Prepared:
+        condition = cast(condition, self.time.weight.dtype)
+        image_tokens = text_tokens = modulation = None
         if self.image:
-            image_embed = check_tensor("image_embed", image_embed, (batch, config.image_embed_dim or 0))
-            image_tokens, modulation = self.image(image_embed.to(dtype), image_cond_drop_prob)
+            image_tokens, modulation = self.image(condition.image_embed, condition.keep_image)
         if self.text:
-            shape = (batch, "tokens", config.text_embed_dim or 0)
-            text_encodings = check_tensor("text_encodings", text_encodings, shape)
-            text_tokens = self.text(text_encodings.to(dtype), text_cond_drop_prob)
-        if config.lowres_cond:
-            size = (batch, config.channels, "height", "width")
-            lowres = check_tensor("lowres_cond_img", lowres_cond_img, size).to(dtype)
-        elif lowres_cond_img is not None:
-            raise InputError("lowres_cond_img is given, but should be None for a Unet without lowres_cond.")
+            text_tokens = self.text(condition.text_encodings)
         if self.noise_level:
-            noise = self.noise_level(self._features("lowres_noise_level", lowres_noise_level, batch))
-            modulation = noise if modulation is None else modulation + noise
-        elif lowres_noise_level is not None:
-            raise InputError("lowres_noise_level is given, but should be None without lowres_noise_cond.")
+            level = self._features("lowres_noise_level", condition.lowres_noise_level, condition.batch)
+            modulation = (
+                self.noise_level(level) if modulation is None else modulation + self.noise_level(level)
+            )
+        lowres = condition.lowres_image
         middle_tokens = _join([image_tokens, text_tokens])
-        return Condition(
+        return Prepared(
             modulation, _normed(self.norm, image_tokens), _normed(self.middle_norm, middle_tokens), lowres
         )
 
     def forward(
-        self, time: Tensor, batch: int, condition: Condition, recompute: bool
+        self, time: Tensor, batch: int, condition: Prepared, recompute: bool
     ) -> tuple[Context, Context]:
         """The contexts of the levels and of the middle."""
         hidden = F.gelu(self.time(self._features("time", time, batch)))
@@ -171,6 +148,6 @@ def _normed(norm: nn.LayerNorm | None, tokens: Tensor | None) -> Tensor | None:
     return None if norm is None or tokens is None else norm(tokens)
 
 
-def _join(parts: list[Tensor | None], dim: int = 1) -> Tensor | None:
+def _join(parts: list[Tensor | None]) -> Tensor | None:
     present = [part for part in parts if part is not None]
-    return torch.cat(present, dim) if present else None
+    return torch.cat(present, dim=1) if present else None

@@ -1,83 +1,80 @@
-"""The cascade: from a CLIP image embedding to a picture, one Unet per resolution."""
+"""The cascade: from a CLIP image embedding to an image, with one backbone per resolution."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from diffusion_core.backbone import Autoencoder, Backbone, check_backbone
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.chunks import in_chunks
 from diffusion_core.clip import Clip, ClipConditioned, Text
+from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import evaluating
+from diffusion_core.samplers import Sampler
+from diffusion_core.sampling import Callback
 from diffusion_core.seeds import Generators, item_generators
 
-from .completion import completed
-from .config.decoder import DecoderConfig, per_unet
+from .completion import build_backbones, completed, configure, frozen_copy
+from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
 from .convolution import fixed_kernels
 from .prompt import Prompt, batch_of
-from .stage import Stage
-from .unet import Unet
-
-if TYPE_CHECKING:
-    from .vqgan.vae import VQGanVAE
+from .stage import DecoderStage
 
 
 class Decoder(ClipConditioned):
-    """Takes one Unet or several, and the options of `DecoderConfig`. Unets are counted from 1."""
+    """Takes one backbone or several, and the options of `DecoderConfig`. They count as Unets, from 1."""
 
     config_class = DecoderConfig
     config: DecoderConfig
 
     def __init__(
         self,
-        unet: Unet | Sequence[Unet],
+        unet: Backbone | Sequence[Backbone],
         *,
         clip: Clip | None = None,
-        vae: "VQGanVAE | Sequence[VQGanVAE | None] | None" = None,
+        vae: Autoencoder | Sequence[Autoencoder | None] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        unets = list(unet) if isinstance(unet, Sequence | nn.ModuleList) else [unet]
-        if not all(isinstance(net, Unet) for net in unets) or len(set(unets)) < len(unets):
-            raise ConfigError(f"unet is {unet!r:.60}, but should be a Unet or a tuple of different Unets.")
-        vaes = [_frozen_vae(part) for part in (vae if isinstance(vae, Sequence) else [vae])]
-        self.config = DecoderConfig(
-            unets=tuple(net.config for net in unets),
-            vae=tuple(part.config if part else None for part in vaes),
-            **options,
+        unets: list[Any] = list(unet) if isinstance(unet, Sequence | nn.ModuleList) else [unet]
+        for net in unets:
+            check_backbone("unet", net, BACKBONES)
+        if len(set(unets)) < len(unets):
+            raise ConfigError("unet holds one network twice, but should be a tuple of different Unets.")
+        vaes = [frozen_copy(part) for part in _listed(vae)]
+        config = DecoderConfig(
+            unets=[net.config for net in unets], vae=[part and part.config for part in vaes], **options
         )
+        self.config = config.resolved()
         self.attach_clip(clip)
-        if not (self.config.image_size or self.config.image_sizes):
-            self.config = self.config.replace(image_size=self._clip_size("image_size"))
         if not self.config.clip_x_start:
             warn_once(
                 self, "clip_x_start has no effect. To leave estimates unclamped, turn off clip_denoised."
             )
-        parts = list(zip(self.config.stages, unets, vaes + [None] * len(unets), strict=False))
-        # Every Unet is checked before any is changed.
-        configs = [
-            completed(net.config, self.config, plan, self._clip_size("dim_latent")) for plan, net, _ in parts
-        ]
-        self.config = self.config.replace(unets=configs)
-        for net, config in zip(unets, configs, strict=True):
-            net._complete(config)
-        self.stages = cast(Sequence[Stage], nn.ModuleList(Stage(self.config, *part) for part in parts))
+        self.config = completed(self.config, clip)
+        configure(unets, self.config)
+        parts = zip(self.config.stages, unets, vaes + [None] * len(unets), strict=False)
+        self.stages = cast(
+            Sequence[DecoderStage], nn.ModuleList(DecoderStage(self.config, *part) for part in parts)
+        )
 
     @classmethod
-    def from_config(cls, config: DecoderConfig, **parts: Any) -> Self:
-        options = {name: getattr(config, name) for name in config.model_fields_set - {"unets", "vae"}}
-        vaes = config.vae if isinstance(config.vae, tuple) else (config.vae,)
-        if any(vaes) and "vae" not in parts:
-            from .vqgan.vae import VQGanVAE
-
-            parts["vae"] = [vae and VQGanVAE.from_config(vae) for vae in vaes]
-        return cls([Unet.from_config(unet) for unet in config.unets], **options, **parts)
+    def from_config(cls, config: DecoderConfig, *, classes: Sequence[type] = (), **parts: Any) -> Self:
+        """Build it with fresh weights. `classes` holds the backbones and autoencoders that are not ours."""
+        if "vae" in parts:
+            config = config.replace(vae=[vae and vae.config for vae in _listed(parts["vae"])])
+        config = config.resolved(classes)
+        if "vae" not in parts:
+            parts["vae"] = [vae and AUTOENCODERS.build(vae, classes) for vae in _listed(config.vae)]
+        unets = build_backbones(config, parts.get("clip"), classes)
+        return cls(unets, **stated(config, without=("unets", "vae")), **parts)
 
     @property
     def unets(self) -> nn.ModuleList:
@@ -136,12 +133,13 @@ class Decoder(ClipConditioned):
         inpaint_resample_times: int = 5,
         noise: Tensor | None = None,
         generator: Generators = None,
-        sampler: str | None = None,
+        sampler: Sampler | None = None,
         timesteps: int | Sequence[int | None] | None = None,
         eta: float | None = None,
         max_batch_size: int | None = None,
         one_unet_in_gpu_at_time: bool = False,
         progress: bool = False,
+        callback: Callback | None = None,
         distributed: bool = False,
         **unknown: object,
     ) -> Tensor:
@@ -150,6 +148,7 @@ class Decoder(ClipConditioned):
         `image` stands in for the Unets before `start_at_unet_number`, and `noise` is where the first one
         that runs starts from. `inpaint_mask`, (batch, height, width), is True where `inpaint_image` is kept.
         A negative, one for all items or one each, is what guidance steers away from.
+        `sampler` and `callback` are those of `diffusion_core.sample`.
         """
         refuse_unknown(unknown, self.sample)
         if distributed:
@@ -189,11 +188,14 @@ class Decoder(ClipConditioned):
                     timesteps=count,
                     eta=eta,
                     progress=progress,
+                    callback=callback,
                 )
                 tensors = _moved(given | {"lowres": image, "noise": noise}, device)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
                 with alone, fixed_kernels(stage.unet, count):
-                    pictures = in_chunks(draw, batch, max_batch_size, generators=generators, **tensors)
+                    pictures = in_chunks(
+                        draw, batch, max_batch_size, items=range(batch), generators=generators, **tensors
+                    )
                 image, noise = pictures, None
         return pictures
 
@@ -208,6 +210,7 @@ class Decoder(ClipConditioned):
         timesteps: int | Sequence[int | None] | None = None,
         max_batch_size: int | None = None,
         progress: bool = False,
+        callback: Callback | None = None,
         **unknown: object,
     ) -> Tensor:
         """The `noise` from which `sample`, with ddim, no eta and these arguments, draws `images` again.
@@ -221,16 +224,18 @@ class Decoder(ClipConditioned):
         tensors = _moved(prompt.checked([stage.unet.config], len(images))._asdict(), self.device)
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
-        run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress)
+        run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress, callback=callback)
         with evaluating(self), fixed_kernels(stage.unet, steps):
-            return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
+            return in_chunks(
+                run, len(images), max_batch_size, items=range(len(images)), images=images, **tensors
+            )
 
     @contextmanager
     def one_unet_in_gpu(self, unet_number: int) -> Iterator[None]:
         """Keep all other Unets in host memory for a while."""
         busy = self.stages[self._index("unet_number", unet_number)]
-        idle = [stage for stage in self.stages if stage is not busy and stage.unet.device.type != "meta"]
-        homes = [(stage, stage.unet.device) for stage in idle]
+        idle = [stage for stage in self.stages if stage is not busy and stage.device.type != "meta"]
+        homes = [(stage, stage.device) for stage in idle]
         try:
             for stage in idle:
                 stage.to("cpu")
@@ -249,7 +254,7 @@ class Decoder(ClipConditioned):
             )
         return number - 1
 
-    def _stages_between(self, start: int, stop: int | None, image: Tensor | None) -> list[Stage]:
+    def _stages_between(self, start: int, stop: int | None, image: Tensor | None) -> list[DecoderStage]:
         first = self._index("start_at_unet_number", start)
         last = len(self.stages) - 1 if stop is None else self._index("stop_at_unet_number", stop)
         if last < first:
@@ -263,13 +268,17 @@ class Decoder(ClipConditioned):
         return list(self.stages)[first : last + 1]
 
     @torch.no_grad()
-    def _image_embed(self, stage: Stage, images: Tensor, given: Tensor | None) -> Tensor | None:
+    def _image_embed(self, stage: DecoderStage, images: Tensor, given: Tensor | None) -> Tensor | None:
         if given is not None or self.clip is None or not stage.unet.config.cond_on_image_embeds:
             return given
         return self.clip.embed_image(images if self.config.auto_normalize_img else (images + 1) / 2)[0]
 
     def _prompt(
-        self, stages: list[Stage], image_embed: Tensor | None, text: Text | None, encodings: Tensor | None
+        self,
+        stages: list[DecoderStage],
+        image_embed: Tensor | None,
+        text: Text | None,
+        encodings: Tensor | None,
     ) -> Prompt:
         if image_embed is not None and self.config.unconditional:
             warn_once(self, "image_embed has no effect on an unconditional Decoder.")
@@ -279,7 +288,7 @@ class Decoder(ClipConditioned):
 
     @torch.no_grad()
     def _encodings(
-        self, name: str, text: Text | None, given: Tensor | None, stages: list[Stage]
+        self, name: str, text: Text | None, given: Tensor | None, stages: list[DecoderStage]
     ) -> Tensor | None:
         if text is None or given is not None:
             return given
@@ -296,10 +305,8 @@ class Decoder(ClipConditioned):
         return self.clip.embed_text(text)[1]
 
 
-def _frozen_vae(vae: "VQGanVAE | None") -> "VQGanVAE | None":
-    if vae is not None and not hasattr(vae, "copy_for_eval"):
-        raise ConfigError(f"vae is a {type(vae).__name__}, but should be a VQGanVAE or None.")
-    return vae and vae.copy_for_eval()
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Sequence) else [value]
 
 
 def _moved(tensors: dict[str, Tensor | None], device: torch.device) -> dict[str, Tensor | None]:

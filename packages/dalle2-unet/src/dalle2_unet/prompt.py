@@ -1,25 +1,26 @@
-"""The conditions that a user gives for sampling, checked before any Unet runs."""
+"""The conditions that a user gives, checked before any network runs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from diffusion_core.checks import check_tensor, warn_once
+from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
+from diffusion_core.condition import Condition, drop
 from diffusion_core.errors import InputError
 
-from .config.unet import UnetConfig
+from .config.parts import DecoderBackboneConfig
 
 
 class Prompt(NamedTuple):
-    """What to draw, and what guidance steers away from: a negative part, or else a dropped one."""
+    """What to generate, and what guidance steers away from. Without a negative, that is no condition."""
 
     image_embed: Tensor | None = None
     text_encodings: Tensor | None = None
     negative_image_embed: Tensor | None = None
     negative_text_encodings: Tensor | None = None
 
-    def checked(self, unets: Sequence[UnetConfig], batch: int) -> "Prompt":
+    def checked(self, unets: Sequence[DecoderBackboneConfig], batch: int) -> "Prompt":
         """The parts that `unets` take, each with one row per item. A lone negative serves all items."""
         shapes: list[tuple[str, tuple[int | str, ...]]] = []
         for unet in unets:
@@ -46,6 +47,36 @@ class Prompt(NamedTuple):
             warn_once(owner, "cond_scale has no effect on Unets that take neither image_embed nor text.")
         if not guided and (has_negative or rescale):
             warn_once(owner, "Negatives and guidance_rescale have no effect while cond_scale is 1. Raise it.")
+
+
+def condition_for(
+    config: DecoderBackboneConfig,
+    batch: int,
+    *,
+    image_embed: Tensor | None = None,
+    text_encodings: Tensor | None = None,
+    lowres_cond_img: Tensor | None = None,
+    lowres_noise_level: Tensor | None = None,
+    image_cond_drop_prob: float = 0.0,
+    text_cond_drop_prob: float = 0.0,
+    **unknown: object,
+) -> Condition:
+    """A backbone's checked condition. It leaves out what only other stages of a cascade take."""
+    refuse_unknown(unknown, condition_for)
+    for name, chance in (("image", image_cond_drop_prob), ("text", text_cond_drop_prob)):
+        if not 0 <= chance <= 1:
+            raise InputError(f"{name}_cond_drop_prob is {chance}, but should be from 0 to 1.")
+    prompt = Prompt(image_embed, text_encodings).checked([config], batch)
+    if config.lowres_cond:
+        check_tensor("lowres_cond_img", lowres_cond_img, (batch, config.channels, "height", "width"))
+    elif lowres_cond_img is not None:
+        raise InputError("lowres_cond_img is given, but should be None for a Unet without lowres_cond.")
+    if lowres_noise_level is not None and not config.lowres_noise_cond:
+        raise InputError("lowres_noise_level is given, but should be None without lowres_noise_cond.")
+    condition = Condition(
+        batch, prompt.image_embed, None, prompt.text_encodings, lowres_cond_img, lowres_noise_level
+    )
+    return drop(condition, image_cond_drop_prob, text_cond_drop_prob)
 
 
 def batch_of(batch_size: int | None, *per_item: object) -> int:

@@ -1,41 +1,43 @@
-"""One resolution of a cascade: a Unet with all that its loss and its sampling need."""
+"""One resolution of a cascade: a backbone, with its loss and its sampling."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from diffusion_core.backbone import conditioned
 from diffusion_core.checks import check_pixel_range, check_tensor
+from diffusion_core.condition import Condition, join
 from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import UNGUIDED, Guidance
 from diffusion_core.layers import Standardizer
-from diffusion_core.sampling import Denoiser, Inpainting, default_sampler, invert, sample
+from diffusion_core.pretrained import device_of, dtype_of
+from diffusion_core.samplers import Sampler
+from diffusion_core.sampling import Callback, Denoiser, Inpainting, default_sampler, for_stage, invert, sample
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import randn
 from diffusion_core.thresholds import dynamic_threshold, static_threshold
 
-from .conditioning import Condition
 from .config.decoder import DecoderConfig, StagePlan
 from .images import random_crop, resize, resize_mask
 from .lowres import degrade, enlarge
-from .prompt import Prompt
-from .unet import Unet
-
-if TYPE_CHECKING:
-    from .vqgan.vae import VQGanVAE
+from .prompt import Prompt, condition_for
 
 
-class Stage(nn.Module):
-    """Pictures enter and leave in the user's range. Diffusion sees them in [-1, 1], or as latents."""
+class DecoderStage(nn.Module):
+    """`unet` is any `Backbone`, and `vae` is any `Autoencoder` or `None`.
 
-    def __init__(self, config: DecoderConfig, plan: StagePlan, unet: Unet, vae: "VQGanVAE | None") -> None:
+    Images enter and leave in the user's range. Diffusion sees them in [-1, 1], or as latents.
+    """
+
+    def __init__(self, config: DecoderConfig, plan: StagePlan, unet: Any, vae: Any) -> None:
         super().__init__()
         self.config, self.plan, self.unet = config, plan, unet
-        self.vae = vae.to(unet.device).requires_grad_(False).eval() if vae else None
+        self.vae = vae.to(self.device).requires_grad_(False).eval() if vae is not None else None
         scheduler = NoiseScheduler(
             plan.beta_schedule,
             config.timesteps,
@@ -53,15 +55,19 @@ class Stage(nn.Module):
             constrain_variance=config.learned_variance_constrain_frac,
             vb_loss_weight=config.vb_loss_weight,
             pixels=vae is None,
-        ).to(unet.device)
-        self.lowres_scheduler = NoiseScheduler("linear").to(unet.device) if plan.noise_lowres else None
+        ).to(self.device)
+        self.lowres_scheduler = NoiseScheduler("linear").to(self.device) if plan.noise_lowres else None
         self.standardizer = None
         if config.standardize_embeds and unet.config.cond_on_image_embeds and unet.config.image_embed_dim:
-            self.standardizer = Standardizer(unet.config.image_embed_dim).to(unet.device)
+            self.standardizer = Standardizer(unet.config.image_embed_dim).to(self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.vae:
+        if self.vae is not None:
             self.vae.eval()
         return self
 
@@ -88,7 +94,8 @@ class Stage(nn.Module):
             if self.lowres_scheduler:
                 level = self.lowres_scheduler.sample_random_times(batch)
                 lowres = self.lowres_scheduler.q_sample(lowres, level)
-        condition = self.unet.conditioner.prepare(
+        condition = condition_for(
+            self.unet.config,
             batch,
             image_embed=self._standardize(image_embed, batch),
             text_encodings=text_encodings,
@@ -113,13 +120,15 @@ class Stage(nn.Module):
         inpaint_image: Tensor | None = None,
         inpaint_mask: Tensor | None = None,
         inpaint_resample_times: int = 5,
-        sampler: str | None = None,
+        sampler: Sampler | None = None,
         timesteps: int | None = None,
         eta: float | None = None,
         progress: bool = False,
+        callback: Callback | None = None,
+        items: range = range(0),
         **prompt: Tensor | None,
     ) -> Tensor:
-        """One picture per generator. `prompt` holds the fields of a `Prompt`."""
+        """One image per generator. `prompt` holds the fields of a `Prompt`, and `items` is for `callback`."""
         scheduler, batch, level = self.diffusion.scheduler, len(generators), None
         if lowres is not None and self.plan.lowres_size:
             lowres = self._encode(enlarge(resize(lowres, self.plan.lowres_size), self.plan.size))
@@ -155,6 +164,7 @@ class Stage(nn.Module):
             generator=generators,
             inpainting=inpainting,
             progress=progress,
+            callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
         )
         pictures = self._decode(clean)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.
@@ -169,6 +179,8 @@ class Stage(nn.Module):
         guidance: Guidance,
         timesteps: int | None,
         progress: bool,
+        callback: Callback | None,
+        items: range,
         **prompt: Tensor | None,
     ) -> Tensor:
         return invert(
@@ -177,6 +189,7 @@ class Stage(nn.Module):
             self._encode(resize(images, self.plan.size)),
             timesteps=self.steps(timesteps),
             progress=progress,
+            callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
         )
 
     def steps(self, timesteps: int | None) -> int:
@@ -186,8 +199,8 @@ class Stage(nn.Module):
     @property
     def sample_shape(self) -> tuple[int, int, int]:
         """Channels, height and width of what is diffused."""
-        height, width = map(self.vae.get_encoded_fmap_size, self.plan.size) if self.vae else self.plan.size
-        return self.unet.config.channels, height, width
+        downscale = self.plan.vae.downscale if self.plan.vae else 1
+        return self.unet.config.channels, self.plan.size[0] // downscale, self.plan.size[1] // downscale
 
     def _check_images(self, images: Tensor) -> None:
         check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
@@ -207,24 +220,22 @@ class Stage(nn.Module):
         level: Tensor | None = None,
     ) -> Denoiser:
         config, options = self.config, self.unet.config
-        prepare = partial(
-            self.unet.conditioner.prepare, batch, lowres_cond_img=lowres, lowres_noise_level=level
-        )
+        condition = partial(condition_for, options, batch, lowres_cond_img=lowres, lowres_noise_level=level)
         image, text, negative_image, negative_text = prompt
-        condition = prepare(image_embed=self._standardize(image, batch), text_encodings=text)
-        # A condition that training never dropped has no learned stand-in, and stays in both passes.
+        passes = [condition(image_embed=self._standardize(image, batch), text_encodings=text)]
+        # A condition that training never dropped has no learned null value, so it stays in both passes.
         drops_image = negative_image is None and config.image_cond_drop_prob > 0
         drops_text = negative_text is None and config.text_cond_drop_prob > 0
         guides_image = options.cond_on_image_embeds and (drops_image or negative_image is not None)
         guides_text = options.cond_on_text_encodings and (drops_text or negative_text is not None)
         if guidance.active and (guides_image or guides_text):
-            away = prepare(
+            away = condition(
                 image_embed=self._standardize(image if negative_image is None else negative_image, batch),
                 text_encodings=text if negative_text is None else negative_text,
                 image_cond_drop_prob=float(drops_image),
                 text_cond_drop_prob=float(drops_text),
             )
-            condition = condition.followed_by(away)
+            passes.append(away)
         elif guidance.active and options.cond_on_image_embeds:
             raise InputError(
                 f"cond_scale is {guidance.scale}, but should be 1: the training of Unet {self.plan.number} "
@@ -232,17 +243,17 @@ class Stage(nn.Module):
             )
         else:
             guidance = UNGUIDED
-        return self.diffusion.denoiser(self._network(condition), guidance, self._threshold)
+        return self.diffusion.denoiser(self._network(join(passes, batch)), guidance, self._threshold)
 
     @property
     def _threshold(self) -> Callable[[Tensor], Tensor] | None:
-        if self.vae or not self.config.clip_denoised:
+        if self.plan.vae or not self.config.clip_denoised:
             return None
         dynamic = partial(dynamic_threshold, percentile=self.config.dynamic_thres_percentile)
         return dynamic if self.plan.use_dynamic_thres else static_threshold
 
     def _network(self, condition: Condition) -> Network:
-        return lambda noisy, times, previous: self.unet(noisy, times, self_cond=previous, condition=condition)
+        return conditioned(self.unet, condition, self.sample_shape[0] * (1 + self.plan.learned_variance))
 
     def _standardize(self, image_embed: Tensor | None, batch: int) -> Tensor | None:
         if not self.standardizer:
@@ -253,16 +264,25 @@ class Stage(nn.Module):
 
     def _encode(self, pictures: Tensor) -> Tensor:
         unit_range = self.config.auto_normalize_img
-        if not self.vae:
+        if self.vae is None:
             return pictures.float() * 2 - 1 if unit_range else pictures.float()
         with torch.no_grad():
-            return self.vae.encode(
-                (pictures if unit_range else (pictures + 1) / 2).to(self.vae.dtype)
-            ).float()
+            latents = self.vae.encode((pictures if unit_range else (pictures + 1) / 2).to(dtype_of(self.vae)))
+        sides = (side // self.vae.config.downscale for side in pictures.shape[2:])
+        return check_tensor(
+            "The result of vae.encode", latents, (len(pictures), self.sample_shape[0], *sides)
+        ).float()
 
     def _decode(self, clean: Tensor) -> Tensor:
         unit_range = self.config.auto_normalize_img
-        if not self.vae:
+        if self.vae is None:
             return (clean + 1) / 2 if unit_range else clean
-        pictures = self.vae.decode(clean.to(self.vae.dtype)).float().clamp(0, 1)
+        shape = (len(clean), self.config.channels, *self.plan.size)
+        decoded = check_tensor(
+            "The result of vae.decode", self.vae.decode(clean.to(dtype_of(self.vae))), shape
+        )
+        pictures = decoded.float().clamp(0, 1)
         return pictures if unit_range else pictures * 2 - 1
+
+
+Stage = DecoderStage

@@ -1,4 +1,4 @@
-"""The denoising network of one stage."""
+"""The Unet, the decoder's default backbone."""
 
 import warnings
 from typing import Any
@@ -8,16 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffusion_core.checks import check_tensor
-from diffusion_core.errors import InputError
+from diffusion_core.condition import Condition, join
+from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import Pretrained
 
 from .attention import CrossAttention
 from .blocks import ResidualBlock
-from .conditioning import Condition, Conditioner
+from .conditioning import Conditioner, Prepared
 from .config.unet import UnetConfig
 from .convolution import Conv, CrossEmbed
 from .levels import DownLevel, Head, Middle, UpLevel
+from .prompt import condition_for
 
 
 class Unet(Pretrained):
@@ -31,6 +33,12 @@ class Unet(Pretrained):
         if options.pop("sparse_attn_window", None):  # The examples of dalle2-pytorch pass it.
             warnings.warn("sparse_attn_window has no effect: sparse_attn sees all positions.", stacklevel=2)
         self.config = config = UnetConfig(dim=dim, **options)
+        for option, width_name in (
+            ("cond_on_image_embeds", "image_embed_dim"),
+            ("cond_on_text_encodings", "text_embed_dim"),
+        ):
+            if getattr(config, option) and not getattr(config, width_name):
+                raise ConfigError(f"{option} needs {width_name}, which is None. Set it.")
         levels, width = config.levels, config.stem_width
         self.stem_block = (
             ResidualBlock(config, width, width, levels[0].groups) if config.memory_efficient else None
@@ -40,6 +48,10 @@ class Unet(Pretrained):
         self.up = nn.ModuleList(UpLevel(config, level) for level in reversed(levels))
         self._build_ends()
 
+    def prepare(self, condition: Condition) -> Prepared:
+        """The modulation and the context tokens that hold for all steps."""
+        return self.conditioner.encode(condition)
+
     def forward(
         self,
         x: Tensor,
@@ -47,14 +59,14 @@ class Unet(Pretrained):
         *,
         self_cond: Tensor | None = None,
         disable_checkpoint: bool = False,
-        condition: Condition | None = None,
+        condition: Prepared | None = None,
         **conditions: Any,
     ) -> Tensor:
         """(batch, channels, height, width) -> (batch, channels_out, height, width).
 
         `conditions` are `image_embed`, `text_encodings`, `lowres_cond_img`, `lowres_noise_level`,
-        `image_cond_drop_prob` and `text_cond_drop_prob`. A caller that makes many steps passes them once to
-        `conditioner.prepare`, and the result as `condition`.
+        `image_cond_drop_prob` and `text_cond_drop_prob`. In their place, `condition` takes the result of
+        `prepare`.
         """
         config = self.config
         self._check_picture(x)
@@ -105,16 +117,16 @@ class Unet(Pretrained):
         """The output under classifier-free guidance. A learned variance comes from the conditional pass."""
         guidance, config = Guidance(cond_scale), self.config
         self._check_picture(x)
-        condition = self.conditioner.prepare(len(x), **conditions)
+        passes = [condition_for(config, len(x), **conditions)]
         if guidance.active:
             dropped: dict[str, Any] = conditions | {"image_cond_drop_prob": 1.0, "text_cond_drop_prob": 1.0}
-            condition = condition.followed_by(self.conditioner.prepare(len(x), **dropped))
+            passes.append(condition_for(config, len(x), **dropped))
         both = self(
             guidance.repeat(x),
             guidance.repeat(time),
             self_cond=None if self_cond is None else guidance.repeat(self_cond),
             disable_checkpoint=disable_checkpoint,
-            condition=condition,
+            condition=self.prepare(join(passes, len(x))),
         )
         guided = config.channels if config.channels_out == 2 * config.channels else both.shape[1]
         return torch.cat((guidance.combine(both[:, :guided]), both[: len(x), guided:]), dim=1)
@@ -146,7 +158,7 @@ class Unet(Pretrained):
         self.conditioner = Conditioner(config, levels_attend)
 
     @torch.no_grad()
-    def _complete(self, config: UnetConfig) -> None:
+    def configure(self, config: UnetConfig) -> None:
         """Take on the options that a Decoder filled in. Parameters keep their identity and their values.
 
         The first and last kernels may change size, and then keep the channels that overlap.

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from .errors import InputError
-from .options import ClipSize
 from .pretrained import Pretrained
 
 Text = Tensor | str | Sequence[str]
@@ -26,6 +25,8 @@ class EmbeddedImage(NamedTuple):
 
 
 class Clip(Protocol):
+    """An encoder of texts and images. Images are (batch, channels, height, width), in [0, 1]."""
+
     @property
     def dim_latent(self) -> int: ...
     @property
@@ -98,13 +99,9 @@ class ClipConditioned(Pretrained):
         """Use `clip` from now on, unless the model was trained with another."""
         if clip is not None:
             identity = getattr(clip, "identity", None)
-            check_same_clip(clip=identity, **{f"the {self._kind()}'s CLIP": self.config.clip_identity})
+            check_same_clip(clip=identity, **{f"the {self._model_name()}'s CLIP": self.config.clip_identity})
             self.config = self.config.replace(clip_identity=identity or self.config.clip_identity)
         self._frozen = None if clip is None else FrozenClip(clip)
-
-    def _clip_size(self, name: ClipSize) -> int | None:
-        """One of the CLIP's sizes, with the overrides applied; `None` if nobody states it."""
-        return self.config.clip_adapter_overrides.get(name, getattr(self.clip, name, None))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if isinstance(clip := self.clip, nn.Module):

@@ -1,6 +1,6 @@
 """The strict base of every config."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,16 +32,25 @@ class Config(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, options: Any) -> Any:
-        if isinstance(options, dict):
+        if isinstance(options, dict) and not cls._keeps_unknown_keys():
             known = {field.alias or name for name, field in cls.model_fields.items()}
             for key in options:
                 if key not in known:
                     raise ValueError(unknown_name("option", key, known))
         return options
 
+    @classmethod
+    def _keeps_unknown_keys(cls) -> bool:
+        return False
+
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some options changed. Options that were never set stay unset."""
-        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+        return type(self)(**stated(self) | changes)
+
+
+def stated(config: Config, *, without: Collection[str] = ()) -> dict[str, Any]:
+    """The options that were set, as keywords for a constructor."""
+    return {name: value for name, value in config if name in config.model_fields_set and name not in without}
 
 
 @contextmanager

@@ -18,6 +18,10 @@ class CheckpointError(InputError):
     """Something stored is missing, damaged or incompatible."""
 
 
+class Cancelled(Exception):
+    """A sampling callback returned `False`."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a misspelt name: it suggests the nearest, or else lists them all."""
     choices = sorted(known)

@@ -27,13 +27,6 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def keep_mask(batch: int, drop_prob: float, device: torch.device) -> Tensor:
-    """(batch,), True where a condition is kept. A certain outcome draws no random number."""
-    if drop_prob in (0, 1):
-        return torch.full((batch,), drop_prob == 0, device=device)
-    return torch.rand(batch, device=device) >= drop_prob
-
-
 class Standardizer(nn.Module):
     """Centres and scales each feature, because CLIP's embeddings fill only a narrow cone.
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from .config import Config
+from .config import Config, stated
 from .errors import CheckpointError
-from .files import PathLike, atomic_path, read_json, write_json
+from .files import PathLike, atomic_path, write_json
 from .model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
-from .versions import check_stamp, stamp
+from .versions import read_stamped, stamp
 from .weights import load_weights, read_tensors, write_tensors
 
 
@@ -27,12 +27,12 @@ class Pretrained(nn.Module):
     @classmethod
     def from_config(cls, config: Any, **parts: Any) -> Self:
         """Build the model with fresh weights. `parts` are what a config cannot hold, such as a CLIP."""
-        return cls(**{name: getattr(config, name) for name in config.model_fields_set}, **parts)
+        return cls(**stated(config), **parts)
 
     def save_pretrained(self, folder: PathLike) -> None:
         packages = {base.__module__.partition(".")[0] for base in type(self).__mro__}
         record = stamp(FORMAT_VERSION, *packages) | {
-            "model": self._kind(),
+            "model": self._model_name(),
             "config": self.config.model_dump(mode="json"),
         }
         with atomic_path(Path(folder, WEIGHTS_FILE)) as draft:
@@ -43,11 +43,10 @@ class Pretrained(nn.Module):
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "", **parts: Any) -> Self:
         """Load from a folder or a Hugging Face Hub id. The model arrives in eval mode."""
         folder = locate(source, subfolder)
-        record = read_json(folder / CONFIG_FILE)
-        check_stamp(record, FORMAT_VERSION, folder)
-        if record.get("model") != cls._kind():
+        record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
+        if record.get("model") != cls._model_name():
             raise CheckpointError(
-                f"{folder} holds a {record.get('model')}, not a {cls._kind()}. Load it with that class."
+                f"{folder} holds a {record.get('model')}, not a {cls._model_name()}. Load it with that class."
             )
         # Loading must not move the caller's random stream by drawing weights that it then overwrites.
         with torch.random.fork_rng(devices=[]):
@@ -56,17 +55,26 @@ class Pretrained(nn.Module):
         return model.eval()
 
     @classmethod
-    def _kind(cls) -> str:
+    def _model_name(cls) -> str:
         """The name of the class that declares the config, so that a user's subclass shares its files."""
         return next(base.__name__ for base in cls.__mro__ if "config_class" in vars(base))
 
     @property
     def device(self) -> torch.device:
-        return next(itertools.chain(self.parameters(), self.buffers())).device
+        return device_of(self)
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+        return dtype_of(self)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensor = next(itertools.chain(module.parameters(), module.buffers()), None)
+    return torch.get_default_device() if tensor is None else tensor.device
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), torch.float32)
 
 
 @contextmanager

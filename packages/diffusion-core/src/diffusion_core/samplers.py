@@ -24,13 +24,19 @@ CLEAN = Level(-1, 1.0, 0.0)
 
 
 class Step(NamedTuple):
+    """What a step rule is given. It returns the sample at the level `to`, and changes no argument."""
+
     now: Level
-    to: Level
-    noisy: Tensor
-    clean: Tensor
-    variance_mix: Tensor | None
+    to: Level  # In the last step, its alpha is 1 and its sigma is 0.
+    noisy: Tensor  # The sample at the level `now`.
+    clean: Tensor  # The model's estimate of the clean sample, after guidance and thresholding.
+    variance_mix: Tensor | None  # A learned variance, from the posterior's (0) to beta (1).
     before: tuple[Level, Tensor] | None  # The last step's level and clean estimate, on this trajectory.
-    noise: Callable[[], Tensor]
+    noise: Callable[[], Tensor]  # Draws standard normal noise from the caller's generators.
+    eta: float | None = None  # The share of fresh noise, if the caller asked for one.
+
+
+Sampler = str | Callable[[Step], Tensor]  # The name of one of our step rules, or a user's own.
 
 
 def added_variance(earlier: Level, later: Level) -> float:

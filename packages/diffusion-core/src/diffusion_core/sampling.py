@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .errors import InputError, unknown_name
+from .checks import check_tensor
+from .errors import Cancelled, InputError, unknown_name
 from .layers import widen
-from .samplers import CLEAN, SAMPLERS, Level, Step, added_variance, ddim
+from .samplers import CLEAN, SAMPLERS, Level, Sampler, Step, added_variance, ddim
 from .scheduler import NoiseScheduler
 from .seeds import Generators, item_generators, randn
 
@@ -30,6 +31,31 @@ class Inpainting(NamedTuple):
     resample_times: int = 5
 
 
+class Progress(NamedTuple):
+    """What a callback is told after each step."""
+
+    stage: str  # "prior", "unet1", "unet2" and so on; empty in the bare loop.
+    step: int  # From 1 to `steps`. Under `max_batch_size`, each chunk of the batch counts anew.
+    steps: int
+    t: int  # The timestep at which the model has just run.
+    sample: Tensor  # After the step, in the space that is diffused, such as latents.
+    estimate: Tensor  # The model's estimate of the clean sample, in that space.
+    items: range  # The items of the caller's batch that this chunk holds.
+    preview: Callable[[], Tensor]  # Decodes the estimate: to images, or in the prior to CLIP embeddings.
+
+
+Callback = Callable[[Progress], object]  # Returning `False` cancels.
+
+
+def for_stage(
+    callback: Callback | None, stage: str, items: range, decode: Callable[[Tensor], Tensor]
+) -> Callback | None:
+    """The callback that a model hands to the loop: it adds what only the model knows."""
+    if not callable(callback):
+        return callback
+    return lambda now: callback(now._replace(stage=stage, items=items, preview=partial(decode, now.estimate)))
+
+
 def default_sampler(scheduler: NoiseScheduler, timesteps: int | None) -> str:
     return "ddpm" if timesteps in (None, scheduler.num_timesteps) else "ddim"
 
@@ -40,16 +66,19 @@ def sample(
     scheduler: NoiseScheduler,
     start: Tensor | Sequence[int],
     *,
-    sampler: str | None = None,
+    sampler: Sampler | None = None,
     timesteps: int | None = None,
     eta: float | None = None,
     generator: Generators = None,
     inpainting: Inpainting | None = None,
     progress: bool = False,
+    callback: Callback | None = None,
 ) -> Tensor:
     """Go from `start`, noise or its shape, to a clean sample in `timesteps` calls of `denoise`.
 
-    `eta`, from 0 to 1, replaces the sampler's own share of fresh noise in each step.
+    `sampler` is a name, or a function from a `Step` to the next sample. `eta`, from 0 to 1, replaces the
+    sampler's own share of fresh noise in each step. `callback` gets a `Progress` after each step, and
+    can return `False` to raise `Cancelled`.
     """
     rule = _step_rule(sampler or default_sampler(scheduler, timesteps), eta)
     repeats = inpainting.resample_times if inpainting else 1
@@ -60,8 +89,10 @@ def sample(
     noise = partial(randn, shape, item_generators(generator, shape[0], device), device)
 
     x = widen(start) if isinstance(start, Tensor) else noise()
-    clean, before = None, None
-    for now, to in tqdm(_strides(scheduler, timesteps), "sampling", leave=False, disable=not progress):
+    clean: Any = None
+    before = None
+    strides = _strides(scheduler, timesteps)
+    for step, (now, to) in enumerate(tqdm(strides, "sampling", leave=False, disable=not progress), start=1):
         for repeat in range(1 if to == CLEAN else repeats):
             if repeat:
                 x = now.alpha / to.alpha * x + math.sqrt(added_variance(to, now)) * noise()
@@ -69,8 +100,9 @@ def sample(
             if inpainting:
                 x = torch.where(inpainting.keep, now.alpha * inpainting.known + now.sigma * noise(), x)
             clean, variance_mix = denoise(x, _times(x, now), clean)
-            x = rule(Step(now, to, x, clean, variance_mix, before, noise))
-            before = now, clean
+            moved = rule(Step(now, to, x, clean, variance_mix, before, noise, eta))
+            x, before = check_tensor("The sampler's result", moved, x.shape), (now, clean)
+        _report(callback, step, len(strides), now, x, clean)
     return torch.where(inpainting.keep, inpainting.known, x) if inpainting else x
 
 
@@ -83,17 +115,19 @@ def invert(
     timesteps: int | None = None,
     iterations: int = 3,
     progress: bool = False,
+    callback: Callback | None = None,
 ) -> Tensor:
     """The noise from which DDIM, with as many `timesteps`, returns to `clean`.
 
     Each step is solved by fixed-point iteration; the usual inversion stops after the first.
     """
-    x = widen(clean)
-    for now, to in tqdm(_strides(scheduler, timesteps)[::-1], "inverting", leave=False, disable=not progress):
+    x, strides = widen(clean), _strides(scheduler, timesteps)[::-1]
+    for step, (now, to) in enumerate(tqdm(strides, "inverting", leave=False, disable=not progress), start=1):
         goal = x
         for _ in range(iterations):
             clean, _ = denoise(x, _times(x, now), clean)
             x = x + goal - ddim(Step(now, to, x, clean, None, None, partial(torch.zeros_like, x)))
+        _report(callback, step, len(strides), now, x, clean)
     return x
 
 
@@ -103,11 +137,22 @@ def noise_error_gain(scheduler: NoiseScheduler, timesteps: int | None) -> float:
     return to.alpha * now.sigma / now.alpha - to.sigma
 
 
-def _step_rule(sampler: str, eta: float | None) -> Callable[[Step], Tensor]:
-    if sampler not in SAMPLERS:
-        raise InputError(unknown_name("sampler", sampler, SAMPLERS))
+def _report(callback: Callback | None, step: int, steps: int, now: Level, x: Tensor, clean: Tensor) -> None:
+    if callback is None:
+        return
+    if not callable(callback):
+        raise InputError(f"callback is {callback!r:.60}, but should be a function that takes a Progress.")
+    if callback(Progress("", step, steps, now.t, x, clean, range(len(x)), lambda: clean)) is False:
+        raise Cancelled(f"The callback cancelled after step {step} of {steps}.")
+
+
+def _step_rule(sampler: Sampler, eta: float | None) -> Callable[[Step], Tensor]:
     if eta is not None and not 0 <= eta <= 1:
         raise InputError(f"eta is {eta}, but should be from 0 to 1.")
+    if callable(sampler):
+        return sampler
+    if not isinstance(sampler, str) or sampler not in SAMPLERS:
+        raise InputError(unknown_name("sampler", sampler, SAMPLERS))
     return SAMPLERS[sampler] if eta is None else partial(SAMPLERS[sampler], eta=eta)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import CheckpointError
+from .files import PathLike, read_json
 
 DISTRIBUTIONS = {
     "diffusion_core": "dalle2-diffusion-core",
@@ -45,6 +46,13 @@ def check_stamp(record: Mapping[str, Any], format_version: int, source: object) 
                 f"{source} was written by {distribution} {written}, but {installed} is installed. "
                 f"Upgrade {distribution} to {written} or newer."
             )
+
+
+def read_stamped(path: PathLike, format_version: int) -> dict[str, Any]:
+    """Read a JSON file that we wrote, unless a newer release did."""
+    record = read_json(path)
+    check_stamp(record, format_version, path)
+    return record
 
 
 def installed_version(import_name: str) -> str | None:

@@ -13,9 +13,9 @@ from typing_extensions import Self
 from diffusion_core.clip import Text
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, InputError, import_extra, unknown_name
-from diffusion_core.files import PathLike, atomic_path, read_json, write_json
+from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.model_folder import CONFIG_FILE, locate
-from diffusion_core.versions import check_stamp, stamp
+from diffusion_core.versions import read_stamped, stamp
 from diffusion_core.weights import write_tensors
 
 from ..base import ClipModel
@@ -89,17 +89,16 @@ class OpenClipAdapter(ClipModel):
                 self._tokenizer.save_pretrained(drafts)
                 for file in Path(drafts).iterdir():
                     file.replace(target / file.name)
-        record = {"model": self._kind(), "config": self.config.model_dump(), "identity": self.identity}
+        record = {"model": self._model_name(), "config": self.config.model_dump(), "identity": self.identity}
         write_json(Path(folder, CONFIG_FILE), stamp(FORMAT_VERSION, "dalle2_clip_adapters") | record)
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
         folder = locate(source, subfolder)
-        record = read_json(folder / CONFIG_FILE)
-        check_stamp(record, FORMAT_VERSION, folder)
-        if record.get("model") != cls._kind() or not isinstance(record.get("identity"), str):
+        record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
+        if record.get("model") != cls._model_name() or not isinstance(record.get("identity"), str):
             raise CheckpointError(
-                f"{folder} holds a {record.get('model')}, not a whole {cls._kind()}. Try load_clip."
+                f"{folder} holds a {record.get('model')}, not a whole {cls._model_name()}. Try load_clip."
             )
         adapter = cls.__new__(cls)
         OpenClipAdapter.__init__(adapter, f"{LOCAL}{folder / SUBFOLDER}")

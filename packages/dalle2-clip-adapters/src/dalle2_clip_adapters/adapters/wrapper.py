@@ -20,7 +20,7 @@ class Wrapper(ClipModel):
         super().__init__()
         if not isinstance(model, expected):
             raise InputError(
-                f"model is a {type(model).__name__}, but {self._kind()} takes a "
+                f"model is a {type(model).__name__}, but {self._model_name()} takes a "
                 f"{expected.__module__.partition('.')[0]}.{expected.__name__}."
             )
         self.model = model
@@ -28,8 +28,9 @@ class Wrapper(ClipModel):
     @classmethod
     def from_config(cls, config: Any, **parts: Any) -> Self:
         if "model" not in parts:
+            name = cls._model_name()
             raise InputError(
-                f"This {cls._kind()} holds weights without an architecture. Load it with "
-                f"{cls._kind()}.from_pretrained(folder, model=...), with a model built like the one saved."
+                f"This {name} holds weights without an architecture. Load it with "
+                f"{name}.from_pretrained(folder, model=...), with a model built like the one saved."
             )
         return super().from_config(config, **parts)

@@ -1,11 +1,13 @@
 """The options of a cascade, and what they come to for each of its stages."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 from typing_extensions import Self
 
 from diffusion_core.errors import ConfigError
+from diffusion_core.kinds import Kinds
 from diffusion_core.options import (
     ClipConditionedConfig,
     LossType,
@@ -14,10 +16,18 @@ from diffusion_core.options import (
     Schedule,
     Share,
     objective_name,
+    with_widths,
 )
 
 from ..vqgan.config import VQGanVAEConfig
+from .parts import AutoencoderConfig, DecoderBackboneConfig
 from .unet import UnetConfig
+
+BACKBONES = Kinds(DecoderBackboneConfig, UnetConfig, {"unet": "dalle2_unet.unet:Unet"})
+AUTOENCODERS = Kinds(AutoencoderConfig, VQGanVAEConfig, {"vqgan": "dalle2_unet.vqgan.vae:VQGanVAE"})
+# These hold a config of any kind. They name the default kind, so that its options are documented.
+AnyBackbone = Annotated[UnetConfig, BACKBONES.validator, SerializeAsAny()]
+AnyAutoencoder = Annotated[VQGanVAEConfig, AUTOENCODERS.validator, SerializeAsAny()]
 
 Size = PositiveInt | tuple[PositiveInt, PositiveInt]
 Flags = bool | tuple[bool, ...]
@@ -30,7 +40,7 @@ class StagePlan(NamedTuple):
     number: int  # Counted from 1.
     size: tuple[int, int]
     lowres_size: tuple[int, int] | None
-    vae: VQGanVAEConfig | None
+    vae: AnyAutoencoder | None
     beta_schedule: Schedule
     objective: ObjectiveName
     learned_variance: bool
@@ -43,7 +53,7 @@ class StagePlan(NamedTuple):
 
 
 class DecoderConfig(ClipConditionedConfig):
-    unets: tuple[UnetConfig, ...] = Field(min_length=1)
+    unets: tuple[AnyBackbone, ...] = Field(min_length=1)
     """The networks, from the smallest picture to the largest."""
     image_size: Size | None = None
     """The picture's size, for a single Unet; by default the CLIP's."""
@@ -51,7 +61,7 @@ class DecoderConfig(ClipConditionedConfig):
     """Each Unet's picture size: a side, or (height, width)."""
     channels: PositiveInt = 3
     """Channels of the pictures."""
-    vae: VQGanVAEConfig | tuple[VQGanVAEConfig | None, ...] | None = None
+    vae: AnyAutoencoder | tuple[AnyAutoencoder | None, ...] | None = None
     """Per Unet, the autoencoder in whose latents it works. A lone one is the first Unet's."""
     auto_normalize_img: bool = True
     """Pictures are in [0, 1]; if off, they are given and returned in [-1, 1]."""
@@ -88,7 +98,8 @@ class DecoderConfig(ClipConditionedConfig):
     min_snr_offset: NonNegativeFloat = 0.0
     """Added to that SNR first. At 1, the noisiest steps, which follow the prompt, count as under v."""
     learned_variance: Flags = True
-    """Predict each step's variance too, per Unet. A lone value is the first Unet's."""
+    """Predict each step's variance too, per Unet. A lone value is the first Unet's. For another kind of
+    network, the default is whether its `channels_out` leaves room for the variance."""
     learned_variance_constrain_frac: bool = False
     """Pass the variance's mixing share through a sigmoid."""
     vb_loss_weight: NonNegativeFloat = 0.001
@@ -161,6 +172,32 @@ class DecoderConfig(ClipConditionedConfig):
             )
             for i in range(count)
         ]
+
+    def resolved(self, classes: Sequence[type] = ()) -> Self:
+        """A copy whose parts are checked by the classes of their kinds: ours, or those in `classes`."""
+        first, *rest = (BACKBONES.resolve(unet, classes) for unet in self.unets)
+        changes: dict[str, Any] = {"unets": (first, *rest)}
+        if isinstance(self.vae, tuple):
+            changes["vae"] = [vae and AUTOENCODERS.resolve(vae, classes) for vae in self.vae]
+        elif self.vae:
+            changes["vae"] = AUTOENCODERS.resolve(self.vae, classes)
+        if first.kind != "unet" and "learned_variance" not in self.model_fields_set:
+            changes["learned_variance"] = first.channels_out not in (None, first.channels)
+        return self.replace(**changes)
+
+    def fitted(self, embed_dim: int | None, encodings_dim: int | None) -> Self:
+        """A copy whose networks take a CLIP's embeddings and token encodings. `None` is an unknown width."""
+        return self.replace(
+            unets=[
+                with_widths(
+                    unet,
+                    f"unets.{index}",
+                    image_embed_dim=embed_dim if index == 0 or unet.cond_on_image_embeds else None,
+                    text_embed_dim=encodings_dim if unet.cond_on_text_encodings else None,
+                )
+                for index, unet in enumerate(self.unets)
+            ]
+        )
 
     def _each(self, name: str) -> list[Any]:
         return per_unet(name, getattr(self, name), len(self.unets))

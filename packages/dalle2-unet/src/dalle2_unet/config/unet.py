@@ -2,15 +2,14 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from diffusion_core.config import Config
+from .parts import DecoderBackboneConfig
 
 Numbers = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 COMBINER_GROUPS = 8
-_COMPLETED_BY_DECODER = ("channels", "cond_on_image_embeds", "lowres_cond", "lowres_noise_cond")
 _PER_LEVEL = ("self_attn", "resnet_groups", "num_resnet_blocks")
 
 
@@ -27,42 +26,28 @@ class Level(NamedTuple):
     self_attn: bool
 
 
-class UnetConfig(Config):
+class UnetConfig(DecoderBackboneConfig):
+    kind: Literal["unet"] = "unet"
+    """Which network this is. Another kind has options of its own."""
     dim: PositiveInt
     """The base width."""
     dim_mults: Numbers = (1, 2, 4, 8)
     """Each level's width, in multiples of `dim`. Each level halves the resolution."""
-    channels: PositiveInt = 3
-    """Channels of the picture. A Decoder sets it, if left out."""
-    channels_out: PositiveInt | None = None
-    """Channels of the output; by default `channels`. A Decoder doubles it for a learned variance."""
 
     cond_on_image_embeds: bool = False
     """Take a CLIP image embedding. A Decoder turns it on for its first Unet."""
-    image_embed_dim: PositiveInt | None = None
-    """Width of that embedding."""
     num_image_tokens: PositiveInt = 4
     """Context tokens made from the image embedding."""
     add_image_embeds_to_time: bool = True
     """Let the image embedding modulate every block, as the time does."""
     image_embed_mlp: bool = False
     """Give the image embedding a second linear layer on its way to the modulation."""
-    cond_on_text_encodings: bool = False
-    """Let the middle blocks attend to the caption's token encodings."""
-    text_embed_dim: PositiveInt | None = None
-    """Width of those encodings."""
     max_text_len: PositiveInt = 256
-    """Text positions; encodings are cut or padded to this length."""
+    """Text positions that the middle blocks attend to; encodings are cut or padded to this length."""
     cond_dim: PositiveInt | None = None
     """Width of the context tokens; by default `dim`."""
     num_time_tokens: PositiveInt = 2
     """Context tokens made from the time."""
-    lowres_cond: bool = False
-    """Take a low-resolution picture. A Decoder turns it on for all but its first Unet."""
-    lowres_noise_cond: bool = False
-    """Take the level of the noise on that picture. A Decoder sets it from `use_noise_for_lowres_cond`."""
-    self_cond: bool = False
-    """Take the previous estimate of the clean picture (Chen et al., 2022)."""
 
     cross_attn: bool = True
     """Attend to context tokens inside the blocks. Without it, conditions act by modulation alone."""
@@ -166,20 +151,10 @@ class UnetConfig(Config):
             for number in range(len(self.dim_mults))
         ]
 
-    @model_serializer(mode="wrap")
-    def _leave_unset_options_unset(self, dump: Any) -> Any:
-        unset = set(_COMPLETED_BY_DECODER) - self.model_fields_set
-        return {name: value for name, value in dump(self).items() if name not in unset}
-
     @model_validator(mode="after")
     def _check_conditions(self) -> Self:
-        for option, needed in (
-            ("cond_on_image_embeds", "image_embed_dim"),
-            ("cond_on_text_encodings", "text_embed_dim"),
-            ("cond_on_text_encodings", "cross_attn"),
-        ):
-            if getattr(self, option) and not getattr(self, needed):
-                raise ValueError(f"{option} needs {needed}, which is {getattr(self, needed)}. Set it.")
+        if self.cond_on_text_encodings and not self.cross_attn:
+            raise ValueError("cond_on_text_encodings needs cross_attn, which is False. Set it.")
         if not self.add_image_embeds_to_time and (self.image_embed_mlp or not self.cross_attn):
             raise ValueError("image_embed_mlp and cross_attn=False need add_image_embeds_to_time. Set it.")
         return self

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from diffusion_core.config import Config
+from diffusion_core.kinds import KindConfig
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -23,9 +23,11 @@ _BODY_OPTIONS = {
 }
 
 
-class VQGanVAEConfig(Config):
-    """An autoencoder with a codebook, whose latents a stage of the cascade can draw instead of pixels."""
+class VQGanVAEConfig(KindConfig):
+    """An autoencoder with a codebook, whose latents a stage of the cascade can generate instead of pixels."""
 
+    kind: Literal["vqgan"] = "vqgan"
+    """Which autoencoder this is."""
     dim: PositiveInt
     """Width of a ResNet's first level, or of a ViT."""
     image_size: PositiveInt

@@ -1,10 +1,11 @@
 import math
 
 import pytest
+import torch
 from PIL import Image
 
 from dalle2_train.engine.trackers.jsonl import JsonlSink
-from dalle2_train.evaluation.record import Comparison, Evaluation, Gallery, write_evaluation, write_image
+from dalle2_train.evaluation.record import Comparison, Evaluation, Gallery, write_evaluation, write_images
 from diffusion_core.files import write_json
 
 CAPTIONS = [
@@ -37,7 +38,7 @@ def run(tmp_path):
     (run / "samples/unet1").mkdir(parents=True)
     for name in "real", *(f"step-{step:09d}" for step in range(5, 101, 5)):
         Image.new("RGB", (64, 8), "teal").save(run / f"samples/unet1/{name}.png")
-    file = write_image(run, Image.new("RGB", (8, 8), "orange"))
+    [file] = write_images(run, torch.rand(1, 3, 8, 8))
     evaluation = Evaluation(
         held_out=True,
         samples=5,

@@ -1,7 +1,7 @@
 """Choosing held-out samples, and sharing them and their results among the processes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from dalle2_data import Batch, Source
-from diffusion_core.clip import EmbeddedText
+from diffusion_core.clip import Clip, EmbeddedText
 from diffusion_core.errors import InputError
 
 from ..engine.ranks import gather
@@ -33,6 +33,20 @@ def at_most(source: Source, count: int) -> Source:
 def identities(batch: Batch) -> list[tuple[str, str | None]]:
     """An image with several captions is several samples with one key."""
     return list(zip_longest(batch.keys, batch.captions or ()))
+
+
+def embed_images(clip: Clip, images: Tensor) -> Tensor:
+    """The embeddings are returned on the CPU. Generated images may not be finite."""
+    return clip.embed_image(images.nan_to_num().clamp(0, 1)).image_embed.float().cpu()
+
+
+def embedded(batch: Batch, clip: Clip | None) -> Batch:
+    """The batch without its images. Given a `clip`, its embeddings replace any that the data brings."""
+    if clip and batch.images is not None:
+        batch = replace(batch, image_embed=embed_images(clip, batch.images))
+    if clip and batch.captions:
+        batch = replace(batch, text_embed=clip.embed_text(batch.captions).text_embed.float().cpu())
+    return replace(batch, images=None)
 
 
 def embedded_text(batch: Batch, embed_text: Callable[[list[str]], EmbeddedText] | None) -> EmbeddedText:

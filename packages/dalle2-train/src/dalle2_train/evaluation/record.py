@@ -1,9 +1,11 @@
-"""`evaluation.json` and the images that it names. docs/evaluation.md describes the format."""
+"""`evaluation.json`, the images that it names, and the previews. docs/evaluation.md has the format."""
 
 import hashlib
 import io
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
 from diffusion_core.config import Config
@@ -12,12 +14,17 @@ from diffusion_core.versions import stamp
 
 from ..engine.trackers.jsonl import read_metrics
 from ..layout import read_record
+from ..pipeline.image_files import to_pil
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT_VERSION = 1
 RECORD_FILE = "evaluation.json"
 IMAGE_FOLDER = "evaluation"
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
+LARGEST_SIDE = 256
 
 Scores = dict[str, float]
 """By metric. `<metric>_error` is a standard error; what could not be measured is absent."""
@@ -59,14 +66,34 @@ def steps_trained(run: Path) -> dict[str, int]:
     return {row["stage"]: row["step"] for row in read_metrics(run)}
 
 
-def write_image(run: Path, image: Image.Image) -> str:
-    """Returns its file name: a hash, so that an evaluation that is cut short spoils no earlier one."""
-    encoded = io.BytesIO()
-    image.save(encoded, "PNG")
-    name = f"{hashlib.sha256(encoded.getvalue()).hexdigest()[:16]}.png"
-    with atomic_path(run / IMAGE_FOLDER / name) as draft:
-        draft.write_bytes(encoded.getvalue())
-    return name
+def write_images(run: Path, images: "Tensor") -> list[str]:
+    """Returns the file names. They are hashes, so an evaluation that is cut short spoils no earlier one."""
+    names = []
+    for image in _thumbnails(images):
+        encoded = io.BytesIO()
+        image.save(encoded, "PNG")
+        names.append(f"{hashlib.sha256(encoded.getvalue()).hexdigest()[:16]}.png")
+        with atomic_path(run / IMAGE_FOLDER / names[-1]) as draft:
+            draft.write_bytes(encoded.getvalue())
+    return names
+
+
+def write_preview(generated: "Tensor", real: "Tensor", folder: Path, step: int) -> None:
+    name = f"step-{step:09d}.png"
+    for file, images in (REAL_PREVIEW, real), (name, generated):
+        with atomic_path(folder / file) as draft:
+            Image.fromarray(np.hstack([np.asarray(each) for each in _thumbnails(images)])).save(draft, "PNG")
+    # Training that went back to an earlier checkpoint must not show the images of its lost steps.
+    for later in folder.glob(PREVIEWS):
+        if later.name > name:
+            later.unlink()
+
+
+def _thumbnails(images: "Tensor") -> list[Image.Image]:
+    small = to_pil(images.nan_to_num())
+    for image in small:
+        image.thumbnail((LARGEST_SIDE, LARGEST_SIDE), Image.Resampling.LANCZOS)
+    return small
 
 
 def write_evaluation(run: Path, evaluation: Evaluation) -> None:

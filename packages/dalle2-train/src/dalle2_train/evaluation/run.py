@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import nn
 
 from dalle2_data import Source
 from diffusion_core.clip import Clip
@@ -27,8 +27,7 @@ from .batches import Results, at_most, identities
 from .config import EvaluationConfig
 from .final.decoder import PIPELINE, DecoderEvaluator
 from .final.embeddings import clip_scores, embed_source, prior_notices, prior_scores
-from .images import thumbnails
-from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_image
+from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_images
 
 FEWEST_HELD_OUT = 4
 
@@ -111,7 +110,9 @@ def evaluate_run(
             notices=notices,
             scores={weights: _finite(each) for weights, each in scores.items()},
             comparisons=_saved(run, comparisons, evaluator.conditional) if comparisons and evaluator else [],
-            galleries=[Gallery(prompt=prompt, pictures=_files(run, images)) for prompt, images in galleries],
+            galleries=[
+                Gallery(prompt=prompt, pictures=write_images(run, images)) for prompt, images in galleries
+            ],
         )
         write_evaluation(run, evaluation)
         return evaluation
@@ -147,15 +148,11 @@ def _saved(run: Path, comparisons: Results, conditional: bool) -> list[Compariso
         "reconstruction": generated[layout.DECODER] if conditional else None,
         "drawn": generated.get(PIPELINE),
     }
-    files = {kind: _files(run, images) for kind, images in columns.items() if images is not None}
+    files = {kind: write_images(run, images) for kind, images in columns.items() if images is not None}
     return [
         Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
         for row, (_, caption) in enumerate(identities(samples))
     ]
-
-
-def _files(run: Path, images: Tensor) -> list[str]:
-    return [write_image(run, image) for image in thumbnails(images)]
 
 
 def _finite(parts: Parts) -> Parts:

@@ -5,23 +5,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
 from torch import Tensor, nn
 
 from dalle2_data import Batch
 from diffusion_core.clip import Clip
-from diffusion_core.files import PathLike, atomic_path
+from diffusion_core.files import PathLike
 
 from ..engine.batches import to_device
 from ..engine.engine import Engine
 from ..engine.ranks import mean_over_samples
-from .batches import Results, cut_up, gathered, joined, mixed_order, take
+from .batches import Results, cut_up, embedded, gathered, joined, mixed_order, take
 from .config import EvaluationConfig
-from .images import embed_images, thumbnails
 from .metrics.matching import Pairs, clip_score
 from .metrics.networks import NetworkMetric, score_features
-from .record import PREVIEWS, REAL_PREVIEW, Scores
+from .record import Scores, write_preview
 
 Batches = Callable[[], Iterable[Batch]]
 InputsOf = Callable[[Batch], Mapping[str, Any]]
@@ -55,7 +52,7 @@ class HeldOut:
             candidates = joined([*shown, batch])
             shown = [take(candidates, mixed_order(candidates)[:PREVIEW_IMAGES])]
         if folder and shown and module is engine.averaged and engine.accelerator.is_main_process:
-            _write_preview(*generate(module, shown[0], self._inputs(shown[0])), Path(folder), engine.step)
+            write_preview(*generate(module, shown[0], self._inputs(shown[0])), Path(folder), engine.step)
         return _mean_loss(losses)
 
     def embedded(self, module: nn.Module, embed: Embed) -> tuple[Scores, Pairs | None, Mapping[str, Tensor]]:
@@ -82,16 +79,12 @@ class HeldOut:
                 break
             generated, real = generate(module, batch, self._inputs(batch))
             rows = {name: metric.features(generated, real).cpu() for name, metric in named.items()}
-            if clip and batch.captions:
-                rows["image_embed"] = embed_images(clip, generated)
-                rows["text_embed"] = clip.embed_text(batch.captions).text_embed.float().cpu()
-            results.append(Results(replace(batch, images=None), rows))
+            results.append(Results(embedded(replace(batch, images=generated), clip), rows))
         if not (everyone := gathered(results)):
             return {}
-        columns = everyone.columns
-        scores = score_features(named, columns)
-        if "text_embed" in columns:
-            scores["CLIP score (this run's CLIP)"] = clip_score(columns["image_embed"], columns["text_embed"])
+        scores, samples = score_features(named, everyone.columns), everyone.samples
+        if clip and samples.captions and samples.image_embed is not None and samples.text_embed is not None:
+            scores["CLIP score (this run's CLIP)"] = clip_score(samples.image_embed, samples.text_embed)
         return scores
 
     @property
@@ -115,14 +108,3 @@ class HeldOut:
 def _mean_loss(losses: list[tuple[Tensor, int]]) -> Scores:
     count = sum(size for _, size in losses)
     return mean_over_samples({"loss": sum(float(loss) * size / count for loss, size in losses)}, count)
-
-
-def _write_preview(generated: Tensor, real: Tensor, folder: Path, step: int) -> None:
-    name = f"step-{step:09d}.png"
-    for file, images in (REAL_PREVIEW, real), (name, generated):
-        with atomic_path(folder / file) as draft:
-            Image.fromarray(np.hstack([np.asarray(each) for each in thumbnails(images)])).save(draft, "PNG")
-    # Training that went back to an earlier checkpoint must not show the images of its lost steps.
-    for later in folder.glob(PREVIEWS):
-        if later.name > name:
-            later.unlink()

@@ -3,6 +3,7 @@
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from .mask import read_mask
 
 _LARGEST_BATCH = 64
 _BATCH_PIXELS_CPU, _BATCH_PIXELS_GPU = 2**16, 2**20
+_Sample = Callable[..., Tensor]  # Takes a batch of images or prompts, and the options.
 
 
 class _Item(NamedTuple):
@@ -39,65 +41,48 @@ class ImageWriter:
         self.options = {name: value for name, value in options.items() if value is not None}
 
     def generate(self, prompts: Sequence[str], num: int) -> Iterator[Path]:
-        def sample(batch: Sequence[_Item], **options: Any) -> Tensor:
-            texts = [item.prompt for item in batch] if prompts else None
-            return self.model(texts, batch_size=len(batch), **options)
+        def sample(texts: list[str], **options: Any) -> Tensor:
+            return self.model(texts if prompts else None, batch_size=len(texts), **options)
 
-        return self._write([_Item(prompt) for prompt in prompts] or [_Item()], num, sample, self.batch_size)
+        return self._write(sample, [_Item(prompt) for prompt in prompts] or [_Item()], num, self.batch_size)
 
     def variations(self, files: Sequence[Path], num: int) -> Iterator[Path]:
-        def sample(batch: Sequence[_Item], **options: Any) -> Tensor:
-            return self.model.variations(self._read(batch, self.size), **options)
-
         # The variations of an image come from one call, so that they share its inversion.
         group = min(num, _LARGEST_BATCH)
-        return self._write(self._items(files), num, sample, group * max(self.batch_size // group, 1))
+        per_call = group * max(self.batch_size // group, 1)
+        return self._write(self.model.variations, [_Item(source=file) for file in files], num, per_call)
 
     def interpolate(self, start: Path, end: Path, frames: int) -> Iterator[Path]:
         folder = OutputFolder(self.out, frames)
-        first, last = self._read([_Item(source=start), _Item(source=end)], self.size)
+        first, last = self._read([start, end])
         images = self.model.interpolate(first, last, frames, **self._keywords([self.seed]))
         record = {"start": start.name, "end": end.name, "frames": frames, **self.options}
         for image in to_pil(images):
             yield folder.save(image, f"{start.stem} to {end.stem}", self.seed, record)
 
     def edit(self, file: Path, target: str) -> Iterator[Path]:
-        def sample(batch: Sequence[_Item], **options: Any) -> Tensor:
-            return self.model.edit(self._read(batch, self.size), target_text=target, **options)
-
-        return self._write([_Item(target, file)], 1, sample, 1)
+        return self._write(partial(self.model.edit, target_text=target), [_Item(target, file)], 1, 1)
 
     def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int) -> Iterator[Path]:
         keep = read_mask(mask, file, self.size)
 
-        def sample(batch: Sequence[_Item], **options: Any) -> Tensor:
-            images = self._read(batch, self.size)
-            return self.model.inpaint(images, keep.expand(len(batch), -1, -1), prompt, **options)
+        def sample(images: Tensor, **options: Any) -> Tensor:
+            return self.model.inpaint(images, keep.expand(len(images), -1, -1), prompt, **options)
 
-        return self._write([_Item(prompt, file)], num, sample, self.batch_size, mask=mask.name)
+        return self._write(sample, [_Item(prompt, file)], num, self.batch_size, mask=mask.name)
 
     def upscale(self, files: Sequence[Path], num: int) -> Iterator[Path]:
-        def sample(batch: Sequence[_Item], **options: Any) -> Tensor:
-            return self.model.upscale(self._read(batch, size=None), **options)
-
         # One at a time, because each image's own size decides at which stage it enters.
-        return self._write(self._items(files), num, sample, 1)
+        return self._write(self.model.upscale, [_Item(source=file) for file in files], num, 1, fit=False)
 
     def _fitting_batch_size(self) -> int:
         pixels = _BATCH_PIXELS_CPU if self.model.decoder.device.type == "cpu" else _BATCH_PIXELS_GPU
         return min(max(pixels // (self.size[0] * self.size[1]), 1), _LARGEST_BATCH)
 
-    def _items(self, files: Sequence[Path]) -> list[_Item]:
-        """A bad file is refused now, before any image is generated."""
-        items = [_Item(source=path) for path in files]
-        for item in items:
-            self._read([item], self.size)
-        return items
-
-    def _read(self, batch: Sequence[_Item], size: tuple[int, int] | None) -> Tensor:
-        paths, channels = [item.source for item in batch if item.source], self.model.decoder.config.channels
-        images = {path: read_picture(path, size, channels) for path in set(paths)}
-        return torch.stack([images[path] for path in paths])
+    def _read(self, files: Sequence[Path], fit: bool = True) -> Tensor:
+        size, channels = self.size if fit else None, self.model.decoder.config.channels
+        images = {file: read_picture(file, size, channels) for file in set(files)}
+        return torch.stack([images[file] for file in files])
 
     def _keywords(self, seeds: Sequence[int]) -> dict[str, Any]:
         return self.options | {
@@ -107,15 +92,19 @@ class ImageWriter:
         }
 
     def _write(
-        self, items: Sequence[_Item], num: int, sample: Callable[..., Tensor], per_call: int, **notes: Any
+        self, sample: _Sample, items: Sequence[_Item], num: int, per_call: int, fit: bool = True, **notes: Any
     ) -> Iterator[Path]:
         """`num` images per item. The seeds count up from the writer's, and the files also record `notes`."""
+        for file in [item.source for item in items if item.source]:
+            self._read([file])  # A bad file is refused before any image is generated.
         folder = OutputFolder(self.out, len(items) * num)
         items = [item for item in items for _ in range(num)]
         for start in range(0, len(items), per_call):
             batch = items[start : start + per_call]
             seeds = range(self.seed + start, self.seed + start + len(batch))
-            images = sample(batch, **self._keywords(seeds))
+            files = [item.source for item in batch if item.source]
+            inputs = self._read(files, fit) if files else [item.prompt for item in batch]
+            images = sample(inputs, **self._keywords(seeds))
             for (prompt, source), seed, image in zip(batch, seeds, to_pil(images), strict=True):
                 record = {"prompt": prompt, "picture": source and source.name, **notes, **self.options}
                 yield folder.save(image, prompt or (source.stem if source else ""), seed, record)

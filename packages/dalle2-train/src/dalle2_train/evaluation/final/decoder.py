@@ -15,20 +15,9 @@ from diffusion_core.clip import EmbeddedText
 from ...layout import DECODER, VQGAN, unet_stage
 from ...pipeline.dalle2 import DALLE2
 from ...pipeline.decoding import reconstruct
-from ..batches import (
-    Results,
-    at_most,
-    embedded_text,
-    gathered,
-    generators,
-    identities,
-    joined,
-    own_scan,
-    own_share,
-    take,
-)
+from .. import batches
+from ..batches import Results, gathered, generators, identities, take
 from ..config import EvaluationConfig
-from ..images import embed_images
 from ..metrics.matching import clip_score, cosines, match_rate, non_finite, numbered
 from ..metrics.networks import NetworkMetric, score_features
 from ..metrics.pixels import pixel_scores
@@ -74,7 +63,7 @@ class DecoderEvaluator:
     def comparisons(self) -> Results | None:
         """A few real images, with a column of generated ones for each part that is scored."""
         stages, results = list(self.pipeline.decoder.stages), []
-        for batch in self._scan(at_most(self.source, self.config.pictures)):
+        for batch in self._scan(batches.at_most(self.source, self.config.pictures)):
             assert batch.images is not None
             generated = self._end_to_end(batch)
             for number in range(1, len(stages) + 1):
@@ -132,7 +121,7 @@ class DecoderEvaluator:
             wanted = Batch(images=None, captions=None, image_embed=None, text_embed=None, keys=[""] * count)
         # Each image's seed comes from its key.
         wanted = replace(wanted, keys=[str(number) for number in range(len(wanted))])
-        share = own_share(wanted, self.config.batch_size, self.accelerator)
+        share = batches.own_share(wanted, self.config.batch_size, self.accelerator)
         everyone = gathered([Results(batch, {PIPELINE: self.from_captions(batch)}) for batch in share])
         assert everyone
         prompts, images = [prompt for _, prompt in identities(everyone.samples)], everyone.columns[PIPELINE]
@@ -143,21 +132,21 @@ class DecoderEvaluator:
         return generated | {PIPELINE: self.from_captions(batch)} if self.pipeline.prior else generated
 
     def _text(self, batch: Batch) -> EmbeddedText:
-        return embedded_text(batch, self.pipeline.clip.embed_text if self.pipeline.clip else None)
+        return batches.embedded_text(batch, self.pipeline.clip.embed_text if self.pipeline.clip else None)
 
     def _scan(self, source: Source) -> Iterator[Batch]:
         """This process's share, with images of the decoder's size and the embeddings made before."""
         config = self.pipeline.decoder.config
         reading = {"image_size": config.stages[-1].size, "channels": config.channels}
         rows = {sample: row for row, sample in enumerate(identities(self.samples))}
-        for batch in own_scan(source, self.config.batch_size, self.accelerator, **reading):
+        for batch in batches.own_scan(source, self.config.batch_size, self.accelerator, **reading):
             embedded = take(self.samples, [rows[sample] for sample in identities(batch)])
             yield replace(embedded, images=batch.images)
 
     def _embed(self, images: Tensor) -> Tensor:
         clip, chunks = self.pipeline.clip, images.split(self.config.batch_size)
         assert clip
-        return torch.cat([embed_images(clip, chunk.to(self.accelerator.device)) for chunk in chunks])
+        return torch.cat([batches.embed_images(clip, chunk.to(self.accelerator.device)) for chunk in chunks])
 
     def _image_match(self, batch: Batch, generated: Tensor, real: Tensor, by_clip: bool) -> Scores:
         """How often a generated image is nearer to its real one than to the others."""
@@ -176,7 +165,7 @@ class DecoderEvaluator:
         """The CLIP score and the match rate, of the generated images and of the real ones."""
         if not self.pipeline.clip or batch.text_embed is None or batch.images is None:
             return {}
-        pairs = pairs_of(joined([replace(batch, images=None), compared(self.samples)]))
+        pairs = pairs_of(batches.joined([replace(batch, images=None), compared(self.samples)]))
         assert pairs
         scores: Scores = {}
         for prefix, embed in ("", self._embed(generated)), ("real_", self._embed(batch.images)):

@@ -13,10 +13,10 @@ from dalle2_prior import DiffusionPrior
 from diffusion_core.clip import Clip
 from diffusion_core.errors import InputError
 
+from ...engine.batches import to_device
 from ...engine.seeds import seed_from, seeded
-from ..batches import Results, embedded_text, gathered, generators, own_scan, own_share, take
+from ..batches import Results, embedded, embedded_text, gathered, generators, own_scan, own_share, take
 from ..config import EvaluationConfig
-from ..images import embed_images
 from ..metrics.matching import Pairs, non_finite
 from ..record import Scores
 
@@ -31,14 +31,10 @@ def embed_source(
 ) -> Batch | None:
     """Give every process all usable samples of `source`, shuffled, with embeddings in place of images."""
     size = clip.image_size if clip and source.has_images else None
-    channels, results = clip.image_channels if clip else 3, []
-    for batch in own_scan(source, config.batch_size, accelerator, image_size=size, channels=channels):
-        if clip and batch.images is not None:
-            batch = replace(batch, image_embed=embed_images(clip, batch.images.to(accelerator.device)))
-        if clip and batch.captions:
-            batch = replace(batch, text_embed=clip.embed_text(batch.captions).text_embed.float().cpu())
-        results.append(Results(replace(batch, images=None), {}))
-    everyone = gathered(results)
+    channels = clip.image_channels if clip else 3
+    batches = own_scan(source, config.batch_size, accelerator, image_size=size, channels=channels)
+    on_device = (replace(batch, images=to_device(batch.images, accelerator.device)) for batch in batches)
+    everyone = gathered([Results(embedded(batch, clip), {}) for batch in on_device])
     return everyone.samples if everyone else None
 
 

@@ -1,7 +1,8 @@
 """Which stage is weak, in plain words. docs/evaluation.md gives the reasons for the thresholds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from ...layout import unet_number
@@ -33,23 +34,14 @@ _ONE_CAPTION = Finding("unclear", "cannot be judged", "That takes at least two d
 
 def diagnose(parts: Parts) -> dict[str, Finding]:
     """The worst finding of each part, by its title and in the order that a prompt passes through them."""
+    judges: dict[str, Callable[[Scores], Iterator[Finding]]]
+    judges = {"clip": _clip, "prior": _prior, "vqgan": _vqgan, "pipeline": _pipeline, "unet1": _unet}
     findings = {}
     for name, scores in parts.items():
-        if name == "clip":
-            found = _clip(scores)
-        elif name == "prior":
-            found = _prior(scores)
-        elif name == "vqgan":
-            found = _vqgan(scores)
-        elif number := unet_number(name):
-            found = _unet(scores, "embedding" if number == 1 else "low-resolution image")
-        elif name == "pipeline":
-            found = _pipeline(scores)
-        else:
-            continue
-        findings[part_title(name)] = min(
-            [*_non_finite(scores), *found], key=lambda finding: LEVELS.index(finding.level)
-        )
+        upsampler = partial(_unet, condition="low-resolution image") if unet_number(name) else None
+        if judge := judges.get(name, upsampler):
+            found = [*_non_finite(scores), *judge(scores)]
+            findings[part_title(name)] = min(found, key=lambda finding: LEVELS.index(finding.level))
     return findings
 
 
@@ -158,7 +150,7 @@ def _prior(scores: Scores) -> Iterator[Finding]:
         yield Finding("fair", "gives nearly the same embedding for a caption every time", evidence, remedy)
 
 
-def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
+def _unet(scores: Scores, condition: str = "embedding") -> Iterator[Finding]:
     if scores["pictures"] < FEWEST_IMAGES or "real_roughness" not in scores:
         yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_IMAGES} real images.")
         return

@@ -3,7 +3,7 @@ from urllib.error import URLError
 
 import pytest
 
-from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.engine.runtime import make_runtime
 
 from .toy import train_run, write_bars
 
@@ -20,8 +20,8 @@ def offline(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def accelerator():
-    return make_accelerator("fp32", "cpu")
+def runtime():
+    return make_runtime("fp32", "cpu")
 
 
 @pytest.fixture(scope="session")

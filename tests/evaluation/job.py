@@ -9,7 +9,7 @@ import torch
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation import run as evaluation
 from dalle2_train.evaluation import validators
@@ -41,8 +41,8 @@ def images(batch):
 
 
 def measure(run, data, patch=setattr):
-    accelerator = make_accelerator("fp32", "cpu")
-    layout = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+    runtime = make_runtime("fp32", "cpu")
+    layout = {"rank": runtime.process_index, "world_size": runtime.num_processes}
     for module in evaluation, validators:
         patch(module, "load_metrics", lambda config, _: ([ColourDistance()] if config.fid == {} else [], []))
     clip, results = load_clip(Path(run, "clip")), {}
@@ -52,7 +52,7 @@ def measure(run, data, patch=setattr):
         def batches(source=source):
             return source.scan(16, image_size=SIZE, **layout)
 
-        engine = Engine(Brightness(1, 1), accelerator=accelerator)
+        engine = Engine(Brightness(1, 1), runtime=runtime)
         scores = {
             "validator": validate_module(engine, clip_validator(engine, batches, clip_inputs, CONFIG), clip)
         }
@@ -63,7 +63,7 @@ def measure(run, data, patch=setattr):
         validate = unet_validator(engine, batches, images, config, decoder, clip=clip)
         scores["upsampler"] = validate_module(engine, validate, decoder.stages[1])
         del scores["upsampler"]["loss"]  # Its noise is a process's own.
-        scores |= evaluation.evaluate_run(run, source, config, accelerator).scores["ema"]
+        scores |= evaluation.evaluate_run(run, source, config, runtime).scores["ema"]
         results |= {
             f"{count}/{part}/{name}": x for part, named in scores.items() for name, x in named.items()
         }

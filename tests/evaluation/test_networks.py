@@ -147,7 +147,7 @@ def test_frechet_distance_in_closed_form():
     )
 
 
-def test_a_run_reports_each_metric_under_the_name_of_its_features(cached, run, splits, accelerator, tmp_path):
+def test_a_run_reports_each_metric_under_the_name_of_its_features(cached, run, splits, runtime, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
     network = transformers.Dinov2Model(transformers.Dinov2Config(hidden_dropout_prob=0.5, **sizes))
@@ -155,7 +155,7 @@ def test_a_run_reports_each_metric_under_the_name_of_its_features(cached, run, s
     config = ALL.replace(
         fid=None, inception_score=None, dinov2=str(tmp_path / "dinov2-toy"), samples=4, pictures=2
     )
-    evaluation = evaluate_run(run, splits[1], config, accelerator)
+    evaluation = evaluate_run(run, splits[1], config, runtime)
     scores, page = evaluation.scores["ema"], write_report(run).read_text(encoding="utf-8")
     names = ["KID (Inception v3, 64 features)", "Fréchet distance (DINOv2 features, dinov2-toy)"]
     assert all(name in scores["decoder"] and name in scores["pipeline"] and name in page for name in names)
@@ -185,10 +185,10 @@ def test_validation_scores_the_given_weights_and_changes_nothing_else(cached, sp
     assert set(scores) == {"loss", FID, FID.replace("FID", "KID")}  # Nothing has an original for LPIPS.
     assert unconditional_validator(splits[1], CONFIG)[1](engine.module) == {"loss": scores["loss"]}
     with torch.no_grad():
-        for parameter in engine.averaged.parameters():
+        for parameter in engine.ema_module.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     assert validate(engine.module) == scores
-    assert validate(engine.averaged)[FID] != scores[FID]
+    assert validate(engine.ema_module)[FID] != scores[FID]
 
 
 @pytest.mark.parametrize(("fid", "names"), [(None, {"loss"}), ({}, {"loss", CLIP_SCORE})])

@@ -10,7 +10,7 @@ from dalle2_data import open_source
 from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_prior import DiffusionPrior
 from dalle2_train import DALLE2
-from dalle2_train.engine.hardware import make_accelerator
+from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.evaluation.batches import generators
 from dalle2_train.evaluation.final.decoder import DecoderEvaluator
 from dalle2_train.evaluation.record import read_evaluation
@@ -25,9 +25,9 @@ from .toy import CONFIG, SIZE, new_clip, new_decoder, new_prior, write_bars
 
 
 @pytest.fixture
-def evaluate(run, splits, accelerator):
+def evaluate(run, splits, runtime):
     def evaluate(held_out=splits[1], train=splits[0], online=False, **options):
-        return evaluate_run(run, held_out, CONFIG.replace(**options), accelerator, train=train, online=online)
+        return evaluate_run(run, held_out, CONFIG.replace(**options), runtime, train=train, online=online)
 
     return evaluate
 
@@ -63,7 +63,7 @@ def test_the_scored_images_are_those_that_the_pipeline_gives_users(run, splits, 
     write_pipeline(run, read_pipeline(run).replace(prior_num_samples=2, guidance_rescale=0.5))
     compared, scores = [], DecoderEvaluator.scores
     monkeypatch.setattr(DecoderEvaluator, "scores", lambda *both: compared.append(both[1]) or scores(*both))
-    evaluate_run(run, splits[1], CONFIG.replace(pictures=3, batch_size=1), make_accelerator(precision, "cpu"))
+    evaluate_run(run, splits[1], CONFIG.replace(pictures=3, batch_size=1), make_runtime(precision, "cpu"))
     [(batch, generated)], pipeline = compared, DALLE2.from_pretrained(run)
     for caption, generator, image in zip(
         batch.captions, generators(batch, "caption"), generated["pipeline"], strict=True
@@ -71,12 +71,12 @@ def test_the_scored_images_are_those_that_the_pipeline_gives_users(run, splits, 
         assert torch.equal(pipeline(caption, generator=generator), image)
 
 
-def test_stored_embeddings_go_through_the_pipeline_without_a_clip(run, splits, accelerator):
+def test_stored_embeddings_go_through_the_pipeline_without_a_clip(run, splits, runtime):
     clip = load_clip(run / "clip")
     shutil.rmtree(run / "clip")
     batch = next(splits[1].scan(4, image_size=SIZE))
     stored = replace(batch, captions=None, text_embed=clip.embed_text(batch.captions).text_embed)
-    evaluator = DecoderEvaluator(DALLE2.from_pretrained(run), splits[1], stored, CONFIG, accelerator)
+    evaluator = DecoderEvaluator(DALLE2.from_pretrained(run), splits[1], stored, CONFIG, runtime)
     with_clip = DALLE2.from_pretrained(run, clip=clip)
     expected = with_clip(batch.captions, generator=generators(stored, "caption"))
     assert torch.equal(evaluator.from_captions(stored), expected)
@@ -244,10 +244,10 @@ def test_a_prior_on_stored_embeddings_needs_no_clip(run, evaluate, splits, tmp_p
 
 
 @pytest.mark.parametrize("options", [{}, {"channels": 1, "auto_normalize_img": False}])
-def test_an_untrained_unconditional_decoder_generates_noise(tmp_path, accelerator, options):
+def test_an_untrained_unconditional_decoder_generates_noise(tmp_path, runtime, options):
     run, source = tmp_path / "run", write_bars(tmp_path / "data", 12, captioned=False)
     new_decoder([(SIZE, SIZE // 2)], unconditional=True, **options).save_pretrained(run / "decoder")
-    evaluation = evaluate_run(run, source, CONFIG, accelerator)
+    evaluation = evaluate_run(run, source, CONFIG, runtime)
     assert weak_parts(evaluation) == {"Unet 1": "generates noise"}
     assert [(gallery.prompt, len(gallery.pictures)) for gallery in evaluation.galleries] == [(None, 16)]
     assert "Real images" in write_report(run).read_text()

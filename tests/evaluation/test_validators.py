@@ -67,14 +67,14 @@ def test_validation_repeats_exactly_and_leaves_no_trace(kind, splits):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_online_validation_does_not_use_the_average(kind, splits):
+def test_online_validation_does_not_use_the_ema(kind, splits):
     engine, validate = build(kind, lambda: splits[1].scan(16, image_size=SIZE))
     before = validate(engine.module)
     with torch.no_grad():
-        for parameter in engine.averaged.parameters():
+        for parameter in engine.ema_module.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     assert validate(engine.module) == before
-    assert validate(engine.averaged)["loss"] != before["loss"]
+    assert validate(engine.ema_module)["loss"] != before["loss"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -108,13 +108,13 @@ def test_a_few_samples_come_from_all_over_sorted_data(splits):
 
 
 @pytest.mark.parametrize("kind", ["stage", "vqgan"])
-def test_only_the_average_leaves_images_and_lost_steps_leave_none(kind, splits, tmp_path):
+def test_only_the_ema_leaves_images_and_lost_steps_leave_none(kind, splits, tmp_path):
     folder = tmp_path / "samples"
     engine, validate = build(kind, lambda: splits[1].scan(16, image_size=SIZE), samples=folder)
     validate(engine.module)
     assert not folder.exists()
     for engine.step in 10, 30, 20:
-        validate(engine.averaged)
+        validate(engine.ema_module)
     names = ["real.png", "step-000000010.png", "step-000000020.png"]
     assert sorted(path.name for path in folder.iterdir()) == names
     assert (folder / names[1]).read_bytes() == (folder / names[2]).read_bytes()

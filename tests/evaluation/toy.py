@@ -1,5 +1,7 @@
 """Bars of one colour on one side, and models small enough to learn them in seconds."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from PIL import Image
@@ -10,8 +12,8 @@ from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
 from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.hardware import make_accelerator
 from dalle2_train.engine.loop import fit
+from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.tracker import open_tracker
 from dalle2_train.evaluation.config import EvaluationConfig
@@ -79,24 +81,23 @@ def clip_inputs(batch):
 def train_run(run, train, held_out):
     """A CLIP, a prior and a cascade of two Unets, with checkpoints, a log and samples over time."""
     torch.manual_seed(0)
-    accelerator = make_accelerator("fp32", "cpu")
+    runtime = make_runtime("fp32", "cpu")
 
     def learn(name, module, inputs_of, validator, steps, **options):
-        engine = Engine(module, EngineConfig(lr=1e-2), accelerator)
+        engine = Engine(module, EngineConfig(lr=1e-2), runtime)
         validate = validator(engine, lambda: held_out.scan(16, image_size=SIZE), inputs_of, CONFIG, **options)
-        with open_tracker(TrackerConfig(console=False), run, accelerator) as tracker:
+        with open_tracker(TrackerConfig(console=False), run, runtime) as tracker:
             fit(
-                engine,
+                SimpleNamespace(model=module, engines={name: engine}),
                 train.stream(32, image_size=SIZE),
                 inputs_of,
                 budget=Budget(steps=steps),
-                name=name,
                 folder=run / "checkpoints" / name,
                 tracker=tracker,
                 validate=validate,
                 checkpoints=CheckpointConfig(every_steps=steps // 2),
             )
-        module.load_state_dict(engine.averaged.state_dict())
+        engine.copy_ema_to_model()
 
     def embeddings(batch):
         return {

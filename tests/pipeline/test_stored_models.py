@@ -17,10 +17,10 @@ from .command import run
 from .models import seeds, tiny_dalle2
 
 
-def save_checkpoint(folder, model, stage, step=10, averaged=None):
-    """As training leaves it: the averaged weights are the model's, and the online ones are zero."""
+def save_checkpoint(folder, model, stage, step=10, ema=None):
+    """As training leaves it: the EMA weights are the model's, and the online ones are zero."""
     whole = model.prior if stage == "prior" else model.decoder
-    module = averaged or (whole if stage == "prior" else whole.stages[int(stage[4:]) - 1])
+    module = ema or (whole if stage == "prior" else whole.stages[int(stage[4:]) - 1])
     tensors = {f"{stage}/ema/{name}": tensor for name, tensor in module.state_dict().items()}
     tensors |= {name.replace("/ema/", "/model/"): torch.zeros_like(each) for name, each in tensors.items()}
     metadata = {"config": whole.config.model_dump(mode="json")}
@@ -64,7 +64,7 @@ def test_an_export_generates_as_its_run_and_its_card_loads_each_part(cascade, tm
     )
 
 
-def test_separate_jobs_are_assembled_from_their_averaged_weights(cascade, tmp_path, capsys):
+def test_separate_jobs_are_assembled_from_their_ema_weights(cascade, tmp_path, capsys):
     jobs = [unfinished(tmp_path / stage, cascade, stage) for stage in ("unet3", "prior", "unet1", "unet2")]
     assert run(capsys, "export", *jobs, "--out", tmp_path / "out")[0] == 0
     assert_close(generated(DALLE2.from_pretrained(tmp_path / "out")), generated(cascade))

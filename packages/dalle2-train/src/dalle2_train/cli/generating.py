@@ -47,11 +47,11 @@ class GenerationFlags:
 
     def writer(self, run: str, batch_size: int | None = None, **options: Any) -> "ImageWriter":
         """`options` are keywords of the `DALLE2` method that will be called."""
-        from ..engine.hardware import make_accelerator
+        from ..engine.runtime import make_runtime
         from ..pipeline.dalle2 import DALLE2
         from ..pipeline.writer import ImageWriter
 
-        device = make_accelerator("fp32", self.device).device
+        device = make_runtime("fp32", self.device).device
         model = DALLE2.from_pretrained(run, clip=self.clip).to(device)
         return ImageWriter(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
 

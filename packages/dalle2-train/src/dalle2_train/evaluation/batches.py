@@ -6,7 +6,6 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 
 from dalle2_data import Batch, Source
@@ -14,6 +13,7 @@ from diffusion_core.clip import Clip, EmbeddedText
 from diffusion_core.errors import InputError
 
 from ..engine.ranks import gather
+from ..engine.runtime import Runtime
 from ..engine.seeds import seed_from
 
 _FIELDS = [field.name for field in fields(Batch)]
@@ -91,14 +91,14 @@ def cut_up(batch: Batch, size: int) -> Iterator[Batch]:
     return (take(batch, range(at, min(at + size, len(batch)))) for at in range(0, len(batch), size))
 
 
-def own_share(batch: Batch, size: int, accelerator: Accelerator) -> list[Batch]:
+def own_share(batch: Batch, size: int, runtime: Runtime) -> list[Batch]:
     """This process's part of what all hold, in batches that are the same for any number of processes."""
-    return list(cut_up(batch, size))[accelerator.process_index :: accelerator.num_processes]
+    return list(cut_up(batch, size))[runtime.process_index :: runtime.num_processes]
 
 
-def own_scan(source: Source, size: int, accelerator: Accelerator, **reading: Any) -> Iterator[Batch]:
+def own_scan(source: Source, size: int, runtime: Runtime, **reading: Any) -> Iterator[Batch]:
     """This process's part of `source`."""
-    return source.scan(size, rank=accelerator.process_index, world_size=accelerator.num_processes, **reading)
+    return source.scan(size, rank=runtime.process_index, world_size=runtime.num_processes, **reading)
 
 
 def gathered(own: Sequence[Results]) -> Results | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 from dalle2_data import Source
@@ -19,6 +18,7 @@ from diffusion_core.weights import load_weights
 from .. import layout
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.ranks import on_main
+from ..engine.runtime import Runtime
 from ..pipeline.config import read_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..pipeline.parts import Models, load_models
@@ -37,7 +37,7 @@ def evaluate_run(
     run_folder: PathLike,
     held_out: Source | None,
     config: EvaluationConfig,
-    accelerator: Accelerator,
+    runtime: Runtime,
     *,
     train: Source | None = None,
     online: bool = False,
@@ -56,23 +56,23 @@ def evaluate_run(
     models = load_models(run, clip, classes)
     for model in models:
         if isinstance(model, nn.Module):
-            model.to(accelerator.device)
-    metrics, notices = load_metrics(config, accelerator.device)
+            model.to(runtime.device)
+    metrics, notices = load_metrics(config, runtime.device)
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
     whole = train if stand_in else held_out
     source = at_most(whole, config.samples) if whole and whole.count else None
-    samples = source and embed_source(models.clip, source, config, accelerator)
+    samples = source and embed_source(models.clip, source, config, runtime)
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
     def score(models: Models) -> tuple[Parts, DecoderEvaluator | None, Results | None]:
         """The scores of prior and decoder, with the decoder's evaluator and the images that it compared."""
         _, prior, decoder = models
-        parts = {layout.PRIOR: prior_scores(prior, samples, config, accelerator)} if prior else {}
+        parts = {layout.PRIOR: prior_scores(prior, samples, config, runtime)} if prior else {}
         if decoder is None:
             return parts, None, None
         pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
-        evaluator = DecoderEvaluator(pipeline, source, samples, config, accelerator)
+        evaluator = DecoderEvaluator(pipeline, source, samples, config, runtime)
         if comparisons := evaluator.comparisons():
             parts |= evaluator.scores(comparisons)
             for (part, name), value in evaluator.network_scores(metrics).items():
@@ -83,14 +83,14 @@ def evaluate_run(
     if models.clip:
         seen = None
         if train and not stand_in:
-            seen = embed_source(models.clip, at_most(train, config.validation_samples), config, accelerator)
+            seen = embed_source(models.clip, at_most(train, config.validation_samples), config, runtime)
         parts = {layout.CLIP: clip_scores(samples, seen)} | parts
     if models.prior:
         notices += prior_notices(models.prior, config)
     scores = {"ema": parts}
     if online:
         latest = _with_online_weights(run, models)
-        embedded = latest.clip and embed_source(latest.clip, source, config, accelerator)
+        embedded = latest.clip and embed_source(latest.clip, source, config, runtime)
         if online_parts := ({layout.CLIP: clip_scores(embedded)} if embedded else {}) | score(latest)[0]:
             scores["online"] = online_parts
         else:

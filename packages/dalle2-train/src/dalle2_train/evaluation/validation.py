@@ -51,7 +51,7 @@ class HeldOut:
                 losses.append((module(**self._inputs(batch)), len(batch)))
             candidates = joined([*shown, batch])
             shown = [take(candidates, mixed_order(candidates)[:PREVIEW_IMAGES])]
-        if folder and shown and module is engine.averaged and engine.accelerator.is_main_process:
+        if folder and shown and module is engine.ema_module and engine.runtime.is_main_process:
             write_preview(*generate(module, shown[0], self._inputs(shown[0])), Path(folder), engine.step)
         return _mean_loss(losses)
 

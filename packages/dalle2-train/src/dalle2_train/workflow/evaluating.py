@@ -25,11 +25,11 @@ def evaluate_again(
     train, held_out = evaluation_splits(folder, data)
 
     # These import torch, so they wait until the arguments have been checked.
-    from ..engine.hardware import make_accelerator
+    from ..engine.runtime import make_runtime
     from .run import evaluate
 
-    accelerator = make_accelerator("fp32", device)
+    runtime = make_runtime("fp32", device)
     if train is None:
-        accelerator.print(f"All of {data} counts as held out: it is not the data that this folder records.")
-    evaluation = evaluate(run, train, held_out, config, accelerator, online=online)
-    return evaluation if accelerator.is_main_process else None
+        runtime.print(f"All of {data} counts as held out: it is not the data that this folder records.")
+    evaluation = evaluate(run, train, held_out, config, runtime, online=online)
+    return evaluation if runtime.is_main_process else None

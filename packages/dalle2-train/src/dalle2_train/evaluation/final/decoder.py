@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 
 from dalle2_data import Batch, Source
 from dalle2_unet.images import resize
 from diffusion_core.clip import EmbeddedText
 
+from ...engine.runtime import Runtime
 from ...layout import DECODER, VQGAN, unet_stage
 from ...pipeline.dalle2 import DALLE2
 from ...pipeline.decoding import reconstruct
@@ -36,7 +36,7 @@ class DecoderEvaluator:
     source: Source
     samples: Batch
     config: EvaluationConfig
-    accelerator: Accelerator
+    runtime: Runtime
 
     @property
     def conditional(self) -> bool:
@@ -70,7 +70,7 @@ class DecoderEvaluator:
                 alone = self.from_embeddings(batch, number) if len(stages) > 1 else generated[DECODER]
                 generated[unet_stage(number)] = alone
             if latent := next((stage for stage in stages if stage.vae), None):
-                real = resize(batch.images.to(self.accelerator.device), latent.plan.size)
+                real = resize(batch.images.to(self.runtime.device), latent.plan.size)
                 generated[VQGAN] = latent.vae.decode(latent.vae.encode(real)).float()
             results.append(Results(batch, generated))
         return gathered(results)
@@ -102,7 +102,7 @@ class DecoderEvaluator:
         results = []
         for batch in self._scan(self.source) if chosen else ():
             assert batch.images is not None
-            real, generated = batch.images.to(self.accelerator.device), self._end_to_end(batch)
+            real, generated = batch.images.to(self.runtime.device), self._end_to_end(batch)
             features = {key: metric.features(generated[key[0]], real).cpu() for key, metric in chosen.items()}
             results.append(Results(replace(batch, images=None), features))
         everyone = gathered(results)
@@ -121,7 +121,7 @@ class DecoderEvaluator:
             wanted = Batch(images=None, captions=None, image_embed=None, text_embed=None, keys=[""] * count)
         # Each image's seed comes from its key.
         wanted = replace(wanted, keys=[str(number) for number in range(len(wanted))])
-        share = batches.own_share(wanted, self.config.batch_size, self.accelerator)
+        share = batches.own_share(wanted, self.config.batch_size, self.runtime)
         everyone = gathered([Results(batch, {PIPELINE: self.from_captions(batch)}) for batch in share])
         assert everyone
         prompts, images = [prompt for _, prompt in identities(everyone.samples)], everyone.columns[PIPELINE]
@@ -139,14 +139,14 @@ class DecoderEvaluator:
         config = self.pipeline.decoder.config
         reading = {"image_size": config.stages[-1].size, "channels": config.channels}
         rows = {sample: row for row, sample in enumerate(identities(self.samples))}
-        for batch in batches.own_scan(source, self.config.batch_size, self.accelerator, **reading):
+        for batch in batches.own_scan(source, self.config.batch_size, self.runtime, **reading):
             embedded = take(self.samples, [rows[sample] for sample in identities(batch)])
             yield replace(embedded, images=batch.images)
 
     def _embed(self, images: Tensor) -> Tensor:
         clip, chunks = self.pipeline.clip, images.split(self.config.batch_size)
         assert clip
-        return torch.cat([batches.embed_images(clip, chunk.to(self.accelerator.device)) for chunk in chunks])
+        return torch.cat([batches.embed_images(clip, chunk.to(self.runtime.device)) for chunk in chunks])
 
     def _image_match(self, batch: Batch, generated: Tensor, real: Tensor, by_clip: bool) -> Scores:
         """How often a generated image is nearer to its real one than to the others."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 
 from dalle2_data import Batch, Source
@@ -14,6 +13,7 @@ from diffusion_core.clip import Clip
 from diffusion_core.errors import InputError
 
 from ...engine.batches import to_device
+from ...engine.runtime import Runtime
 from ...engine.seeds import seed_from, seeded
 from ..batches import Results, embedded, embedded_text, gathered, generators, own_scan, own_share, take
 from ..config import EvaluationConfig
@@ -27,13 +27,13 @@ PRIOR_STEPS = 64
 
 
 def embed_source(
-    clip: Clip | None, source: Source, config: EvaluationConfig, accelerator: Accelerator
+    clip: Clip | None, source: Source, config: EvaluationConfig, runtime: Runtime
 ) -> Batch | None:
     """Give every process all usable samples of `source`, shuffled, with embeddings in place of images."""
     size = clip.image_size if clip and source.has_images else None
     channels = clip.image_channels if clip else 3
-    batches = own_scan(source, config.batch_size, accelerator, image_size=size, channels=channels)
-    on_device = (replace(batch, images=to_device(batch.images, accelerator.device)) for batch in batches)
+    batches = own_scan(source, config.batch_size, runtime, image_size=size, channels=channels)
+    on_device = (replace(batch, images=to_device(batch.images, runtime.device)) for batch in batches)
     everyone = gathered([Results(embedded(batch, clip), {}) for batch in on_device])
     return everyone.samples if everyone else None
 
@@ -73,9 +73,7 @@ def _scoring_steps(prior: DiffusionPrior) -> int | None:
     return PRIOR_STEPS if config.sample_timesteps is None and config.timesteps > PRIOR_STEPS else None
 
 
-def prior_scores(
-    prior: DiffusionPrior, samples: Batch, config: EvaluationConfig, accelerator: Accelerator
-) -> Scores:
+def prior_scores(prior: DiffusionPrior, samples: Batch, config: EvaluationConfig, runtime: Runtime) -> Scores:
     """Score single unguided samples: guidance, or the best of several, would hide what the prior learned."""
     samples = compared(samples)
     if (pairs := pairs_of(samples)) is None:
@@ -100,7 +98,7 @@ def prior_scores(
         # These start from the first sample's noise, so that only the number of steps differs.
         return Results(batch, columns | {steps: sample(0, steps) for steps in other_steps})
 
-    everyone = gathered([results(batch) for batch in own_share(samples, config.batch_size, accelerator)])
+    everyone = gathered([results(batch) for batch in own_share(samples, config.batch_size, runtime)])
     assert everyone
     columns = everyone.columns
     first, second = columns["first"], columns["second"]

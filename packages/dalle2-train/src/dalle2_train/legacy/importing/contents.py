@@ -22,7 +22,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 class Contents:
     kind: Literal["decoder", "prior"]
     online: Tensors
-    averaged: Tensors  # Named as in `online`. A decoder's EMA has only the Unets.
+    ema_weights: Tensors  # Named as in `online`. A decoder's EMA has only the Unets.
     ema_steps: Tensors
     config: Any
     stated_version: str | None
@@ -32,11 +32,11 @@ class Contents:
         """From a trainer's save, the tracker's model-only form or a bare state dict."""
         saved = saved if isinstance(saved, dict) else {}
         ema = _tensors(saved.get("ema"))
-        averaged = _tensors(saved.get("ema_model")) or under("ema_model.", ema)
+        ema_weights = _tensors(saved.get("ema_model")) or under("ema_model.", ema)
         for name, tensor in ema.items():
             if found := re.fullmatch(r"(\d+)\.ema_model\.(.+)", name):
-                averaged[f"unets.{found[1]}.{found[2]}"] = tensor
-        online = _tensors(saved.get("model")) or averaged or _tensors(saved)
+                ema_weights[f"unets.{found[1]}.{found[2]}"] = tensor
+        online = _tensors(saved.get("model")) or ema_weights or _tensors(saved)
         if not under("unets.0.", online) and not under("net.", online):
             found_names = ", ".join(f"{name!s:.40}" for name in list(online or saved)[:3]) or "no tensors"
             raise CheckpointError(
@@ -46,7 +46,7 @@ class Contents:
         return cls(
             kind="prior" if under("net.", online) else "decoder",
             online=online,
-            averaged=averaged,
+            ema_weights=ema_weights,
             ema_steps={name: tensor for name, tensor in ema.items() if re.fullmatch(r"(\d+\.)?step", name)},
             config=saved.get("config"),
             stated_version=_version(saved.get("version")),
@@ -65,8 +65,10 @@ class Contents:
         """One set of weights. A network that the EMA holds comes from it alone, so a gap in it shows."""
         if not use_ema:
             return self.online
-        replaced = {_network(name) for name in self.averaged}
-        return {name: x for name, x in self.online.items() if _network(name) not in replaced} | self.averaged
+        replaced = {_network(name) for name in self.ema_weights}
+        return {
+            name: x for name, x in self.online.items() if _network(name) not in replaced
+        } | self.ema_weights
 
 
 def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> Tensors:

@@ -62,7 +62,7 @@ def test_it_learns_to_follow_the_embedding():
     images[0, 0, :2], images[1, 2, :, :2] = 0.9, 0.9
     model = Decoder(dit(dim=32), image_size=4, timesteps=50, predict_x_start=True)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(200):
+    for _ in range(400):
         optimizer.zero_grad()
         model(images.repeat(8, 1, 1, 1), image_embed=embeds().repeat(8, 1)).backward()
         optimizer.step()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,7 @@ class DiffusionPrior(ClipConditioned):
             )
         self.config = config = PriorConfig(net=net.config, **options)
         check_embed_dim(config, "image_embed_dim", config.image_embed_dim)
-        self.net: Any = net
+        self.net = cast(Any, net)
         self.scaling = EmbeddingScaling(config)
         scheduler = NoiseScheduler(
             config.beta_schedule, config.timesteps, config.loss_type, min_snr_gamma=config.min_snr_gamma

@@ -1,5 +1,7 @@
 """The text that a user gives the prior, checked and turned into a backbone's condition."""
 
+from typing import Any
+
 from torch import Tensor
 
 from diffusion_core.checks import check_tensor, check_text_length, warn_once
@@ -34,5 +36,5 @@ def text_condition(embed: Tensor, encodings: Tensor | None, drop_prob: float = 0
 
 def without_text(condition: Condition) -> Condition:
     """The unconditional pass of guidance. It has one row, since it is the same for all items."""
-    first = {name: x[:1] for name, x in condition._asdict().items() if isinstance(x, Tensor)}
+    first: dict[str, Any] = {name: x[:1] for name, x in condition._asdict().items() if isinstance(x, Tensor)}
     return drop(condition._replace(batch=1, **first), text_prob=1.0)

@@ -50,7 +50,7 @@ class Decoder(ClipConditioned):
             raise ConfigError("unet holds one network twice, but should be a tuple of different Unets.")
         vaes = [frozen_copy(part) for part in _listed(vae)]
         config = DecoderConfig(
-            unets=[net.config for net in unets], vae=[part and part.config for part in vaes], **options
+            unets=tuple(net.config for net in unets), vae=tuple(part and part.config for part in vaes), **options
         )
         self.config = config.resolved()
         self.attach_clip(clip)

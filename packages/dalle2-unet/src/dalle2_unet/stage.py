@@ -37,7 +37,7 @@ class DecoderStage(nn.Module):
     def __init__(self, config: DecoderConfig, plan: StagePlan, unet: Any, vae: Any) -> None:
         super().__init__()
         self.config, self.plan, self.unet = config, plan, unet
-        self.vae = vae.to(self.device).requires_grad_(False).eval() if vae is not None else None
+        self.vae: Any = vae.to(self.device).requires_grad_(False).eval() if vae is not None else None
         scheduler = NoiseScheduler(
             plan.beta_schedule,
             config.timesteps,

@@ -4,17 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
 from dalle2_unet.attention import CrossAttention, LinearAttention
-from dalle2_unet.blocks import _cubic_weights
+from dalle2_unet.blocks import NormAct, _cubic_weights
 from dalle2_unet.config import UnetConfig
-from dalle2_unet.convolution import Conv, fixed_kernels
 from dalle2_unet.images import random_crop, resize, resize_mask
 from dalle2_unet.lowres import blur
-from dalle2_unet.norm import NormAct
-from dalle2_unet.winograd import training
-from dalle2_unet.winograd.sampling import tile_side
 
 from .tiny import SMALL, pictures
 
@@ -52,81 +47,6 @@ def test_linear_attention_by_its_definition():
     assert_close(
         layer(x)[0].flatten(1).T, tokens + layer.out_norm(layer.to_out(F.gelu(mixed))), atol=1e-4, rtol=0
     )
-
-
-@pytest.mark.parametrize(("width", "kernel", "stride"), [(1, 3, 1), (8, 1, 1), (8, 2, 2), (8, 4, 2)])
-def test_fixed_kernels_give_the_same_and_are_forgotten(width, kernel, stride):
-    conv = Conv(width, 4, kernel, stride, standardize=True).requires_grad_(False)
-    for _ in range(2):
-        conv.weight.normal_()
-        inputs = [torch.randn(batch, width, 6, 4).to(memory_format=torch.channels_last) for batch in (2, 1)]
-        with torch.no_grad(), fixed_kernels(conv, 2):
-            fixed = [conv(x) for x in inputs]
-        assert_close(fixed, [conv(x) for x in inputs], atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("shape", "side"),
-    [((8, 128, 16, 20), 4), ((2, 128, 26, 36), 2), ((2, 128, 40, 64), 4), ((1, 128, 4, 4), None)],
-)
-def test_winograd_is_the_plain_convolution(shape, side):
-    conv, x = Conv(128, 136, 3), torch.randn(shape).to(memory_format=torch.channels_last)
-    assert tile_side(x, conv.weight, passes=25) == side
-    with torch.no_grad():
-        with fixed_kernels(conv, 25):
-            fast = conv(x)
-        assert_close(fast, conv(x), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("standardize", [False, True])
-@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-@pytest.mark.parametrize("shape", [(130, 64, 4, 4), (12, 72, 32, 48), (1, 64, 384, 64)])
-def test_winograd_has_the_plain_gradients(monkeypatch, shape, layout, standardize):
-    monkeypatch.setattr(training, "_PROCESSOR_GAINS", True)
-    conv = Conv(shape[1], 80, 3, standardize=standardize)
-    x = torch.randn(shape).to(memory_format=layout).requires_grad_()
-    fast, plain = conv(x), F.conv2d(x, conv._kernel(), conv.bias, padding=1)
-    assert "Winograd" in fast.grad_fn.name() or not torch.backends.mkldnn.is_available()
-    leaves, grad = [x, *conv.parameters()], torch.randn_like(plain)
-    results = [(y, *torch.autograd.grad(y, leaves, grad)) for y in (fast, plain)]
-    for found, expected in zip(*results, strict=True):
-        assert_close(found, expected, atol=1e-4 * expected.std().item(), rtol=0)
-
-
-def test_winograd_keeps_the_precision_of_its_forward_pass_under_a_later_autocast(monkeypatch):
-    monkeypatch.setattr(training, "_PROCESSOR_GAINS", True)
-    conv, x = Conv(64, 64, 3), torch.randn(8, 64, 16, 16, requires_grad=True)
-    loss = conv(x).square().sum()
-    expected = torch.autograd.grad(loss, x, retain_graph=True)
-    with torch.autocast("cpu"):
-        assert_close(torch.autograd.grad(loss, x), expected)
-
-
-def test_a_pass_survives_the_end_of_another_threads_sampling(monkeypatch):
-    conv, x = Conv(4, 4, 3), torch.randn(1, 4, 4, 4)
-    expected = conv(x)
-
-    def kernel_while_the_other_ends():
-        with fixed_kernels(conv, 2):
-            return conv.weight
-
-    monkeypatch.setattr(conv, "_kernel", kernel_while_the_other_ends)
-    with torch.no_grad(), fixed_kernels(conv, 2):
-        assert_close(conv(x), expected)
-
-
-def test_few_passes_over_few_tiles_do_not_pay_for_winograd():
-    kernel, small, large = torch.empty(128, 128, 3, 3), torch.empty(4, 128, 8, 8), torch.empty(4, 128, 64, 64)
-    assert [tile_side(small, kernel, passes) for passes in (4, 25)] == [None, 2]
-    assert tile_side(large, kernel, 4) == 4
-
-
-def test_with_onednn_switched_off_every_product_can_be_counted(monkeypatch):
-    conv, x = Conv(128, 128, 3), torch.randn(1, 128, 32, 32)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    with torch.no_grad(), fixed_kernels(conv, 1000), FlopCounterMode(display=False) as counter:
-        conv(x)
-    assert counter.get_total_flops() == 2 * conv.weight.numel() * 32 * 32
 
 
 def test_the_cubic_kernel_is_keys_with_zeros_outside():

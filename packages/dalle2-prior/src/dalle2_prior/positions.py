@@ -1,9 +1,8 @@
-"""Where a token stands: rotary embedding (Su et al., 2021) and T5's bias (Raffel et al., 2020)."""
+"""Token positions: rotary embedding (Su et al., 2021) and T5's bias (Raffel et al., 2020)."""
 
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffusion_core.attention import Rotate
@@ -44,5 +43,5 @@ class CausalBias(nn.Embedding):
         exact = BUCKETS // 2
         far = torch.log(distance.clamp_min(exact) / exact) / math.log(MAX_DISTANCE / exact) * exact
         bucket = (distance.clamp(0, exact) + far.long()).clamp_max(BUCKETS - 1)
-        bias = F.embedding(bucket, self.scale * self.weight)
+        bias = self.scale * self(bucket)
         return bias.masked_fill(distance[..., None] < -1, -math.inf).transpose(1, 2).contiguous()

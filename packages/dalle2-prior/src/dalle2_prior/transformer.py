@@ -18,7 +18,7 @@ Cache = tuple[tuple[Tensor, Tensor], ...]
 
 
 class Placement(NamedTuple):
-    """How some tokens attend from where they stand."""
+    """The rotary embedding and the attention bias for tokens at given positions."""
 
     rotate: Rotate | None
     bias: Tensor
@@ -64,7 +64,7 @@ class Layer(nn.Module):
         rotate: Rotate | None,
         read: Placement | None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Every token gives a key and a value; only the last ones, those that `read` places, go on."""
+        """Every token gives a key and a value, but only the last ones, which `read` covers, get an output."""
         normed = self.attention.norm(tokens)
         keys_values = self.attention.keys_values(normed, rotate, past)
         if read is None:
@@ -93,7 +93,7 @@ class CausalTransformer(nn.Module):
         return self.to_out(self.norm_out(last))
 
     def extend(self, tokens: Tensor, past: Cache = ()) -> Cache:
-        """All that later tokens need from these and the ones before."""
+        """The keys and values that later tokens need: those in `past`, followed by these tokens'."""
         return self._run(tokens, past, read_last=False)[1]
 
     def _run(self, tokens: Tensor, past: Cache, read_last: bool) -> tuple[Tensor, Cache]:

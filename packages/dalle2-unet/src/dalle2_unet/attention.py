@@ -23,6 +23,13 @@ def _add_tokens(x: Tensor, tokens: Tensor) -> Tensor:
     return x + tokens.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
 
+def _is_bare(layer: nn.Module) -> bool:
+    """Whether calling the layer only multiplies by its weight, with no adapter, hook or quantization."""
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    unchanged = type(layer) is Linear and "forward" not in layer.__dict__ and not any(hooks)
+    return unchanged and type(layer.weight) in (Tensor, nn.Parameter)
+
+
 class SpatialSelfAttention(nn.Module):
     def __init__(self, config: UnetConfig, width: int) -> None:
         super().__init__()
@@ -65,7 +72,7 @@ class LinearAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    """Positions attend to context tokens, behind one learned null pair that the heads share."""
+    """Positions attend to the context tokens, and to one learned null key and value for all heads."""
 
     def __init__(self, config: UnetConfig, width: int) -> None:
         super().__init__()
@@ -86,11 +93,12 @@ class CrossAttention(nn.Module):
         null = self.null_kv.to(pairs.dtype)[:, None].expand(len(x), 1, -1, CROSS_HEADS, -1)
         keys, values = torch.cat((null, pairs), dim=1).unbind(2)  # (batch, tokens, heads, dim_head)
         _, positions, width = normed.shape
-        attend = self._folded if self._folding_pays(positions, width, keys.shape[1]) else self._plain
+        folds = self._folding_pays(positions, width, keys.shape[1])
+        attend = self._folded if folds and _is_bare(self.to_q) and _is_bare(self.to_out) else self._plain
         return _add_tokens(x, self.out_norm(attend(normed, keys, values)))
 
     def _folding_pays(self, positions: int, width: int, tokens: int) -> bool:
-        """Compares multiplications. A cosine needs the queries themselves, for their lengths."""
+        """Whether folding needs fewer multiplications. Cosine attention needs the queries themselves."""
         folded = tokens * width * (positions + CROSS_DIM_HEAD)
         return not self.cosine and folded < positions * CROSS_DIM_HEAD * (width + tokens)
 
@@ -104,7 +112,7 @@ class CrossAttention(nn.Module):
         return self.to_out(mixed.transpose(1, 2).flatten(2))
 
     def _folded(self, normed: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Products associate, so the two projections can act on the few tokens and not the many positions."""
+        """Applies the query and output projections to the few tokens instead of the many positions."""
         to_q = self.to_q.weight.unflatten(0, (CROSS_HEADS, -1))
         to_out = self.to_out.weight.unflatten(1, (CROSS_HEADS, -1))
         keys = torch.einsum("bthd,hdw->bhtw", keys * CROSS_DIM_HEAD**-0.5, to_q).flatten(1, 2)

@@ -7,11 +7,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ._kernels import channels_last
+from ._kernels.norm import norm_act
 from .attention import CrossAttention
 from .conditioning import Context
 from .config.unet import COMBINER_GROUPS, UnetConfig
-from .convolution import Conv, CrossEmbed
-from .norm import NormAct
+from .convolution import CrossEmbed, padded_conv, standardized_conv, zeroed
+
+
+class NormAct(nn.GroupNorm):
+    """Group norm, modulation and SiLU as one layer."""
+
+    def forward(self, input: Tensor, modulation: Tensor | None = None) -> Tensor:
+        """`modulation` is (batch, 2 * width): each item's scale minus one, and then its shift."""
+        gain, bias = self.weight[None], self.bias[None]
+        if modulation is not None:
+            scale, shift = modulation.chunk(2, dim=1)
+            gain, bias = torch.addcmul(gain, gain, scale), torch.addcmul(bias + shift, bias, scale)
+        gain, bias = (x.to(input.dtype)[..., None, None] for x in (gain, bias))
+        return norm_act(input, gain, bias, self.num_groups, self.eps)
 
 
 class ResidualBlock(nn.Module):
@@ -21,16 +35,16 @@ class ResidualBlock(nn.Module):
         self, config: UnetConfig, width_in: int, width: int, groups: int, attends: bool = False
     ) -> None:
         super().__init__()
-        standardize, self.pre_norm = config.resnet_weight_standardization, config.resnet_pre_norm
-        self.conv1 = Conv(width_in, width, 3, standardize=standardize)
+        self.standardize, self.pre_norm = config.resnet_weight_standardization, config.resnet_pre_norm
+        self.conv1 = padded_conv(width_in, width, 3)
         self.to_modulation = nn.Linear(config.modulation_dim, 2 * width)
         self.modulated_norm = NormAct(groups, width)
         self.cross_attention = CrossAttention(config, width) if attends and config.cross_attn else None
-        self.conv2 = Conv(width, width, 3, standardize=standardize)
+        self.conv2 = padded_conv(width, width, 3)
         self.norm = NormAct(math.gcd(groups, width_in), width_in) if self.pre_norm else NormAct(groups, width)
-        self.shortcut = nn.Identity() if width_in == width else Conv(width_in, width, 1)
+        self.shortcut = nn.Identity() if width_in == width else padded_conv(width_in, width, 1)
         if config.zero_init_residual and self.pre_norm:
-            self.conv2.zero_()
+            zeroed(self.conv2)
         elif config.zero_init_residual:
             nn.init.zeros_(self.norm.weight)
 
@@ -40,30 +54,33 @@ class ResidualBlock(nn.Module):
         return self._run(x, context.modulation, context.tokens)
 
     def _run(self, x: Tensor, modulation: Tensor, tokens: Tensor | None) -> Tensor:
-        hidden = self.conv1(self.norm(x) if self.pre_norm else x)
+        hidden = self._convolve(self.conv1, self.norm(x) if self.pre_norm else x)
         hidden = self.modulated_norm(hidden, self.to_modulation(modulation))
         if self.cross_attention:
             hidden = self.cross_attention(hidden, tokens)
-        hidden = self.conv2(hidden)
+        hidden = self._convolve(self.conv2, hidden)
         return (hidden if self.pre_norm else self.norm(hidden)).add_(self.shortcut(x))
+
+    def _convolve(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return standardized_conv(layer, x) if self.standardize else layer(x)
 
 
 def downsample(config: UnetConfig, width_in: int, width_out: int) -> nn.Module:
     if config.cross_embed_downsample:
         return CrossEmbed(width_in, width_out, config.cross_embed_downsample_kernel_sizes, stride=2)
     # Pixel-unshuffle and a 1x1 convolution are one strided 2x2 convolution, without the copy.
-    return Conv(width_in, width_out, 2 if config.pixel_unshuffle_downsample else 4, stride=2)
+    return padded_conv(width_in, width_out, 2 if config.pixel_unshuffle_downsample else 4, stride=2)
 
 
 class Upsample(nn.Module):
     def __init__(self, config: UnetConfig, width_in: int, width_out: int) -> None:
         super().__init__()
         self.shuffle = config.pixel_shuffle_upsample
-        self.conv = Conv(width_in, 4 * width_out, 1) if self.shuffle else Conv(width_in, width_out, 3)
+        self.conv = padded_conv(width_in, *((4 * width_out, 1) if self.shuffle else (width_out, 3)))
         if self.shuffle:
             # The four pixels of a square start alike, against chequerboards (Aitken et al., 2017).
             kernel = nn.init.kaiming_uniform_(torch.empty(width_out, width_in, 1, 1))
-            self.conv.zero_().weight.detach().copy_(kernel.repeat_interleave(4, dim=0))
+            zeroed(self.conv).weight.detach().copy_(kernel.repeat_interleave(4, dim=0))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.shuffle:
@@ -76,13 +93,13 @@ class LevelReadout(nn.Module):
 
     def __init__(self, width_in: int, width_out: int) -> None:
         super().__init__()
-        self.conv = Conv(width_in, width_out, 3)
+        self.conv = padded_conv(width_in, width_out, 3)
         self.norm = NormAct(COMBINER_GROUPS, width_out)
 
     def forward(self, x: Tensor, height: int, width: int) -> Tensor:
         if x.shape[2] != height:
             x = _cubic_weights(x, x.shape[2], height) @ x @ _cubic_weights(x, x.shape[3], width).T
-        return self.norm(self.conv(x.contiguous(memory_format=torch.channels_last)))
+        return self.norm(self.conv(channels_last(x)))
 
 
 def _cubic_weights(like: Tensor, size_in: int, size_out: int) -> Tensor:

@@ -1,77 +1,54 @@
 """The convolutions of a Unet."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import cast
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.cpu import onednn_applies
 from diffusion_core.errors import ConfigError
 
-from .packing import Convolve, packed_convolution
-from .winograd.sampling import WinogradKernel, tile_side
-from .winograd.training import WinogradConvolution, pays_in_one_pass
+from ._kernels.convolution import convolve
+from ._kernels.convolution import fixed_kernels as fixed_kernels
 
 
-class Conv(nn.Conv2d):
-    """Padded so that the output's size is the input's, divided by the stride."""
+class Conv2d(nn.Conv2d):
+    """`torch.nn.Conv2d`, which on a CPU takes a faster algorithm where there is one."""
 
-    def __init__(
-        self, width_in: int, width_out: int, kernel: int, stride: int = 1, *, standardize: bool = False
-    ) -> None:
-        super().__init__(width_in, width_out, kernel, stride, padding=(kernel - stride) // 2)
-        self.standardize = standardize
-        # Within `fixed_kernels`: the passes to expect, and the kernel for one input shape.
-        self.passes = 0
-        self.prepared: dict[torch.Size, Convolve] = {}
-
-    def zero_(self) -> "Conv":
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
-        return self
-
-    def forward(self, input: Tensor) -> Tensor:
-        if onednn_applies(input, self.weight):
-            # Read once: another thread that samples with this model may finish at any time.
-            if (passes := self.passes) and not torch.is_grad_enabled():
-                return self._prepared_for(input, passes)(input)
-            if pays_in_one_pass(input, self.weight):
-                return WinogradConvolution.apply(input, self._kernel(), self.bias)
-        return self._conv_forward(input, self._kernel(), self.bias)
-
-    def _prepared_for(self, like: Tensor, passes: int) -> Convolve:
-        prepared = self.prepared
-        if like.shape not in prepared:
-            prepared = self.prepared = {like.shape: self._prepare(like, passes)}
-        return prepared[like.shape]
-
-    def _prepare(self, like: Tensor, passes: int) -> Convolve:
-        kernel, bias = self._kernel(), cast(Tensor, self.bias)
-        if side := tile_side(like, kernel, passes):
-            return WinogradKernel(kernel, bias, side, like.shape)
-        return packed_convolution(kernel, bias, like.shape, int(self.padding[0]), self.stride[0])
-
-    def _kernel(self) -> Tensor:
-        return F.layer_norm(self.weight, self.weight.shape[1:]) if self.standardize else self.weight
+    def forward(self, input: Tensor, to_kernel: Callable[[Tensor], Tensor] = lambda weight: weight) -> Tensor:
+        return convolve(self, input, to_kernel)
 
 
-@contextmanager
-def fixed_kernels(module: nn.Module, passes: int) -> Iterator[None]:
-    """While weights do not change, keep each kernel in the form that is fastest for `passes` on a CPU.
+def padded_conv(width_in: int, width_out: int, kernel: int, stride: int = 1) -> Conv2d:
+    """A convolution whose output has the size of its input, divided by the stride."""
+    return Conv2d(width_in, width_out, kernel, stride, padding=(kernel - stride) // 2)
 
-    Torch otherwise repacks a kernel at every call, which for wide layers takes longer than convolving.
-    """
-    convs = [part for part in module.modules() if isinstance(part, Conv)]
-    try:
-        for conv in convs:
-            conv.passes = passes
-        yield
-    finally:
-        for conv in convs:
-            conv.passes, conv.prepared = 0, {}
+
+Conv = padded_conv
+
+
+def zeroed(layer: Conv2d) -> Conv2d:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def standardized_conv(layer: nn.Module, x: Tensor) -> Tensor:
+    """Apply a 3x3 convolution with weight standardization (Qiao et al., 2019)."""
+    if isinstance(layer, Conv2d):
+        return layer(x, _standardized)
+    # An adapter such as LoRA wraps the layer. What must be standardized is their joint kernel, as it is after
+    # a merge, and the response to one impulse per channel reveals that. The last image gives the bias.
+    identity = next(layer.parameters()).new_ones(x.shape[1]).diag()
+    impulses = F.pad(identity[..., None, None], (1, 1, 1, 1, 0, 0, 0, 1))
+    with torch.autocast(x.device.type, enabled=False):
+        responses = layer(impulses)
+    kernel = (responses[:-1] - responses[-1]).transpose(0, 1).flip(2, 3)
+    return F.conv2d(x, _standardized(kernel), responses[-1, :, 0, 0], padding=1)
+
+
+def _standardized(kernel: Tensor) -> Tensor:
+    return F.layer_norm(kernel, kernel.shape[1:])
 
 
 class CrossEmbed(nn.Module):
@@ -86,7 +63,7 @@ class CrossEmbed(nn.Module):
             )
         widths.append(width_out - sum(widths))
         self.convs = nn.ModuleList(
-            Conv(width_in, width, kernel, stride)
+            padded_conv(width_in, width, kernel, stride)
             for width, kernel in zip(widths, sorted(kernels), strict=True)
         )
 

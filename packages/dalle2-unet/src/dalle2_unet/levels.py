@@ -8,7 +8,7 @@ from .attention import LinearAttention, SpatialSelfAttention
 from .blocks import LevelReadout, ResidualBlock, Upsample, downsample
 from .conditioning import Context
 from .config.unet import Level, UnetConfig
-from .convolution import Conv
+from .convolution import padded_conv, zeroed
 
 
 def _attention(config: UnetConfig, level: Level, width: int) -> nn.Module:
@@ -36,11 +36,10 @@ class DownLevel(nn.Module):
         )
         self.attention = _attention(config, level, width)
         self.leave: nn.Module = nn.Identity()
-        if not self.lean:
-            halves = not (config.memory_efficient or level.deepest)
-            self.leave = (
-                downsample(config, width, level.up_width) if halves else Conv(width, level.up_width, 1)
-            )
+        if not self.lean and (config.memory_efficient or level.deepest):
+            self.leave = padded_conv(width, level.up_width, 1)
+        elif not self.lean:
+            self.leave = downsample(config, width, level.up_width)
 
     def forward(self, x: Tensor, context: Context, skips: list[Tensor]) -> Tensor:
         """Appends to `skips` what the matching `UpLevel` takes from it."""
@@ -88,9 +87,8 @@ class UpLevel(nn.Module):
             x = x.add(skips.pop(), alpha=self.skip_scale)
         for block in self.blocks:
             if not self.lean:
-                x = torch.cat(
-                    (x, skips.pop() if self.skip_scale == 1 else skips.pop() * self.skip_scale), dim=1
-                )
+                skip = skips.pop()
+                x = torch.cat((x, skip if self.skip_scale == 1 else skip * self.skip_scale), dim=1)
             x = block(x, context)
         x = self.attention(x)
         return x, self.leave(x)
@@ -109,7 +107,7 @@ class Head(nn.Module):
             width = config.dim
         width += config.lowres_cond * config.channels * config.patch_size**2
         width_out = (config.channels_out or config.channels) * config.patch_size**2
-        self.conv = Conv(width, width_out, config.final_conv_kernel_size).zero_()
+        self.conv = zeroed(padded_conv(width, width_out, config.final_conv_kernel_size))
 
     def forward(
         self, x: Tensor, level_outputs: list[Tensor], stem: Tensor, lowres: Tensor | None, context: Context

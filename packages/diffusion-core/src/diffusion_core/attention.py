@@ -16,9 +16,9 @@ Rotate = Callable[[Tensor], Tensor]
 
 
 class SelfAttention(nn.Module):
-    """Every head has queries; all share one key and one value per token, behind a learned null pair.
+    """Every head has its own queries. All share one key and value per token, and a learned null pair.
 
-    It comes in parts, so that a causal caller can keep the keys and values of a prefix.
+    It is split into two methods, so that a causal caller can cache the keys and values of a prefix.
     """
 
     def __init__(

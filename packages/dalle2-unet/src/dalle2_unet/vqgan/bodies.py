@@ -69,7 +69,7 @@ def resnet_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
 
 
 def vit_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
-    """Those of Yu et al. (2022). Positions come from depthwise convolutions, so any size works."""
+    """Encoder and decoder after Yu et al. (2022). Depthwise convolutions give positions at any size."""
     dim, patch, hidden = config.dim, config.patch_size, config.dim * config.ff_mult
 
     def transformer() -> list[nn.Module]:
@@ -96,7 +96,7 @@ def vit_body(config: VQGanVAEConfig) -> tuple[nn.Sequential, nn.Sequential]:
 
 
 def patch_discriminator(config: VQGanVAEConfig) -> nn.Sequential:
-    """Pictures to a map of logits that are high where they look real. It never shrinks them below 4 cells."""
+    """Maps images to a grid of logits, at least 4 cells wide, that are high where the image looks real."""
     layers, width, size = nn.Sequential(), config.channels, config.image_size
     for level in range(config.discr_layers):
         wider = config.dim * min(2**level, 8)
@@ -108,9 +108,9 @@ def patch_discriminator(config: VQGanVAEConfig) -> nn.Sequential:
 
 @torch.no_grad()
 def _start_nearly_linear(body: nn.Sequential) -> nn.Sequential:
-    """A main path that keeps its signal's scale, and faint branches.
+    """Initialize the main path to keep its signal's scale, and the residual branches to be small.
 
-    With torch's defaults, biases and padding drown the picture, and training stalls at a flat colour.
+    With torch's defaults, biases and padding outweigh the image, and training stalls at a flat colour.
     """
     for layer in body:
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):

@@ -1,6 +1,6 @@
-"""The two players' losses. Each is a module that holds only the weights which it trains.
+"""The autoencoder's and the discriminator's losses. Each is a module with only the weights that it trains.
 
-So one engine, with its optimizer, moving average and DistributedDataParallel wrapper, fits each.
+Each can therefore have an optimizer, an EMA and a DistributedDataParallel wrapper of its own.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ M = TypeVar("M")
 
 @dataclass(frozen=True)
 class Borrowed(Generic[M]):
-    """The other player: used, but neither trained, stored nor copied."""
+    """Holds the other network, so that it is used but is not trained, stored or copied."""
 
     module: M
 
@@ -37,7 +37,7 @@ class Borrowed(Generic[M]):
 
 
 class AutoencoderLoss(nn.Module):
-    """Pixels, commitment, likeness, and fooling the discriminator. Without gradients the last is left out."""
+    """The pixel, commitment, perceptual and adversarial losses. Without gradients, the last is left out."""
 
     def __init__(
         self,
@@ -58,23 +58,25 @@ class AutoencoderLoss(nn.Module):
         config = self.config
         images = check_images(images, config, self.autoencoder)
         check_pixel_range(self.autoencoder, "images", images)
-        drawn, _, commitment = self.autoencoder(images)
-        loss = (F.mse_loss if config.l2_recon_loss else F.l1_loss)(drawn.float(), images.float())
+        decoded, _, commitment = self.autoencoder(images)
+        loss = (F.mse_loss if config.l2_recon_loss else F.l1_loss)(decoded.float(), images.float())
         if config.use_vgg_and_gan and config.perceptual_loss_weight:
-            loss = loss + config.perceptual_loss_weight * self.perceptual(drawn, images)
+            loss = loss + config.perceptual_loss_weight * self.perceptual(decoded, images)
 
         discriminator = self.opponent.module
         if discriminator is not None and config.gan_loss_weight and loss.requires_grad:
             frozen = {name: weight.detach() for name, weight in discriminator.named_parameters()}
-            logits = functional_call(discriminator, frozen, drawn * 2 - 1).float()
+            logits = functional_call(discriminator, frozen, decoded * 2 - 1).float()
             fooling = (-logits if config.use_hinge_loss else F.softplus(-logits)).mean()
-            last_layer = self.autoencoder.decoder[-1].get_parameter("weight")
+            # The last weight that trains, which under LoRA is an adapter's.
+            weights = [p for p in self.autoencoder.decoder.parameters() if p.requires_grad and p.ndim > 1]
+            last_layer = weights[-1] if weights else decoded
             loss = loss + config.gan_loss_weight * adaptive_weight(loss, fooling, last_layer) * fooling
-        return loss + commitment, drawn.detach().clamp(0, 1)
+        return loss + commitment, decoded.detach().clamp(0, 1)
 
 
 class DiscriminatorLoss(nn.Module):
-    """Telling pictures from their reconstructions, with the R1 penalty of Mescheder et al. (2018)."""
+    """Tells images from their reconstructions, with the R1 penalty of Mescheder et al. (2018)."""
 
     def __init__(self, config: VQGanVAEConfig, autoencoder: Autoencoder, discriminator: nn.Module) -> None:
         super().__init__()
@@ -89,11 +91,11 @@ class DiscriminatorLoss(nn.Module):
         autoencoder = self.opponent.module
         images = check_images(images, self.config, autoencoder)
         with evaluating(autoencoder):
-            drawn = autoencoder(images)[0]
+            decoded = autoencoder(images)[0]
 
         penalized = add_gradient_penalty and torch.is_grad_enabled()
         real = (images * 2 - 1).detach().requires_grad_(penalized)
-        real_logits, fake_logits = (self.discriminator(pixels).float() for pixels in (real, drawn * 2 - 1))
+        real_logits, fake_logits = (self.discriminator(pixels).float() for pixels in (real, decoded * 2 - 1))
         if self.config.use_hinge_loss:
             loss = (F.relu(1 - real_logits) + F.relu(1 + fake_logits)).mean()
         else:
@@ -101,7 +103,7 @@ class DiscriminatorLoss(nn.Module):
         if penalized:
             (slope,) = torch.autograd.grad(real_logits.flatten(1).mean(1).sum(), real, create_graph=True)
             loss = loss + GRADIENT_PENALTY_WEIGHT * slope.float().square().flatten(1).sum(1).mean()
-        return loss, drawn.clamp(0, 1)
+        return loss, decoded.clamp(0, 1)
 
 
 def adaptive_weight(reconstruction: Tensor, adversarial: Tensor, last_layer: Tensor) -> Tensor:

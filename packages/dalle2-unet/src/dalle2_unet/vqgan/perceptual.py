@@ -1,4 +1,4 @@
-"""How unlike two pictures look to a network that knows pictures."""
+"""The perceptual loss: the distance between two images in the features of a pretrained network."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from diffusion_core.errors import CheckpointError, import_extra
 
 
 class PerceptualDistance:
-    """Being no module, its frozen network stays out of state dicts, moving averages and optimizers.
+    """This is not a module, so its frozen network stays out of state dicts, EMA weights and optimizers.
 
     The network takes RGB in [0, 1] and returns features, or a list of them. Without one, `model_name`
     is loaded when it is first needed, so that a VAE which only encodes and decodes downloads nothing.
@@ -43,7 +43,7 @@ class PerceptualDistance:
 
 
 class TimmFeatures(nn.Module):
-    """Each stage's features, at one length per position as in LPIPS (Zhang et al., 2018)."""
+    """Each stage's features, normalized at every position as in LPIPS (Zhang et al., 2018)."""
 
     mean: Tensor
     std: Tensor
@@ -70,7 +70,7 @@ class TimmFeatures(nn.Module):
 
 
 def _as_rgb(images: Tensor) -> list[Tensor]:
-    """The first three channels as they are, and each other one as a grey picture."""
+    """The first three channels as they are, and each other one as a grey image."""
     colours = 3 if images.shape[1] >= 3 else 0
     greys = [images[:, channel, None].expand(-1, 3, -1, -1) for channel in range(colours, images.shape[1])]
     return [images[:, :3], *greys] if colours else greys

@@ -3,12 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from diffusion_core.linear import linear
-
-
-@pytest.fixture(autouse=True)
-def on_any_processor(monkeypatch):
-    monkeypatch.setattr("diffusion_core.linear._MOST_ROWS", 1000)
+from diffusion_core._kernels.linear import linear
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -1,0 +1,58 @@
+"""Choosing how to compute a convolution, and keeping its prepared kernel while a model samples."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffusion_core._kernels import onednn_applies
+
+from . import winograd
+from .packing import TensorMap, packed
+
+# Within `fixed_kernels`: the passes to expect, and each layer's prepared form with what it was prepared for.
+_fixed: ContextVar[tuple[int, dict[nn.Module, Any]]] = ContextVar("fixed_kernels")
+
+
+@contextmanager
+def fixed_kernels(module: nn.Module, passes: int) -> Iterator[None]:
+    """In this thread, keep each kernel of `module` in the form that is fastest for that many passes.
+
+    Torch otherwise repacks a kernel at every call, which for wide layers takes longer than convolving.
+    """
+    # peft merges an adapter into its base layer through `.data`, which leaves no trace on the weight.
+    layers = (layer for name, layer in module.named_modules() if not name.endswith("base_layer"))
+    token = _fixed.set((passes, dict.fromkeys(layers, (None, None))))
+    try:
+        yield
+    finally:
+        _fixed.reset(token)
+
+
+def convolve(layer: nn.Conv2d, x: Tensor, to_kernel: TensorMap) -> Tensor:
+    """What `layer` would give if its weight were `to_kernel(layer.weight)`, up to rounding."""
+    weight, bias = layer.weight, layer.bias
+    if onednn_applies(x, weight, bias) and bias is not None and x.ndim == 4 and _is_standard(layer):
+        passes, prepared = _fixed.get((0, {}))
+        if layer in prepared and not torch.is_grad_enabled() and isinstance(weight, nn.Parameter):
+            state = x.shape, *((id(p), p.is_inference() or p._version) for p in (weight, bias))
+            if prepared[layer][0] != state:
+                prepared[layer] = state, _prepare(layer, to_kernel(weight), bias, x, passes)
+            return prepared[layer][1](x)
+        if winograd.pays_in_one_pass(layer, x):
+            return winograd.WinogradConvolution.apply(x, to_kernel(weight), bias)
+    return layer._conv_forward(x, to_kernel(weight), bias)
+
+
+def _is_standard(layer: nn.Conv2d) -> bool:
+    plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+    return plain and not isinstance(layer.padding, str)
+
+
+def _prepare(layer: nn.Conv2d, kernel: Tensor, bias: Tensor, x: Tensor, passes: int) -> TensorMap:
+    if side := winograd.tile_side(layer, x, passes):
+        return winograd.prepared(kernel, bias, x.shape, side)
+    return packed(kernel, bias, x.shape, layer.padding, layer.stride, layer.dilation, layer.groups)

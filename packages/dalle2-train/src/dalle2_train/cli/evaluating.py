@@ -18,12 +18,17 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score each finished stage on held-out data, say which is weak, and renew the report."""
-    from ..evaluation.report.text import describe
-    from ..workflow.evaluating import evaluate_again
+    from ..workflow import evaluating
+    from ..workflow.planning.parsing import with_assignments
 
-    if evaluation := evaluate_again(run, data, sets or (), not no_online, device):
-        echo("\n".join(describe(run, evaluation)))
-        report(run)
+    config = with_assignments(evaluating.stored_config(run), "evaluation", sets or ())
+    evaluating.evaluate(run, data, online=not no_online, device=device, **dict(config))
+
+    from ..engine.ranks import on_main
+    from ..evaluation.report.page import REPORT_FILE
+    from ..evaluation.report.text import describe
+
+    on_main(lambda: echo("\n".join([*describe(run), f"The report is {run / REPORT_FILE}."])))
 
 
 def report(run: Annotated[Path, Argument(help="A run's folder, finished or not.")]) -> None:

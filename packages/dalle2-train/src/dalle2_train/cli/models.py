@@ -45,7 +45,9 @@ def export(
     out: Annotated[Path, Option(help="A new or empty folder.")],
 ) -> None:
     """Write the EMA weights and a model card, without anything that only training needs."""
-    from ..pipeline.export.folder import export_runs
+    from ..layout import PARTS, holds
+    from ..pipeline.export import folder
 
-    for line in export_runs(runs, out):
-        say(line)
+    for stage, source in folder.export(runs, out).items():
+        say(f"{stage}: {source}")
+    say(f"Wrote {', '.join(part for part in PARTS if holds(out, part))} and a model card to {out}.")

@@ -37,7 +37,7 @@ def identities(batch: Batch) -> list[tuple[str, str | None]]:
 
 def embed_images(clip: Clip, images: Tensor) -> Tensor:
     """The embeddings are returned on the CPU. Generated images may not be finite."""
-    return clip.embed_image(images.nan_to_num().clamp(0, 1)).image_embed.float().cpu()
+    return clip.embed_image(images.nan_to_num().clamp(0, 1))[0].float().cpu()
 
 
 def embedded(batch: Batch, clip: Clip | None) -> Batch:
@@ -45,14 +45,14 @@ def embedded(batch: Batch, clip: Clip | None) -> Batch:
     if clip and batch.images is not None:
         batch = replace(batch, image_embed=embed_images(clip, batch.images))
     if clip and batch.captions:
-        batch = replace(batch, text_embed=clip.embed_text(batch.captions).text_embed.float().cpu())
+        batch = replace(batch, text_embed=clip.embed_text(batch.captions)[0].float().cpu())
     return replace(batch, images=None)
 
 
 def embedded_text(batch: Batch, embed_text: Callable[[list[str]], EmbeddedText] | None) -> EmbeddedText:
     """The captions as a CLIP embeds them. Without one, stored text embeddings also serve as encodings."""
     if embed_text and batch.captions:
-        return embed_text(batch.captions)
+        return EmbeddedText(*embed_text(batch.captions))
     if (stored := batch.text_embed) is None:
         raise InputError("The model reads text, but the data has none. Give data with captions, and a CLIP.")
     return EmbeddedText(stored, stored if stored.ndim == 3 else stored[:, None])

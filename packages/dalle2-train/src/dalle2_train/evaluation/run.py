@@ -127,7 +127,7 @@ def _with_online_weights(run: Path, models: Models) -> Models:
     """
 
     def restored(name: str, module: Any) -> bool:
-        checkpoint = module and CheckpointFolder(run / layout.CHECKPOINTS / name).newest_whole()
+        checkpoint = module is not None and CheckpointFolder(run / layout.CHECKPOINTS / name).newest_whole()
         if checkpoint:
             load_weights(module, checkpoint.weights(ema=False), checkpoint.path)
         return bool(checkpoint)

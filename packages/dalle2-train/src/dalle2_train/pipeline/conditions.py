@@ -53,7 +53,8 @@ class ConditionEncoder:
         image_embed = self._sample_prior(text, generators, options, scale, None if scale == 1 else away)
         conditions = {"image_embed": image_embed, **self.encodings(text)}
         if away and is_guided(options):
-            negatives = {"image_embed": self._sample_prior(away, generators, options), **self.encodings(away)}
+            image_embed = self._sample_prior(away, generators, options, stage="negative_prior")
+            negatives = {"image_embed": image_embed, **self.encodings(away)}
             conditions |= {f"negative_{name}": value for name, value in negatives.items()}
         return conditions
 
@@ -91,6 +92,7 @@ class ConditionEncoder:
         options: dict[str, Any],
         scale: float = 1.0,
         away: EmbeddedText | None = None,
+        stage: str = "prior",
     ) -> Tensor:
         if self.prior is None:
             raise InputError(
@@ -105,7 +107,7 @@ class ConditionEncoder:
             num_samples_per_batch=self.config.prior_num_samples,
             cond_scale=scale,
             generator=generators,
-            **shared(options),
+            **shared(options, stage),
         )
 
     def _warn_of_unknown_words(self, text: Text) -> None:

@@ -68,7 +68,7 @@ class DALLE2(nn.Module):
         return cls(prior=prior, decoder=decoder, **dict(read_pipeline(folder))).eval()
 
     def save_pretrained(self, folder: PathLike) -> None:
-        """Each part gets a folder that its own package loads. A CLIP that cannot save itself is left out."""
+        """Save each part in a subfolder that its own package can load, beside the defaults for sampling."""
         save_models(Path(folder), Models(self.clip, self.prior, self.decoder))
         write_pipeline(folder, self.config)
 
@@ -256,16 +256,13 @@ class DALLE2(nn.Module):
         config = self.decoder.config
         # Unguided by default: the noise found under guidance is too wide, and holds the image's colours.
         options = resolve(given, self.config.replace(cond_scale=1.0), batch, method)
-        if options.setdefault("sampler", "ddim") != "ddim":
-            raise InputError(f"sampler is {options['sampler']!r}, but only 'ddim' can retrace an image.")
+        if (sampler := options.setdefault("sampler", "ddim")) != "ddim" and not callable(sampler):
+            raise InputError(f"sampler is {sampler!r}, but only 'ddim' or your own can retrace an inversion.")
         steps = [stage.sample_timesteps or min(_INVERSION_STEPS, config.timesteps) for stage in config.stages]
         return {"timesteps": steps} | options
 
     def _invert(self, images: Tensor, conditions: DecoderInputs, options: dict[str, Any]) -> Tensor:
-        keywords: dict[str, Any] = {**conditions, **shared(options)}
-        return self.decoder.invert(
-            to_decoder_range(self.decoder, images),
-            cond_scale=options["cond_scale"],
-            timesteps=options["timesteps"],
-            **keywords,
-        )
+        keywords = shared(options, "inversion") | {
+            name: options[name] for name in ("cond_scale", "timesteps")
+        }
+        return self.decoder.invert(to_decoder_range(self.decoder, images), **conditions | keywords)

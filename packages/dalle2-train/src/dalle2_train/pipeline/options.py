@@ -7,6 +7,8 @@ from typing import Any, TypedDict
 import torch
 
 from diffusion_core.errors import InputError, unknown_name
+from diffusion_core.samplers import Sampler
+from diffusion_core.sampling import Callback
 from diffusion_core.seeds import Generators, item_generators
 
 from .config import DALLE2Config
@@ -15,16 +17,20 @@ HOST = torch.device("cpu")
 
 
 class Options(TypedDict, total=False):
-    """Each is as in `Decoder.sample`. One that is left out or `None` takes the model's default."""
+    """Each is as in `Decoder.sample`. One that is left out or `None` takes the model's default.
+
+    `sampler` and `timesteps` are for the decoder alone, and `callback` sees the steps of every model.
+    """
 
     cond_scale: float | Sequence[float] | None
     guidance_rescale: float | None
     generator: Generators
-    sampler: str | None
+    sampler: Sampler | None
     timesteps: int | Sequence[int | None] | None
     max_batch_size: int | None
     one_unet_in_gpu_at_time: bool
     progress: bool
+    callback: Callback | None
 
 
 def resolve(
@@ -45,6 +51,9 @@ def is_guided(options: Mapping[str, Any]) -> bool:
     return any(each != 1 for each in (scale if isinstance(scale, Sequence) else [scale]))
 
 
-def shared(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that the prior and the inversion share with the decoder."""
-    return {name: options[name] for name in ("max_batch_size", "progress", "callback") if name in options}
+def shared(options: Mapping[str, Any], stage: str) -> dict[str, Any]:
+    """The options that the prior and the inversion share with the decoder. The callback is told `stage`."""
+    keywords = {name: options[name] for name in ("max_batch_size", "progress") if name in options}
+    if callable(callback := options.get("callback")):
+        keywords["callback"] = lambda progress: callback(progress._replace(stage=stage))
+    return keywords

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dalle2_clip_adapters import load_clip
+from dalle2_clip_adapters import load_clip, save_clip
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.clip import Clip, check_same_clip
@@ -47,26 +47,29 @@ def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
 
 def load_models(folder: Path, clip: Clip | PathLike | None = None, classes: Sequence[type] = ()) -> Models:
     """Load whichever parts the folder holds. Prior and decoder get `clip`, or else the folder's own."""
-    if clip is None and holds(folder, CLIP):
-        clip = folder / CLIP
-    loaded = load_clip(clip) if isinstance(clip, str | os.PathLike) else clip
+    clip = folder / CLIP if clip is None and holds(folder, CLIP) else clip
+    loaded = load_clip(clip, classes=classes) if isinstance(clip, str | os.PathLike) else clip
 
     def load(kind: Any, part: str) -> Any:
-        return kind.from_pretrained(folder / part, clip=loaded) if holds(folder, part) else None
+        return (
+            kind.from_pretrained(folder / part, clip=loaded, classes=classes) if holds(folder, part) else None
+        )
 
     return Models(loaded, load(DiffusionPrior, PRIOR), load(Decoder, DECODER))
 
 
 def save_models(folder: Path, models: Models) -> None:
     """Refuses a folder in which another model's part would stay, and be loaded with these."""
-    parts = {name: part for name, part in models._asdict().items() if hasattr(part, "save_pretrained")}
-    if stale := sorted(parts_in(folder) - parts.keys()):
+    parts = {name for name, part in models._asdict().items() if part is not None}
+    if stale := sorted(parts_in(folder) - parts):
         raise CheckpointError(
             f"{folder} holds another model's {' and '.join(stale)}, which this model has none to replace. "
             "Save to a new folder, or move that away."
         )
-    for name, part in parts.items():
-        part.save_pretrained(folder / name)
+    if models.clip is not None:
+        save_clip(models.clip, folder / CLIP)
+    for name in sorted(parts - {CLIP}):
+        getattr(models, name).save_pretrained(folder / name)
 
 
 def why_no_decoder(folder: Path) -> str:

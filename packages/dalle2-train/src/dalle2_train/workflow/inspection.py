@@ -26,7 +26,7 @@ Facts = dict[str, Any]
 
 
 def describe(path: Path) -> Iterator[str]:
-    """Lines for the user. Inside a folder, what is damaged or too new is named and the rest still shown."""
+    """Lines for the user. In a folder, anything damaged or too new is named, and the rest is shown."""
     if path.name == WEIGHTS_FILE and (path.parent / CONFIG_FILE).is_file():
         path = path.parent
     if path.is_file():
@@ -46,7 +46,7 @@ def describe(path: Path) -> Iterator[str]:
 
 
 def _readers(path: Path) -> Iterator[tuple[Path, Callable[[Path], Facts]]]:
-    """Each thing of ours in the folder, with the function that reads it."""
+    """Each run, model and checkpoint folder in `path`, with the function that reads it."""
     if layout.is_run(path):
         yield path, _run
     if (path / PIPELINE_FILE).is_file():
@@ -101,7 +101,7 @@ def _model(folder: Path) -> Facts:
         "holds": record.get("model"),
         "values": f"{_count(folder / WEIGHTS_FILE):,}",
         "image sizes": ", ".join(str(size) for size in sizes if size),
-        "CLIP identity": options.get("clip_identity"),
+        "CLIP identity": options.get("clip_identity") or record.get("identity"),
         **versions,
     }
 

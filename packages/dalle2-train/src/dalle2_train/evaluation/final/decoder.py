@@ -69,7 +69,7 @@ class DecoderEvaluator:
             for number in range(1, len(stages) + 1):
                 alone = self.from_embeddings(batch, number) if len(stages) > 1 else generated[DECODER]
                 generated[unet_stage(number)] = alone
-            if latent := next((stage for stage in stages if stage.vae), None):
+            if latent := next((stage for stage in stages if stage.plan.vae), None):
                 real = resize(batch.images.to(self.runtime.device), latent.plan.size)
                 generated[VQGAN] = latent.vae.decode(latent.vae.encode(real)).float()
             results.append(Results(batch, generated))
@@ -81,7 +81,7 @@ class DecoderEvaluator:
         parts: Parts = {}
         for number, stage in enumerate(self.pipeline.decoder.stages, start=1):
             name, real = unet_stage(number), resize(batch.images, stage.plan.size)
-            if stage.vae and VQGAN not in parts:
+            if stage.plan.vae and VQGAN not in parts:
                 # The Unet can do no better than its autoencoder, so each is scored for its own share.
                 parts[VQGAN] = pixel_scores(generated[VQGAN], real)
                 parts[VQGAN] |= self._image_match(batch, generated[VQGAN], real, by_clip=False)

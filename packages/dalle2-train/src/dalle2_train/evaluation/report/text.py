@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..record import Evaluation, steps_trained
+from ..record import Evaluation, read_evaluation, steps_trained
 from .diagnosis import diagnose, summary
 from .names import METRICS, figure, metric_title, part_title
 
 _FEW_SAMPLES = 30
 
 
-def describe(run: Path, evaluation: Evaluation) -> Iterator[str]:
-    """Lines for the terminal: the figures, then the diagnosis."""
+def describe(run: Path) -> Iterator[str]:
+    """An evaluated run's lines for the terminal: the figures, then the diagnosis."""
+    evaluation = read_evaluation(run)
+    assert evaluation
     heads = ["EMA" if weights == "ema" else weights for weights in evaluation.scores]
     for part, rows in tables(evaluation).items():
         yield _line(part_title(part), heads)

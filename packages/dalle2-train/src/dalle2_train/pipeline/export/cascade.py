@@ -1,7 +1,7 @@
-"""One decoder from Unets that may have been trained in separate jobs."""
+"""One decoder from Unets that may have been trained in separate runs."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dalle2_unet import Decoder
@@ -13,11 +13,11 @@ from .stages import TrainedStage
 
 log = logging.getLogger(__name__)
 
-# Jobs may differ in these and still have trained Unets of one cascade.
+# Runs may differ in these and still have trained Unets of one cascade.
 _FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "clip_identity"}
 
 
-def assemble(unets: Mapping[int, TrainedStage]) -> Decoder:
+def assemble(unets: Mapping[int, TrainedStage], classes: Sequence[type]) -> Decoder:
     """The cascade, as far as it is trained."""
     last = max(unets)
     if missing := set(range(1, last)) - unets.keys():
@@ -31,7 +31,7 @@ def assemble(unets: Mapping[int, TrainedStage]) -> Decoder:
             "Only %d of %d Unets are trained, so the export ends with Unet %d.", last, len(config.unets), last
         )
         config = _shortened(config, last)
-    decoder = Decoder.from_config(config)
+    decoder = Decoder.from_config(config, classes=classes)
     for number, unet in unets.items():
         load_weights(decoder.stages[number - 1], unet.weights(), unet.source)
     return decoder
@@ -50,9 +50,9 @@ def _shared_config(unets: Mapping[int, TrainedStage]) -> DecoderConfig:
 
 
 def _shortened(config: DecoderConfig, count: int) -> DecoderConfig:
-    """The first `count` stages as they were trained, whatever their place in the cascade implied."""
+    """The config of the first `count` stages. Defaults that depend on their number are written out."""
     plans = config.stages[:count]
-    # Each tuple has a value per Unet, but for this range.
+    # Every tuple has one value per Unet, except blur_sigma, which is a range.
     cut: dict[str, Any] = {
         name: value[:count] for name, value in config if isinstance(value, tuple) and name != "blur_sigma"
     }

@@ -1,60 +1,74 @@
 """Joining the runs' stages into models, and writing those."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dalle2_clip_adapters import CLIP, load_clip
 from dalle2_prior import DiffusionPrior
-from diffusion_core.clip import check_same_clip
+from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import InputError
-from diffusion_core.files import atomic_path, read_json
-from diffusion_core.pretrained import Pretrained
+from diffusion_core.files import PathLike, atomic_path, read_json
 from diffusion_core.weights import load_weights
 
 from ... import layout
 from ..config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
+from ..parts import Models, save_models
 from .cascade import assemble
 from .model_card import model_card
 from .stages import TrainedStage, trained_stages
 
 
-def export_runs(runs: Sequence[Path], out: Path) -> list[str]:
-    """Write all of `out` or none of it. Returns lines that say where each part came from."""
+def export(
+    runs: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    clip: Clip | None = None,
+    classes: Sequence[type] = (),
+) -> dict[str, Path]:
+    """Write the newest EMA weights of one run or several into the new folder `out`, with a model card.
+
+    `clip` and `classes` are as in `DALLE2.from_pretrained`. Returns where each stage came from.
+    """
+    folders = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    out = Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.samefile(Path())):
         raise InputError(f"{out} is in use already, and an export replaces nothing. Name a new folder.")
-    stages = {name: stage for run in runs for name, stage in trained_stages(run).items()}
+    stages = dict(
+        sorted({name: stage for run in folders for name, stage in trained_stages(run).items()}.items())
+    )
     # The other stages learned the finished CLIP's embeddings, whatever its checkpoints hold.
-    clip = next((run / layout.CLIP for run in reversed(runs) if layout.holds(run, layout.CLIP)), None)
-    if clip:
+    finished = [run / layout.CLIP for run in folders if layout.holds(run, layout.CLIP)]
+    if finished or clip is not None:
         stages.pop(layout.CLIP, None)
-    stages = dict(sorted(stages.items()))
-    models = _models(stages, clip)
+    sources = {name: stage.source for name, stage in stages.items()}
+    if finished and clip is None:
+        clip, sources = load_clip(finished[-1], classes=classes), {layout.CLIP: finished[-1], **sources}
+    models = _build(stages, clip, classes)
     with atomic_path(out) as draft:
-        for name, model in models.items():
-            model.save_pretrained(draft / name)
-        if decoder := models.get(layout.DECODER):
-            write_pipeline(draft, _pipeline_defaults(runs, len(decoder.config.unets)))
+        save_models(draft, models)
+        if models.decoder:
+            write_pipeline(draft, _pipeline_defaults(folders, len(models.decoder.stages)))
         steps = {name: stage.step for name, stage in stages.items() if stage.step}
-        (draft / "README.md").write_text(model_card(models, steps), encoding="utf-8")
-    lines = [f"clip: {clip}"] if clip else []
-    lines += [f"{name}: {stage.source}" for name, stage in stages.items()]
-    return [*lines, f"Wrote {', '.join(models)} and a model card to {out}."]
+        (draft / "README.md").write_text(model_card(models, steps, classes), encoding="utf-8")
+    return sources
 
 
-def _models(stages: Mapping[str, TrainedStage], clip: Path | None) -> dict[str, Pretrained]:
-    models: dict[str, Pretrained] = {layout.CLIP: load_clip(clip)} if clip else {}
-    kinds: dict[str, type[Pretrained]] = {layout.CLIP: CLIP, layout.PRIOR: DiffusionPrior}
-    for name, kind in kinds.items():
-        if stage := stages.get(name):
-            models[name] = kind.from_config(kind.config_class.model_validate(stage.config))
-            load_weights(models[name], stage.weights(), stage.source)
+def _build(stages: Mapping[str, TrainedStage], clip: Clip | None, classes: Sequence[type]) -> Models:
+    def build(kind: Any, name: str, **parts: Any) -> Any:
+        model = kind.from_config(kind.config_class.model_validate(stages[name].config), **parts)
+        load_weights(model, stages[name].weights(), stages[name].source)
+        return model
+
+    clip = build(CLIP, layout.CLIP) if layout.CLIP in stages else clip
     identities = {
-        f"{name} from {stage.source}": stage.config.get("clip_identity") for name, stage in stages.items()
+        f"{name} from {each.source}": each.config.get("clip_identity") for name, each in stages.items()
     }
-    check_same_clip(**identities, clip=getattr(models.get(layout.CLIP), "identity", None))
-    if unets := {number: stage for name, stage in stages.items() if (number := layout.unet_number(name))}:
-        models[layout.DECODER] = assemble(unets)
-    return models
+    check_same_clip(**identities, clip=getattr(clip, "identity", None))
+    prior = build(DiffusionPrior, layout.PRIOR, classes=classes) if layout.PRIOR in stages else None
+    unets = {number: stage for name, stage in stages.items() if (number := layout.unet_number(name))}
+    return Models(clip, prior, assemble(unets, classes) if unets else None)
 
 
 def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:

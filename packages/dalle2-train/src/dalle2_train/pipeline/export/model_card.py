@@ -1,10 +1,11 @@
 """The README of an exported folder, in the form that the Hugging Face Hub shows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from diffusion_core.pretrained import Pretrained
+from torch import nn
 
 from ...layout import CLIP, DECODER, PRIOR
+from ..parts import Models
 
 _CARD = """\
 ---
@@ -39,46 +40,48 @@ Weights for inference, written by `dalle2-train export`.
 The model generates what resembles its training images, shares their biases, and can repeat them.
 Before you publish it, state here what those images were, and the licence.
 """
-_IMPORTS = {
-    CLIP: "from dalle2_clip_adapters import load_clip",
-    PRIOR: "from dalle2_prior import DiffusionPrior",
-    DECODER: "from dalle2_unet import Decoder",
+_LOADERS = {
+    CLIP: ("dalle2_clip_adapters", "load_clip"),
+    PRIOR: ("dalle2_prior", "DiffusionPrior.from_pretrained"),
+    DECODER: ("dalle2_unet", "Decoder.from_pretrained"),
 }
-_LOADERS = {CLIP: "load_clip", PRIOR: "DiffusionPrior.from_pretrained", DECODER: "Decoder.from_pretrained"}
 
 
-def model_card(models: Mapping[str, Pretrained], steps: Mapping[str, int]) -> str:
+def model_card(models: Models, steps: Mapping[str, int], classes: Sequence[type]) -> str:
     """`steps` are the training steps of the stages for which they are known."""
-    unconditional = DECODER in models and models[DECODER].config.unconditional
+    parts = {name: model for name, model in models._asdict().items() if model is not None}
+    unconditional = bool(models.decoder and models.decoder.config.unconditional)
+    own = f", classes=[{', '.join(each.__name__ for each in classes)}]" if classes else ""
     return _CARD.format(
         task="unconditional-image-generation" if unconditional else "text-to-image",
-        parts="\n".join(_table_row(name, model) for name, model in models.items()),
+        parts="\n".join(_table_row(name, model) for name, model in parts.items()),
         facts="\n".join(_facts(models, steps)),
-        command=_command(models, unconditional),
-        imports="\n".join(_IMPORTS[name] for name in models),
-        loads="\n".join(f'{name} = {_LOADERS[name]}("FOLDER/{name}")' for name in models),
+        command="" if classes else _command(models, unconditional),
+        imports="\n".join(
+            f"from {_LOADERS[name][0]} import {_LOADERS[name][1].split('.')[0]}" for name in parts
+        ),
+        loads="\n".join(f'{name} = {_LOADERS[name][1]}("FOLDER/{name}"{own})' for name in parts),
     )
 
 
-def _table_row(name: str, model: Pretrained) -> str:
-    return f"| `{name}` | {type(model).__name__} | {sum(p.numel() for p in model.parameters()):,} |"
+def _table_row(name: str, model: object) -> str:
+    count = f"{sum(p.numel() for p in model.parameters()):,}" if isinstance(model, nn.Module) else "unknown"
+    return f"| `{name}` | {type(model).__name__} | {count} |"
 
 
-def _facts(models: Mapping[str, Pretrained], steps: Mapping[str, int]) -> Iterator[str]:
-    if decoder := models.get(DECODER):
+def _facts(models: Models, steps: Mapping[str, int]) -> Iterator[str]:
+    _, prior, decoder = models
+    if decoder:
         sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
         yield f"- Images: {sizes} pixels; channels: {decoder.config.channels}."
     if steps:
         yield f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}."
-    for identity in {getattr(model.config, "clip_identity", None) for model in models.values()} - {None}:
+    for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
         yield f"- Identity of the CLIP that the parts need: `{identity}`."
 
 
-def _command(models: Mapping[str, Pretrained], unconditional: bool) -> str:
-    if unconditional:
-        arguments = "--out pictures"
-    elif PRIOR in models and DECODER in models:
-        arguments = '"your prompt" --out pictures' + ("" if CLIP in models else " --clip NAME")
-    else:
+def _command(models: Models, unconditional: bool) -> str:
+    if not (unconditional or (models.prior and models.decoder)):
         return ""
-    return f"```\ndalle2-train generate FOLDER {arguments}\n```\n\n"
+    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if models.clip is None else "")
+    return f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n"

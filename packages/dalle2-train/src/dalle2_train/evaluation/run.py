@@ -61,7 +61,7 @@ def evaluate_run(
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
     whole = train if stand_in else held_out
     source = at_most(whole, config.samples) if whole and whole.count else None
-    samples = source and embed_source(models.clip, source, config, runtime)
+    samples = embed_source(models.clip, source, config, runtime) if source else None
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 

@@ -262,7 +262,6 @@ class DALLE2(nn.Module):
         return {"timesteps": steps} | options
 
     def _invert(self, images: Tensor, conditions: DecoderInputs, options: dict[str, Any]) -> Tensor:
-        keywords = shared(options, "inversion") | {
-            name: options[name] for name in ("cond_scale", "timesteps")
-        }
-        return self.decoder.invert(to_decoder_range(self.decoder, images), **conditions | keywords)
+        keywords: dict[str, Any] = {**conditions, **shared(options, "inversion")}
+        keywords |= {name: options[name] for name in ("cond_scale", "timesteps")}
+        return self.decoder.invert(to_decoder_range(self.decoder, images), **keywords)

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
@@ -19,10 +18,8 @@ class _Loss(nn.Module):
     def __init__(self, module: nn.Module, loss_fn: Callable[..., Tensor]) -> None:
         super().__init__()
         self.module = module
-        self.loss_fn = partial(loss_fn)  # Without the wrapper, a module would become a child.
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.loss_fn(*args, **kwargs)
+        # A method would make all models share one function's limit of eight compilations.
+        self.forward = partial(loss_fn)
 
 
 def parallelize(module: nn.Module, loss_fn: Callable[..., Tensor], runtime: Runtime) -> Callable[..., Tensor]:

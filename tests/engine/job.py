@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
 from safetensors.torch import save_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -19,7 +20,7 @@ from dalle2_train.engine.checkpoints.config import CheckpointConfig
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Interrupted
-from dalle2_train.engine.runtime import make_runtime
+from dalle2_train.engine.runtime import Runtime, make_runtime
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.tracker import open_tracker
 from diffusion_core.errors import InputError
@@ -59,6 +60,16 @@ def gradient():
     means = ranks.mean_over_samples({"x": [1.0, 5.0][rank]}, [3, 1][rank])
     lonely = ranks.mean_over_samples({"x": 2.0} if rank else {}, rank)
     report("gradient", gradients, device=str(engine.device), size=size, means=means, lonely=lonely)
+
+
+def handlers():
+    """A user's DDP settings, here gradients in fp16, hold beside our search for unused parameters."""
+    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+    engine = Engine(toy(norm=False), runtime=Runtime.of(Accelerator(kwargs_handlers=[handler])))
+    for _ in range(2):
+        engine.update()
+        engine.backward(images=torch.randn(4, 3, 4, 4) + rank)
+    report("handlers", {"gradient": engine.module.head.weight.grad})
 
 
 def waiting():

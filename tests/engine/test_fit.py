@@ -15,8 +15,8 @@ from dalle2_train.engine.checkpoints.record import read_record
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged, Interrupted
+from dalle2_train.engine.meter import SaveTimer
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.engine.timer import SaveTimer
 from dalle2_train.engine.trackers.tracker import Tracker
 from diffusion_core.errors import CheckpointError
 

@@ -39,7 +39,7 @@ def job(tmp_path_factory):
         port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
     scenes = ("gradient", "waiting", "seeds", "unbroken", "stopped", "timed", "poisoned", "grown", "trainer")
-    ended = start(torchrun.split(), folder, *scenes, "dying")
+    ended = start(torchrun.split(), folder, *scenes, "handlers", "dying")
     assert (folder / "dying").exists(), ended.stderr
 
     def outcome(name, rank=0):
@@ -77,6 +77,12 @@ def test_ranks_wait_for_files_and_share_errors_apart_from_the_gradients_group(jo
             "order": [0, 1, 1],
             "default_calls": 0,
         }
+
+
+def test_a_users_ddp_settings_are_followed(job):
+    gradient = job("handlers")[0]["gradient"]
+    assert torch.equal(gradient, job("handlers", 1)[0]["gradient"])
+    assert gradient.any() and torch.equal(gradient, gradient.half().float())
 
 
 def test_each_rank_and_step_has_its_own_noise(job):

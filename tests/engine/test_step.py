@@ -250,3 +250,41 @@ def test_a_process_that_should_have_others_does_not_train_alone(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match="torchrun"):
         make_runtime()
+
+
+class Mixed(nn.Module):
+    """What users' backbones hold: torch's attention, and frozen, unused and integer parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+        self.frozen, self.unused, self.out = (nn.Linear(16, 16) for _ in range(3))
+        self.frozen.requires_grad_(False)
+        self.order = nn.Parameter(torch.arange(16), requires_grad=False)
+
+    def forward(self, x):
+        hidden = self.frozen(x)[..., self.order]
+        return F.mse_loss(self.out(hidden + self.attention(hidden, hidden, hidden)[0]), x)
+
+
+@OPTIMIZERS
+@pytest.mark.parametrize("lora", [False, True])
+def test_any_module_learns_and_resumes_and_its_idle_parameters_stay(optimizer, lora):
+    def new():
+        torch.manual_seed(0)
+        model = Mixed()
+        if lora:
+            peft = pytest.importorskip("peft")
+            peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules=["out", "unused"]), model)
+        return Engine(model, EngineConfig(optimizer=optimizer, lr=3e-2))
+
+    engine, resumed, x = new(), new(), torch.randn(4, 3, 16)
+    before = snapshot(engine.module)
+    losses = [step(engine, x=x) for _ in range(40)]
+    assert losses[-1] < losses[0] / 2
+    for name, weight in engine.module.named_parameters():
+        assert torch.equal(weight, before[name]) == (not weight.requires_grad or "unused" in name), name
+    resumed.load_state_dict(engine.state_dict())
+    for each in engine, resumed:
+        step(each, x=x)
+    assert_same(resumed.state_dict(), engine.state_dict())

@@ -2,9 +2,15 @@ import numpy as np
 import pytest
 import torch
 
+from dalle2_train.engine.checkpoints.folder import CheckpointFolder
+from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.loop import fit
+from dalle2_train.engine.runtime import make_runtime
+from dalle2_train.engine.trackers.tracker import Tracker
 from dalle2_train.trainers import DecoderTrainer
+from dalle2_train.trainers.options import Setup
 from diffusion_core.errors import CheckpointError, ConfigError, InputError
-from tests.engine.toy import assert_same, snapshot
+from tests.engine.toy import Stream, assert_same, snapshot
 
 from .models import cascade, clip
 
@@ -181,3 +187,16 @@ def test_the_clip_stays_frozen_and_unsaved_and_another_is_refused(tmp_path):
     assert b"text_encoder" not in (tmp_path / "a.pt").read_bytes()
     with pytest.raises(InputError, match="different CLIPs"):
         DecoderTrainer(cascade(clip=clip())).load(tmp_path / "a.pt")
+
+
+def test_the_workflow_trains_one_unet_alone_and_any_trainer_loads_its_checkpoint(tmp_path):
+    decoder, setup = cascade(), Setup(make_runtime("fp32"), EngineConfig(lr=1e-2), unet_number=2)
+    trainer, first = DecoderTrainer(decoder, setup=setup), snapshot(decoder.stages[0])
+    assert list(trainer.engines) == ["unet2"]
+    stream = Stream(on_batch=lambda *_: IMAGES)
+    fit(trainer, stream, lambda x: {"images": x}, budget=Budget(steps=3), folder=tmp_path, tracker=Tracker())
+    assert_same(decoder.stages[0].state_dict(), first)
+    other = DecoderTrainer(cascade())
+    assert other.load(CheckpointFolder(tmp_path).latest()) == {}
+    assert (other.num_steps_taken(1), other.num_steps_taken(2)) == (0, 3)
+    assert_same(other.engines["unet2"].state_dict(), trainer.engine.state_dict())

@@ -1,6 +1,4 @@
-"""The one training engine, and the loop that drives it.
+"""One model's training step (`engine`), and the loop that repeats it for a stage (`loop`).
 
-`engine` takes one model's step, with `batches`, `schedule`, `optimizers`, `average` and `tally`.
-`loop` repeats that for a stage, with `meter`, `timer`, `signals`, `validation` and `resume`.
-`hardware`, `ranks` and `seeds` serve both. `config` and `errors` import no torch.
+`runtime` and `parallelize` decide where the step runs. `config` and `errors` import no torch.
 """

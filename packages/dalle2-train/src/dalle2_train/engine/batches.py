@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,9 +19,11 @@ class Chunk(NamedTuple):
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """A tensor, or those in a dict. The copy to a GPU does not wait for the work that is queued there."""
+    """Moves a tensor or array, or those in a dict. A copy to a GPU does not wait for its queued work."""
     if isinstance(value, dict):
         return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value)
     if not isinstance(value, Tensor):
         return value
     if device.type == "cuda" and value.is_cpu:
@@ -58,7 +61,7 @@ def chunks(
 
 
 def _is_batch(value: Any) -> bool:
-    """Tensors and captions are; a sequence of numbers, such as a scale per Unet, is not."""
-    if isinstance(value, Tensor):
+    """Tensors and lists of captions are batches. A sequence of numbers, such as a scale per Unet, is not."""
+    if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)

@@ -14,7 +14,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class EngineConfig(Config):
-    """The optimizer, learning-rate schedule and weight average of one model."""
+    """The optimizer, learning-rate schedule and EMA of one model."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
     """With `muon`, hidden matrices and kernels get orthogonalised updates and the rest keeps AdamW."""
@@ -23,29 +23,29 @@ class EngineConfig(Config):
     wd: NonNegative = 0.01
     """Decoupled weight decay."""
     group_wd_params: bool = True
-    """Whether gains and biases are spared the weight decay."""
+    """Whether to leave gains and biases out of the weight decay."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.99)
-    """AdamW's two momenta."""
+    """AdamW's two betas."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     max_grad_norm: Positive | None = 1.0
-    """The gradient is scaled down to this norm; none leaves it alone."""
+    """The gradient is scaled down to this norm; none turns clipping off."""
 
     warmup_steps: int | None = Field(default=None, ge=0)
     """The steps over which the learning rate rises; by default the first 3% of the budget."""
     decay_share: Share = 0.5
     """The last share of the budget, over which the learning rate falls to zero; 0 keeps it constant."""
     cosine_decay_max_steps: int | None = Field(default=None, ge=1)
-    """In place of that fall, a cosine from the first step that reaches zero at this one."""
+    """Replaces that linear decay with a cosine decay, which reaches zero at this step."""
 
     use_ema: bool = True
-    """Whether to keep a moving average of the weights, which is what gets sampled."""
+    """Whether to keep EMA weights, which are then used for sampling."""
     ema_beta: Momentum | None = None
-    """The largest decay per update. Without it, the average goes on growing with the run."""
+    """The EMA's largest decay per update. Without it, the decay keeps rising as the run gets longer."""
     ema_update_after_step: int = Field(default=0, ge=0)
-    """Up to this step the average is a copy of the weights."""
+    """Up to this step the EMA is a copy of the online weights."""
     ema_update_every: int | None = Field(default=None, ge=1)
-    """Steps between updates; by default 1 with `ema_beta`, else growing from 1 to 10."""
+    """The steps between EMA updates. By default it is 1 with `ema_beta`, and else grows from 1 to 10."""
 
     max_batch_size: int | None = Field(default=None, ge=1)
     """Larger batches are taken in chunks of this size, and their gradients added."""

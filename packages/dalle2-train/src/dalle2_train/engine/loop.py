@@ -1,5 +1,7 @@
 """The training loop of one stage: resume, step until the budget is spent, report, validate and save."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,11 +18,9 @@ from .checkpoints.state import Trainable
 from .config import Budget
 from .engine import Engine
 from .errors import Interrupted
-from .meter import Meter
+from .meter import Meter, SaveTimer
 from .resume import StageStore
 from .seeds import reseed, seed_from, seeded
-from .signals import StopRequest
-from .timer import SaveTimer
 from .trackers.tracker import Tracker
 from .validation import Validate, validate_weights
 
@@ -66,17 +66,21 @@ def fit(
 
     SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`.
     """
-    fixed, notes = {"seed": seed, **(must_match or {})}, {"budget": budget.model_dump()}
+    fixed = {"seed": seed, **(must_match or {})}
     if isinstance(trainer, Engine):  # TRANSITIONAL
         engines = {old.pop("name"): trainer, **(old.pop("partners", None) or {})}
         trainer = SimpleNamespace(model=trainer.module, engines=engines)
         fixed["clip_identity"] = old.get("clip_identity")
-        notes |= old
-    store = StageStore(trainer, folder, checkpoints or CheckpointConfig(), fixed, notes)
+        metadata = old.get("metadata") or {}
+        dump = lambda **_: metadata.get("config")  # noqa: E731
+        trainer.model = SimpleNamespace(
+            config=SimpleNamespace(clip_identity=fixed["clip_identity"], model_dump=dump)
+        )
+    store = StageStore(trainer, folder, checkpoints or CheckpointConfig(), fixed)
     name, engine = store.name, store.engine
     ended = (extends[0], budget.spent(*extends)) if extends else None
     stage_seed = seed_from(seed, name)
-    # The caller's generators end as they began, so what follows is the same whether or not this trained.
+    # The caller's generators are restored, so later stages are the same whether or not this one trained.
     with seeded(seed_from(seed, name, engine.runtime.process_index), engine.device):
         record = store.restore() or {"seconds": 0.0, "samples": 0}
         if "data" in record:
@@ -85,6 +89,33 @@ def fit(
         if budget.spent(engine.step, meter.seconds) < 1:
             _Loop(store, meter, stream, inputs_of, tracker, validate, stage_seed, ended).run()
     return FitResult(engine.step, meter.seconds)
+
+
+class _StopRequest:
+    """While entered, holds a signal's `number` until the step has ended. A second Ctrl-C does not wait."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "_StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # Windows has no SIGHUP, and under nohup a closed terminal is no reason to stop.
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
+                self._previous[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = number
 
 
 @dataclass
@@ -107,21 +138,21 @@ class _Loop:
         self.tracker.begin(self.name, self.engine.step)
         patience = PATIENCE_AFTER_SIGNAL
         try:
-            with StopRequest() as stop:
+            with _StopRequest() as stop:
                 self._train(stop)
             patience = PATIENCE
         finally:
             self.tracker.end(self.name)
             self.store.copier.wait(patience)
 
-    def _train(self, stop: StopRequest) -> None:
+    def _train(self, stop: _StopRequest) -> None:
         for engine in self.engines.values():
             engine.module.train()
         batches, meter = iter(self.stream), self.meter
         finished = False
         while not finished:
             self._step(batches)
-            # Every decision below rests on these two, so all ranks make it together.
+            # Every decision below rests on these two values, so all ranks decide alike.
             meter.seconds, signal_number = ranks.largest(meter.now(), stop.number)
             step = self.engine.step
             finished = self.budget.spent(step, meter.seconds) >= 1
@@ -159,10 +190,10 @@ class _Loop:
         meter, began = self.meter, self.meter.now()
         self.store.share_buffers()
         validation = validate_weights(self.engine, self.validate) if validating and self.validate else {}
-        # The row comes first: if the save never ends, resuming takes the row back.
+        # The row is written first. If the save is then cut off, resuming removes the row.
         self._log(validation)
         progress = {"seconds": meter.seconds, "samples": meter.samples, "data": self.stream.state_dict()}
-        self.store.save(progress | {"validation": validation})
+        self.store.save(progress | {"budget": self.budget.model_dump(), "validation": validation})
         self.timer.saved(*ranks.largest(meter.now(), meter.now() - began))
 
     def _log(self, validation: dict[str, float]) -> None:

@@ -1,6 +1,7 @@
 """What the processes of one job tell each other. With one process, each of these is a plain call.
 
-All but tensors goes between the CPUs: NCCL would wait for the GPU, and give up after ten minutes.
+Everything but tensors travels between the CPUs through Gloo. Accelerate's own helpers use NCCL, which would
+wait for the GPU and give up after ten minutes.
 """
 
 import time
@@ -28,14 +29,13 @@ def on_main(action: Callable[[], T]) -> T:
     """Runs `action` in the main process. Every process gets its result, or its `InputError` or `OSError`."""
     if not distributed():
         return action()
-    group = _host_group()
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:
         try:
             outcome = [action(), None]
         except (InputError, OSError) as error:
             outcome = [None, error]
-    dist.broadcast_object_list(outcome, src=0, group=group, device=torch.device("cpu"))
+    dist.broadcast_object_list(outcome, src=0, group=_host_groups()[_TIMEOUT], device=torch.device("cpu"))
     result, failure = outcome
     if failure is not None:
         raise failure
@@ -45,7 +45,7 @@ def on_main(action: Callable[[], T]) -> T:
 def wait() -> None:
     """Waits for the slowest process, after work that is shared out unevenly and may take hours."""
     if distributed():
-        dist.all_reduce(torch.zeros(1, device="cpu"), group=_host_group(_LONG_TIMEOUT))
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=_host_groups()[_LONG_TIMEOUT])
 
 
 def gather(own: list[T]) -> list[T]:
@@ -53,12 +53,12 @@ def gather(own: list[T]) -> list[T]:
     if not distributed():
         return own
     parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, own, group=_host_group())
+    dist.all_gather_object(parts, own, group=_host_groups()[_TIMEOUT])
     return [item for part in parts for item in part]
 
 
 def see_files(folder: Path, written: Iterable[Path]) -> None:
-    """Waits until each process sees the files that any names. A network file system takes its time."""
+    """Waits until every process sees the files that any has written. Network file systems can lag."""
     if not distributed():
         return
     names = set(gather([str(path.relative_to(folder)) for path in written]))
@@ -100,13 +100,9 @@ def copy_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
             tensor.copy_(message)
 
 
-def _host_group(timeout: timedelta = _TIMEOUT) -> Any:
-    return _host_groups()[timeout]
-
-
 @cache
 def _host_groups() -> dict[timedelta, Any]:
-    """Both at the first call, while the processes are still in step."""
+    """Both are made at the first call, while the processes are still in step."""
     return {each: dist.new_group(backend="gloo", timeout=each) for each in (_TIMEOUT, _LONG_TIMEOUT)}
 
 
@@ -114,5 +110,5 @@ def _reduce(values: list[float], operation: Any) -> list[float]:
     if not distributed():
         return values
     message = torch.tensor(values, dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, operation, group=_host_group())
+    dist.all_reduce(message, operation, group=_host_groups()[_TIMEOUT])
     return message.tolist()

@@ -36,8 +36,6 @@ class StageStore:
     config: CheckpointConfig
     must_match: dict[str, Any]
     """A checkpoint that differs in one of these is refused."""
-    notes: dict[str, Any]
-    """Stored with each checkpoint, for its readers."""
 
     def __post_init__(self) -> None:
         self.folder = CheckpointFolder(self.path)
@@ -45,7 +43,7 @@ class StageStore:
         self.name, self.engine = next(iter(self.engines.items()))
         own = self.engine.config.model_dump(include={"optimizer", "use_ema"})
         own["clip_identity"] = clip_identity(self.trainer)
-        self.must_match = json.loads(json.dumps(own | self.must_match))  # As a record gives it back.
+        self.must_match = json.loads(json.dumps(own | self.must_match))  # Tuples become lists, as in a file.
         self.copier = Copier(self.config.copy_to)
 
     def restore(self) -> Record | None:
@@ -73,13 +71,9 @@ class StageStore:
                 f"The weights of {self.name} are not finite at step {self.engine.step}. Checkpoints saved "
                 "before are intact. Lower the learning rate, then start again."
             )
-        record = {
-            "stage": self.name,
-            "processes": self.engine.runtime.num_processes,
-            "must_match": self.must_match,
-        }
-        path = self.folder.path_of(self.engine.step)
-        save_checkpoint(path, self.trainer, record | progress | self.notes)
+        processes = self.engine.runtime.num_processes
+        record = {"stage": self.name, "processes": processes, "must_match": self.must_match, **progress}
+        save_checkpoint(self.folder.path_of(self.engine.step), self.trainer, record)
         self.copier.send(self.name, self.folder)
         self.folder.prune(self.config.keep_last, self.copier.in_use())
 
@@ -89,7 +83,7 @@ class StageStore:
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
             return None
-        # torch's suffixes too, so that such a file is named for what it is.
+        # torch's suffixes count too, so that such a file gets the message about importing it.
         if source.partition("?")[0].endswith((SUFFIX, ".pt", ".pth")):
             return self._take_copy(source)
         latest = remote.address(source, self.name, "latest")
@@ -103,7 +97,7 @@ class StageStore:
 
     @contextmanager
     def _fetched(self, url: str) -> Iterator[Checkpoint]:
-        """On the checkpoints' own disk, which has room for one."""
+        """Downloads to the checkpoints' own disk, which has room for such a file."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.folder.path) as scratch:
             yield Checkpoint(remote.download(url, Path(scratch)))
@@ -143,12 +137,12 @@ class StageStore:
             )
         load_checkpoint(checkpoint, self.engines, source)
         for change in _changes(record["engines"][self.name], self.engine.config.model_dump(mode="json")):
-            log.warning("%s goes on with a changed setting: %s.", self.name, change)
+            log.warning("%s resumes with a changed setting: %s.", self.name, change)
         return record
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any], path: str = "") -> Iterator[str]:
-    """Keys that only one side has are passed over: releases add options."""
+    """Keys that only one side has are ignored, because releases add options."""
     for key, old in then.items():
         new = now.get(key, old)
         if isinstance(old, dict) and isinstance(new, dict):

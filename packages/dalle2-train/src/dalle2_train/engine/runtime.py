@@ -23,7 +23,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     accelerator: Accelerator
     device: torch.device
@@ -31,7 +31,11 @@ class Runtime:
     dynamo: TorchDynamoPlugin
 
     def __post_init__(self) -> None:
-        """Refuses the settings that would otherwise be ignored."""
+        self.num_processes: int = self.accelerator.num_processes
+        self.process_index: int = self.accelerator.process_index
+        self.is_main_process: bool = self.accelerator.is_main_process
+        self.is_local_main_process: bool = self.accelerator.is_local_main_process
+        self.print = self.accelerator.print
         if self.precision not in _DTYPES:
             raise InputError(f"Unknown precision {self.precision!r}. Use auto, fp32, bf16 or fp16.")
         asked = (os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() for plugin in _SHARDING)
@@ -58,25 +62,6 @@ class Runtime:
     @property
     def compiles(self) -> bool:
         return self.dynamo.backend != DynamoBackend.NO
-
-    @property
-    def num_processes(self) -> int:
-        return self.accelerator.num_processes
-
-    @property
-    def process_index(self) -> int:
-        return self.accelerator.process_index
-
-    @property
-    def is_main_process(self) -> bool:
-        return self.accelerator.is_main_process
-
-    @property
-    def is_local_main_process(self) -> bool:
-        return self.accelerator.is_local_main_process
-
-    def print(self, *values: object, **options: Any) -> None:
-        self.accelerator.print(*values, **options)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
@@ -42,7 +41,10 @@ class EMAModel(nn.Module):
 
 
 class Trainer(nn.Module):
-    """Call it as its model to add a batch's gradient, then `update`. After `eval()` a call only measures."""
+    """Call it like its model to add a batch's gradient, then call `update`.
+
+    After `eval()`, a call only computes the loss.
+    """
 
     def __init__(self, model: nn.Module, engines: Mapping[str, Engine]) -> None:
         super().__init__()
@@ -55,6 +57,12 @@ class Trainer(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.engine.device
+
+    def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
+        return self._loss(self.engine, *args, max_batch_size=max_batch_size, **kwargs)
+
+    def update(self) -> None:
+        self.engine.update()
 
     def save(self, path: PathLike, overwrite: bool = True, **extra: Any) -> None:
         """Writes all that training needs to go on, and `extra`, to one file. Only the main process does."""
@@ -90,21 +98,19 @@ class Trainer(nn.Module):
         return record | {"extra": extra}
 
     def _loss(self, engine: Engine, /, *args: Any, **kwargs: Any) -> float:
-        args = tuple(map(_from_numpy, args))
-        kwargs = {name: _from_numpy(value) for name, value in kwargs.items()}
         # Scripts tend to give every rank one seed, which would have them all draw the same noise.
         several, rank = self.accelerator.num_processes > 1, self.accelerator.process_index
         with seeded(int(torch.randint(2**31, ())) + rank, self.device) if several else nullcontext():
             if not self.training:
                 return float(engine.loss(*args, **kwargs))
             loss = float(engine.backward(*args, **kwargs))
-        engine.check_health()  # Free, since the loss has waited for the device.
+        engine.check_health()  # This costs nothing more, since the loss has waited for the device.
         return loss
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` without gradients, with its arguments on the trainer's device."""
-        args = tuple(to_device(_from_numpy(value), self.device) for value in args)
-        kwargs = {name: to_device(_from_numpy(value), self.device) for name, value in kwargs.items()}
+        args = tuple(to_device(value, self.device) for value in args)
+        kwargs = {name: to_device(value, self.device) for name, value in kwargs.items()}
         with torch.no_grad():
             return function(*args, **kwargs)
 
@@ -128,7 +134,3 @@ class EmbeddingTrainer(Trainer):
         if self.model.clip is None:
             raise InputError(f"This {type(self.model).__name__} has no CLIP to embed with. Give it clip=.")
         return self.model.clip
-
-
-def _from_numpy(value: Any) -> Any:
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value

@@ -35,10 +35,7 @@ class ClipTrainer(EmbeddingTrainer):
     def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
         if not kwargs.setdefault("return_loss", True):
             raise InputError("A trainer gives the loss. For similarities, call trainer.clip itself.")
-        return self._loss(self.engine, *args, max_batch_size=max_batch_size, **kwargs)
-
-    def update(self) -> None:
-        self.engine.update()
+        return super().forward(*args, max_batch_size=max_batch_size, **kwargs)
 
     def _clip(self) -> Any:
         return self.engine.ema_module

@@ -39,12 +39,6 @@ class DiffusionPriorTrainer(EmbeddingTrainer):
         """The number of updates so far."""
         return torch.tensor(self.engine.step)
 
-    def forward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> float:
-        return self._loss(self.engine, *args, max_batch_size=max_batch_size, **kwargs)
-
-    def update(self) -> None:
-        self.engine.update()
-
     def sample(self, *args: Any, use_non_ema: bool = False, **kwargs: Any) -> Tensor:
         return self._call(self._sampled(use_non_ema).sample, *args, **kwargs)
 

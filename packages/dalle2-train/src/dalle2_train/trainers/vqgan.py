@@ -28,8 +28,8 @@ class DiscriminatorEngine(Engine):
 class VQGanVAETrainer(Trainer):
     """Takes the keywords of `DiffusionPriorTrainer`; a pair of values is for autoencoder and discriminator.
 
-    A call adds both players' gradients and returns the autoencoder's loss; `discr_loss` holds the other.
-    `return_loss=True` or `return_discr_loss=True` picks one player, and `update` moves those called.
+    A call adds both networks' gradients and returns the autoencoder's loss; `discr_loss` holds the other.
+    `return_loss=True` or `return_discr_loss=True` picks one, and `update` steps those that were called.
     """
 
     def __init__(self, vae: "VQGanVAE", accelerator: Accelerator | None = None, **options: Any) -> None:
@@ -63,7 +63,7 @@ class VQGanVAETrainer(Trainer):
         }
         return EMAModel(copy.deepcopy(self.model, shared))
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         img: Tensor,
         return_loss: bool = False,

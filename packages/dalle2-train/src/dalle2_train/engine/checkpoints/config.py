@@ -15,6 +15,6 @@ class CheckpointConfig(Config):
     keep_last: int | None = Field(default=2, ge=1)
     """How many of the newest to keep beside the best; none keeps them all."""
     copy_to: tuple[str, ...] = ()
-    """Places that get each stage's latest and best: fsspec URLs, `hf://owner/repo`, `wandb://entity/project`."""
+    """Where to copy each stage's latest and best: fsspec URLs, `hf://owner/repo`, `wandb://entity/project`."""
     load_from: str | None = None
-    """Where a stage with no checkpoint of its own goes on from: one of `copy_to`'s places, or one file."""
+    """Where a stage with no checkpoint of its own resumes from: a place as in `copy_to`, or one file."""

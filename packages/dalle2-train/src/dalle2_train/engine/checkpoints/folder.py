@@ -41,14 +41,14 @@ class CheckpointFolder:
         return min(reversed(validated), key=self._losses.__getitem__, default=None)
 
     def newest_whole(self) -> "Checkpoint | None":
-        """Damaged ones after it are named. Nothing is changed, since the folder's run may be training."""
+        """Warns of newer ones that are damaged. It changes nothing, since the run may be training."""
         from .file import Checkpoint
 
         for path in reversed(self.paths()):
             try:
                 return Checkpoint(path)
             except DamagedCheckpoint as error:
-                log.warning("%s is damaged (%s), and is passed over.", path, error.cause)
+                log.warning("%s is damaged (%s), and is skipped.", path, error.cause)
         return None
 
     def open_to_resume(self) -> "Checkpoint | None":

@@ -1,4 +1,4 @@
-"""One front for all of a run's trackers, none of which can stop training."""
+"""All of a run's trackers behind one object. A failing tracker never stops training."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Hands each call to every sink. A sink that fails is named once, and is tried again each time."""
+    """Hands each call to every sink. A sink that fails gets one warning, and is tried again each time."""
 
     def __init__(self, sinks: Iterable[Sink] = (), every_steps: int = 20) -> None:
         self.sinks = list(sinks)
@@ -66,5 +66,5 @@ def open_tracker(config: TrackerConfig, run_folder: PathLike, runtime: "Runtime 
         sinks.append(TensorBoardSink(folder))
     if config.wandb:
         sinks.append(WandbSink(folder, config.wandb))
-    # Sinks write nothing until they are called, so every process has now named a missing extra.
+    # Sinks write nothing until they are called, so every process has now reported a missing extra.
     return Tracker(sinks if runtime is None or runtime.is_main_process else (), config.every_steps)

@@ -126,19 +126,20 @@ def _with_online_weights(run: Path, models: Models) -> Models:
     The prior and the decoder stay attached to the EMA's CLIP, whose embeddings they learned.
     """
 
-    def restored(name: str, module: Any) -> bool:
-        checkpoint = module is not None and CheckpointFolder(run / layout.CHECKPOINTS / name).newest_whole()
-        if checkpoint:
+    def restored(model: Any, *stages: str) -> Any:
+        checkpoints = [CheckpointFolder(run / layout.CHECKPOINTS / stage).newest_whole() for stage in stages]
+        if model is None or not all(checkpoints):
+            return None
+        model = copy.deepcopy(model)
+        for module, checkpoint in zip(
+            getattr(model, "stages", [model]), filter(None, checkpoints), strict=True
+        ):
             load_weights(module, checkpoint.weights(ema=False), checkpoint.path)
-        return bool(checkpoint)
+        return model
 
-    clip, prior, decoder = copy.deepcopy(models)
-    stages = enumerate(decoder.stages if decoder else (), start=1)
-    return Models(
-        clip if restored(layout.CLIP, clip) else None,
-        prior if restored(layout.PRIOR, prior) else None,
-        decoder if all(restored(layout.unet_stage(number), stage) for number, stage in stages) else None,
-    )
+    clip, prior, decoder = models
+    unets = [layout.unet_stage(stage.plan.number) for stage in decoder.stages] if decoder else []
+    return Models(restored(clip, layout.CLIP), restored(prior, layout.PRIOR), restored(decoder, *unets))
 
 
 def _saved(run: Path, comparisons: Results, conditional: bool) -> list[Comparison]:

@@ -182,9 +182,8 @@ class DALLE2(nn.Module):
         turned = slerp(before["image_embed"], F.normalize(difference, dim=-1), strength)
         after = self._encoder.encodings(target) | {"image_embed": turned}
         settings = self._ddim(options, len(images), self.edit)
-        return decode(
-            self.decoder, noise=self._invert(images, before, settings), eta=eta, **after, **settings
-        )
+        noise = self._invert(images, before, settings)
+        return decode(self.decoder, noise=noise, eta=eta, **after, **settings)
 
     @torch.no_grad()
     def inpaint(
@@ -218,7 +217,7 @@ class DALLE2(nn.Module):
 
     @torch.no_grad()
     def upscale(self, images: Tensor, text: Prompts | None = None, **options: Unpack[Options]) -> Tensor:
-        """Enlarge images to the cascade's final size, with the upsamplers that follow their own size."""
+        """Enlarge images to the final size, starting after the largest stage whose size they reach."""
         self._check_images(images)
         sizes, (height, width) = [stage.size for stage in self.decoder.config.stages], images.shape[2:]
         if len(sizes) == 1:

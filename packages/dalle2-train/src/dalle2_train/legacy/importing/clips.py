@@ -19,7 +19,7 @@ _OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")
 
 
 def find_clip(section: ClipSection | None, embedded: Tensors) -> ClipModel | None:
-    """`None` comes with a warning, unless the model never had a CLIP."""
+    """Warns if it returns `None` for a model that had a CLIP."""
     if embedded and section and section.make != "coca":
         architecture = _architecture(section)
         weights = {name: tensor for name, tensor in embedded.items() if name not in _OPENAI_SIZES}
@@ -54,7 +54,7 @@ def _architecture(section: ClipSection) -> str | None:
 
 
 def _blank(name: str, embedded: Tensors) -> ClipModel:
-    """The adapter insists on a file of weights and holds it whole, so it gets zeros that take no room."""
+    """An adapter with zero weights. It needs a weights file, so it gets one whose zeros take no room."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "zeros.pt")
         torch.save({key: torch.zeros(()).expand(x.shape) for key, x in embedded.items()}, file)

@@ -62,13 +62,12 @@ class Contents:
         return OLD if old else LAST
 
     def tensors(self, use_ema: bool) -> Tensors:
-        """One set of weights. A network that the EMA holds comes from it alone, so a gap in it shows."""
+        """One set of weights. A network in the EMA comes only from there, so a missing tensor is noticed."""
         if not use_ema:
             return self.online
         replaced = {_network(name) for name in self.ema_weights}
-        return {
-            name: x for name, x in self.online.items() if _network(name) not in replaced
-        } | self.ema_weights
+        rest = {name: x for name, x in self.online.items() if _network(name) not in replaced}
+        return rest | self.ema_weights
 
 
 def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> Tensors:

@@ -37,7 +37,7 @@ def import_into(
 
 
 def _check_joins(out: Path, part: str, model: Decoder | DiffusionPrior) -> None:
-    """The new model and what `out` holds must speak of the same embeddings."""
+    """The new model and what `out` holds must use the same CLIP."""
     kinds: dict[str, type[PriorConfig | DecoderConfig]] = {PRIOR: PriorConfig, DECODER: DecoderConfig}
     earlier = {
         str(out / name): kind.model_validate(model_options(out, name))
@@ -47,7 +47,7 @@ def _check_joins(out: Path, part: str, model: Decoder | DiffusionPrior) -> None:
     configs = {f"the new {part}": model.config, **earlier}
     identities = {name: config.clip_identity for name, config in configs.items()}
     widths = {name: _embedding_width(config) for name, config in configs.items()}
-    # A model that came with the CLIP speaks for it, which spares holding a second one in memory.
+    # If an earlier model records the CLIP's identity, the CLIP need not be loaded a second time.
     if holds(out, CLIP) and not any(config.clip_identity for config in earlier.values()):
         clip = load_clip(out / CLIP)
         identities[str(out / CLIP)], widths[str(out / CLIP)] = clip.identity, clip.dim_latent

@@ -100,7 +100,7 @@ def unet_state(tensors: Mapping[str, Tensor], config: UnetConfig) -> dict[str, T
 
 
 def _implied_tensors(config: UnetConfig) -> dict[str, Tensor]:
-    """An embedding as wide as a token has no layer in the predecessor: it is each token itself."""
+    """The predecessor repeats an embedding that is as wide as a token. Our layer then does the same."""
     if not config.cond_on_image_embeds or config.image_embed_dim != config.context_dim:
         return {}
     copies = torch.eye(config.context_dim).repeat(config.num_image_tokens, 1)

@@ -1,6 +1,6 @@
 """Our models, filled with the predecessor's tensors.
 
-Each is checked against the file's shapes before it takes any memory, then filled one tensor at a time.
+Each model is checked against the file's shapes before it takes any memory, and then filled tensor by tensor.
 """
 
 import re
@@ -109,7 +109,7 @@ def _check_prior_shapes(prior: DiffusionPrior, stored: Tensors, version: str) ->
 
 
 def _check_schedule(scheduler: NoiseScheduler, name: str, tensors: Tensors) -> None:
-    """A wrong schedule fits every weight and spoils every sample."""
+    """A wrong noise schedule shows in no weight's shape, but it spoils every sample."""
     if name not in tensors:
         return
     length, stated = scheduler.num_timesteps, scheduler.config.beta_schedule

@@ -1,9 +1,12 @@
-"""Joining the runs' stages into models, and writing those."""
+"""Joining the stages of one run or several into models, and writing those."""
 
 import os
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dalle2_clip_adapters import CLIP, load_clip
 from dalle2_prior import DiffusionPrior
@@ -16,7 +19,6 @@ from ... import layout
 from ..config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from ..parts import Models, save_models
 from .cascade import assemble
-from .model_card import model_card
 from .stages import TrainedStage, trained_stages
 
 
@@ -35,9 +37,9 @@ def export(
     out = Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.samefile(Path())):
         raise InputError(f"{out} is in use already, and an export replaces nothing. Name a new folder.")
-    stages = dict(
-        sorted({name: stage for run in folders for name, stage in trained_stages(run).items()}.items())
-    )
+    if not folders:
+        raise InputError("runs is empty. Give the folder of a run, or several.")
+    stages = dict(sorted(ChainMap(*map(trained_stages, reversed(folders))).items()))
     # The other stages learned the finished CLIP's embeddings, whatever its checkpoints hold.
     finished = [run / layout.CLIP for run in folders if layout.holds(run, layout.CLIP)]
     if finished or clip is not None:
@@ -50,8 +52,8 @@ def export(
         save_models(draft, models)
         if models.decoder:
             write_pipeline(draft, _pipeline_defaults(folders, len(models.decoder.stages)))
-        steps = {name: stage.step for name, stage in stages.items() if stage.step}
-        (draft / "README.md").write_text(model_card(models, steps, classes), encoding="utf-8")
+        card = _model_card(**models._asdict(), stages=stages, classes=classes)
+        (draft / "README.md").write_text(card, encoding="utf-8")
     return sources
 
 
@@ -71,6 +73,12 @@ def _build(stages: Mapping[str, TrainedStage], clip: Clip | None, classes: Seque
     return Models(clip, prior, assemble(unets, classes) if unets else None)
 
 
+def _model_card(**content: Any) -> str:
+    pages = Environment(loader=PackageLoader(__package__, ""), undefined=StrictUndefined, trim_blocks=True)
+    pages.filters["numel"] = lambda parameter: parameter.numel()
+    return pages.get_template("model_card.md.jinja").render(content) + "\n"
+
+
 def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
     """Those of the last run that has any, for as many Unets as are exported."""
     config = next(filter(None, map(_defaults_of, reversed(runs))), DALLE2Config())
@@ -84,5 +92,5 @@ def _defaults_of(run: Path) -> DALLE2Config | None:
     if (run / PIPELINE_FILE).is_file():
         return read_pipeline(run)
     if (run / layout.RUN_FILE).is_file():
-        return DALLE2Config.model_validate(read_json(run / layout.RUN_FILE).get("config", {}).get("drawing"))
+        return DALLE2Config(**read_json(run / layout.RUN_FILE).get("config", {}).get("drawing", {}))
     return None

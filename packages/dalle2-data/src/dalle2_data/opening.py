@@ -149,7 +149,7 @@ def _open_table(path: Path, captions: Captions, problems: Problems) -> Folder:
         raise InputError(f"{path} is a caption table. To take captions from elsewhere, give the folder.")
     root = path.parent.parent if path.parent.name == "annotations" else path.parent  # COCO's layout
     listing = list_folder(root, problems)
-    table = {path.relative_to(root).as_posix(): tables.read_table(path)}
+    table = {path.relative_to(root).as_posix(): tables.read_table(path, problems)}
     return Folder(listing, from_tables(listing, table, problems), problems)
 
 

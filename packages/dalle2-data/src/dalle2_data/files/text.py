@@ -1,40 +1,32 @@
 """Text as editors and spreadsheets save it."""
 
-import codecs
+import json
 import re
 import unicodedata
 
 MAX_CAPTION_BYTES = 1 << 20
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+# Western words have few accents in a row, while the code pages of other alphabets have little else.
+OTHER_CODE_PAGE = re.compile(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x84][\x40-\xfc]){3}")
+# In UTF-16, every second byte of a word is the same.
+UNMARKED_UTF16 = re.compile(r"([\0-\x06\x0e])[^\0-\x06\x0e]\1")
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32 with or without a byte order mark, or else Windows-1252."""
-    for marks, encoding in BYTE_ORDER_MARKS.items():
-        if data.startswith(marks):
-            return data.decode(encoding, errors="replace")
-    head = data[:4096]
-    if head.count(0) * 8 > len(head):
-        little_endian = head[1::2].count(0) >= head[::2].count(0)
-        return data.decode("utf-16-le" if little_endian else "utf-16-be", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:  # Line by line, so that a table joined from two files keeps every row.
-        return "".join(map(_decode_line, data.splitlines(keepends=True)))
+    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252. Text that would come out garbled raises ValueError."""
+    from bs4 import UnicodeDammit
+
+    # It tries the encodings in order. Statistical detectors misread text as short as a caption.
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
+    text, is_unicode = decoded.unicode_markup or "", str(decoded.original_encoding).startswith("utf")
+    if UNMARKED_UTF16.search(text, 0, 256) or (not is_unicode and OTHER_CODE_PAGE.search(data)):
+        raise ValueError("its encoding is not recognised; save it as UTF-8")
+    if not is_unicode and any(map(_is_utf8, data.splitlines())):
+        raise ValueError("some of its lines are UTF-8 and some are not; save it all as UTF-8")
+    return text
 
 
-def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        # Western words have few accents in a row; other alphabets' code pages have little else.
-        if re.search(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x84][\x40-\xfc]){3}", line):
-            raise ValueError("its encoding is neither Unicode nor Windows-1252; save it as UTF-8") from None
-        return line.decode("cp1252")
+def _is_utf8(line: bytes) -> bool:
+    return not line.isascii() and line.decode(errors="ignore").encode() == line
 
 
 def tidy_caption(text: str) -> str:

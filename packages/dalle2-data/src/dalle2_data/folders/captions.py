@@ -24,7 +24,7 @@ PLAIN_FOLDER = re.compile(
 def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
     """From metadata tables, sidecar files, other tables or folder names: the first that exists."""
     try:
-        if tables := _metadata_tables(listing):
+        if tables := _metadata_tables(listing, problems):
             return from_tables(listing, tables, problems)
     except NotATable:  # Metadata of another kind is an error only if nothing else has the captions.
         if captioned := from_sidecars(listing, problems):
@@ -48,12 +48,12 @@ def from_folder_names(listing: Listing) -> Captioned:
     return Captioned(pairs, "folder names", len(pairs))
 
 
-def _metadata_tables(listing: Listing) -> dict[str, list[Row]]:
+def _metadata_tables(listing: Listing, problems: Problems) -> dict[str, list[Row]]:
     tables = {}
     for name in listing.tables:
         if Path(name).stem.lower() == "metadata":
             try:
-                tables[name] = read_table(listing.root / name)
+                tables[name] = read_table(listing.root / name, problems)
             except NotATable:
                 if not _is_json(name):  # A photo album's export has a metadata.json too.
                     raise
@@ -71,7 +71,7 @@ def _other_tables(listing: Listing, problems: Problems) -> dict[str, list[Row]]:
         promises_captions = "caption" in name.lower()
         # Tools leave JSON of all kinds, so it gets more leniency than a table that a person made.
         try:
-            tables[name] = read_table(listing.root / name)
+            tables[name] = read_table(listing.root / name, problems)
         except NotATable as error:
             if promises_captions:
                 raise

@@ -14,6 +14,7 @@ from diffusion_core.errors import InputError
 
 from ..files import images as pictures
 from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
+from ..problems import Problems
 
 EXTENSIONS = frozenset({"csv", "tsv", "jsonl", "ndjson", "json", "parquet"})
 # In order of preference; letter case, spaces and punctuation are ignored.
@@ -41,7 +42,7 @@ class NotATable(InputError):
     """A file is sound, but does not pair pictures with captions."""
 
 
-def read_table(path: Path) -> list[Row]:
+def read_table(path: Path, problems: Problems) -> list[Row]:
     """One row for each caption."""
     suffix = path.suffix.lower()
     try:
@@ -50,7 +51,7 @@ def read_table(path: Path) -> list[Row]:
         if suffix == ".parquet":
             cells = _parquet_cells(path)
         elif suffix in (".csv", ".tsv", ".txt"):
-            cells = _delimited_cells(decode_text(path.read_bytes()), path)
+            cells = _delimited_cells(decode_text(path.read_bytes()), path, problems)
         else:
             cells = _json_cells(decode_text(path.read_bytes()), path)
         return [row for name, captions in cells for row in _rows(name, captions)]
@@ -121,22 +122,47 @@ def _parquet_cells(path: Path) -> Iterable[tuple[Any, Any]]:
     return zip(table[columns[0]].to_pylist(), table[columns[1]].to_pylist(), strict=True)
 
 
-def _delimited_cells(text: str, path: Path) -> Iterator[tuple[str, str]]:
+def _delimited_cells(text: str, path: Path, problems: Problems) -> Iterator[tuple[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CAPTION_BYTES))
-    lines = io.StringIO(text.replace("\0", ""), newline=None).readlines()
+    lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(text.replace("\0", ""), newline=None)]
     for number, line in enumerate(lines[:MAX_TITLE_ROWS], 1):
         for delimiter in DELIMITERS:
-            header = _cells_of(line[:MAX_HEADER_LENGTH], delimiter)
+            header = next(csv.reader([line[:MAX_HEADER_LENGTH]], delimiter=delimiter, skipinitialspace=True))
             if columns := _find_columns(header):
-                return _body_cells(lines[number:], number, header, columns, delimiter)
+                try:
+                    rows = _csv_rows(lines, number, delimiter, strict=True)
+                except ValueError as error:
+                    rows = _csv_rows(lines, number, delimiter, strict=False)
+                    problems.note(path.name, f"has a stray quote, which may change a caption ({error})")
+                return _body_cells(rows, header, columns, delimiter)
     raise _no_columns(path, re.split(f"[{DELIMITERS}]", text.lstrip()[:1000].partition("\n")[0].strip()))
 
 
+def _csv_rows(lines: list[str], start: int, delimiter: str, strict: bool) -> dict[int, list[str]]:
+    """The cells of each row by its line number. A stray quote never swallows the rows below it."""
+    # Tab-separated files are often written with no quoting at all.
+    quote = None if delimiter == "\t" and not strict else '"'
+    reader = csv.reader(
+        lines[start:], delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict
+    )
+    file_name = re.compile(rf"(?im)\.({'|'.join(pictures.EXTENSIONS)}) *({re.escape(delimiter)}|$)")
+    rows, number = {}, start + 1
+    try:
+        for cells in reader:
+            spans_lines = start + reader.line_num > number
+            if spans_lines and (not strict or any("\n" in cell and file_name.search(cell) for cell in cells)):
+                raise csv.Error("a quote is never closed")
+            rows[number], number = cells, start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {number}: {error}; check its quotes") from None
+    return rows
+
+
 def _body_cells(
-    lines: list[str], lines_before: int, header: list[str], columns: tuple[int, int], delimiter: str
+    rows: dict[int, list[str]], header: list[str], columns: tuple[int, int], delimiter: str
 ) -> Iterator[tuple[str, str]]:
     width = max(i + 1 for i, name in enumerate(header) if name.strip())
-    for number, cells in _split_lines(lines, lines_before, delimiter):
+    for number, cells in rows.items():
         while cells and not cells[-1].strip():
             cells.pop()
         if len(cells) > width:
@@ -147,38 +173,6 @@ def _body_cells(
         cells += [""] * (width - len(cells))
         if any(cells[column] != header[column] for column in columns):  # Joined files repeat their header.
             yield cells[columns[0]], cells[columns[1]]
-
-
-def _split_lines(lines: list[str], lines_before: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells. A stray quote never swallows the rows below it."""
-    start = 0
-    while start < len(lines):
-        number = lines_before + start + 1
-        rest = (lines[i].rstrip(" \n") + "\n" for i in range(start, len(lines)))
-        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            cells = next(reader)
-            if reader.line_num > 1 and any(_holds_rows(cell, delimiter) for cell in cells):
-                raise csv.Error("a quote is never closed")
-            start += reader.line_num
-        except csv.Error as error:
-            if delimiter == "\t":  # Such files are often written with no quoting at all.
-                cells = lines[start].rstrip("\n").split("\t")
-            elif reader.line_num == 1:
-                cells = _cells_of(lines[start], delimiter)
-            else:
-                raise ValueError(f"line {number}: {error}; check its quotes") from None
-            start += 1
-        yield number, cells
-
-
-def _cells_of(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _holds_rows(cell: str, delimiter: str) -> bool:
-    picture_cell = rf"\.({'|'.join(pictures.EXTENSIONS)}) *({re.escape(delimiter)}|$)"
-    return "\n" in cell and re.search(picture_cell, cell, re.IGNORECASE | re.MULTILINE) is not None
 
 
 def _json_cells(text: str, path: Path) -> Iterable[tuple[Any, Any]]:

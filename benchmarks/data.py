@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from dalle2_data import create_image_embedding_dataloader, get_reader, make_splits, open_source
 from dalle2_data.files.images import Frame, load_pixels
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 
 BATCH_SIZE, SIDE = 64, 64
 
@@ -119,7 +119,7 @@ def folder(scratch: Path) -> None:
         (scratch / f"{number}.txt").write_text(f"picture number {number}")
     start, start_cpu = time.perf_counter(), time.process_time()
     source = open_source(scratch)
-    take_survey(source)
+    collect_stats(source)
     next(iter(source.split(1000)[0].stream(BATCH_SIZE, image_size=32)))
     print(
         f"500,000 files: {time.perf_counter() - start:.1f} s, {time.process_time() - start_cpu:.1f} s of CPU"

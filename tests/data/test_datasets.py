@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+import webdataset as wds
 from torch.utils.data import DataLoader
 
 from dalle2_data import (
@@ -14,7 +15,7 @@ from dalle2_data import (
     get_reader,
     make_splits,
 )
-from dalle2_data.datasets import prior
+from dalle2_data.datasets import readers as reading
 from diffusion_core import InputError
 
 from . import numbered
@@ -127,7 +128,7 @@ def test_the_handler_decides_about_a_bad_picture(tmp_path):
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    monkeypatch.setattr(prior, "RUN_ROWS", 16)
+    monkeypatch.setattr(reading, "RUN_ROWS", 16)
     return numbered.write_retrieval(tmp_path, [range(0, 35), range(35, 70), range(70, 110)])
 
 
@@ -187,7 +188,7 @@ def test_zero_rows_tokenizers_and_bad_options(stored):
 
 
 def test_training_ranks_stay_in_step_through_long_gaps(stored, monkeypatch):
-    monkeypatch.setattr(prior, "RUN_ROWS", 4)
+    monkeypatch.setattr(reading, "RUN_ROWS", 4)
     np.save(stored / "img_emb/img_emb_0.npy", np.zeros((35, 4), np.float32))
     np.save(
         stored / "img_emb/img_emb_1.npy", numbered.embeddings(range(35, 70)) * (np.arange(35) > 30)[:, None]
@@ -204,3 +205,23 @@ def test_workers_that_are_spawned_get_a_whole_copy(tmp_path):
     assert {url for *_, url in dataset} == {str(tmp_path / "shards/00000.tar")}
     copied = pickle.loads(pickle.dumps(dataset))
     assert sorted(embeds["img"][0] for _, embeds, _ in copied) == numbers
+
+
+def test_the_data_set_composes_like_a_webdataset_pipeline(data):
+    dataset = ImageEmbeddingDataset(data[0], data[0] / "images", extra_keys=["txt"])
+    even = dataset.shuffle(10).select(lambda item: item[1]["img"][0] % 2 == 0)
+    batched = even.map_tuple(np.array, lambda embeds: embeds["img"], None).batched(4)
+    numbers = []
+    for images, embeds, captions in wds.WebLoader(batched, batch_size=None, num_workers=2):
+        numbers += embeds[:, 0].long().tolist()
+        assert images[:, 0, 0, 0].tolist() == embeds[:, 0].tolist() == [int(c[7:]) for c in captions]
+    assert sorted(numbers) == [n for n in data[1] if n % 2 == 0]
+
+    captions = dataset.map(lambda item: item[2])
+    captions.set_epoch(3)
+    third = list(captions)
+    dataset.set_epoch(3)
+    assert [caption for *_, caption in dataset] == third and len(third) == 43
+    assert len(list(dataset.compose(wds.slice(5)))) == 5
+    captions.append(wds.map(str.upper))
+    assert [caption[:6] for caption in captions.with_epoch(100)] == ["SAMPLE"] * 100

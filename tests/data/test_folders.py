@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dalle2_data import open_source
-from dalle2_data.stats import take_survey
+from dalle2_data.files.text import decode_text
+from dalle2_data.stats import collect_stats
 from diffusion_core import InputError
 
 from .numbered import picture, scanned, spelled, write_files, write_folder
@@ -269,4 +270,31 @@ def test_problems_too_many_to_name_do_not_add_up_over_the_epochs(tmp_path, monke
     monkeypatch.setattr("dalle2_data.problems.ENOUGH_TO_JUDGE", 20)
     source = open_source(write_files(write_folder(tmp_path, 20), {f"{n}.png": b"" for n in ("0003", "0009")}))
     assert all(len(scanned(source)) == 18 for _ in range(10))
-    assert take_survey(source).bad_share == pytest.approx(0.1)
+    assert collect_stats(source).bad_share == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_short_captions_that_statistical_detectors_misread(encoding):
+    texts = ["", "NA", "é", "sólo", "värit,", "«à»", "GIF89a dog", "MZ", "a dog\x1a", "€5 ™"]
+    texts += [] if encoding == "cp1252" else ["猫", "собака", "😀", "quả"]
+    assert [decode_text(text.encode(encoding)) for text in texts] == texts
+    assert decode_text("\ufeff猫 cat".encode("utf-16-be")) == "猫 cat"
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["собака".encode("utf-16-le"), "“a dog”".encode("utf-16-be"), "é\n".encode() + "é".encode("cp1252")],
+)
+def test_text_that_would_be_garbled_is_refused(content):
+    with pytest.raises(ValueError, match="as UTF-8"):
+        decode_text(content)
+
+
+@pytest.mark.parametrize(("delimiter", "caption"), [(",", "Sunset by Monet"), ("\t", '"Sunset" by Monet')])
+def test_a_stray_quote_is_named_and_costs_no_row(tmp_path, delimiter, caption):
+    content = 'file,text\na.png,"Sunset" by Monet\nd.png,a 12" pizza\n'.replace(",", delimiter)
+    source = open_source(write_files(tmp_path, {"a.png": picture(0), "d.png": picture(1), "x.csv": content}))
+    assert dict(pairs(source)) == {0: caption, 1: 'a 12" pizza'}
+    assert (
+        len(source.problems) == 1 and "stray quote" in source.problems[0] and "line 2" in source.problems[0]
+    )

@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 from dalle2_data import open_source
 from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_data.objects import stores
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 from diffusion_core import CheckpointError, InputError
 
 from .numbered import embed, numbers_of, picture, scanned, take, write_files, write_shards
@@ -97,7 +97,7 @@ KINDS = {
 def test_each_kind_embeds_splits_and_resumes_exactly(tmp_path, kind):
     source = open_source(KINDS[kind](tmp_path))
     assert sorted(scanned(source)) == ALL and source.has_captions and source.problems == []
-    assert len(take_survey(source).sizes) == COUNT
+    assert len(collect_stats(source).sizes) == COUNT
     write_embeddings(source, tmp_path / "stored", embed, "clip", image_size=4)
     options = {"image_size": 4, "embeddings": tmp_path / "stored"}
     stream = source.split(4)[0].stream(5, workers=2, **options)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageFile
 
 from dalle2_data import open_source, read_picture
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 from diffusion_core import InputError
 
 from .numbered import picture
@@ -35,7 +35,7 @@ def assert_clean(folder):
     (batch,) = source.scan(1, image_size=(32, 48))
     assert (batch.images - torch.tensor(LEVELS) / 255).abs().mean() < 0.01
     assert batch.images.shape == (1, 3, 32, 48) and batch.images.is_contiguous()
-    assert take_survey(source).sizes == [(32, 48)] and take_survey(source).grey
+    assert collect_stats(source).sizes == [(32, 48)] and collect_stats(source).grey
 
 
 @pytest.mark.parametrize("name", UNTIDY)

@@ -15,7 +15,7 @@ from dalle2_data.batches import loading
 from dalle2_data.batches.order import Order, cut
 from dalle2_data.batches.sharing import Share
 from dalle2_data.batches.splits import hold_out
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 from diffusion_core import CheckpointError, ConfigError, InputError
 
 from . import numbered
@@ -126,7 +126,7 @@ def test_the_global_random_state_is_left_alone(source):
     before = state()
     augmentation = Augmentation(crop_scale=(0.5, 1), flip_prob=0.5)
     take(streams(source.split(5)[0], 8, workers=2, augmentation=augmentation)[0], 20)
-    take_survey(source)
+    collect_stats(source)
     assert state() == before
 
 

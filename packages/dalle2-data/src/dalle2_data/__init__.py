@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .files.images import read_picture
     from .opening import open_source
     from .shapes.drawing import write_shapes
+    from .shards.writing import write_shards
     from .source import Source
 
 __version__ = "0.2.0"
@@ -31,6 +32,7 @@ __all__ = [
     "open_source",
     "read_picture",
     "write_shapes",
+    "write_shards",
 ]
 
 __getattr__ = lazy_exports(
@@ -48,5 +50,6 @@ __getattr__ = lazy_exports(
         "open_source": ".opening",
         "read_picture": ".files.images",
         "write_shapes": ".shapes.drawing",
+        "write_shards": ".shards.writing",
     },
 )

@@ -23,7 +23,7 @@ class Source:
     """What `open_source` returns. Its splits share its cache and its list of problems."""
 
     def __init__(self, store: Store, join: Join | None = None) -> None:
-        # Hidden from users, but read by take_survey and write_embeddings too.
+        # Hidden from users, but read by collect_stats and write_embeddings too.
         self._store, self._blocks, self._join = store, store.blocks(), join
         self._joins: dict[str, Join] = {}
         pictures = store.picture_of_row

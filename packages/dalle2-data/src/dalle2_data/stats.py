@@ -23,7 +23,7 @@ GREY_TOLERANCE = 6
 
 
 @dataclass
-class Survey:
+class Stats:
     """What the usable samples among the `examined` ones are like."""
 
     examined: int = 0
@@ -39,7 +39,7 @@ class Survey:
     """The share of unusable samples among all that the source has met."""
 
 
-class Glance(NamedTuple):
+class SampleStats(NamedTuple):
     key: str
     caption: str | None
     size: tuple[int, int] | None = None
@@ -47,45 +47,45 @@ class Glance(NamedTuple):
     thumbnail: Image.Image | None = None
 
 
-def take_survey(
+def collect_stats(
     source: Source,
     limit: int = 256,
     *,
     workers: int = 0,
     progress: Callable[[int, int], object] | None = None,
-) -> Survey:
+) -> Stats:
     """Read at most `limit` samples. `progress` is told (done, total)."""
     store, order = source._store, Order(source._blocks, seed=[0])
-    loader, survey, total = (
+    loader, stats, total = (
         Loader(store, source._join),
-        Survey(grey=store.has_images),
+        Stats(grey=store.has_images),
         min(limit, source.count),
     )
 
-    def glance_at(sample: Sample) -> Glance:
+    def measure(sample: Sample) -> SampleStats:
         if not store.has_images:
-            return Glance(sample.key, sample.caption)
+            return SampleStats(sample.key, sample.caption)
         image = decode(sample.picture, needed_side=THUMBNAIL_SIDE)
-        is_grey = survey.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
-        thumbnail = _thumbnail(image) if len(survey.thumbnails) < THUMBNAILS else None
-        return Glance(sample.key, sample.caption, image.info["full_size"], is_grey, thumbnail)
+        is_grey = stats.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
+        thumbnail = _thumbnail(image) if len(stats.thumbnails) < THUMBNAILS else None
+        return SampleStats(sample.key, sample.caption, image.info["full_size"], is_grey, thumbnail)
 
     batches = (order.rows([span]) for span in Share(BATCH_SIZE).batches(total))
-    for glances in map_ahead(lambda rows: list(loader.prepare_each(rows, glance_at)), batches, workers):
-        survey.examined += len(glances)
-        for glance in filter(None, glances):
-            survey.keys.append(glance.key)
-            survey.grey &= glance.is_grey
-            if glance.caption:
-                survey.captions.append(glance.caption)
-            if glance.size:
-                survey.sizes.append(glance.size)
-            if glance.thumbnail and len(survey.thumbnails) < THUMBNAILS:
-                survey.thumbnails.append(glance.thumbnail)
+    for measured in map_ahead(lambda rows: list(loader.prepare_each(rows, measure)), batches, workers):
+        stats.examined += len(measured)
+        for sample in filter(None, measured):
+            stats.keys.append(sample.key)
+            stats.grey &= sample.is_grey
+            if sample.caption:
+                stats.captions.append(sample.caption)
+            if sample.size:
+                stats.sizes.append(sample.size)
+            if sample.thumbnail and len(stats.thumbnails) < THUMBNAILS:
+                stats.thumbnails.append(sample.thumbnail)
         if progress:
-            progress(survey.examined, total)
-    survey.bad_share = store.problems.bad_share(store.count)
-    return survey
+            progress(stats.examined, total)
+    stats.bad_share = store.problems.bad_share(store.count)
+    return stats
 
 
 def _thumbnail(image: Image.Image) -> Image.Image:
@@ -93,3 +93,6 @@ def _thumbnail(image: Image.Image) -> Image.Image:
     scale = THUMBNAIL_SIDE / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
+
+
+take_survey = collect_stats

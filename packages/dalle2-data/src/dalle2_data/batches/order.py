@@ -39,7 +39,7 @@ class Order:
         laps: int = 1,
         shuffle_blocks: bool = True,
     ) -> None:
-        self._row_seed = seed if mix else None
+        self.blocks, self._row_seed = blocks, seed if mix else None
         width = 1 if self._row_seed is None else mix
         self.windows: list[list[Block]] = []
         for lap in range(laps):

@@ -2,21 +2,24 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import check_stamp
 
-from ..store import Block, Sample
+from ..store import Block, Store
 from ..threads import map_ahead
 from .loading import Batch, Loader, collate
 from .order import Order, Spans, cut, length
 from .sharing import Share
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_REDRAWS, NEARBY_REDRAWS = 1000, 20
@@ -127,21 +130,32 @@ class Stream:
             threading.Thread(target=fetch, daemon=True).start()
 
     def _load(self, job: Job) -> tuple[Batch, Position]:
-        """An unusable sample gives its place to a seeded draw, so that all ranks stay in step."""
         random = np.random.default_rng([self._share.seed, job.after.batches, 2, self._share.rank])
-        rows = job.rows
-        samples: list[Sample] = []
-        for attempt in range(MAX_REDRAWS):
-            samples += filter(None, self._loader.load(rows, random))
-            missing = self._share.batch_size - len(samples)
-            if not missing:
-                return collate(samples), job.after
-            # Blocks that are open already come first; the others serve when those are all bad.
-            if attempt < NEARBY_REDRAWS:
-                rows = _draw_rows(job.neighbours, missing, random)
-            else:
-                rows = _draw_rows([self._blocks[int(random.integers(len(self._blocks)))]], missing, random)
-        raise self._loader.store.nothing_usable()
+        load = partial(self._loader.load, random=random)
+        samples = with_stand_ins(self._loader.store, load, job.rows, job.neighbours, self._blocks, random)
+        return collate(list(samples)), job.after
+
+
+def with_stand_ins(
+    store: Store,
+    load: Callable[[np.ndarray], Iterable[T | None]],
+    rows: np.ndarray,
+    nearby: Sequence[Block],
+    blocks: Sequence[Block],
+    random: np.random.Generator,
+) -> Iterator[T]:
+    """One sample for each row. An unusable one is replaced by a random one, so that ranks stay in step."""
+    missing = len(rows)
+    for attempt in range(MAX_REDRAWS):
+        for sample in filter(None, load(rows)):
+            missing -= 1
+            yield sample
+        if not missing:
+            return
+        # The nearby blocks are open already. The others are used when those hold nothing usable.
+        choices = nearby if attempt < NEARBY_REDRAWS else [blocks[int(random.integers(len(blocks)))]]
+        rows = _draw_rows(choices, missing, random)
+    raise store.nothing_usable()
 
 
 def _last(spans: Spans) -> int:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
+from webdataset import DataPipeline, FluidInterface
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
@@ -29,27 +30,27 @@ from ..shards.finding import Data, find_shards
 from ..shards.members import decode_member
 from ..shards.store import Shards
 from ..store import Sample
-from .epochs import EpochCounter, this_rank, worker_share
+from .passes import EpochCounter, read_spans, this_rank, worker_share
 
 Item = tuple[Any, ...]
 Handler = Callable[[Exception], bool]
 
 READ_TOGETHER = 32
-MAX_STAND_INS = 256
 
 
 class _Stop(Exception):
     """The handler asked for the pass to end."""
 
 
-class ImageEmbeddingDataset(IterableDataset):
-    """Yields (image, {"img": ..., "text": ...}, *extras), each sample once a pass across ranks and workers.
+class ImageEmbeddingDataset(DataPipeline, FluidInterface):
+    """A webdataset pipeline of (image, {"img": ..., "text": ...}, *extras), shared among ranks and workers.
 
-    The dictionary holds the embeddings that exist. A bad sample is skipped and named. A `handler` is given
-    each problem instead: it raises, or returns True to go on or False to end the pass. With several ranks,
-    all yield equally many samples: an uneven remainder waits for another pass, and another sample stands
-    in for a bad one. `resample` chains passes without end. Samples are shuffled among at least
-    `shuffle_num` of their neighbours, up to four shards. The rank comes from torch.distributed by default.
+    Each sample comes once in a pass, and `resample` repeats passes without end. The dictionary holds the
+    embeddings that exist. Samples are shuffled among at least `shuffle_num` neighbours, up to four shards.
+    A bad sample is skipped and logged. If there is a `handler`, it receives each problem instead, and can
+    raise, return True to continue, or return False to end the pass. All ranks yield equally many samples:
+    a remainder waits for another pass, and a bad sample is replaced by a random one. The rank comes from
+    torch.distributed unless it is given.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class ImageEmbeddingDataset(IterableDataset):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
+        super().__init__(self._laps)
         if embedding_folder_url and img_embedding_folder_url:
             raise InputError("The folder of image embeddings is given under two names. Keep one.")
         found_rank, found_size = this_rank()
@@ -108,10 +110,8 @@ class ImageEmbeddingDataset(IterableDataset):
         """Choose the next pass's order, for instance on resuming. Passes count themselves otherwise."""
         self._epochs.set(epoch)
 
-    def __iter__(self) -> Iterator[Item]:
-        return self._laps(self._epochs.next())
-
-    def _laps(self, epoch: int) -> Iterator[Item]:
+    def _laps(self) -> Iterator[Item]:
+        epoch = self._epochs.next()
         with suppress(_Stop):
             for lap in count() if self._resample else [0]:
                 item = None
@@ -127,12 +127,8 @@ class ImageEmbeddingDataset(IterableDataset):
         turn = (epoch + lap) * (total % ranks) % total
         turned, mine = [(turn, total), (0, turn)], self._positions()
         for start in mine[::READ_TOGETHER]:
-            rows = order.rows(cut(turned, start, min(start + READ_TOGETHER, mine.stop)))
-            for row, item in zip(rows.tolist(), self._loader.prepare_each(rows, self._item), strict=True):
-                if item:
-                    yield item
-                elif ranks > 1:
-                    yield self._stand_in(row, seed)
+            spans = cut(turned, start, min(start + READ_TOGETHER, mine.stop))
+            yield from read_spans(self._loader, self._item, order, spans, seed if ranks > 1 else None)
 
     def _positions(self) -> range:
         """This worker's stretch of this rank's, cut between batches."""
@@ -140,17 +136,6 @@ class ImageEmbeddingDataset(IterableDataset):
         each = self._store.count // self._share.world_size
         batches = worker_share(math.ceil(each / size))
         return range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
-
-    def _stand_in(self, row: int, seed: Sequence[int]) -> Item:
-        """A sample from nearby, where the shard is open already, and from further away each time."""
-        random = np.random.default_rng([*seed, row])
-        for attempt in range(MAX_STAND_INS):
-            reach = 8 << min(attempt // 4, 40)
-            other = (row + random.integers(-reach, reach)) % self._store.count
-            (item,) = self._loader.prepare_each(np.array([other]), self._item)
-            if item:
-                return item
-        raise self._store.nothing_usable()
 
     def _item(self, sample: Sample) -> Item:
         image = decode(sample.picture)

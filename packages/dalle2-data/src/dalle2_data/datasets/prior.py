@@ -1,43 +1,25 @@
 """Stored embeddings through embedding-reader, for training a prior in a loop of one's own."""
 
-import copy
-import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from diffusion_core.errors import InputError
 
-from ..batches.order import MIXED_BLOCKS, Order, in_pieces
+from ..batches.loading import Loader, collate
+from ..batches.order import Order
 from ..batches.sharing import Share
-from ..embeddings.metadata import CAPTION_COLUMN
-from ..embeddings.pairs import gaps
-from ..threads import OpenParts
-from .epochs import EpochCounter, worker_share
-from .readers import read_rows
+from .passes import EpochCounter, read_spans, worker_share
+from .readers import ReaderRows
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
 
 Tokenizer = Callable[[list[str]], torch.Tensor]
-Pair = tuple[np.ndarray, Any]
 
-RUN_ROWS = 8192
-"""Rows read by one call. A shuffled pass holds four such runs in memory."""
 ROUNDING = 1e-6
-
-
-class Run(NamedTuple):
-    images: np.ndarray
-    texts: np.ndarray
-    is_usable: np.ndarray
-
-    def pair(self, row: int) -> Pair:
-        """Copied, so that a batch keeps no run in memory."""
-        return self.images[row].copy(), copy.copy(self.texts[row])
 
 
 class PriorEmbeddingDataset(IterableDataset):
@@ -69,66 +51,34 @@ class PriorEmbeddingDataset(IterableDataset):
             raise InputError("A tokenizer needs captions. Set text_conditioned=True, or leave it out.")
         if not 0 <= start <= stop <= image_reader.count:
             raise InputError(f"Rows {start} to {stop} are not among the {image_reader.count} that there are.")
-        self._image_reader, self._text_reader = image_reader, None if text_conditioned else text_reader
+        self._loader = Loader(
+            ReaderRows(image_reader, None if text_conditioned else text_reader, start, stop)
+        )
         self._tokenize = getattr(tokenizer, "tokenize", tokenizer)
-        self._rows, self._shuffle, self._epochs = range(start, stop), shuffle, EpochCounter()
+        self._shuffle, self._epochs = shuffle, EpochCounter()
 
     def __len__(self) -> int:
         """The number of rows, of all ranks together."""
-        return len(self._rows)
+        return self._loader.store.count
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, for instance on resuming. Passes count themselves otherwise."""
         self._epochs.set(epoch)
 
-    def __iter__(self) -> Iterator[tuple[torch.Tensor, Any]]:
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return self._batches(self._epochs.next())
 
-    def _batches(self, epoch: int) -> Iterator[tuple[torch.Tensor, Any]]:
+    def _batches(self, epoch: int) -> Iterator[tuple[Any, Any]]:
         share, count = self._share, len(self)
-        blocks = in_pieces([range(count)], RUN_ROWS)
-        order = Order(blocks, (share.seed, epoch) if self._shuffle else None)
+        seed = (share.seed, epoch) if self._shuffle else None
+        order = Order(self._loader.store.blocks(), seed)
         spans = share.batches(count - count % share.world_size if self._shuffle else count)
-        runs: OpenParts[Run] = OpenParts(MIXED_BLOCKS if self._shuffle else 1)
-        for start, stop in spans[worker_share(len(spans))]:
-            pairs = []
-            for row in order.rows([(start, stop)]).tolist():
-                number, place = divmod(row, RUN_ROWS)
-                if runs.get(number, self._read).is_usable[place]:
-                    pairs.append(runs.get(number, self._read).pair(place))
-                elif self._shuffle and share.world_size > 1:
-                    random = np.random.default_rng([share.seed, epoch, row])
-                    pairs.append(self._stand_in(runs, number, random))
-            if pairs:
-                images, texts = zip(*pairs, strict=True)
-                yield torch.from_numpy(np.array(images)), self._text(list(texts))
-
-    def _stand_in(self, runs: OpenParts[Run], first: int, random: np.random.Generator) -> Pair:
-        """A row to take the place of a gap, so that training ranks stay in step; from its run, if it can."""
-        total = math.ceil(len(self) / RUN_ROWS)
-        for number in range(first, first + total):
-            run = runs.get(number % total, self._read)
-            if run.is_usable.any():
-                return run.pair(random.choice(np.flatnonzero(run.is_usable)))
-        raise InputError(f"Rows {self._rows.start} to {self._rows.stop} are all gaps. Embed the data again.")
-
-    def _text(self, texts: list[Any]) -> Any:
-        if self._text_reader:
-            return torch.from_numpy(np.array(texts))
-        return self._tokenize(texts) if self._tokenize else texts
-
-    def _read(self, number: int) -> Run:
-        rows = self._rows[number * RUN_ROWS : (number + 1) * RUN_ROWS]
-        images, metadata = read_rows(self._image_reader, rows)
-        if self._text_reader:
-            texts = read_rows(self._text_reader, rows)[0]
-            return Run(images, texts, ~gaps(images) & ~gaps(texts))
-        if CAPTION_COLUMN not in metadata:
-            raise InputError(
-                "The image reader has no captions. Make it with get_reader(True, img_url, meta_url)."
-            )
-        captions = metadata[CAPTION_COLUMN]
-        return Run(images, captions.to_numpy(), ~gaps(images) & captions.notna().to_numpy())
+        stand_in_seed = seed if share.world_size > 1 else None
+        for span in spans[worker_share(len(spans))]:
+            if samples := list(read_spans(self._loader, lambda each: each, order, [span], stand_in_seed)):
+                batch = collate(samples)
+                text = batch.text_embed if batch.captions is None else batch.captions
+                yield batch.image_embed, self._tokenize(text) if self._tokenize else text
 
 
 def make_splits(

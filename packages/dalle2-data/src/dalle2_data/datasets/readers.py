@@ -1,7 +1,6 @@
 """embedding-reader, guarded against its silent faults."""
 
-import contextlib
-import io
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,14 +8,22 @@ import numpy as np
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
+from ..batches.order import MIXED_BLOCKS, in_pieces
 from ..embeddings.metadata import CAPTION_COLUMN, MetadataFiles
-from ..embeddings.pairs import check_aligned
-from ..files.arrays import ArrayFiles
+from ..embeddings.pairs import check_aligned, pair_rows
+from ..files.arrays import ArrayFiles, open_reader, read_rows
 from ..files.names import as_url
-from ..files.storage import find_in, retrying
+from ..files.storage import find_in
+from ..problems import Problems
+from ..store import Sample, Store
+from ..threads import OpenParts
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
+
+Run = tuple[np.ndarray, np.ndarray | None, list[Any]]
+"""Consecutive image embeddings, text embeddings and captions."""
+RUN_ROWS = 8192
 
 
 def get_reader(
@@ -44,21 +51,41 @@ def get_reader(
     return _open(folder, count), _open(other, count)
 
 
-def read_rows(reader: "EmbeddingReader", rows: range) -> tuple[np.ndarray, Any]:
-    """The embeddings, and a data frame of their metadata."""
+class ReaderRows(Store):
+    """Rows `start` to `stop` of an image reader, with its captions or with the rows of a text reader."""
 
-    def read() -> list[tuple[np.ndarray, Any]]:
-        # To its end, because the generator deadlocks when it is left early.
-        return list(reader(len(rows), rows.start, rows.stop, parallel_pieces=2, show_progress=False))
+    def __init__(
+        self, images: "EmbeddingReader", texts: "EmbeddingReader | None", start: int, stop: int
+    ) -> None:
+        self.location, self.problems = str(images.embeddings_folder), Problems()
+        self._images, self._texts, self._runs = images, texts, in_pieces([range(start, stop)], RUN_ROWS)
+        self.part_sizes = list(map(len, self._runs))
+        self._open_runs: OpenParts[Run] = OpenParts(MIXED_BLOCKS)
 
-    return retrying(str(reader.embeddings_folder), read, known_to_exist=True)[0]
+    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+        return self.by_part(rows, self._read_part)
+
+    def _read_part(self, part: int, rows: np.ndarray) -> Iterator[Sample | None]:
+        images, texts, captions = self._open_runs.get(part, self._read_run)
+        embeds = pair_rows(images[rows], None if texts is None else texts[rows])
+        for row, pair in zip(rows.tolist(), embeds, strict=True):
+            if pair and (texts is not None or isinstance(captions[row], str)):
+                yield Sample("", "", captions[row], image_embed=pair.image, text_embed=pair.text)
+            else:
+                yield None
+
+    def _read_run(self, part: int) -> Run:
+        start, count = int(self._runs[part][0]), self.part_sizes[part]
+        images, metadata = read_rows(self._images, start, count)
+        if self._texts:
+            return images, read_rows(self._texts, start, count)[0], [None] * count
+        if CAPTION_COLUMN not in metadata:
+            raise InputError("The image reader has no captions. Make it with get_reader(True, img, meta).")
+        return images, None, metadata[CAPTION_COLUMN].tolist()
 
 
 def _open(folder: str, count: int, **options: Any) -> "EmbeddingReader":
-    from embedding_reader import EmbeddingReader
-
-    with contextlib.redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
-        reader = retrying(folder, lambda: EmbeddingReader(folder, **options))
+    reader = open_reader(folder, **options)
     if reader.count != count:
         raise InputError(f"{folder} holds hidden .npy files. Delete them.")
     return reader

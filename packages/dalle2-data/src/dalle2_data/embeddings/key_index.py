@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from ..files.images import EXTENSIONS
+from ..files.images import is_image_name
+from ..files.names import without_suffix
 from ..files.text import storable
 from .metadata import Record
 
@@ -65,8 +66,7 @@ def _plain(path: str) -> str:
 
 
 def _stem(path: str) -> str:
-    stem, _, extension = path.rpartition(".")
-    return stem if extension.lower() in EXTENSIONS else path
+    return without_suffix(path) if is_image_name(path) else path
 
 
 def _bare_name(path: str) -> str:

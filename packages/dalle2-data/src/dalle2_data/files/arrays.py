@@ -1,10 +1,13 @@
 """Rows of `.npy` files, read without loading the files and without unpickling."""
 
+import glob
 import io
 import math
 import zlib
 from collections.abc import Sequence
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +16,9 @@ from diffusion_core.errors import InputError
 from ..threads import OpenParts, in_parallel
 from .blobs import Blob
 from .storage import open_file, retrying
+
+if TYPE_CHECKING:
+    from embedding_reader import EmbeddingReader
 
 HEADER_BYTES = 4096
 
@@ -78,22 +84,47 @@ class ArrayFiles:
         self._blobs: OpenParts[Blob] = OpenParts(capacity)
 
     def read(self, part: int, rows: np.ndarray) -> np.ndarray:
-        """Some rows of one file, in the stored dtype."""
-        return self._read_runs(part, rows.tolist(), 1)
+        """Some rows of one file, in the stored dtype. embedding-reader can read only consecutive rows.
 
-    def read_all(self) -> np.ndarray:
-        parts = [self._read_runs(part, [0], rows) for part, rows in enumerate(self.row_counts) if rows]
-        return np.concatenate(parts, dtype=np.float32)
-
-    def _read_runs(self, part: int, starts: list[int], length: int) -> np.ndarray:
-        """Not by a memory map, whose pages would count as ours, and which crashes if the file is cut."""
+        A memory map would count as this process's memory, and would crash if the file were cut.
+        """
         header = self.headers[part]
         row_bytes, pieces = header.row_bytes, []
         with self._blobs.get(part, lambda _: Blob(header.url)).open() as file:
-            for start in starts:
-                file.seek(header.offset + start * row_bytes)
-                pieces.append(file.read(length * row_bytes))
-        data, count = b"".join(pieces), len(starts) * length
-        if len(data) != count * row_bytes:
+            for row in rows.tolist():
+                file.seek(header.offset + row * row_bytes)
+                pieces.append(file.read(row_bytes))
+        data = b"".join(pieces)
+        if len(data) != len(rows) * row_bytes:
             raise InputError(f"The embedding file {header.url} was cut while in use. Restore it.")
-        return np.frombuffer(data, header.dtype).reshape(count, *header.row_shape)
+        return np.frombuffer(data, header.dtype).reshape(len(rows), *header.row_shape)
+
+    def read_all(self) -> np.ndarray:
+        """Every row as float32, through embedding-reader wherever that gives the right rows."""
+        folder, count = self.urls[0].rpartition("/")[0], sum(self.row_counts)
+        # It searches by a glob, sorts names as strings, and takes the first file's dtype for all.
+        layouts = {(header.dtype, len(header.row_shape)) for header in self.headers}
+        is_plain = layouts == {(self.headers[0].dtype, 1)} and list(self.urls) == sorted(self.urls)
+        if is_plain and not glob.has_magic(folder):
+            with suppress(InputError):  # It also finds hidden files, such as the remains of a killed write.
+                if (reader := open_reader(folder)).count == count:
+                    return read_rows(reader, 0, count)[0]
+        parts = [self.read(part, np.arange(rows)) for part, rows in enumerate(self.row_counts) if rows]
+        return np.concatenate(parts, dtype=np.float32)
+
+
+def open_reader(folder: str, **options: Any) -> "EmbeddingReader":
+    from embedding_reader import EmbeddingReader
+
+    with redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
+        return retrying(folder, lambda: EmbeddingReader(folder, **options))
+
+
+def read_rows(reader: "EmbeddingReader", start: int, count: int) -> tuple[np.ndarray, Any]:
+    """The embeddings, and a data frame of their metadata."""
+
+    def read() -> list[tuple[np.ndarray, Any]]:
+        # To its end, because the generator deadlocks when it is left early.
+        return list(reader(count, start, start + count, parallel_pieces=2, show_progress=False))
+
+    return retrying(str(reader.embeddings_folder), read, known_to_exist=True)[0]

@@ -61,6 +61,10 @@ class Crop(NamedTuple):
 CENTRE = Crop()
 
 
+def is_image_name(name: str) -> bool:
+    return "." in name and name.rpartition(".")[2].lower() in EXTENSIONS
+
+
 def decode(file: ImageData, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """The upright picture. With `needed_side`, a large JPEG may arrive reduced, to no less than twice that.
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from diffusion_core.errors import InputError
 
-from ..files.images import EXTENSIONS, decode
+from ..files.images import EXTENSIONS, decode, is_image_name
 from ..files.text import tidy_caption
 from ..folders.tables import CAPTION_COLUMNS, FILE_COLUMNS
 from ..problems import BadSample
@@ -117,7 +117,7 @@ def _image_field(columns: Mapping[Any, Any]) -> str | int:
 
 
 def _is_image_path(value: Any) -> bool:
-    return isinstance(value, str) and "://" not in value and value.rpartition(".")[2].lower() in EXTENSIONS
+    return isinstance(value, str) and "://" not in value and is_image_name(value)
 
 
 def _caption_field(columns: Mapping[Any, Any], class_names: ClassNames) -> str | int | None:

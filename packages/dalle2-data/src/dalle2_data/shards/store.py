@@ -15,7 +15,7 @@ from ..problems import BadSample, Problems
 from ..store import Sample, Store, fingerprint_of, spread
 from ..threads import OpenParts, in_parallel
 from .arrays import ShardArrays
-from .counts import Census, census_from_contents, census_from_statistics
+from .counts import ShardCount, count_from_index, count_from_stats
 from .members import (
     IMAGE_EMBED_FIELDS,
     TEXT_EMBED_FIELDS,
@@ -46,12 +46,12 @@ class Shards(Store):
         self._urls, self.problems, self._arrays = urls, problems, arrays
         self.location = urls[0] + (f" and {len(urls) - 1:,} more shards" if urls[1:] else "")
         self._open_shards: OpenParts[OpenShard] = OpenParts(OPEN_PARTS)
-        censuses = in_parallel(self._take_census, range(len(urls)), threads=8)
-        self.part_sizes = [census.samples for census in censuses]
-        self._check_readable(censuses)
+        counts = in_parallel(self._count_samples, range(len(urls)), threads=8)
+        self.part_sizes = [count.samples for count in counts]
+        self._check_readable(counts)
 
         first = self._first_tar()
-        self._fields = first.field_names().union(*(census.fields for census in censuses))
+        self._fields = first.field_names().union(*(count.fields for count in counts))
         self._extra_fields: Sequence[str] = ()
         self._caption_field = find_caption_field(self._fields, first) if with_captions else None
         # Embedding files beside the shards take the place of members.
@@ -65,7 +65,7 @@ class Shards(Store):
         kinds = ["captions" if self.has_captions else "no captions"]
         kinds += ["image embeddings"] * self.has_image_embed + ["text embeddings"] * self.has_text_embed
         self.summary = f"pictures in {len(urls):,} shard{'s' if urls[1:] else ''}, with {', '.join(kinds)}"
-        contents = [(census.samples, census.checksum) for census in censuses]
+        contents = [(count.samples, count.checksum) for count in counts]
         self.fingerprint = fingerprint_of(self.has_captions, contents, arrays.files.digests if arrays else [])
 
     def choose_extras(self, fields: Sequence[str]) -> None:
@@ -136,16 +136,16 @@ class Shards(Store):
 
         return self._open_shards.get(part, open_shard)
 
-    def _take_census(self, part: int) -> Census:
-        stated = census_from_statistics(self._urls[part])
-        return stated or census_from_contents(self._shard(part, known_to_exist=False).tar)
+    def _count_samples(self, part: int) -> ShardCount:
+        stated = count_from_stats(self._urls[part])
+        return stated or count_from_index(self._shard(part, known_to_exist=False).tar)
 
-    def _check_readable(self, censuses: list[Census]) -> None:
-        unreadable = sum(census.is_unreadable for census in censuses)
-        share = self.problems.opening_share = unreadable / len(censuses)
+    def _check_readable(self, counts: list[ShardCount]) -> None:
+        unreadable = sum(count.is_unreadable for count in counts)
+        share = self.problems.opening_share = unreadable / len(counts)
         if share > self.problems.max_bad_share or (unreadable and not self.count):
             raise InputError(
-                f"Cannot use {self.location}: {unreadable} of {len(censuses)} shards are unreadable "
+                f"Cannot use {self.location}: {unreadable} of {len(counts)} shards are unreadable "
                 f"({self.problems.lines[0]}). Check the files."
             )
 

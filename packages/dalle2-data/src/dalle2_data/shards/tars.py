@@ -1,18 +1,22 @@
-"""An index of the samples in one shard."""
+"""An index of the samples in one shard, which lets a stream resume at any sample.
+
+webdataset groups the members. Its tar reader cannot list them for us: it reads every byte, reports no
+offsets, and ends silently at a cut.
+"""
 
 import gzip
 import io
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from diffusion_core.errors import InputError
 
 from ..files.blobs import Blob
-from ..files.images import EXTENSIONS
+from ..files.images import EXTENSIONS, is_image_name
 from ..files.names import is_litter, without_suffix
 from ..problems import BadSample
 
@@ -40,9 +44,9 @@ class Member(NamedTuple):
 class Entry:
     key: str
     picture: Member
-    fields: dict[str, Member] = field(default_factory=dict)
+    fields: dict[str, Member]
     """By what follows the key in a member's name, such as "txt" or "jpg"."""
-    is_ambiguous: bool = False
+    is_ambiguous: bool
 
     def read(self, file: IO[bytes], name: str) -> bytes:
         if name not in self.fields:
@@ -93,10 +97,7 @@ class Tar:
 
 
 def _members(file: IO[bytes]) -> Iterator[tuple[str, Member]]:
-    """The plain files of a ustar, pax or GNU archive. Raises ValueError unless it ends as an archive should.
-
-    Not `tarfile`, which ends silently at a cut, and spends as long on a sample's headers as on its decoding.
-    """
+    """The plain files of a ustar, pax or GNU archive. Raises ValueError if it is cut or damaged."""
     total, offset, long_name = file.seek(0, io.SEEK_END), 0, b""
     while True:
         file.seek(offset)
@@ -136,29 +137,35 @@ def _number(digits: bytes) -> int:
 
 
 def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
-    """Each picture is a sample, keyed by all of its name before the last dot; other members join by name."""
-    entries: dict[str, Entry] = {}
-    others = []
-    for name, member in members:
-        name = name.removeprefix("./")
+    """Each image is a sample. webdataset joins only neighbours, so its members are first put beside it."""
+    from webdataset.tariterators import group_by_keys
+
+    named = [(name.removeprefix("./"), member) for name, member in members]
+    images: dict[str, Member] = {}
+    files: dict[tuple[str, str], Member] = {}
+    repeated = set()
+    for name, member in sorted(named, key=lambda each: not is_image_name(each[0])):
         if any(map(is_litter, name.split("/"))):
             continue
-        key, _, extension = name.rpartition(".")
-        if extension.lower() not in EXTENSIONS:
-            others.append((name, member))
-        elif key in entries:
-            entries[key].is_ambiguous = True
-        else:
-            entries[key] = Entry(key, member, {extension.lower(): member})
-    for name, member in others:
-        key = without_suffix(name)
-        while key and key not in entries:
-            key = without_suffix(key)
-        if key:
-            entry, kind = entries[key], name[len(key) + 1 :].lower()
-            extension, _, rest = kind.partition(".")
-            if rest and extension in EXTENSIONS:  # As in dog.jpg.txt
-                kind = rest
-            entry.is_ambiguous |= kind in entry.fields
-            entry.fields[kind] = member
-    return list(entries.values())
+        key, suffix = _split_name(name, images)
+        is_second_image = is_image_name(name) and images.setdefault(key, member) != member
+        if is_second_image or (key, suffix) in files:
+            repeated.add(key)
+        if key in images and not is_second_image:
+            files[key, suffix] = member
+    names = sorted(files, key=lambda name: images[name[0]])
+    entries = []
+    for sample in group_by_keys(({"fname": n, "data": files[n], "__url__": ""} for n in names), keys=tuple):
+        key, fields = sample["__key__"], {name[1:]: sample[name] for name in sample if name[0] == "."}
+        entries.append(Entry(key, images[key], fields, key in repeated))
+    return entries
+
+
+def _split_name(name: str, keys: Container[str]) -> tuple[str, str]:
+    """(key, suffix with its dot). webdataset's own rule would give img.v1.jpg and img.v2.jpg one key."""
+    key = without_suffix(name)
+    while key and key not in keys and not is_image_name(name):
+        key = without_suffix(key)
+    suffix = name[len(key) :].lower()
+    extension, _, rest = suffix[1:].partition(".")
+    return key, f".{rest}" if rest and extension in EXTENSIONS else suffix  # As in dog.jpg.txt

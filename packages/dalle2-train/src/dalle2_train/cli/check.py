@@ -4,7 +4,7 @@ import logging
 import statistics
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,9 +18,11 @@ from .messages import say
 
 if TYPE_CHECKING:
     from dalle2_data import Source
-    from dalle2_data.stats import Survey
+    from dalle2_data.stats import Stats
 
-_WORKERS = 4
+    from ..workflow.config import DataOpening
+
+WORKERS = 4
 
 
 def check(
@@ -31,33 +33,44 @@ def check(
     sets: Annotated[list[str] | None, set_flag("data.image_embeddings=DIR")] = None,
 ) -> None:
     """Read a data set, name each problem in it, and write a contact sheet."""
-    from ..pipeline.contact_sheet import check_replaceable, write_contact_sheet
-    from ..workflow.config import DataOpening
-    from ..workflow.data import open_data
-    from ..workflow.planning.parsing import with_assignments
+    from dalle2_data.stats import collect_stats
 
-    opening = DataOpening().replace(captions=captions or "auto")
-    opening = with_assignments(opening, "data", sets or ())
+    from ..pipeline.contact_sheet import check_replaceable, write_contact_sheet
+    from ..workflow.data import open_data
+
+    opening = data_options(captions, sets)
     check_replaceable(out)
-    with _unlogged_problems():
+    with unlogged_problems():
         source = open_data(data, opening.replace(max_bad_share=1))
         say(f"Found {source}.")
-        survey = _survey(source, limit)
-    for line in _findings(source, survey):
+        with progress_bar("Read") as progress:
+            stats = collect_stats(source, limit, workers=WORKERS, progress=progress)
+    for line in _findings(source, stats):
         say(line)
-    if survey.thumbnails:
-        write_contact_sheet(out, survey.thumbnails, survey.captions or survey.keys)
+    if stats.thumbnails:
+        write_contact_sheet(out, stats.thumbnails, stats.captions or stats.keys)
         say(f"Contact sheet: {out}")
-    if survey.bad_share > opening.max_bad_share or not survey.keys:
+    if stats.bad_share > opening.max_bad_share or not stats.keys:
         raise InputError(
-            f"{survey.bad_share or 1:.0%} of the samples are unusable, and training stops past "
+            f"{stats.bad_share or 1:.0%} of the samples are unusable, and training stops past "
             f"{opening.max_bad_share:.0%}. Mend or remove the files named above."
         )
 
 
+def data_options(captions: str | None, sets: list[str] | None) -> "DataOpening":
+    from ..workflow.config import DataOpening
+    from ..workflow.planning.parsing import with_assignments
+
+    return with_assignments(DataOpening().replace(captions=captions or "auto"), "data", sets or ())
+
+
+def problem_lines(source: "Source") -> list[str]:
+    return [f"Problems: {len(source.problems) or 'none'}", *(f"  {line}" for line in sorted(source.problems))]
+
+
 @contextmanager
-def _unlogged_problems() -> Iterator[None]:
-    """They are listed together at the end."""
+def unlogged_problems() -> Iterator[None]:
+    """Problems are not logged as they occur, because the command lists them at the end."""
     logger = logging.getLogger("dalle2_data")
     logger.disabled = True
     try:
@@ -66,36 +79,30 @@ def _unlogged_problems() -> Iterator[None]:
         logger.disabled = False
 
 
-def _survey(source: "Source", limit: int) -> "Survey":
-    from dalle2_data.stats import take_survey
-
+@contextmanager
+def progress_bar(verb: str) -> Iterator[Callable[[int, int], object]]:
     from ..engine.trackers.bar import Bar
 
-    def show(done: int, total: int) -> None:
-        bar.show(done / total, f"Read {done:,} of {total:,}")
-
     with closing(Bar()) as bar:
-        return take_survey(source, limit, workers=_WORKERS, progress=show)
+        yield lambda done, total: bar.show(done / total, f"{verb} {done:,} of {total:,}")
 
 
-def _findings(source: "Source", survey: "Survey") -> Iterator[str]:
-    scope = "all of them" if survey.examined == source.count else f"{survey.examined:,} (--limit reads more)"
-    yield f"Read {scope}; {len(survey.keys):,} are usable."
-    if survey.sizes:
-        heights, widths = zip(*survey.sizes, strict=True)
-        grey = ", all grey" if survey.grey else ""
+def _findings(source: "Source", stats: "Stats") -> Iterator[str]:
+    scope = "all of them" if stats.examined == source.count else f"{stats.examined:,} (--limit reads more)"
+    yield f"Read {scope}; {len(stats.keys):,} are usable."
+    if stats.sizes:
+        heights, widths = zip(*stats.sizes, strict=True)
+        grey = ", all grey" if stats.grey else ""
         yield f"Pictures: width {_spread(widths)}, height {_spread(heights)}{grey}."
-    if survey.captions:
-        counts = Counter(sorted(survey.captions))
-        lengths = _spread([len(caption.split()) for caption in survey.captions])
+    if stats.captions:
+        counts = Counter(sorted(stats.captions))
+        lengths = _spread([len(caption.split()) for caption in stats.captions])
         yield f"Captions: {len(counts):,} different, of {lengths} words. The commonest:"
         for caption, times in counts.most_common(3):
             yield f"  {times:,} x {textwrap.shorten(caption, 100, placeholder='...')}"
     if source.has_images and not (source.has_captions or source.has_image_embed):
         yield "With no captions, a run trains an unconditional decoder."
-    yield f"Problems: {len(source.problems) or 'none'}"
-    for problem in sorted(source.problems):
-        yield f"  {problem}"
+    yield from problem_lines(source)
 
 
 def _spread(values: Sequence[int]) -> str:

@@ -1,0 +1,133 @@
+"""Packing a data set into WebDataset shards, in img2dataset's layout."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike, atomic_path, write_json
+from diffusion_core.versions import stamp
+
+from ..batches.loading import Loader
+from ..batches.order import Order, as_rows
+from ..files.images import FORMATS, decode, encode_png
+from ..files.names import as_url, is_local
+from ..files.text import storable
+from ..source import Source
+from ..store import Sample
+from ..threads import map_ahead
+from .counts import FORMAT_VERSION
+
+MAX_SHARD_SIZE = 10_000  # A key has four digits for the sample, after five for the shard.
+KEPT_FORMATS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
+READ_TOGETHER = 8
+
+Members = dict[str, Any]
+
+
+def write_shards(
+    source: Source,
+    folder: PathLike,
+    *,
+    shard_size: int = 1000,
+    workers: int = 0,
+    progress: Callable[[int, int], object] | None = None,
+) -> int:
+    """Write the usable samples of `source` into a new `folder`, shuffled, and return their number.
+
+    The folder appears only once it is complete. `progress` is called with (done, total).
+    """
+    if not source.has_images:
+        raise InputError(f"{source._store.location} holds embeddings and no pictures. Give the pictures.")
+    if not 1 <= shard_size <= MAX_SHARD_SIZE:
+        raise InputError(f"The shard size is {shard_size}, but must be from 1 to {MAX_SHARD_SIZE:,}.")
+    if not is_local(as_url(folder)):
+        raise InputError(f"Cannot write shards to {folder}. Give a local folder, and copy it afterwards.")
+    root = Path(as_url(folder)).resolve()
+    loader, order, written = Loader(source._store, source._join), _shuffled(source), 0
+
+    def rows_between(start: int, stop: int) -> Iterable[np.ndarray]:
+        for at in range(start, stop, READ_TOGETHER):
+            yield order.rows([(at, min(at + READ_TOGETHER, stop))])
+            if progress:
+                progress(min(at + READ_TOGETHER, stop), source.count)
+
+    try:
+        if root.exists() and (root.is_file() or any(root.iterdir())):
+            raise InputError(f"{folder} already holds something. Choose a new or empty folder.")
+        with atomic_path(root) as draft:
+            draft.mkdir()
+            for number, start in enumerate(range(0, source.count, shard_size)):
+                rows = rows_between(start, min(start + shard_size, source.count))
+                samples = map_ahead(lambda rows: list(loader.prepare_each(rows, _members)), rows, workers)
+                written += _write_shard(draft / f"{number:05d}.tar", chain.from_iterable(samples))
+            if not written:
+                raise source._store.nothing_usable()
+    except OSError as error:
+        raise InputError(f"Cannot write the shards to {folder}: {error}. Choose another folder.") from error
+    return written
+
+
+def _shuffled(source: Source) -> Order:
+    """The captions of one image stay together, so that a split of the shards seldom parts them."""
+    image_of_row = source._store.picture_of_row
+    if image_of_row is None:
+        return Order(source._blocks, seed=[0])
+    rows, places = as_rows(source._blocks[0]), np.random.default_rng(0).permutation(len(image_of_row))
+    return Order([rows[np.argsort(places[image_of_row[rows]], kind="stable")]])
+
+
+def _members(sample: Sample) -> Members:
+    image, extension = sample.picture, None
+    height, width = decode(image, needed_side=1).info["full_size"]  # A damaged file is found here.
+    content = Path(image).read_bytes() if isinstance(image, str) else image
+    if isinstance(content, bytes):
+        with Image.open(io.BytesIO(content), formats=FORMATS) as opened:
+            extension, channels = KEPT_FORMATS.get(opened.format or ""), 3 + opened.has_transparency_data
+        content = content if extension else decode(content, channels)
+    caption = sample.caption and storable(sample.caption)
+    members = {
+        extension or "png": content if isinstance(content, bytes) else encode_png(content),
+        "txt": caption,
+        "json": {"url": storable(sample.key), "caption": caption, "width": width, "height": height},
+        "npy": sample.image_embed,
+        "text_emb.npy": sample.text_embed,
+    }
+    return {name: value for name, value in members.items() if value is not None}
+
+
+def _write_shard(path: Path, samples: Iterable[Members | None]) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from webdataset import TarWriter
+
+    records, count = [], 0
+    with path.open("wb") as file, TarWriter(file, mtime=0) as tar:
+        for count, members in enumerate(samples, 1):
+            if members:
+                key = f"{path.stem}{count - 1:04d}"
+                members["json"] |= {"key": key, "status": "success"}
+                records.append(members["json"])
+                tar.write({"__key__": key, **members})
+    pq.write_table(pa.Table.from_pylist(records), path.with_suffix(".parquet"))
+    # The data's fingerprint is taken from the statistics, so they must change with the content.
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    stats = {
+        "count": count,
+        "successes": len(records),
+        "failed_to_download": 0,
+        "failed_to_resize": count - len(records),
+        "status_dict": {"success": len(records)},
+        "sha256": digest.hexdigest(),
+    }
+    write_json(path.with_name(f"{path.stem}_stats.json"), stats | stamp(FORMAT_VERSION, "dalle2_data"))
+    return len(records)

@@ -55,7 +55,9 @@ def test_an_unknown_stage_gets_its_curves(run):
     for step in 1, 2:
         row = {"loss": 1 / step, "validation/agreement": step / 4, "validation/agreement_error": 0.1}
         JsonlSink(run).log("distill", step, row)
+        JsonlSink(run).log("clip", 100 + step, {"validation/match": 1.0})
     text = page(run)
+    assert "CLIP: Match rate" not in text
     assert "distill: loss" in text and "distill: agreement" in text and "agreement_error" not in text
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.trackers.jsonl import read_metrics
+from ...layout import CLIP, PRIOR
 from .charts import Chart, Point, line_chart
-from .names import metric_title, part_title
+from .names import METRICS, metric_title, part_title
 
 OVERFIT_RISE = 0.15
 
@@ -73,6 +74,8 @@ class StageLog:
     def _other_scores(self) -> dict[str, dict[str, str]]:
         """A chart for each further validation score, so that a new stage or metric needs no entry here."""
         listed = {metric for lines in (_LOSSES, *_SCORES.values()) for metric in lines.values()}
+        if self.name in (CLIP, PRIOR):  # Their lesser scores are left to the tables.
+            listed |= {f"validation/{name}" for name in METRICS}
         keys = dict.fromkeys(key for row in self.rows for key in row if key not in listed)
         names = [
             found[1] for key in keys if (found := re.fullmatch(r"validation/(?!online/)(.+)(?<!_error)", key))

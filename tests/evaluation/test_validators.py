@@ -5,17 +5,20 @@ import pytest
 import torch
 from PIL import Image
 
+from dalle2_train import DALLE2
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.trackers.jsonl import read_metrics
 from dalle2_train.engine.validation import validate_module
-from dalle2_train.evaluation.batches import at_most
+from dalle2_train.evaluation.batches import at_most, generators
 from dalle2_train.evaluation.validators import (
     clip_validator,
     prior_validator,
     unet_validator,
     vqgan_validator,
 )
+from dalle2_train.pipeline.image_files import to_pil
 from dalle2_unet import VQGanVAE
+from dalle2_unet.images import resize
 
 from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_prior
 
@@ -120,6 +123,18 @@ def test_only_the_ema_leaves_images_and_lost_steps_leave_none(kind, splits, tmp_
     assert (folder / names[1]).read_bytes() == (folder / names[2]).read_bytes()
     with Image.open(folder / names[1]) as row:
         assert row.size == (8 * SIZE, SIZE)
+
+
+def test_an_upsamplers_preview_is_the_pipelines_and_needs_no_other_unet(splits, tmp_path):
+    decoder, batch = new_decoder((4, SIZE)), next(splits[1].scan(1, image_size=SIZE))
+    engine = Engine(decoder.stages[1])
+    options = {"sampler": "ddim", "timesteps": 12, "generator": generators(batch, "validation")}
+    expected = DALLE2(decoder=decoder).upscale(resize(batch.images, (4, 4)), **options)
+    decoder.stages[0].to("meta")
+    validate = unet_validator(engine, lambda: [batch], KINDS["stage"][1], CONFIG, decoder, tmp_path)
+    validate_module(engine, validate, engine.ema_module)
+    with Image.open(tmp_path / "step-000000000.png") as preview:
+        assert preview.tobytes() == to_pil(expected)[0].tobytes()
 
 
 def test_training_logs_scores_that_show_learning(trained):

@@ -1,4 +1,4 @@
-"""Finding out, before training starts, which of the wanted metrics can be had."""
+"""Finding out, before training starts, which of the wanted metrics are available."""
 
 from typing import TYPE_CHECKING
 
@@ -18,9 +18,9 @@ _TORCH_HUB_REMEDY = (
 
 
 def available_metrics(config: EvaluationConfig) -> tuple[EvaluationConfig, list[str]]:
-    """The config without the metrics whose weights cannot be had, and a line to print for each of those.
+    """The config without the metrics whose weights are not available, and a notice for each of those.
 
-    Weights that can be had are downloaded now. All processes of a job call this, and get the same answer.
+    The others' weights are downloaded now. Every process calls this, and gets the same answer.
     """
     if not config.downloaded_metrics:
         return config, []
@@ -54,5 +54,5 @@ def _obstacle(option: str, config: EvaluationConfig) -> str | None:
     except Exception as error:  # Each library has errors of its own for a failed download or a damaged file.
         cause = str(error).partition("\n")[0][:160]
         remedy = _DINOV2_REMEDY if option == "dinov2" else _TORCH_HUB_REMEDY
-        return f"Its weights cannot be had ({type(error).__name__}: {cause}). {remedy}"
+        return f"Its weights are not available ({type(error).__name__}: {cause}). {remedy}"
     return None

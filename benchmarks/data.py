@@ -38,11 +38,11 @@ def encoded(side: int, extension: str, seed: int = 0) -> bytes:
 def write_shards(folder: Path, shards: int, samples: int, side: int) -> str:
     """As img2dataset does, statistics included."""
     folder.mkdir()
-    pictures = [encoded(side, "jpeg", seed) for seed in range(16)]
+    images = [encoded(side, "jpeg", seed) for seed in range(16)]
     for shard in range(shards):
         with webdataset.TarWriter(str(folder / f"{shard:05d}.tar")) as tar:
             for row in range(samples):
-                sample = {"jpg": pictures[row % 16], "txt": f"picture number {row}", "json": {"row": row}}
+                sample = {"jpg": images[row % 16], "txt": f"picture number {row}", "json": {"row": row}}
                 tar.write({"__key__": f"{shard:05d}{row:04d}", **sample})
         (folder / f"{shard:05d}_stats.json").write_text(json.dumps({"successes": samples}))
     return f"{folder}/{{00000..{shards - 1:05d}}}.tar"
@@ -86,12 +86,20 @@ def speed(scratch: Path) -> None:
         print(f"{workers} workers: webdataset {plain:.0f}, ours {ours:.0f} samples/s, {ours / plain:.2f}x")
 
 
+def made_unique(sample: dict) -> tuple[bytes, bytes]:
+    """Equal images would be copied only once. A decoder ignores what follows the end of a JPEG."""
+    return sample["jpg"] + sample["__key__"].encode() * 1000, sample["txt"]
+
+
 def epoch_of(reader: str, data: str) -> Iterable[object]:
     if reader == "make_splits":
         return make_splits(True, 256, 1e12, 1, 0, get_reader(True, f"{data}/img_emb", f"{data}/metadata"))[0]
     if reader == "dataloader":
         return create_image_embedding_dataloader(data, 0, BATCH_SIZE, shuffle_num=1000)
-    source = open_source(data)
+    if reader == "pipeline":
+        source = open_source(webdataset.WebDataset(data, shardshuffle=False).map(made_unique))
+    else:
+        source = open_source(data)
     stream = source.stream(256, image_size=16 if source.has_images else None)
     return islice(stream, stream.batches_per_epoch)
 
@@ -101,7 +109,13 @@ def memory(scratch: Path) -> None:
     shards = [write_shards(scratch / f"shards{n}", n, 250, 16) for n in (8, 80)]
     stored = [write_stored(scratch / f"stored{n}", n, 8192) for n in (6, 60)]
     command = [sys.executable, "-m", "benchmarks.data", "memory", "--measure"]
-    cases = {"shards": shards, "dataloader": shards, "stored": stored, "make_splits": stored}
+    cases = {
+        "shards": shards,
+        "dataloader": shards,
+        "pipeline": shards,
+        "stored": stored,
+        "make_splits": stored,
+    }
     processes = {
         reader: [subprocess.Popen([*command, reader, data], stdout=subprocess.PIPE) for data in sizes]
         for reader, sizes in cases.items()
@@ -113,9 +127,9 @@ def memory(scratch: Path) -> None:
 
 def folder(scratch: Path) -> None:
     """From opening 250,000 pictures and their caption files to the first batch."""
-    picture = encoded(32, "png")
+    image = encoded(32, "png")
     for number in range(250_000):
-        (scratch / f"{number}.png").write_bytes(picture)
+        (scratch / f"{number}.png").write_bytes(image)
         (scratch / f"{number}.txt").write_text(f"picture number {number}")
     start, start_cpu = time.perf_counter(), time.process_time()
     source = open_source(scratch)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 
-def picture(number, size=(8, 8)):
+def encoded_image(number, size=(8, 8)):
     encoded = io.BytesIO()
     Image.new("RGB", size, (number % 256, number // 256, 7)).save(encoded, "PNG")
     return encoded.getvalue()
@@ -39,7 +39,7 @@ def write_files(folder, files):
 
 def members(keys, **fields):
     """The files of the samples {key: number}. Each extra field is a function of the number."""
-    fields = {"png": picture, "txt": lambda number: f"sample {number}".encode(), **fields}
+    fields = {"png": encoded_image, "txt": lambda number: f"sample {number}".encode(), **fields}
     return {f"{key}.{name}": make(n) for key, n in keys.items() for name, make in fields.items() if make}
 
 

@@ -4,12 +4,16 @@ from PIL import Image
 from dalle2_train.cli.check import check
 from diffusion_core import InputError
 
-from .numbered import picture, write_files, write_folder, write_retrieval, write_shards
+from .numbered import encoded_image, write_files, write_folder, write_retrieval, write_shards
 
 
 def test_check_reports_sizes_captions_and_each_problem(tmp_path, capsys, monkeypatch):
-    files = {"0001.png": b"junk", "0002.png": picture(200, (30, 20)), "0002.txt": "a much longer caption"}
-    monkeypatch.chdir(write_files(write_folder(tmp_path, 10), files | {"odd\x1b[2J.png": picture(0)}))
+    files = {
+        "0001.png": b"junk",
+        "0002.png": encoded_image(200, (30, 20)),
+        "0002.txt": "a much longer caption",
+    }
+    monkeypatch.chdir(write_files(write_folder(tmp_path, 10), files | {"odd\x1b[2J.png": encoded_image(0)}))
     check(".")
     printed = capsys.readouterr().out
     assert "Read all of them; 9 are usable" in printed
@@ -21,10 +25,10 @@ def test_check_reports_sizes_captions_and_each_problem(tmp_path, capsys, monkeyp
     assert capsys.readouterr().out == printed
 
 
-def test_check_overwrites_no_other_picture(tmp_path):
+def test_check_overwrites_no_other_image(tmp_path):
     with pytest.raises(InputError, match="is not a contact sheet"):
         check(str(write_folder(tmp_path, 2)), out=tmp_path / "0001.png")
-    assert (tmp_path / "0001.png").read_bytes() == picture(1)
+    assert (tmp_path / "0001.png").read_bytes() == encoded_image(1)
 
 
 def test_check_lists_everything_before_it_fails(tmp_path, capsys):

@@ -113,7 +113,7 @@ def test_an_unreadable_embedding_file_goes_to_the_handler(data):
     assert sorted(numbers) == [n for n in data[1] if n // 100 != 1] and "img_emb_1.npy" in str(heard[0])
 
 
-def test_the_handler_decides_about_a_bad_picture(tmp_path):
+def test_the_handler_decides_about_a_bad_image(tmp_path):
     files = numbered.members({str(n): n for n in range(8)}) | {"5.png": b""}
     path = numbered.write_tar(tmp_path / "a.tar", files)
 

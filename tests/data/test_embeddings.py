@@ -15,10 +15,10 @@ from diffusion_core import CheckpointError, InputError
 from .numbered import (
     embed,
     embeddings,
+    encoded_image,
     members,
     npy,
     numbers_of,
-    picture,
     scanned,
     take,
     write_files,
@@ -89,8 +89,8 @@ def test_a_prior_needs_no_shards_once_they_are_embedded(tmp_path):
     assert sorted(numbers_of(source.scan(4, embeddings=folder))) == numbers
 
 
-def test_no_captions_and_a_shard_of_nothing_but_bad_pictures(tmp_path):
-    write_shards(tmp_path / "data", [1, 8], txt=None, png=lambda n: picture(n) if n else b"")
+def test_no_captions_and_a_shard_of_nothing_but_bad_images(tmp_path):
+    write_shards(tmp_path / "data", [1, 8], txt=None, png=lambda n: encoded_image(n) if n else b"")
     folder = write(open_source(tmp_path / "data"), tmp_path / "stored", lambda batch: (embed(batch)[0], None))
     stored = open_source(folder)
     assert sorted(scanned(stored)) == list(range(100, 108))
@@ -152,7 +152,7 @@ def test_files_that_disagree_are_named(tmp_path, name, content, message):
 def test_a_folder_is_joined_on_paths_from_another_machine(tmp_path):
     names = {0: "cat/1.png", 1: "dog/1.png", 2: "bulldog/1.png"}
     source = open_source(
-        write_files(tmp_path / "data", {name: picture(n) for n, name in names.items()}), captions="none"
+        write_files(tmp_path / "data", {name: encoded_image(n) for n, name in names.items()}), captions="none"
     )
     stored = write_retrieval(tmp_path / "stored", [[2, 0, 1]], key=lambda n: f"/mnt/pets/{names[n]}")
     assert scanned(source, embeddings=stored) == [2, 0, 1]

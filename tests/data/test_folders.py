@@ -11,11 +11,11 @@ from dalle2_data.files.text import decode_text
 from dalle2_data.stats import collect_stats
 from diffusion_core import InputError
 
-from .numbered import picture, scanned, spelled, write_files, write_folder
+from .numbered import encoded_image, scanned, spelled, write_files, write_folder
 
 NAMES = ["a.png", "sub dir/b.v2.PNG", "sub dir/café 猫.png", "d.png"]
 CAPTIONS = ["a café, at night", 'a "big" dog; wet', "NA", "007"]
-PICTURES = {name: picture(number) for number, name in enumerate(NAMES)}
+IMAGES = {name: encoded_image(number) for number, name in enumerate(NAMES)}
 CLEAN = dict(enumerate(CAPTIONS))
 LITTER = {
     ".DS_Store": b"\0",
@@ -61,16 +61,16 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_untidy_tables_give_the_clean_result(tmp_path, form):
     name, content = TABLES[form]
-    write_files(tmp_path, PICTURES | LITTER | {name: content})
+    write_files(tmp_path, IMAGES | LITTER | {name: content})
     for data in tmp_path, tmp_path / name:
         source = open_source(data)
         assert dict(pairs(source)) == CLEAN and source.problems == []
 
 
 def test_parquet_metadata_is_relative_to_its_own_folder(tmp_path):
-    write_files(tmp_path / "train", PICTURES)
+    write_files(tmp_path / "train", IMAGES)
     pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "train/metadata.parquet")
-    write_files(tmp_path / "test", {"a.png": picture(9), "metadata.csv": "file_name,text\na.png,nine"})
+    write_files(tmp_path / "test", {"a.png": encoded_image(9), "metadata.csv": "file_name,text\na.png,nine"})
     assert dict(pairs(open_source(tmp_path))) == CLEAN | {9: "nine"}
 
 
@@ -78,14 +78,14 @@ def test_parquet_metadata_is_relative_to_its_own_folder(tmp_path):
 def test_sidecars_in_any_encoding(tmp_path, encoding):
     sidecars = ["a.txt", "sub dir/b.v2.TXT", "sub dir/café 猫.png.txt", "D.caption"]
     texts = [(caption.replace(" ", "\r\n", 1) + "\r\n").encode(encoding) for caption in CAPTIONS]
-    source = open_source(write_files(tmp_path, PICTURES | LITTER | dict(zip(sidecars, texts, strict=True))))
+    source = open_source(write_files(tmp_path, IMAGES | LITTER | dict(zip(sidecars, texts, strict=True))))
     assert dict(pairs(source)) == CLEAN and source.problems == []
 
 
-def test_coco_keeps_every_caption_and_splits_by_picture(tmp_path):
+def test_coco_keeps_every_caption_and_splits_by_image(tmp_path):
     images = [{"id": 50 - n, "file_name": f"{n}.png"} for n in range(10)]
     notes = [{"image_id": 50 - n, "caption": f"view {view} of {n}"} for view in range(3) for n in range(10)]
-    files = {f"train2017/{n}.png": picture(n) for n in range(10)}
+    files = {f"train2017/{n}.png": encoded_image(n) for n in range(10)}
     files["annotations/captions_train2017.json"] = json.dumps({"images": images, "annotations": notes})
     files["annotations/instances_train2017.json"] = json.dumps({"images": images, "annotations": [{"id": 1}]})
     write_files(tmp_path, files)
@@ -97,11 +97,13 @@ def test_coco_keeps_every_caption_and_splits_by_picture(tmp_path):
 
 def test_folder_names_are_captions_unless_they_say_nothing(tmp_path):
     pets = write_files(
-        tmp_path / "pets", {"train/tabby_cat/1.png": picture(1), "train/dog/2.png": picture(2)}
+        tmp_path / "pets", {"train/tabby_cat/1.png": encoded_image(1), "train/dog/2.png": encoded_image(2)}
     )
     assert dict(pairs(open_source(pets))) == {1: "tabby cat", 2: "dog"}
     assert not open_source(pets, captions="none").has_captions
-    phone = write_files(tmp_path / "phone", {"100APPLE/1.png": picture(1), "2024-05/2.png": picture(2)})
+    phone = write_files(
+        tmp_path / "phone", {"100APPLE/1.png": encoded_image(1), "2024-05/2.png": encoded_image(2)}
+    )
     assert str(open_source(phone)) == "2 pictures with no captions"
     assert next(open_source(phone).scan(2)).captions is None
     assert dict(pairs(open_source(phone, captions="folders"))) == {1: "100APPLE", 2: "2024-05"}
@@ -110,7 +112,12 @@ def test_folder_names_are_captions_unless_they_say_nothing(tmp_path):
 def test_bad_files_are_skipped_and_named(tmp_path):
     write_folder(tmp_path, 30)
     (tmp_path / "0004.txt").unlink()
-    bad = {"0001.png": b"", "0002.png": picture(2)[:45], "0003.txt": " \n", "0005.jpg": picture(99)}
+    bad = {
+        "0001.png": b"",
+        "0002.png": encoded_image(2)[:45],
+        "0003.txt": " \n",
+        "0005.jpg": encoded_image(99),
+    }
     source = open_source(write_files(tmp_path, bad | {"phone.HEIC": b"?"}))
     assert scanned(source) == [0, *range(6, 30)]
     named = {line.split(":")[0] for line in source.problems}
@@ -125,8 +132,8 @@ def test_too_many_bad_files_stop_the_run(tmp_path, extension):
     assert len(scanned(open_source(tmp_path, max_bad_share=0.5))) == 14
 
 
-def test_a_missing_picture_never_takes_a_namesake(tmp_path):
-    files = {f"train/{n}.png": picture(n) for n in range(5)} | {"test/5.png": picture(77)}
+def test_a_missing_image_never_takes_a_namesake(tmp_path):
+    files = {f"train/{n}.png": encoded_image(n) for n in range(5)} | {"test/5.png": encoded_image(77)}
     files["train/metadata.csv"] = "file_name,text\n" + "".join(f"{n}.png,sample {n}\n" for n in range(6))
     source = open_source(write_files(tmp_path, files))
     assert scanned(source) == list(range(5))
@@ -147,7 +154,7 @@ def test_a_missing_picture_never_takes_a_namesake(tmp_path):
 )
 def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
-        open_source(write_files(tmp_path, PICTURES | {name: content}))
+        open_source(write_files(tmp_path, IMAGES | {name: content}))
 
 
 def test_missing_and_empty_folders(tmp_path):
@@ -160,7 +167,7 @@ def test_missing_and_empty_folders(tmp_path):
 def test_odd_folder_names_link_loops_and_runs_inside_the_data(tmp_path):
     folder = write_folder(tmp_path / "photos [2024] {a,b}", 3)
     (folder / "loop").symlink_to(folder)
-    write_files(folder / "run", {"run.json": "{}", "samples/1.png": picture(9)})
+    write_files(folder / "run", {"run.json": "{}", "samples/1.png": encoded_image(9)})
     source = open_source(folder)
     assert scanned(source) == [0, 1, 2] and source.problems == []
 
@@ -170,12 +177,12 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(tmp_path):
     moved = shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
     assert open_source(moved).fingerprint == original
     recaptioned = open_source(write_files(moved, {"0001.txt": "sample 2"})).fingerprint
-    redrawn = open_source(write_files(moved, {"0001.png": picture(2)})).fingerprint
+    redrawn = open_source(write_files(moved, {"0001.png": encoded_image(2)})).fingerprint
     assert len({original, recaptioned, redrawn}) == 3
 
 
-def test_rows_of_missing_pictures_take_no_other_picture(tmp_path):
-    files = {f"test/x{n}.png": picture(n) for n in range(5)}
+def test_rows_of_missing_images_take_no_other_image(tmp_path):
+    files = {f"test/x{n}.png": encoded_image(n) for n in range(5)}
     files["test/metadata.csv"] = "file,text\nX0.png,sample 77\n" + "".join(
         f"x{n}.png,{n}\n" for n in range(5)
     )
@@ -188,7 +195,7 @@ def test_rows_of_missing_pictures_take_no_other_picture(tmp_path):
 )
 def test_other_code_pages_are_refused_rather_than_misread(tmp_path, text, encoding):
     with pytest.raises(InputError, match="save it as UTF-8"):
-        open_source(write_files(tmp_path, {"a.png": picture(0), "a.txt": text.encode(encoding)}))
+        open_source(write_files(tmp_path, {"a.png": encoded_image(0), "a.txt": text.encode(encoding)}))
 
 
 PARQUET_TABLES = {
@@ -205,13 +212,13 @@ PARQUET_TABLES = {
 
 @pytest.mark.parametrize("form", PARQUET_TABLES)
 def test_untidy_parquet_gives_the_clean_result(tmp_path, form):
-    pq.write_table(pa.table(PARQUET_TABLES[form]), write_files(tmp_path, PICTURES) / "Metadata.PARQUET")
+    pq.write_table(pa.table(PARQUET_TABLES[form]), write_files(tmp_path, IMAGES) / "Metadata.PARQUET")
     source = open_source(tmp_path)
     assert dict(pairs(source)) == CLEAN and source.problems == []
 
 
-def test_parquet_that_holds_the_pictures_is_named_for_what_it_is(tmp_path):
-    rows = [{"image": {"bytes": picture(0), "path": None}, "text": "zero"}]
+def test_parquet_that_holds_the_images_is_named_for_what_it_is(tmp_path):
+    rows = [{"image": {"bytes": encoded_image(0), "path": None}, "text": "zero"}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train-00000-of-00001.parquet")
     with pytest.raises(InputError, match="holds the pictures themselves"):
         open_source(tmp_path)
@@ -219,7 +226,7 @@ def test_parquet_that_holds_the_pictures_is_named_for_what_it_is(tmp_path):
 
 def test_what_pandas_makes_of_empty_cells_is_no_caption(tmp_path):
     records = [{"image_id": float(n), "text": f"sample {n}" if n else float("nan")} for n in range(5)]
-    files = {f"{n}.png": picture(n) for n in range(5)} | {"metadata.json": json.dumps(records)}
+    files = {f"{n}.png": encoded_image(n) for n in range(5)} | {"metadata.json": json.dumps(records)}
     source = open_source(write_files(tmp_path, files))
     assert scanned(source) == [1, 2, 3, 4] and source.problems == ["0: has no caption in metadata.json"]
 
@@ -238,7 +245,7 @@ def test_metadata_without_captions_hides_no_sidecars(tmp_path, files):
 
 
 def test_captions_that_are_not_found_are_named(tmp_path):
-    files = {"images/0.png": picture(0), "texts/0.txt": "zero", "labels.json": '[{"file": "0.png", '}
+    files = {"images/0.png": encoded_image(0), "texts/0.txt": "zero", "labels.json": '[{"file": "0.png", '}
     source = open_source(write_files(tmp_path, files))
     assert not source.has_captions
     assert {line.split(":")[0] for line in source.problems} == {"texts/0.txt", "labels.json"}
@@ -247,7 +254,7 @@ def test_captions_that_are_not_found_are_named(tmp_path):
 def test_bare_names_never_take_a_namesake_from_another_folder(tmp_path):
     folders = {"train": range(100, 140), "val": [200, 201, 202, 203]}
     for name, numbers in folders.items():
-        write_files(tmp_path / name, {f"{n % 100}.png": picture(n) for n in numbers})
+        write_files(tmp_path / name, {f"{n % 100}.png": encoded_image(n) for n in numbers})
         rows = "".join(f"{n % 100}.png,sample {n}\n" for n in numbers)
         write_files(tmp_path, {f"{name}.csv": f"file,text\n{rows}"})
     (tmp_path / "val/3.png").unlink()
@@ -258,7 +265,7 @@ def test_bare_names_never_take_a_namesake_from_another_folder(tmp_path):
 
 
 def test_full_paths_in_a_folder_that_is_reached_by_a_link(tmp_path):
-    real = write_files(tmp_path / "mnt/disk/pets", PICTURES)
+    real = write_files(tmp_path / "mnt/disk/pets", IMAGES)
     write_files(real, {"metadata.csv": table(names=[f"{real}/{name}" for name in NAMES])})
     (tmp_path / "pets").symlink_to(real)
     source = open_source(tmp_path / "pets")
@@ -283,7 +290,7 @@ def test_short_captions_that_statistical_detectors_misread(encoding):
 
 @pytest.mark.parametrize(
     "content",
-    ["собака".encode("utf-16-le"), "“a dog”".encode("utf-16-be"), "é\n".encode() + "é".encode("cp1252")],
+    ["собака".encode("utf-16-le"), "€5".encode("utf-16-be"), "é\n".encode() + "é".encode("cp1252")],
 )
 def test_text_that_would_be_garbled_is_refused(content):
     with pytest.raises(ValueError, match="as UTF-8"):
@@ -293,7 +300,9 @@ def test_text_that_would_be_garbled_is_refused(content):
 @pytest.mark.parametrize(("delimiter", "caption"), [(",", "Sunset by Monet"), ("\t", '"Sunset" by Monet')])
 def test_a_stray_quote_is_named_and_costs_no_row(tmp_path, delimiter, caption):
     content = 'file,text\na.png,"Sunset" by Monet\nd.png,a 12" pizza\n'.replace(",", delimiter)
-    source = open_source(write_files(tmp_path, {"a.png": picture(0), "d.png": picture(1), "x.csv": content}))
+    source = open_source(
+        write_files(tmp_path, {"a.png": encoded_image(0), "d.png": encoded_image(1), "x.csv": content})
+    )
     assert dict(pairs(source)) == {0: caption, 1: 'a 12" pizza'}
     assert (
         len(source.problems) == 1 and "stray quote" in source.problems[0] and "line 2" in source.problems[0]

@@ -20,14 +20,14 @@ from dalle2_data.objects import stores
 from dalle2_data.stats import collect_stats
 from diffusion_core import CheckpointError, InputError
 
-from .numbered import embed, numbers_of, picture, scanned, take, write_files, write_shards
+from .numbered import embed, encoded_image, numbers_of, scanned, take, write_files, write_shards
 
 COUNT = 24
 ALL = list(range(COUNT))
 
 
 def pil(number):
-    return Image.open(io.BytesIO(picture(number, (8, 6))))
+    return Image.open(io.BytesIO(encoded_image(number, (8, 6))))
 
 
 def tensor(number):
@@ -51,7 +51,7 @@ class Computed:
 
 def hugging_face(**columns):
     columns = columns or {"text": [f"sample {n}" for n in ALL]}
-    images = [{"bytes": picture(n), "path": None} for n in ALL]
+    images = [{"bytes": encoded_image(n), "path": None} for n in ALL]
     return datasets.Dataset.from_dict({"photo": images, **columns}).cast_column("photo", datasets.Image())
 
 
@@ -73,7 +73,7 @@ KINDS = {
     "-1 to 1": lambda _: pairs(lambda n: tensor(n) / 127.5 - 1),
     "0 to 255": lambda _: pairs(lambda n: tensor(n).double()),
     "channels last": lambda _: pairs(lambda n: np.array(pil(n))),
-    "files": lambda folder: pairs(lambda n: write_files(folder, {f"{n}.png": picture(n)}) / f"{n}.png"),
+    "files": lambda folder: pairs(lambda n: write_files(folder, {f"{n}.png": encoded_image(n)}) / f"{n}.png"),
     "dictionaries": lambda _: Computed(lambda n: {"id": "x", "image": pil(n), "Caption": f"sample {n}"}),
     "random transforms": lambda _: Computed(noisy),
     "generator": lambda _: (pair for pair in pairs()),
@@ -123,7 +123,7 @@ def test_images_alone_have_no_captions():
 
 
 def test_torchvision_labels_become_their_class_names(tmp_path):
-    folder = ImageFolder(write_files(tmp_path, {f"sample_{n}/a.png": picture(n) for n in (3, 10, 2)}))
+    folder = ImageFolder(write_files(tmp_path, {f"sample_{n}/a.png": encoded_image(n) for n in (3, 10, 2)}))
     assert next(open_source(Subset(folder, [0, 2])).scan(9)).captions == ["sample 10", "sample 3"]
     with pytest.raises(InputError, match="name of the class"):
         open_source(ImageFolder(tmp_path, target_transform=lambda label: 2 - label))
@@ -164,6 +164,13 @@ def test_a_data_set_that_ignores_its_index_is_never_mispaired_and_cannot_resume(
         open_source(data).stream(4).load_state_dict(source.stream(4).state_dict())
     with pytest.raises(InputError, match="other data"):
         scanned(open_source(data), embeddings=tmp_path)
+
+
+def test_a_pipeline_that_gives_other_samples_each_time_is_refused_on_resuming(tmp_path):
+    data = pipeline(tmp_path).shuffle(100).with_epoch(COUNT // 2)
+    state = open_source(data).stream(4).state_dict()
+    with pytest.raises(CheckpointError, match="other data"):
+        open_source(data).stream(4).load_state_dict(state)
 
 
 def test_a_change_that_the_fingerprint_misses_is_caught_at_its_embedding(tmp_path):

@@ -31,7 +31,7 @@ def bucket(tmp_path_factory):
     """Four shards by img2dataset, with gaps where a download failed, and their embeddings."""
     command, root = [program("img2dataset")], tmp_path_factory.mktemp("outside")
     site = numbered.write_files(
-        root / "site", {f"{n}.png": numbered.picture(n, (40, 32)) for n in DOWNLOADED}
+        root / "site", {f"{n}.png": numbered.encoded_image(n, (40, 32)) for n in DOWNLOADED}
     )
     folder = root / "s3/bucket"
     with web_server(site) as address:

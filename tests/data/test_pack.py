@@ -11,12 +11,12 @@ from dalle2_train.cli.pack import pack
 from diffusion_core import CheckpointError, InputError
 
 from . import numbered
-from .numbered import picture, scanned, write_files, write_folder
+from .numbered import encoded_image, scanned, write_files, write_folder
 
 
 def saved_as(kind, number):
     content = io.BytesIO()
-    Image.open(io.BytesIO(picture(number))).save(content, kind)
+    Image.open(io.BytesIO(encoded_image(number))).save(content, kind)
     return content.getvalue()
 
 
@@ -41,7 +41,7 @@ def test_packed_shards_read_with_plain_webdataset_and_with_ours(tmp_path, capsys
 
 
 def test_the_original_bytes_are_kept_under_the_extension_of_their_format(tmp_path):
-    files = {"a.jpeg": saved_as("JPEG", 1), "b.png": saved_as("WEBP", 2), "c.png": picture(3)}
+    files = {"a.jpeg": saved_as("JPEG", 1), "b.png": saved_as("WEBP", 2), "c.png": encoded_image(3)}
     write_shards(open_source(write_files(tmp_path / "data", files)), tmp_path / "out")
     samples = wds.WebDataset(str(tmp_path / "out/00000.tar"), shardshuffle=False)
     stored = {
@@ -52,7 +52,9 @@ def test_the_original_bytes_are_kept_under_the_extension_of_their_format(tmp_pat
 
 def test_the_fingerprint_follows_the_content(tmp_path):
     def packed(name, numbers):
-        write_shards(open_source([Image.open(io.BytesIO(picture(n))) for n in numbers]), tmp_path / name)
+        write_shards(
+            open_source([Image.open(io.BytesIO(encoded_image(n))) for n in numbers]), tmp_path / name
+        )
         return open_source(tmp_path / name).fingerprint
 
     assert packed("a", [1, 2]) == packed("b", [1, 2]) != packed("c", [1, 3])

@@ -32,7 +32,7 @@ def test_a_tenth_is_withheld_yet_every_pair_of_attributes_is_seen(drawn):
     assert all(pair in pairs for words in unseen for pair in combinations(words, 2))
 
 
-def test_the_rule_reads_drawn_and_slightly_blurred_pictures(drawn):
+def test_the_rule_reads_drawn_and_slightly_blurred_images(drawn):
     assert [scoring.read_scene(image).prompt for image in drawn.images] == drawn.captions
     blurred = gaussian_blur(drawn.images[:100], 5, 0.8)
     assert share(blurred + 0.02 * torch.randn_like(blurred), drawn.captions[:100]) > 0.97

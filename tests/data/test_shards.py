@@ -14,10 +14,10 @@ from diffusion_core import InputError
 
 from .numbered import (
     embeddings,
+    encoded_image,
     members,
     npy,
     numbers_of,
-    picture,
     scanned,
     take,
     write_files,
@@ -49,8 +49,13 @@ def test_a_missing_shard_is_named(tmp_path):
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 def test_untidy_members(tmp_path, mode):
     files = members({"./img.v1": 1, "./img.v2": 2, "img": 3, "a dir/猫": 4})
-    files |= {"5.PNG": picture(5), "5.TXT": "sample 5\r\n".encode("utf-16"), "._img.png": b"", "README": b""}
-    files |= {"6.png": picture(6), "6.png.txt": b"sample 6"}
+    files |= {
+        "5.PNG": encoded_image(5),
+        "5.TXT": "sample 5\r\n".encode("utf-16"),
+        "._img.png": b"",
+        "README": b"",
+    }
+    files |= {"6.png": encoded_image(6), "6.png.txt": b"sample 6"}
     source = open_source(
         write_tar(tmp_path / "a.tar", dict(sorted(files.items(), key=lambda f: f[0][::-1])), mode)
     )
@@ -91,7 +96,7 @@ def test_cut_gzip_and_files_that_are_no_tars_are_named(tmp_path):
 
 
 def test_a_repeated_key_is_left_out(tmp_path):
-    files = [*members({str(n): n for n in range(5)}).items(), ("2.png", picture(77))]
+    files = [*members({str(n): n for n in range(5)}).items(), ("2.png", encoded_image(77))]
     source = open_source(write_tar(tmp_path / "a.tar", files))
     assert scanned(source) == [0, 1, 3, 4]
     assert source.problems == ["a.tar: 2: shares its key with another sample"]
@@ -283,7 +288,7 @@ def test_a_server_that_denies_what_it_does_not_have(tmp_path):
 def test_namesakes_without_captions_never_share_an_embedding(tmp_path):
     write_tar(tmp_path / "shards/a.tar", members({"0": 0, "1": 1}, txt=None))
     write_tar(tmp_path / "shards/b.tar", members({"0": 100}, txt=None))
-    write_files(tmp_path / "folder", {"0.png": picture(100), "dog/0.png": picture(0)})
+    write_files(tmp_path / "folder", {"0.png": encoded_image(100), "dog/0.png": encoded_image(0)})
     for data, key in ("shards", str), ("folder", "/mnt/dog/{}.png".format):
         stored = write_retrieval(tmp_path / f"of {data}", [range(2)], key)
         with pytest.raises(InputError, match="both match row 0"):
@@ -296,6 +301,6 @@ def test_statistics_that_give_no_count_are_passed_over(tmp_path, statistics):
     assert sorted(scanned(open_source(write_files(tmp_path, {"00000_stats.json": statistics})))) == numbers
 
 
-def test_a_member_is_never_taken_for_the_picture(tmp_path):
+def test_a_member_is_never_taken_for_the_image(tmp_path):
     write_shards(tmp_path, [3], picture=lambda n: b"a note")
     assert sorted(scanned(open_source(tmp_path))) == [0, 1, 2]

@@ -139,7 +139,7 @@ def test_bad_options_are_named(tmp_path, options):
         open_source(numbered.write_folder(tmp_path, 1)).stream(**{"batch_size": 2, "image_size": 4} | options)
 
 
-def test_a_bad_picture_gives_its_place_to_the_same_sample_every_time(tmp_path):
+def test_a_bad_image_gives_its_place_to_the_same_sample_every_time(tmp_path):
     numbered.write_folder(tmp_path, 20)
     (tmp_path / "0003.png").write_bytes(b"broken")
     runs = [take(open_source(tmp_path).stream(5, image_size=4, workers=w), 12) for w in (0, 2)]
@@ -148,7 +148,7 @@ def test_a_bad_picture_gives_its_place_to_the_same_sample_every_time(tmp_path):
     assert set(numbers_of(runs[0][:4])) == set(range(20)) - {3}
 
 
-def test_pictures_are_decoded_once_while_they_fit_the_budget(tmp_path, monkeypatch):
+def test_images_are_decoded_once_while_they_fit_the_budget(tmp_path, monkeypatch):
     source = open_source(numbered.write_folder(tmp_path / "data", 10))
     monkeypatch.setattr(loading, "PIXEL_BUDGET", 10_000)
     list(source.scan(4, image_size=4)), list(source.scan(4, image_size=64))

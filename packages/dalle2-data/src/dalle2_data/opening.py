@@ -1,12 +1,10 @@
-"""Telling the kinds of data apart."""
+"""Finding out what kind of data was given, and opening it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, get_args
-
-import numpy as np
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
@@ -42,11 +40,11 @@ def open_source(
     index_width: int | None = None,
     max_bad_share: float = MAX_BAD_SHARE,
 ) -> Source:
-    """Open a folder of pictures, a caption table, WebDataset shards, stored embeddings or a data set.
+    """Open a folder of images, a caption table, WebDataset shards, stored embeddings or a data set.
 
     A data set is a map-style one of (image, caption), a Hugging Face data set or a webdataset pipeline.
 
-    `captions` overrides the search for captions: "folders" takes each picture's folder name, and "none"
+    `captions` overrides the search for captions: "folders" takes each image's folder name, and "none"
     ignores them. `image_embeddings` and `text_embeddings` are folders of one `.npy` file for each shard,
     whose row is given by the last `index_width` digits of a key; or clip-retrieval's output. When
     `data` is a folder of `.npy` files, `metadata` (Parquet) and `text_embeddings` pair up with them file
@@ -100,7 +98,7 @@ def _folder_or_table(data: object) -> str | None:
 def _open_other(data: Any, captions: Captions, problems: Problems) -> Store | list[str]:
     """The shards that `data` names, or else a store of the Python object that it is."""
     first = [data]
-    if isinstance(data, list | tuple | set | Iterator | np.ndarray):
+    if isinstance(data, Collection | Iterator) and not isinstance(data, str | Mapping):
         items = iter(data)
         first = list(islice(items, 1))
         data = chain(first, items) if items is data else data
@@ -131,8 +129,8 @@ def _look_at(place: str, captions: Captions, problems: Problems) -> Store | list
 
 def _open_folder(place: str, captions: Captions, problems: Problems) -> Folder | list[str]:
     listing = list_folder(Path(place), problems)
-    if len(listing.shards) >= max(1, len(listing.pictures)):
-        for name in listing.pictures:
+    if len(listing.shards) >= max(1, len(listing.images)):
+        for name in listing.images:
             problems.note(name, "lies beside the shards, so it is left out")
         return [f"{place}/{name}" for name in sorted(listing.shards, key=natural_order)]
     for name in listing.shards:

@@ -19,7 +19,7 @@ class BadSample(Exception):
 
 
 class Problems:
-    """Names each problem once. `listener` hears of each new one."""
+    """Records each problem once, and calls `listener` with each new one."""
 
     def __init__(self, max_bad_share: float = MAX_BAD_SHARE) -> None:
         self.max_bad_share = max_bad_share
@@ -27,7 +27,7 @@ class Problems:
         self._lines: dict[str, None] = {}
         self._skipped: set[str] = set()
         self.opening_share = 0.0
-        """Of the samples, or of the shards, that were found unusable on opening."""
+        """The share of the samples, or of the shards, that were found unusable on opening."""
         self._tried = self._bad = 0
         self._unnamed = 0  # Bad reads past MAX_NAMED, which cannot be told from those of earlier epochs.
         self._lost: dict[str, int] = {}
@@ -38,7 +38,7 @@ class Problems:
         return list(self._lines)
 
     def note(self, name: str, reason: str) -> bool:
-        """Record a problem that costs no sample; true if it is new."""
+        """Record a problem that loses no sample, and return whether it is new."""
         line = f"{name}: {reason}"
         is_new = line not in self._lines
         if is_new:

@@ -10,7 +10,7 @@ from .batches.augmentation import Augmentation
 from .batches.loading import Batch, Loader, PixelCache, collate
 from .batches.order import Order
 from .batches.sharing import Share
-from .batches.splits import hold_out, hold_out_pictures
+from .batches.splits import hold_out, hold_out_images
 from .batches.stream import Stream
 from .embeddings.joins import CheckedJoin, Join, open_join
 from .files.images import Frame, ImageSize
@@ -23,19 +23,19 @@ class Source:
     """What `open_source` returns. Its splits share its cache and its list of problems."""
 
     def __init__(self, store: Store, join: Join | None = None) -> None:
-        # Hidden from users, but read by collect_stats and write_embeddings too.
+        # These are private to the package: collect_stats and the two writers also read them.
         self._store, self._blocks, self._join = store, store.blocks(), join
         self._joins: dict[str, Join] = {}
-        pictures = store.picture_of_row
-        self._cache = None if pictures is None else PixelCache(int(pictures.max()) + 1)
+        images = store.image_of_row
+        self._cache = None if images is None else PixelCache(int(images.max()) + 1)
         embedded = join.stored if join else store
 
         self.fingerprint = store.fingerprint
-        """Changes with the data and the split, not with the data's place."""
+        """A hash that changes with the data and the split, but not when the data is moved."""
         self.has_images, self.has_captions = store.has_images, store.has_captions
         self.has_image_embed, self.has_text_embed = embedded.has_image_embed, embedded.has_text_embed
         self.clip_identity = embedded.clip_identity
-        """Of the CLIP that made the embeddings which come with the data, where it was recorded."""
+        """The identity of the CLIP that made the data's stored embeddings, if it was recorded."""
 
     @property
     def count(self) -> int:
@@ -51,14 +51,14 @@ class Source:
         return f"{self.count:,} {self._store.summary}{joined}"
 
     def split(self, held_out_count: int) -> tuple["Source", "Source"]:
-        """(the rest, the held-out samples), always the same. All captions of a picture stay together."""
+        """Return (the rest, the held-out samples). All captions of an image stay on one side."""
         if not 0 <= held_out_count < self.count:
             raise InputError(f"Cannot hold out {held_out_count} of {self.count} samples. Hold out fewer.")
         rest, held = copy.copy(self), copy.copy(self)
-        if (pictures := self._store.picture_of_row) is None:
+        if (images := self._store.image_of_row) is None:
             rest._blocks, held._blocks = hold_out(self._blocks, held_out_count)
         else:
-            rest._blocks, held._blocks = hold_out_pictures(self._blocks[0], pictures, held_out_count)
+            rest._blocks, held._blocks = hold_out_images(self._blocks[0], images, held_out_count)
         rest.fingerprint += f"-{held_out_count}"
         held.fingerprint += f"+{held_out_count}"
         return rest, held
@@ -78,7 +78,7 @@ class Source:
     ) -> Stream:
         """Endless full batches, in a new order each epoch. Give every rank the same `seed`.
 
-        `image_size=None` skips the pictures. `embeddings` is a folder of stored embeddings to join on.
+        `image_size=None` skips the images. `embeddings` is a folder of stored embeddings to join on.
         """
         share = Share(batch_size, rank, world_size, workers, seed)
         if not self.count:

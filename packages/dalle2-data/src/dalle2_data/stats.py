@@ -1,4 +1,4 @@
-"""A look at a seeded sample of a data set, for `dalle2-train check` and for planning a run."""
+"""Statistics of a seeded sample of a data set, for `dalle2-train check` and for planning a run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from .threads import map_ahead
 THUMBNAIL_SIDE = 128
 THUMBNAILS = 48
 BATCH_SIZE = 16
-# JPEG leaves grey pictures with channels that differ by a few levels.
+# JPEG leaves grey images with channels that differ by a few levels.
 GREY_TOLERANCE = 6
 
 
@@ -29,12 +29,12 @@ class Stats:
     examined: int = 0
     keys: list[str] = field(default_factory=list)
     sizes: list[tuple[int, int]] = field(default_factory=list)
-    """(height, width) of each upright picture."""
+    """(height, width) of each upright image."""
     captions: list[str] = field(default_factory=list)
     grey: bool = False
-    """Whether there are pictures, and none has any colour."""
+    """Whether there are images, and none has any colour."""
     thumbnails: list[Image.Image] = field(default_factory=list)
-    """Of the first few pictures."""
+    """Thumbnails of the first few images."""
     bad_share: float = 0
     """The share of unusable samples among all that the source has met."""
 
@@ -65,7 +65,7 @@ def collect_stats(
     def measure(sample: Sample) -> SampleStats:
         if not store.has_images:
             return SampleStats(sample.key, sample.caption)
-        image = decode(sample.picture, needed_side=THUMBNAIL_SIDE)
+        image = decode(sample.image, needed_side=THUMBNAIL_SIDE)
         is_grey = stats.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
         thumbnail = _thumbnail(image) if len(stats.thumbnails) < THUMBNAILS else None
         return SampleStats(sample.key, sample.caption, image.info["full_size"], is_grey, thumbnail)
@@ -89,7 +89,7 @@ def collect_stats(
 
 
 def _thumbnail(image: Image.Image) -> Image.Image:
-    """Not `ImageOps.contain`, which shrinks a very thin picture to nothing."""
+    """`ImageOps.contain` would shrink a very thin image to nothing."""
     scale = THUMBNAIL_SIDE / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)

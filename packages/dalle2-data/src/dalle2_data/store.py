@@ -28,14 +28,14 @@ class Sample:
     name: str
     """Where the sample lies, for messages."""
     caption: str | None = None
-    picture: ImageData = b""
+    image: ImageData = b""
     """A path, the encoded bytes, or a decoded image."""
     pixels: np.ndarray | None = None
     image_embed: np.ndarray | None = None
     text_embed: np.ndarray | None = None
     shard: str | None = None
     extras: dict[str, bytes] = field(default_factory=dict)
-    """Those of its members in the shard that were asked for."""
+    """The extra members of the sample that were requested from its shard."""
 
 
 class Store(ABC):
@@ -55,17 +55,17 @@ class Store(ABC):
     clip_identity: str | None = None
     may_change = False
     """Whether a sample can change while the fingerprint stays the same."""
-    picture_of_row: np.ndarray | None = None
-    """For a folder: rows that share a picture share a number here."""
+    image_of_row: np.ndarray | None = None
+    """The number of each row's image, if the store can be read in any order. Rows may share an image."""
 
     @abstractmethod
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         """One entry for each row: None where the sample is a gap, or unusable and named in `problems`."""
 
     @property
-    def is_folder(self) -> bool:
-        """A folder is listed in memory, and is read in any order at no cost."""
-        return self.picture_of_row is not None
+    def is_random_access(self) -> bool:
+        """Whether rows can be read in any order at no cost, as in a folder or a Python data set."""
+        return self.image_of_row is not None
 
     @property
     def count(self) -> int:
@@ -101,5 +101,5 @@ def spread(values: Iterable[T], is_present: Iterable[bool]) -> list[T | None]:
 
 
 def fingerprint_of(*facts: object) -> str:
-    """Through JSON, which unlike `repr` does not change with the names in our code."""
+    """Hash the facts as JSON, which unlike `repr` does not depend on the names in our code."""
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

@@ -35,7 +35,7 @@ def map_ahead(function: Callable[[T], U], items: Iterable[T], workers: int) -> G
 
 
 class OpenParts(Generic[T]):
-    """The parts used last. Each is opened once however many threads ask, and none crosses processes."""
+    """A cache of recently used parts. Each is opened once for all threads, and again in each process."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self._process = capacity, os.getpid()

@@ -7,7 +7,7 @@ from diffusion_core.config import Config
 
 
 class Augmentation(Config):
-    """Seeded changes to training pictures. The defaults change nothing."""
+    """Seeded changes to training images. The defaults change nothing."""
 
     crop_scale: tuple[PositiveFloat, PositiveFloat] | None = None
     """Crop at a random place, keeping a share of the largest possible crop's area within this range."""

@@ -24,7 +24,7 @@ BYTES_PER_ENTRY = 256
 
 @dataclass
 class Batch:
-    """What the data lacks, or was not asked for, is None."""
+    """A field is None if the data does not have it, or if it was not requested."""
 
     images: "Tensor | None"
     """Floats in [0, 1], shaped (batch, channels, height, width)."""
@@ -38,10 +38,10 @@ class Batch:
 
 
 class PixelCache:
-    """A folder's decoded pictures, for each frame that fits the budget. The oldest frame makes room."""
+    """Keeps decoded images for each size that fits the budget, and drops the least recently used size."""
 
-    def __init__(self, pictures: int) -> None:
-        self._pictures, self._lock = pictures, threading.Lock()
+    def __init__(self, image_count: int) -> None:
+        self._image_count, self._lock = image_count, threading.Lock()
         self._frames: dict[Frame, dict[str, np.ndarray]] = {}
 
     def of(self, frame: Frame) -> dict[str, np.ndarray] | None:
@@ -54,7 +54,7 @@ class PixelCache:
             return self._frames[frame]
 
     def _cost(self, frame: Frame) -> int:
-        return self._pictures * (frame.channels * frame.height * frame.width + BYTES_PER_ENTRY)
+        return self._image_count * (frame.channels * frame.height * frame.width + BYTES_PER_ENTRY)
 
 
 class Loader:
@@ -72,15 +72,15 @@ class Loader:
         self._augmentation = augmentation or Augmentation()
         self._pixels = cache.of(frame) if cache and frame and not self._augmentation.crop_scale else None
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
-        samples = self.store.read(rows, pictures)
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+        samples = self.store.read(rows, with_images)
         return self._join.attach(rows, samples) if self._join else samples
 
     def prepare_each(
-        self, rows: np.ndarray, prepare: Callable[[Sample], T], pictures: bool = True
+        self, rows: np.ndarray, prepare: Callable[[Sample], T], with_images: bool = True
     ) -> Iterator[T | None]:
-        """None for a sample that is unusable, or that `prepare` finds so. Too many of those are an error."""
-        for sample in self.read(rows, pictures):
+        """Apply `prepare` to each sample. An unusable sample gives None, and too many raise an error."""
+        for sample in self.read(rows, with_images):
             prepared = None
             if sample:
                 try:
@@ -91,28 +91,28 @@ class Loader:
         self.store.problems.judge(len(rows), self.store.count)
 
     def load(self, rows: np.ndarray, random: np.random.Generator | None = None) -> list[Sample | None]:
-        """Samples with their pixels, if there is a frame; augmented, if there is a generator."""
+        """Read the samples, decode them if there is a frame, and augment them if there is a generator."""
 
         def prepare(sample: Sample) -> Sample:
             if self._frame:
-                sample.pixels, sample.picture = self._augmented(sample, self._frame, random), b""
+                sample.pixels, sample.image = self._augmented(sample, self._frame, random), b""
             return sample
 
-        return list(self.prepare_each(rows, prepare, pictures=self._frame is not None))
+        return list(self.prepare_each(rows, prepare, with_images=self._frame is not None))
 
     def _augmented(self, sample: Sample, frame: Frame, random: np.random.Generator | None) -> np.ndarray:
         if self._pixels is None:
-            pixels = load_pixels(sample.picture, frame, _draw_crop(self._augmentation, random))
+            pixels = load_pixels(sample.image, frame, _draw_crop(self._augmentation, random))
         elif sample.key in self._pixels:
             pixels = self._pixels[sample.key]
         else:
-            pixels = self._pixels[sample.key] = load_pixels(sample.picture, frame)
+            pixels = self._pixels[sample.key] = load_pixels(sample.image, frame)
         flip_prob = self._augmentation.flip_prob
         return pixels[..., ::-1] if random and flip_prob and random.random() < flip_prob else pixels
 
 
 def _draw_crop(augmentation: Augmentation, random: np.random.Generator | None) -> Crop:
-    """Not torchvision's, which draws from the global random state and so could not be resumed."""
+    """torchvision's random crop uses the global random state, so a run could not resume exactly with it."""
     if random is None or augmentation.crop_scale is None:
         return CENTRE
     ratio = np.exp(random.uniform(*np.log(augmentation.crop_ratio)))
@@ -129,7 +129,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
 
     images = stack([sample.pixels for sample in samples])
     if images is not None:
-        np.divide(images.numpy(), 255, out=images.numpy())  # NumPy stays off the threads that train.
+        np.divide(images.numpy(), 255, out=images.numpy())  # NumPy leaves torch's threads free.
     return Batch(
         images=images,
         captions=None if samples[0].caption is None else [sample.caption or "" for sample in samples],

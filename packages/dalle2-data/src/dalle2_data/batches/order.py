@@ -1,4 +1,4 @@
-"""The order of an epoch, in memory that no data set outgrows."""
+"""The order of an epoch's samples, computed without listing them all in memory."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ MIXED_BLOCKS = 4
 OPEN_PARTS = 3 * MIXED_BLOCKS
 
 Spans = list[tuple[int, int]]
-"""Stretches (start, stop) of an epoch's positions."""
+"""Ranges (start, stop) of positions in an epoch."""
 
 
 def as_rows(block: Block) -> np.ndarray:

@@ -32,9 +32,9 @@ class Share:
         return self.batch_size * self.world_size
 
     def batches(self, count: int) -> Spans:
-        """This rank's batches of a pass over all `count` positions. All ranks get as many, where they can."""
+        """This rank's batches in a pass over `count` positions. All ranks get the same number if possible."""
         start, stop = count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size
         batches = min(math.ceil(count / self.step_size), stop - start)
-        # A rank that is one short cuts an earlier batch, to leave a sample for its last.
+        # A rank with one sample fewer shortens an earlier batch, so that its last batch is not empty.
         starts = [min(start + i * self.batch_size, stop - (batches - i)) for i in range(batches)]
         return list(pairwise([*starts, stop]))

@@ -26,11 +26,11 @@ def hold_out(blocks: Sequence[Block], count: int) -> Split:
     return kept, held
 
 
-def hold_out_pictures(block: Block, picture_of_row: np.ndarray, count: int) -> Split:
-    """Take the rows of random pictures, `count` or the next few more; one picture always stays."""
+def hold_out_images(block: Block, image_of_row: np.ndarray, count: int) -> Split:
+    """Hold out all rows of random images until there are at least `count`. One image is always kept."""
     rows = as_rows(block)
-    pictures, numbers, sizes = np.unique(picture_of_row[rows], return_inverse=True, return_counts=True)
-    order = np.random.default_rng(0).permutation(len(pictures))
+    images, numbers, sizes = np.unique(image_of_row[rows], return_inverse=True, return_counts=True)
+    order = np.random.default_rng(0).permutation(len(images))
     needed = int(np.searchsorted(np.cumsum([0, *sizes[order]]), count))
-    is_held = np.isin(numbers, order[: min(needed, len(pictures) - 1)])
+    is_held = np.isin(numbers, order[: min(needed, len(images) - 1)])
     return [rows[~is_held]], [rows[is_held]]

@@ -29,15 +29,15 @@ MAX_REDRAWS, NEARBY_REDRAWS = 1000, 20
 class Position:
     epoch: int
     spans: Spans
-    """The positions of the epoch that were dealt out to the ranks."""
+    """The positions of the epoch that are shared among the ranks."""
     steps: int = 0
-    """Batches taken from those."""
+    """The number of batches read from `spans`."""
     batches: int = 0
-    """Batches taken in all."""
+    """The number of batches read since the start of training."""
 
 
 @dataclass(frozen=True)
-class Job:
+class PendingBatch:
     rows: np.ndarray
     neighbours: Sequence[Block]
     after: Position
@@ -52,7 +52,7 @@ class Stream:
     def __init__(self, loader: Loader, blocks: Sequence[Block], fingerprint: str, share: Share) -> None:
         self._loader, self._blocks, self._fingerprint, self._share = loader, blocks, fingerprint, share
         count = sum(map(len, blocks))
-        # Data smaller than one step's batches is gone through several times in an epoch.
+        # If the data is smaller than the batches of one step, an epoch repeats it several times.
         self._laps = math.ceil(share.step_size / count)
         self._epoch_length = count * self._laps
         self._position = Position(0, [(0, self._epoch_length)])
@@ -62,7 +62,9 @@ class Stream:
         return self._epoch_length // self._share.step_size
 
     def __iter__(self) -> Iterator[Batch]:
-        with closing(map_ahead(self._load, self._jobs(self._position), self._share.workers)) as loaded:
+        with closing(
+            map_ahead(self._load, self._pending_batches(self._position), self._share.workers)
+        ) as loaded:
             for batch, position in loaded:
                 self._position = position
                 yield batch
@@ -84,7 +86,7 @@ class Stream:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`. Any number of ranks and any batch size share out the rest of its epoch."""
+        """Resume from `state`. The number of ranks and the batch size may differ from the saved ones."""
         check_stamp(state, FORMAT_VERSION, "The saved data position")
         if state["data"] != self._fingerprint:
             raise CheckpointError(
@@ -101,10 +103,10 @@ class Stream:
         self._position = Position(state["epoch"], spans, batches=state["batches"])
 
     def _stretch(self, spans: Spans) -> int:
-        """How many of these positions each rank reads: whole batches, and as many for all."""
+        """How many of these positions each rank reads. All ranks read the same number of full batches."""
         return length(spans) // self._share.step_size * self._share.batch_size
 
-    def _jobs(self, position: Position) -> Iterator[Job]:
+    def _pending_batches(self, position: Position) -> Iterator[PendingBatch]:
         size, rank = self._share.batch_size, self._share.rank
         while True:
             order = Order(self._blocks, (self._share.seed, position.epoch), laps=self._laps)
@@ -118,22 +120,24 @@ class Stream:
                     self._fetch_ahead(order.windows[window + 1])
                 last_window = window
                 position = replace(position, steps=step + 1, batches=position.batches + 1)
-                yield Job(order.rows(spans), order.windows[window], position)
+                yield PendingBatch(order.rows(spans), order.windows[window], position)
             position = Position(position.epoch + 1, [(0, self._epoch_length)], batches=position.batches)
 
     def _fetch_ahead(self, blocks: Sequence[Block]) -> None:
         def fetch() -> None:
             with suppress(InputError):  # The batch that needs the file raises it again.
-                self._loader.read(np.array([block[0] for block in blocks]), pictures=False)
+                self._loader.read(np.array([block[0] for block in blocks]), with_images=False)
 
         if len(self._blocks) > len(blocks):
             threading.Thread(target=fetch, daemon=True).start()
 
-    def _load(self, job: Job) -> tuple[Batch, Position]:
-        random = np.random.default_rng([self._share.seed, job.after.batches, 2, self._share.rank])
+    def _load(self, pending: PendingBatch) -> tuple[Batch, Position]:
+        random = np.random.default_rng([self._share.seed, pending.after.batches, 2, self._share.rank])
         load = partial(self._loader.load, random=random)
-        samples = with_stand_ins(self._loader.store, load, job.rows, job.neighbours, self._blocks, random)
-        return collate(list(samples)), job.after
+        samples = with_stand_ins(
+            self._loader.store, load, pending.rows, pending.neighbours, self._blocks, random
+        )
+        return collate(list(samples)), pending.after
 
 
 def with_stand_ins(

@@ -103,11 +103,11 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface):
 
     @property
     def problems(self) -> list[str]:
-        """Those met in this process; DataLoader workers log theirs."""
+        """The problems found in this process. DataLoader workers log their own."""
         return self._store.problems.lines
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order, for instance on resuming. Passes count themselves otherwise."""
+        """Set the epoch of the next pass, for example when resuming. Otherwise it goes up by itself."""
         self._epochs.set(epoch)
 
     def _laps(self) -> Iterator[Item]:
@@ -123,7 +123,7 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface):
     def _lap(self, epoch: int, lap: int) -> Iterator[Item]:
         total, ranks, seed = self._store.count, self._share.world_size, (self._share.seed, epoch, lap)
         order = Order(self._store.blocks(), seed, self._mix, shuffle_blocks=self._shuffle_shards)
-        # Starting further on each time leaves out another remainder, even with no shuffling.
+        # Each pass starts further on, so that different samples are left over even without shuffling.
         turn = (epoch + lap) * (total % ranks) % total
         turned, mine = [(turn, total), (0, turn)], self._positions()
         for start in mine[::READ_TOGETHER]:
@@ -131,14 +131,14 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface):
             yield from read_spans(self._loader, self._item, order, spans, seed if ranks > 1 else None)
 
     def _positions(self) -> range:
-        """This worker's stretch of this rank's, cut between batches."""
+        """The positions that this worker reads: a whole number of this rank's batches."""
         size, rank = self._share.batch_size, self._share.rank
         each = self._store.count // self._share.world_size
         batches = worker_share(math.ceil(each / size))
         return range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
 
     def _item(self, sample: Sample) -> Item:
-        image = decode(sample.picture)
+        image = decode(sample.image)
         extras = {key: decode_member(key, data) for key, data in sample.extras.items()}
         extras |= {"__key__": sample.key, "__url__": sample.shard}
         stored = {"img": sample.image_embed, "text": sample.text_embed}
@@ -175,7 +175,7 @@ def create_image_embedding_dataloader(
     rank: int | None = None,
     world_size: int | None = None,
 ) -> DataLoader:
-    """Batches of an `ImageEmbeddingDataset`. Pictures still in PIL form become tensors."""
+    """Batches of an `ImageEmbeddingDataset`. Images still in PIL form become tensors."""
     dataset = ImageEmbeddingDataset(
         tar_url,
         img_embeddings_url,

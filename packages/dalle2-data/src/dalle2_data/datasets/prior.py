@@ -62,7 +62,7 @@ class PriorEmbeddingDataset(IterableDataset):
         return self._loader.store.count
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order, for instance on resuming. Passes count themselves otherwise."""
+        """Set the epoch of the next pass, for example when resuming. Otherwise it goes up by itself."""
         self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
@@ -77,7 +77,7 @@ class PriorEmbeddingDataset(IterableDataset):
         for span in spans[worker_share(len(spans))]:
             if samples := list(read_spans(self._loader, lambda each: each, order, [span], stand_in_seed)):
                 batch = collate(samples)
-                text = batch.text_embed if batch.captions is None else batch.captions
+                text: Any = batch.text_embed if batch.captions is None else batch.captions
                 yield batch.image_embed, self._tokenize(text) if self._tokenize else text
 
 

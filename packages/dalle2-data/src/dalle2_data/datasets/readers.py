@@ -62,7 +62,7 @@ class ReaderRows(Store):
         self.part_sizes = list(map(len, self._runs))
         self._open_runs: OpenParts[Run] = OpenParts(MIXED_BLOCKS)
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         return self.by_part(rows, self._read_part)
 
     def _read_part(self, part: int, rows: np.ndarray) -> Iterator[Sample | None]:

@@ -1,4 +1,4 @@
-"""Ways to give each sample its own stored embedding, and never another's."""
+"""Matching each sample with its own stored embedding."""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +20,14 @@ EMBEDDING_BUDGET = 1 << 30
 
 def open_join(store: Store, root: str) -> "Join":
     # A folder's batches draw on every file at once; a local file costs nothing to keep open.
-    files_per_part = store.count if store.is_folder else math.ceil(max(store.part_sizes) / MAX_FILE_ROWS)
+    files_per_part = (
+        store.count if store.is_random_access else math.ceil(max(store.part_sizes) / MAX_FILE_ROWS)
+    )
     stored = StoredEmbeddings(root, store.problems, capacity=OPEN_PARTS * files_per_part)
-    if store.is_folder:
+    if store.is_random_access:
         stored.keep_in_memory(EMBEDDING_BUDGET)
     if stored.manifest is None:
-        return JoinByKey(stored, store.picture_of_row)
+        return JoinByKey(stored, store.image_of_row)
     if stored.manifest.data_fingerprint != store.fingerprint or stored.count != store.count:
         raise InputError(
             f"The embeddings in {root} were made from other data than {store.location} now holds. "
@@ -35,7 +37,7 @@ def open_join(store: Store, root: str) -> "Join":
 
 
 class Join:
-    """Row for row, as `write_embeddings` wrote them for this very data."""
+    """Matches by row number, for embeddings that `write_embeddings` wrote for the same data."""
 
     def __init__(self, stored: StoredEmbeddings) -> None:
         self.stored = stored
@@ -76,16 +78,16 @@ class CheckedJoin(Join):
 
 
 class JoinByKey(Join):
-    """For clip-retrieval's output, whose order and file numbers say nothing: only `image_path` does."""
+    """Matches by `image_path`, because clip-retrieval's rows are not in the order of the data."""
 
-    def __init__(self, stored: StoredEmbeddings, picture_of_row: np.ndarray | None) -> None:
+    def __init__(self, stored: StoredEmbeddings, image_of_row: np.ndarray | None) -> None:
         if KEY_COLUMN not in stored.metadata.columns:
             raise InputError(
                 f"{stored.location} has no metadata with an {KEY_COLUMN} column, so its rows cannot "
                 "be matched to pictures. Restore the metadata, or embed the data again."
             )
         super().__init__(stored)
-        self._picture_of_row, self._index = picture_of_row, KeyIndex(stored.metadata)
+        self._image_of_row, self._index = image_of_row, KeyIndex(stored.metadata)
 
     def _locate(self, row: int, sample: Sample) -> int | None:
         rows = self._index.rows_of(sample.key, sample.caption)
@@ -93,9 +95,9 @@ class JoinByKey(Join):
             reason = f"has {len(rows) or 'no'} embeddings under its name and caption"
             self.stored.problems.skip(sample.name, reason)
             return None
-        # Namesakes with one caption, or with none, are told apart by nothing: one would be mismatched.
-        picture = row if self._picture_of_row is None else int(self._picture_of_row[row])
-        if rival := self._index.claim(rows[0], picture, sample.name):
+        # Two images with the same name and caption cannot be told apart, so one would be mismatched.
+        image = row if self._image_of_row is None else int(self._image_of_row[row])
+        if rival := self._index.claim(rows[0], image, sample.name):
             raise InputError(
                 f"{rival} and {sample.name} both match row {rows[0]:,} of {self.stored.location}. "
                 "Give them different names, or embed the data with `dalle2-train embed`."

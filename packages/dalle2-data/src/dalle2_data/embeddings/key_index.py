@@ -1,4 +1,4 @@
-"""Finding stored embeddings by their pictures' paths."""
+"""Finding stored embeddings by their images' paths."""
 
 import os
 import re
@@ -29,20 +29,20 @@ class KeyIndex:
             database.close()
 
     def rows_of(self, key: str, caption: str | None) -> list[int]:
-        """Keys may repeat from shard to shard; a caption that differs shows that a row is another's."""
+        """The rows with this key. Keys may repeat across shards, so the caption must agree too."""
         key = _plain(key)
         candidates = self._execute("SELECT path, caption, row FROM rows WHERE name = ?", _bare_name(key))
         return [
             row
             for path, stored_caption, row in candidates
-            if _same_picture(path, key) and (not caption or not stored_caption or caption == stored_caption)
+            if _same_image(path, key) and (not caption or not stored_caption or caption == stored_caption)
         ]
 
-    def claim(self, row: int, picture: int, name: str) -> str | None:
-        """Give `row` to a picture. If another has it already, that one's name comes back."""
-        self._execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", row, picture, storable(name))
+    def claim(self, row: int, image: int, name: str) -> str | None:
+        """Assign `row` to an image. If another image already has the row, return that image's name."""
+        self._execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", row, image, storable(name))
         ((owner, owner_name),) = self._execute("SELECT picture, name FROM owners WHERE row = ?", row)
-        return None if owner == picture else owner_name
+        return None if owner == image else owner_name
 
     def _execute(self, query: str, *values: object) -> list[Any]:
         with self._lock:
@@ -73,8 +73,8 @@ def _bare_name(path: str) -> str:
     return _stem(path).rpartition("/")[2]
 
 
-def _same_picture(stored_path: str, key: str) -> bool:
-    """A stored path may begin with the folder where the pictures lay, and either may lack the extension."""
+def _same_image(stored_path: str, key: str) -> bool:
+    """A stored path may begin with the folder where the images lay, and either may lack the extension."""
     if _stem(stored_path) == stored_path or _stem(key) == key:
         stored_path, key = _stem(stored_path), _stem(key)
     return f"/{stored_path}".endswith(f"/{key}")

@@ -17,7 +17,7 @@ MANIFEST = "embeddings.json"
 IMAGES, TEXTS, METADATA = "img_emb", "text_emb", "metadata"
 SUFFIXES = {IMAGES: ".npy", TEXTS: ".npy", METADATA: ".parquet"}
 MAX_FILE_ROWS = 16_384
-"""Of the files that we write."""
+"""The most rows in a file that we write."""
 
 
 class Manifest(NamedTuple):
@@ -51,7 +51,7 @@ def path_of(root: Path, kind: str, label: str) -> Path:
 
 
 def keyed_root(image_folder: str | None, text_folder: str | None) -> str | None:
-    """The folder in this layout that these are, or lie in, if its metadata names each row's picture."""
+    """The root of the clip-retrieval output that these folders belong to, if it has image paths."""
 
     def root_of(folder: str) -> str | None:
         root = folder.rpartition("/")[0] if base_name(folder) in (IMAGES, TEXTS) else folder

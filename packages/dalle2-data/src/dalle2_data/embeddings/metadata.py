@@ -22,7 +22,7 @@ ROWS_AT_ONCE = 16_384
 
 
 class Record(NamedTuple):
-    """Either is "" where the file has none."""
+    """A field is "" if the file does not have it."""
 
     key: str = ""
     caption: str = ""

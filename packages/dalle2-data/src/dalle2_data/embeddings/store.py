@@ -22,7 +22,7 @@ class StoredEmbeddings(Store):
     def __init__(
         self, root: str, problems: Problems, files: Files | None = None, capacity: int = OPEN_PARTS
     ) -> None:
-        """`files` are those under `root`, unless they lie apart."""
+        """`files` defaults to the files under `root`. Pass it when they are in separate folders."""
         self.location, self.problems = root, problems
         self.manifest, files = read_manifest(root), files or find_files(root)
         if self.manifest and len(files.metadata) < self.manifest.files:
@@ -50,7 +50,7 @@ class StoredEmbeddings(Store):
     def blocks(self) -> list[Block]:
         return in_pieces(super().blocks(), MAX_BLOCK_ROWS)
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         found = zip(self.by_part(rows, self._named_records), self.embeds_at(rows), strict=True)
         return [self._sample(*record, embeds) for record, embeds in found]
 

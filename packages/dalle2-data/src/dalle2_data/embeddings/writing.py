@@ -92,7 +92,11 @@ def write_embeddings(
 
 def _file_rows(store: Store) -> list[Block]:
     """The rows of each file. They depend on the data alone, so any number of processes can resume."""
-    size = max(MIN_FILE_ROWS, math.ceil(store.count / FILES_PER_FOLDER)) if store.is_folder else MAX_FILE_ROWS
+    size = (
+        max(MIN_FILE_ROWS, math.ceil(store.count / FILES_PER_FOLDER))
+        if store.is_random_access
+        else MAX_FILE_ROWS
+    )
     return in_pieces(store.blocks(), min(size, MAX_FILE_ROWS))
 
 

@@ -11,7 +11,7 @@ from .storage import download, open_file, retrying
 
 
 class Blob:
-    """A remote file is first copied to a temporary one that has no name, so that no kill leaves it behind."""
+    """A remote file is first copied to an unnamed temporary file, which a killed process cannot leave."""
 
     def __init__(self, url: str, known_to_exist: bool = True) -> None:
         self.url, self._lock = url, threading.Lock()

@@ -1,4 +1,4 @@
-"""From a picture file, however it was saved, to pixels of one size."""
+"""From an image file, however it was saved, to pixels of one size."""
 
 import io
 import math
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 120_000_000
 EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "avif"})
 UNSUPPORTED_EXTENSIONS = frozenset({"heic", "heif", "jxl", "svg", "psd", "dng", "cr2", "nef", "arw"})
-# Pillow knows more, among them formats that it hands to outside programs.
+# Pillow's other formats are not allowed, because it hands some of them to external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF"
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -32,7 +32,7 @@ ImageData = str | bytes | Image.Image
 
 @dataclass(frozen=True)
 class Frame:
-    """The shape that pictures are brought to."""
+    """The shape that images are brought to."""
 
     channels: int
     height: int
@@ -66,7 +66,7 @@ def is_image_name(name: str) -> bool:
 
 
 def decode(file: ImageData, channels: int = 3, needed_side: int | None = None) -> Image.Image:
-    """The upright picture. With `needed_side`, a large JPEG may arrive reduced, to no less than twice that.
+    """The upright image. With `needed_side`, a large JPEG may arrive reduced, to no less than twice that.
 
     `info["full_size"]` is the upright (height, width) in the file.
     """
@@ -107,7 +107,7 @@ def encode_png(image: Image.Image) -> bytes:
 
 
 def open_picture(path: PathLike, channels: int = 3, needed_side: int | None = None) -> Image.Image:
-    """`decode`, for a file that the user named, and which cannot be skipped."""
+    """Decode a file that the user named. Unlike a sample, a bad one is an error."""
     try:
         return decode(os.fspath(path), channels, needed_side)
     except BadSample as error:
@@ -115,7 +115,7 @@ def open_picture(path: PathLike, channels: int = 3, needed_side: int | None = No
 
 
 def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: int = 3) -> "Tensor":
-    """One file as floats in [0, 1], shaped (channels, height, width), prepared as training pictures are."""
+    """One file as floats in [0, 1], shaped (channels, height, width), prepared as training images are."""
     import torch
 
     frame = Frame.of(1 if image_size is None else image_size, channels)
@@ -137,7 +137,7 @@ def fit(image: Image.Image, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
     aspect = crop.ratio * frame.width / frame.height
     width = min(image.width, image.height * aspect) * math.sqrt(crop.area)
     height = min(image.height, width / aspect)
-    # Whole-pixel corners, so that a picture that needs only a crop is not blurred.
+    # Whole-pixel corners, so that an image that needs only a crop is not blurred.
     left, top = math.floor((image.width - width) * crop.x), math.floor((image.height - height) * crop.y)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     return channels_first(image.resize((frame.width, frame.height), Image.Resampling.BICUBIC, box))

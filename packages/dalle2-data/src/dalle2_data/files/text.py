@@ -7,8 +7,8 @@ import unicodedata
 MAX_CAPTION_BYTES = 1 << 20
 # Western words have few accents in a row, while the code pages of other alphabets have little else.
 OTHER_CODE_PAGE = re.compile(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x84][\x40-\xfc]){3}")
-# In UTF-16, every second byte of a word is the same.
-UNMARKED_UTF16 = re.compile(r"([\0-\x06\x0e])[^\0-\x06\x0e]\1")
+# UTF-16 that is read as another encoding is full of these.
+CONTROL_CHARACTER = re.compile(r"[\0-\x06\x0e]")
 
 
 def decode_text(data: bytes) -> str:
@@ -18,7 +18,8 @@ def decode_text(data: bytes) -> str:
     # It tries the encodings in order. Statistical detectors misread text as short as a caption.
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
     text, is_unicode = decoded.unicode_markup or "", str(decoded.original_encoding).startswith("utf")
-    if UNMARKED_UTF16.search(text, 0, 256) or (not is_unicode and OTHER_CODE_PAGE.search(data)):
+    is_garbled = 8 * len(CONTROL_CHARACTER.findall(text[:4096])) > len(text[:4096])
+    if is_garbled or (not is_unicode and OTHER_CODE_PAGE.search(data)):
         raise ValueError("its encoding is not recognised; save it as UTF-8")
     if not is_unicode and any(map(_is_utf8, data.splitlines())):
         raise ValueError("some of its lines are UTF-8 and some are not; save it all as UTF-8")

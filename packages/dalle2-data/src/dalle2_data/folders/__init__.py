@@ -1,1 +1,1 @@
-"""Pictures in a folder, and their captions."""
+"""Images in a folder, and their captions."""

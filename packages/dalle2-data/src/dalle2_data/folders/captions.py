@@ -1,4 +1,4 @@
-"""Finding the captions of the pictures in a folder."""
+"""Finding the captions of the images in a folder."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ from .matching import from_tables
 from .sidecars import from_sidecars, note_strays
 from .tables import NotATable, Row, read_table
 
-# Names that say nothing of what a picture shows: numbers, dates, camera folders, splits.
+# Names that say nothing of what an image shows: numbers, dates, camera folders, splits.
 PLAIN_FOLDER = re.compile(
     r"[\d\W_]*|\d{3}[A-Z_][A-Z_\d]{4}|(?i:(dcim|camera|images?|imgs?|photos?|pictures?|data|train|training"
     r"|test|testing|val|valid|validation|part|batch|shard|folder|new folder)[\d\W_]*)"
@@ -35,16 +35,16 @@ def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
     if tables := _other_tables(listing, problems):
         return from_tables(listing, tables, problems)
     note_strays(listing.sidecars, problems)
-    names = set(map(_folder_name, listing.pictures))
+    names = set(map(_folder_name, listing.images))
     have_meaning = len(names) > 1 and not any(map(PLAIN_FOLDER.fullmatch, names))
     return from_folder_names(listing) if have_meaning else None
 
 
 def from_folder_names(listing: Listing) -> Captioned:
-    def caption(picture: str) -> str:
-        return tidy_caption((_folder_name(picture) or listing.root.name).replace("_", " "))
+    def caption(image: str) -> str:
+        return tidy_caption((_folder_name(image) or listing.root.name).replace("_", " "))
 
-    pairs = [(picture, caption(picture)) for picture in listing.pictures]
+    pairs = [(image, caption(image)) for image in listing.images]
     return Captioned(pairs, "folder names", len(pairs))
 
 
@@ -61,12 +61,12 @@ def _metadata_tables(listing: Listing, problems: Problems) -> dict[str, list[Row
 
 
 def _other_tables(listing: Listing, problems: Problems) -> dict[str, list[Row]]:
-    # A name that says "caption" spares reading its neighbours, such as COCO's far larger files.
+    # If a table has "caption" in its name, the others are not read. COCO's other files are very large.
     names = [name for name in listing.tables if "caption" in Path(name).name.lower()] or listing.tables
-    picture_names = {*listing.pictures, *map(without_suffix, listing.pictures)}
+    image_names = {*listing.images, *map(without_suffix, listing.images)}
     tables = {}
     for name in names:
-        if name.count("/") > 1 or without_suffix(name) in picture_names:
+        if name.count("/") > 1 or without_suffix(name) in image_names:
             continue
         promises_captions = "caption" in name.lower()
         # Tools leave JSON of all kinds, so it gets more leniency than a table that a person made.
@@ -84,8 +84,8 @@ def _other_tables(listing: Listing, problems: Problems) -> dict[str, list[Row]]:
     return tables
 
 
-def _folder_name(picture: str) -> str:
-    return posixpath.basename(posixpath.dirname(picture))
+def _folder_name(image: str) -> str:
+    return posixpath.basename(posixpath.dirname(image))
 
 
 def _is_json(name: str) -> bool:

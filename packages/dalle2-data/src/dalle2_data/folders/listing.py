@@ -4,13 +4,14 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..files import images as pictures
+from ..files.images import EXTENSIONS as IMAGE_EXTENSIONS
+from ..files.images import UNSUPPORTED_EXTENSIONS
 from ..files.names import is_litter, is_shard
 from ..problems import Problems
 from . import tables
 
 CONTACT_SHEET = "contact-sheet.png"
-"""What `dalle2-train check .` leaves among the pictures."""
+"""What `dalle2-train check .` leaves among the images."""
 SIDECAR_EXTENSIONS = ("txt", "caption")
 TEXT_TABLE = "captions.txt"
 
@@ -20,7 +21,7 @@ class Listing:
     """Sorted paths relative to `root`, with forward slashes."""
 
     root: Path
-    pictures: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
     unsupported: list[str] = field(default_factory=list)
     sidecars: list[str] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
@@ -30,7 +31,7 @@ class Listing:
 @dataclass
 class Captioned:
     pairs: list[tuple[str, str]]
-    """(picture, caption); a picture may have several."""
+    """(image, caption); an image may have several."""
     origin: str
     expected: int
     """How many pairs there would be if nothing were wrong."""
@@ -39,8 +40,8 @@ class Captioned:
 def list_folder(root: Path, problems: Problems) -> Listing:
     listing = Listing(root)
     kinds = {
-        **dict.fromkeys(pictures.EXTENSIONS, listing.pictures),
-        **dict.fromkeys(pictures.UNSUPPORTED_EXTENSIONS, listing.unsupported),
+        **dict.fromkeys(IMAGE_EXTENSIONS, listing.images),
+        **dict.fromkeys(UNSUPPORTED_EXTENSIONS, listing.unsupported),
         **dict.fromkeys(SIDECAR_EXTENSIONS, listing.sidecars),
         **dict.fromkeys(tables.EXTENSIONS, listing.tables),
     }
@@ -51,7 +52,7 @@ def list_folder(root: Path, problems: Problems) -> Listing:
 
     for folder, subfolders, files in os.walk(root, onerror=unreadable, followlinks=True):
         real = os.path.realpath(folder)
-        # Links may loop, and a run kept inside the data has pictures of its own.
+        # Links may loop, and a run kept inside the data has images of its own.
         if real in visited or (visited and "run.json" in files):
             subfolders.clear()
             continue
@@ -67,6 +68,6 @@ def list_folder(root: Path, problems: Problems) -> Listing:
                 kind.append(prefix + name)
             elif is_shard(name):
                 listing.shards.append(prefix + name)
-    for paths in listing.pictures, listing.unsupported, listing.sidecars, listing.tables:
+    for paths in listing.images, listing.unsupported, listing.sidecars, listing.tables:
         paths.sort()
     return listing

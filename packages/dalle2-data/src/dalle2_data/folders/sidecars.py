@@ -1,4 +1,4 @@
-"""Captions in text files beside the pictures."""
+"""Captions in text files beside the images."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -22,17 +22,17 @@ def from_sidecars(listing: Listing, problems: Problems) -> Captioned | None:
         return None
     owners, pairs = Counter(sidecars), []
     captions = _read_captions(listing.root, [name for name in owners if name])
-    for picture, sidecar in zip(listing.pictures, sidecars, strict=True):
+    for image, sidecar in zip(listing.images, sidecars, strict=True):
         if sidecar is None:
-            problems.skip(picture, "has no caption file beside it")
+            problems.skip(image, "has no caption file beside it")
         elif owners[sidecar] > 1:
-            problems.skip(picture, f"shares {sidecar} with another picture; name its caption {picture}.txt")
+            problems.skip(image, f"shares {sidecar} with another picture; name its caption {image}.txt")
         elif isinstance(caption := captions[sidecar], str):
-            pairs.append((picture, caption))
+            pairs.append((image, caption))
         else:
-            problems.skip(picture, f"its caption file {sidecar} is unusable ({caption})")
+            problems.skip(image, f"its caption file {sidecar} is unusable ({caption})")
     note_strays((sidecar for sidecar in listing.sidecars if sidecar not in owners), problems)
-    return Captioned(pairs, "the text files beside them", len(listing.pictures))
+    return Captioned(pairs, "the text files beside them", len(listing.images))
 
 
 def note_strays(sidecars: Iterable[str], problems: Problems) -> None:
@@ -44,19 +44,19 @@ def note_strays(sidecars: Iterable[str], problems: Problems) -> None:
 def _sidecar_of_each(listing: Listing) -> list[str | None]:
     exact = {without_suffix(name): name for name in listing.sidecars}
     loose = unique((fold(stem), name) for stem, name in exact.items())
-    stems = set(map(without_suffix, listing.pictures))
+    stems = set(map(without_suffix, listing.images))
 
-    def sidecar_of(picture: str) -> str | None:
-        stem = without_suffix(picture)
-        found = exact.get(picture) or exact.get(stem) or loose.get(fold(picture)) or loose.get(fold(stem))
+    def sidecar_of(image: str) -> str | None:
+        stem = without_suffix(image)
+        found = exact.get(image) or exact.get(stem) or loose.get(fold(image)) or loose.get(fold(stem))
         belongs_to_another = found and without_suffix(found) != stem and without_suffix(found) in stems
         return None if belongs_to_another else found
 
-    return list(map(sidecar_of, listing.pictures))
+    return list(map(sidecar_of, listing.images))
 
 
 def _read_captions(root: Path, names: list[str]) -> dict[str, str | Exception]:
-    """In threads, because a cold disk answers many requests at once about as soon as one."""
+    """Read in threads, because a cold disk serves many requests almost as fast as one."""
 
     def read(name: str) -> str | Exception:
         try:

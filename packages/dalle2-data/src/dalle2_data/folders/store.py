@@ -14,16 +14,16 @@ from ..problems import Problems
 from ..store import Sample, Store
 from .listing import Captioned, Listing
 
-HASHED_PICTURES = 256
+HASHED_IMAGES = 256
 HASHED_BYTES = 1 << 16
 
 
 class Folder(Store):
-    """One row for each caption of each picture, or for each picture where there are no captions."""
+    """One row for each caption of each image, or for each image where there are no captions."""
 
     def __init__(self, listing: Listing, captioned: Captioned | None, problems: Problems) -> None:
         self.location, self.problems = str(listing.root), problems
-        self.keys = [picture for picture, _ in captioned.pairs] if captioned else listing.pictures
+        self.keys = [image for image, _ in captioned.pairs] if captioned else listing.images
         self.captions = [caption for _, caption in captioned.pairs] if captioned else None
         for name in listing.unsupported:
             problems.note(name, "has a format that is not supported; convert it to JPEG or PNG")
@@ -36,7 +36,7 @@ class Folder(Store):
         problems.finish_listing(captioned.expected if captioned else len(self.keys))
 
         numbers: dict[str, int] = {}
-        self.picture_of_row = np.array([numbers.setdefault(key, len(numbers)) for key in self.keys])
+        self.image_of_row = np.array([numbers.setdefault(key, len(numbers)) for key in self.keys])
         self.part_sizes = [len(self.keys)]
         self.has_captions = captioned is not None
         if captioned is None:
@@ -47,21 +47,21 @@ class Folder(Store):
             self.summary = f"pictures with captions from {captioned.origin}"
         self.fingerprint = self._fingerprint(list(numbers))
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         keys, captions = self.keys, self.captions
         return [
             Sample(keys[i], keys[i], captions[i] if captions else None, f"{self.location}/{keys[i]}")
             for i in rows.tolist()
         ]
 
-    def _fingerprint(self, pictures: list[str]) -> str:
-        """All names, captions and file sizes, and the bytes of some pictures: reading all would be slow."""
+    def _fingerprint(self, images: list[str]) -> str:
+        """All names, captions and file sizes, and the bytes of some images: reading all would be slow."""
         digest = hashlib.sha256()
         for texts in self.keys, self.captions or []:
             digest.update("\0".join(texts).encode(errors="backslashreplace"))
-        stride = math.ceil(len(pictures) / HASHED_PICTURES)
-        for number, picture in enumerate(pictures):
-            path = f"{self.location}/{picture}"
+        stride = math.ceil(len(images) / HASHED_IMAGES)
+        for number, image in enumerate(images):
+            path = f"{self.location}/{image}"
             with suppress(OSError):  # It is named when it is read.
                 digest.update(b"%d " % os.stat(path).st_size)  # noqa: PTH116
                 if number % stride == 0:

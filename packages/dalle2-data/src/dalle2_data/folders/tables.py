@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from diffusion_core.errors import InputError
 
-from ..files import images as pictures
+from ..files.images import EXTENSIONS as IMAGE_EXTENSIONS
 from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 from ..problems import Problems
 
@@ -32,14 +32,14 @@ MAX_TABLE_BYTES = 4 << 30
 
 
 class Row(NamedTuple):
-    """Either is "" where the cell is empty."""
+    """A field is "" if its cell is empty."""
 
     file: str
     caption: str
 
 
 class NotATable(InputError):
-    """A file is sound, but does not pair pictures with captions."""
+    """A file is readable, but does not pair images with captions."""
 
 
 def read_table(path: Path, problems: Problems) -> list[Row]:
@@ -145,7 +145,7 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, strict: bool) -> dic
     reader = csv.reader(
         lines[start:], delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict
     )
-    file_name = re.compile(rf"(?im)\.({'|'.join(pictures.EXTENSIONS)}) *({re.escape(delimiter)}|$)")
+    file_name = re.compile(rf"(?im)\.({'|'.join(IMAGE_EXTENSIONS)}) *({re.escape(delimiter)}|$)")
     rows, number = {}, start + 1
     try:
         for cells in reader:

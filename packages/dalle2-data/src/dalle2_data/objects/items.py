@@ -41,7 +41,7 @@ class ItemReader:
         self._class_names = class_names.get(self._caption_field) if self._caption_field else None
         self.has_caption_lists = isinstance(columns.get(self._caption_field), list | tuple)
         # The range belongs to the data set: one bright image in [-1, 1] looks like an image in [0, 1].
-        images = [row.get(self._image_field) for row in rows]
+        images: list[Any] = [row.get(self._image_field) for row in rows]
         self._range = _range_of([_array(image) for image in images if _is_array(image)], FLOAT_RANGES)
 
     def read(self, item: Any) -> tuple[bytes | Image.Image, list[str]]:

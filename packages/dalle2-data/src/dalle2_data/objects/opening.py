@@ -24,13 +24,12 @@ PROBES = 64
 
 
 def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
-    name = f"the {type(data).__name__} object"
     data = _training_split(data) if isinstance(data, Mapping) else data
     class_names, data = _class_names(data), _undecoded(data)
 
     def reader_for(examples: list[Any]) -> ItemReader:
         if not examples:
-            raise InputError(f"Found no readable items in {name}. Check the data set.")
+            raise InputError("Found no readable items in the data set. Check it.")
         return ItemReader(examples, class_names, with_captions)
 
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
@@ -42,20 +41,20 @@ def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
                 [item for item in _items(data, probes.tolist()) if not isinstance(item, OSError)]
             )
             if not reader.has_caption_lists:
-                store = Indexed(data, name, reader, problems, probes)
+                store = Indexed(data, reader, problems, probes)
                 if store.take_fingerprint() == store.fingerprint and _random_numbers() == untouched:
                     return store
                 logger.warning(
                     "The data set has random transforms. Each item is read once and kept, so that it matches "
                     "its embedding. For random crops and flips, use the augmentation options."
                 )
-            return Copied(_items(data, range(len(data))), name, reader, problems)
+            return Copied(_items(data, range(len(data))), reader, problems)
     if not isinstance(data, Iterable):
-        raise InputError(f"Cannot read data from {name}. Give a path, or a data set of (image, caption).")
+        raise InputError(f"{data!r:.40} is not data. Give a path, or a data set of (image, caption).")
     with _fixed_seeds():
         items = iter(_whole_pass(data) if isinstance(data, wds.DataPipeline) else data)
         examples = list(islice(items, PROBES))
-        return Copied(chain(examples, items), name, reader_for(examples), problems)
+        return Copied(chain(examples, items), reader_for(examples), problems)
 
 
 def _items(data: Any, rows: Iterable[int]) -> Iterator[Any]:
@@ -79,7 +78,7 @@ def _class_names(data: Any) -> ClassNames:
     while isinstance(data, Subset):
         data = data.dataset
     if isinstance(features := getattr(data, "features", None), Mapping):
-        labels = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
+        labels: dict[Any, Any] = {name: getattr(each, "feature", each) for name, each in features.items()}
         return {column: label.names for column, label in labels.items() if hasattr(label, "names")}
     if getattr(data, "target_transform", None):  # The numbers may no longer index the classes.
         return {}

@@ -23,9 +23,11 @@ ONE_PASS = "Give one finite pass over the data: training shuffles and repeats it
 
 
 class ObjectStore(Store):
-    def __init__(self, name: str, reader: ItemReader, problems: Problems) -> None:
-        self.location, self.problems, self.has_captions = name, problems, reader.has_captions
-        self.summary = f"pictures with {'' if self.has_captions else 'no '}captions from {name}"
+    location = "the Python data set"
+
+    def __init__(self, reader: ItemReader, problems: Problems) -> None:
+        self.problems, self.has_captions = problems, reader.has_captions
+        self.summary = f"pictures with {'' if self.has_captions else 'no '}captions from {self.location}"
         self._reader, self._lock = reader, threading.Lock()
 
 
@@ -34,18 +36,16 @@ class Indexed(ObjectStore):
 
     may_change = True
 
-    def __init__(
-        self, data: Any, name: str, reader: ItemReader, problems: Problems, probes: np.ndarray
-    ) -> None:
-        super().__init__(name, reader, problems)
-        self._data, self.part_sizes, self.picture_of_row = data, [len(data)], np.arange(len(data))
+    def __init__(self, data: Any, reader: ItemReader, problems: Problems, probes: np.ndarray) -> None:
+        super().__init__(reader, problems)
+        self._data, self.part_sizes, self.image_of_row = data, [len(data)], np.arange(len(data))
         self._probes = probes
         self.fingerprint = self.take_fingerprint()
 
     def take_fingerprint(self) -> str:
         return fingerprint_of(self.count, [s and (s.key, s.caption) for s in self.read(self._probes, True)])
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         return list(map(self._sample, rows.tolist()))
 
     def _sample(self, row: int) -> Sample | None:
@@ -68,8 +68,8 @@ class Copied(ObjectStore):
     Samples are sorted by their content, so the order in which they came changes nothing.
     """
 
-    def __init__(self, items: Iterable[Any], name: str, reader: ItemReader, problems: Problems) -> None:
-        super().__init__(name, reader, problems)
+    def __init__(self, items: Iterable[Any], reader: ItemReader, problems: Problems) -> None:
+        super().__init__(reader, problems)
         self._database = database = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, database.close)
         database.execute("CREATE TABLE images (key PRIMARY KEY, content)")
@@ -78,10 +78,10 @@ class Copied(ObjectStore):
             bad = self._copy(items)
             database.execute("CREATE TABLE samples AS SELECT * FROM arrived ORDER BY key, caption")
         except sqlite3.OperationalError as error:
-            raise InputError(f"Cannot copy {name}: {error}. Set TMPDIR to a larger disk.") from error
+            raise InputError(f"Cannot copy the data set: {error}. Set TMPDIR to a larger disk.") from error
         numbers = database.execute("SELECT dense_rank() OVER (ORDER BY key) - 1 FROM samples")
-        self.picture_of_row = np.fromiter((number for (number,) in numbers), np.int64)
-        self.part_sizes = [len(self.picture_of_row)]
+        self.image_of_row = np.fromiter((number for (number,) in numbers), np.int64)
+        self.part_sizes = [len(self.image_of_row)]
         if not self.count:
             raise self.nothing_usable()
         problems.finish_listing(self.count + bad)
@@ -89,8 +89,8 @@ class Copied(ObjectStore):
         for sample in database.execute("SELECT * FROM samples ORDER BY rowid"):
             self.fingerprint = fingerprint_of(self.fingerprint, sample)
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
-        content = "content" if pictures else "x''"
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+        content = "content" if with_images else "x''"
         query = f"SELECT key, caption, {content} FROM samples JOIN images USING (key) WHERE samples.rowid = ?"
         with self._lock:
             found = [self._database.execute(query, [row + 1]).fetchone() for row in rows.tolist()]
@@ -113,7 +113,7 @@ class Copied(ObjectStore):
             key, content = _digest(image), image if isinstance(image, bytes) else encode_png(image)
             is_new = self._database.execute("INSERT OR IGNORE INTO images VALUES (?, ?)", [key, content])
             different, repeats = different + is_new.rowcount, 0 if is_new.rowcount else repeats + 1
-            samples = [(key, storable(caption)) for caption in captions] or [(key, None)]
+            samples = [(key, caption and storable(caption)) for caption in captions or [None]]
             self._database.executemany("INSERT INTO arrived VALUES (?, ?)", samples)
         return bad
 

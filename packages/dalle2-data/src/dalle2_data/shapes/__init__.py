@@ -1,1 +1,1 @@
-"""A drawn data set of coloured shapes, for which a rule can tell whether a picture is right."""
+"""A drawn data set of coloured shapes, for which a rule can tell whether an image is right."""

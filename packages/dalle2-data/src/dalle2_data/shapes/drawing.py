@@ -1,4 +1,4 @@
-"""The scenes, and their pictures."""
+"""The scenes, and their images."""
 
 import math
 from itertools import product
@@ -19,7 +19,7 @@ COLOURS = {
     "cyan": (0.08, 0.82, 0.88),
 }
 BACKGROUNDS = {"black": 0.06, "grey": 0.5, "white": 0.94}
-# Lengths are in 32nds of the picture's side, and places are (x, y).
+# Lengths are in 32nds of the image's side, and places are (x, y).
 SIDE = 32
 PLACES = {
     "top left": (8.5, 8.5),
@@ -58,7 +58,7 @@ UNSEEN_PROMPTS = [scene.prompt for scene in _SCENES if scene[:3] in _WITHHELD]
 
 
 def write_shapes(folder: PathLike, count: int, size: int = 32, seed: int = 0) -> None:
-    """Write `count` pictures of the seen prompts, each with a caption file, into a new or empty folder."""
+    """Write `count` images of the seen prompts, each with a caption file, into a new or empty folder."""
     random = np.random.default_rng(seed)
     try:
         with atomic_path(folder) as draft:

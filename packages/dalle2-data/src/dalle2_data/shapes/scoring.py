@@ -1,4 +1,4 @@
-"""A rule that reads a picture's scene from its pixels alone."""
+"""A rule that reads an image's scene from its pixels alone."""
 
 import math
 import re
@@ -19,7 +19,7 @@ BLURS, MIN_OVERLAP, NOISE_FLOOR = (0, 0.5, 0.8), 0.8, 0.1
 
 
 def score(images: Tensor, prompts: Sequence[str]) -> Tensor:
-    """Whether each picture has its prompt's colour, shape and place."""
+    """Whether each image has its prompt's colour, shape and place."""
     if len(images) != len(prompts):
         raise InputError(f"Got {len(images)} pictures and {len(prompts)} prompts. Give one prompt for each.")
     wanted, scenes = [_parse(prompt) for prompt in prompts], map(read_scene, images)
@@ -28,7 +28,7 @@ def score(images: Tensor, prompts: Sequence[str]) -> Tensor:
 
 
 def read_scene(image: Tensor) -> Scene | None:
-    """The scene in a (3, height, width) picture in [0, 1]; None unless it shows one clean shape."""
+    """The scene in a (3, height, width) image in [0, 1]; None unless it shows one clean shape."""
     small = F.interpolate(image[None].detach().float().cpu().clamp(0, 1), (SIDE, SIDE), mode="area")
     pixels = small[0].permute(1, 2, 0).numpy()
     ground = np.median(pixels, axis=(0, 1))

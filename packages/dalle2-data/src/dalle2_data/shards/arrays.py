@@ -23,7 +23,7 @@ class ArrayFolder:
 
     def __init__(self, folder: str, of_text: bool) -> None:
         urls = find_in(folder, "*.npy")
-        # Reordered text embeddings are named img_emb too, so a prefix counts only beside the other kind.
+        # Reordered text embeddings are also named img_emb, so the prefix matters only in a mixed folder.
         named_so = [url for url in urls if base_name(url).startswith(TEXT_PREFIXES) == of_text]
         self._folder, self._numbered = folder, defaultdict(list)
         for url in named_so or urls:
@@ -71,7 +71,7 @@ class ShardArrays:
         if len(np.unique(rows)) < len(rows):
             raise InputError(f"Two keys in {shard} name the same embedding row. Check index_width.")
         if header.rows == len(rows):
-            # Rows in the tar's order would fit by their number, and silently belong to other pictures.
+            # Rows in the tar's order would fit by their number, and silently belong to other images.
             unclaimed = np.setdiff1d(np.arange(header.rows), rows)
             if len(unclaimed) and not gaps(self.files.first.read(part, unclaimed)).any():
                 raise InputError(
@@ -91,7 +91,7 @@ class ShardArrays:
         prefix, row = name[:edge], name[edge:]
         if self._index_width or self._shard_width:
             fits = not prefix.isdecimal() or int(prefix) == int(digits)
-        else:  # A guess, which must be beyond doubt.
+        else:  # The widths are guessed, so the key must fit exactly.
             fits = prefix == digits and len(key) == usual_length
         if not (fits and ROW_DIGITS.fullmatch(row)):
             raise InputError(

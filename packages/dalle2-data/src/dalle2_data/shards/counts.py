@@ -12,7 +12,7 @@ from ..files.storage import Denied, Missing, read_bytes
 from .tars import Member, Tar
 
 FORMAT_VERSION = 1
-"""Of the statistics files that `write_shards` writes."""
+"""The version of the statistics files that `write_shards` writes."""
 HASHED_SAMPLES, HASHED_BYTES = 16, 4096
 
 

@@ -41,7 +41,7 @@ def names_shards(place: str) -> bool:
 
 
 def shards_in(folder: str, pattern: str) -> list[str]:
-    candidates = find_in(folder, f"{pattern}.[tT]*[rRzZ]")  # Spares sorting a folder of many pictures.
+    candidates = find_in(folder, f"{pattern}.[tT]*[rRzZ]")  # The glob leaves out the many images.
     return list(filter(is_shard, candidates))
 
 

@@ -1,4 +1,4 @@
-"""What the members of a shard's samples mean. None is ever unpickled."""
+"""Decoding the members of a shard's samples. No member is ever unpickled."""
 
 import io
 import json
@@ -10,7 +10,8 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files import images as pictures
+from ..files.images import EXTENSIONS as IMAGE_EXTENSIONS
+from ..files.images import decode
 from ..files.text import decode_text, tidy_caption
 from ..problems import BadSample
 from .tars import Entry, Tar
@@ -31,7 +32,7 @@ def _decode_array(data: bytes) -> np.ndarray:
 DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(CAPTION_FIELDS, decode_text),
     **dict.fromkeys(("cls", "index", "id"), int),
-    **dict.fromkeys(pictures.EXTENSIONS, pictures.decode),
+    **dict.fromkeys(IMAGE_EXTENSIONS, decode),
     "json": lambda data: json.loads(decode_text(data)),
     "npy": _decode_array,
 }

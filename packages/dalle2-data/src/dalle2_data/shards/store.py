@@ -75,10 +75,10 @@ class Shards(Store):
                 raise InputError(unknown_name("extra key", field, self._fields))
         self._extra_fields, self._caption_field = fields, None
 
-    def read(self, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
-        return self.by_part(rows, partial(self._read_part, pictures=pictures))
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+        return self.by_part(rows, partial(self._read_part, with_images=with_images))
 
-    def _read_part(self, part: int, rows: np.ndarray, pictures: bool) -> list[Sample | None]:
+    def _read_part(self, part: int, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         (tar, array_rows), shard = self._shard(part), self._urls[part]
         held, stated = len(tar.entries), self.part_sizes[part]
         if held != stated:
@@ -86,12 +86,12 @@ class Shards(Store):
             self.problems.lose(base_name(shard), reason, max(stated - held, 0))
         present = rows[rows < held]
         with tar.blob.open() as file:
-            samples = [self._sample(file, tar.entries[row], shard, pictures) for row in present.tolist()]
+            samples = [self._sample(file, tar.entries[row], shard, with_images) for row in present.tolist()]
         if self._arrays:
             samples = list(map(self._with_embeds, samples, self._arrays.read(part, array_rows[present])))
         return spread(samples, rows < held)
 
-    def _sample(self, file: IO[bytes], entry: Entry, shard: str, pictures: bool) -> Sample | None:
+    def _sample(self, file: IO[bytes], entry: Entry, shard: str, with_images: bool) -> Sample | None:
         name = f"{base_name(shard)}: {entry.key}"
         try:
             if entry.is_ambiguous:
@@ -104,7 +104,7 @@ class Shards(Store):
                 text_embed=self._text_field.read(file, entry, name) if self._text_field else None,
                 shard=shard,
                 extras={field: entry.read(file, field) for field in self._extra_fields},
-                picture=entry.picture.read(file) if pictures else b"",
+                image=entry.image.read(file) if with_images else b"",
             )
         except BadSample as error:
             self.problems.skip(name, str(error))

@@ -43,7 +43,7 @@ class Member(NamedTuple):
 @dataclass(slots=True)
 class Entry:
     key: str
-    picture: Member
+    image: Member
     fields: dict[str, Member]
     """By what follows the key in a member's name, such as "txt" or "jpg"."""
     is_ambiguous: bool

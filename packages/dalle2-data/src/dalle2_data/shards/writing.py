@@ -76,7 +76,7 @@ def write_shards(
 
 def _shuffled(source: Source) -> Order:
     """The captions of one image stay together, so that a split of the shards seldom parts them."""
-    image_of_row = source._store.picture_of_row
+    image_of_row = source._store.image_of_row
     if image_of_row is None:
         return Order(source._blocks, seed=[0])
     rows, places = as_rows(source._blocks[0]), np.random.default_rng(0).permutation(len(image_of_row))
@@ -84,7 +84,7 @@ def _shuffled(source: Source) -> Order:
 
 
 def _members(sample: Sample) -> Members:
-    image, extension = sample.picture, None
+    image, extension = sample.image, None
     height, width = decode(image, needed_side=1).info["full_size"]  # A damaged file is found here.
     content = Path(image).read_bytes() if isinstance(image, str) else image
     if isinstance(content, bytes):
@@ -118,8 +118,8 @@ def _write_shard(path: Path, samples: Iterable[Members | None]) -> int:
     pq.write_table(pa.Table.from_pylist(records), path.with_suffix(".parquet"))
     # The data's fingerprint is taken from the statistics, so they must change with the content.
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
+    with path.open("rb") as written:
+        while chunk := written.read(1 << 20):
             digest.update(chunk)
     stats = {
         "count": count,

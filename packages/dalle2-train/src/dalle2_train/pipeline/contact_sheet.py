@@ -32,7 +32,7 @@ def write_contact_sheet(path: Path, thumbnails: Sequence[Image.Image], labels: S
 
 def _is_a_sheet(path: Path) -> bool:
     try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info.get(_MARK_FIELD) == _MARK
+        with Image.open(path, formats=["PNG"]) as image:
+            return image.info.get(_MARK_FIELD) == _MARK
     except OSError:
         return False

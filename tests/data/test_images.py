@@ -10,7 +10,7 @@ from dalle2_data import open_source, read_picture
 from dalle2_data.stats import collect_stats
 from diffusion_core import InputError
 
-from .numbered import picture
+from .numbered import encoded_image
 
 LEVELS = np.kron([[40, 100], [160, 220]], np.ones((16, 24))).astype(np.uint8)
 GREY = Image.fromarray(LEVELS)
@@ -39,7 +39,7 @@ def assert_clean(folder):
 
 
 @pytest.mark.parametrize("name", UNTIDY)
-def test_every_kind_of_picture_gives_the_clean_pixels(tmp_path, name):
+def test_every_kind_of_image_gives_the_clean_pixels(tmp_path, name):
     UNTIDY[name].save(tmp_path / name)
     assert_clean(tmp_path)
 
@@ -59,7 +59,7 @@ def test_transparency_is_kept_in_four_channels(tmp_path):
     assert read_picture(tmp_path / "clear.png", channels=1).tolist() == [[[1] * 4] * 4]
 
 
-def test_wide_pictures_are_cropped_and_never_squashed(tmp_path):
+def test_wide_images_are_cropped_and_never_squashed(tmp_path):
     wide = np.zeros((40, 200), np.uint8)
     wide[:, 70:130] = 255
     Image.fromarray(wide).save(tmp_path / "wide.png")
@@ -77,8 +77,8 @@ def test_shrinking_is_antialiased(tmp_path, extension):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [11_000, 100_000])
-def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path, monkeypatch, side):
-    data = picture(0)
+def test_a_huge_image_is_refused_before_it_is_decoded(tmp_path, monkeypatch, side):
+    data = encoded_image(0)
     header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
     (tmp_path / "huge.png").write_bytes(
         data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]

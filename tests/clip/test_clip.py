@@ -95,7 +95,7 @@ def trained():
     return train(tiny_clip(visual_type="conv", dim_image=32), SCENES[1:], steps=80)
 
 
-def test_a_new_combination_of_known_words_finds_its_picture(trained):
+def test_a_new_combination_of_known_words_finds_its_image(trained):
     captions, images = draw(SCENES)
     similarity = trained.embed_image(images).image_embed @ trained.embed_text(captions[0]).text_embed[0]
     assert similarity.argmax() == 0
@@ -170,7 +170,7 @@ def test_the_conv_encoder_ends_in_a_small_grid_at_any_size(size):
     assert (9 if size > 4 else 1) <= cells <= 16
 
 
-def test_grey_and_transparent_pictures_are_read_as_people_see_them():
+def test_grey_and_transparent_images_are_read_as_people_see_them():
     clip, grey = tiny_clip(), pictures(channels=1)
     assert_close(clip.embed_image(grey)[0], clip.embed_image(grey.repeat(1, 3, 1, 1))[0])
     rgba = torch.cat([pictures(), (grey > 0.5).float()], dim=1)

@@ -100,7 +100,7 @@ def test_encodings_are_the_last_norms_output(vit):
 
 
 @pytest.mark.parametrize("mode", ["shortest", "squash"])
-def test_wide_pictures_are_resized_as_the_library_does(mode, tmp_path):
+def test_wide_images_are_resized_as_the_library_does(mode, tmp_path):
     model = write_model(tmp_path, VIT, {"resize_mode": mode, "mean": [0.5] * 3, "std": [0.5] * 3})
     wide = torch.nn.functional.interpolate(pictures(size=6), (64, 128), mode="bilinear")
     assert_matches(OpenClipAdapter(tmp_path), model, tmp_path, images=wide, atol=0.01)

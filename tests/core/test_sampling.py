@@ -140,16 +140,16 @@ def test_inversion_then_sampling_returns_the_sample():
 
 
 def test_an_item_depends_on_its_seed_alone():
-    def draw(generator, batch, max_batch_size=None):
+    def generate(generator, batch, max_batch_size=None):
         def run(generator):
             return sample(*exact(), (len(generator), 5), sampler="ddpm", timesteps=5, generator=generator)
 
         per_item = item_generators(generator, batch, torch.device("cpu"))
         return in_chunks(run, batch, max_batch_size, generator=per_item)
 
-    together = draw(seeds(1, 2, 3), 3)
-    assert torch.equal(together, draw(seeds(1, 2, 3), 3, max_batch_size=2))
-    assert torch.equal(together[1:2], draw(seeds(2)[0], 1))
+    together = generate(seeds(1, 2, 3), 3)
+    assert torch.equal(together, generate(seeds(1, 2, 3), 3, max_batch_size=2))
+    assert torch.equal(together[1:2], generate(seeds(2)[0], 1))
     assert not torch.equal(together[0], together[1])
 
 

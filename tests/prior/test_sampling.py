@@ -137,7 +137,7 @@ def test_the_start_can_have_the_length_of_an_embedding():
     assert_close(passes[0][0].norm(dim=-1), torch.full((6,), 3.0))
 
 
-def test_p_sample_loop_draws_one_sample_per_item():
+def test_p_sample_loop_gives_one_sample_per_item():
     prior = make_prior(cond_drop_prob=0.1)
     looped = prior.p_sample_loop((3, WIDTH), texts(), cond_scale=2, timesteps=4, generator=seed(0))
     assert_close(looped, sample(prior, num_samples_per_batch=1, cond_scale=2, timesteps=4))

@@ -99,7 +99,7 @@ def test_every_parameter_gets_a_gradient(options, positions, encodings):
     ] == []
 
 
-def test_a_clip_embeds_texts_and_pictures_and_stays_frozen():
+def test_a_clip_embeds_texts_and_images_and_stays_frozen():
     clip, images = FakeClip(), torch.rand(3, 3, 4, 4)
     prior = make_prior(clip=clip).train()
     embed, encodings = clip.embed_text(["a", "bc", "def"])
@@ -220,21 +220,21 @@ def test_statistics_need_the_option_and_finite_embeddings():
 def test_learns_clusters_in_a_narrow_cone_with_their_spread():
     prompts, centres, spread = unit_vectors(4, 1, 4), 1 + 0.1 * unit_vectors(4, 2, 4), 0.01
 
-    def draw(count):
+    def generate(count):
         labels = torch.arange(count) % 4
         return centres[labels] + spread * torch.randn(count, 4), prompts[labels]
 
     net = {"dim": 32, "image_embed_dim": 4, "depth": 1, "max_text_len": 0}
     prior = make_prior(net, timesteps=50, predict_v=True, standardize_embeds=True)
-    prior.fit_embed_statistics(*draw(400))
+    prior.fit_embed_statistics(*generate(400))
     optimizer = torch.optim.Adam(prior.parameters(), 5e-3)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 400)
     for _ in range(400):
-        image_embed, text_embed = draw(128)
+        image_embed, text_embed = generate(128)
         optimizer.zero_grad()
         prior(text_embed=text_embed, image_embed=image_embed).backward()
         optimizer.step()
         decay.step()
 
-    samples = prior.sample(text_embed=draw(200)[1], num_samples_per_batch=1)
+    samples = prior.sample(text_embed=generate(200)[1], num_samples_per_batch=1)
     assert F.mse_loss(samples, centres.repeat(50, 1)).sqrt().item() == pytest.approx(spread, rel=0.4)

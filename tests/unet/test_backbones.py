@@ -201,9 +201,23 @@ def test_a_network_that_does_not_fit_is_told_how_to_be_built():
         Decoder(DiT(), image_size=10)
 
 
+class WithoutOptions(DiT):
+    def __init__(self):
+        super().__init__(dim=8, depth=1)
+
+
+class NamedUnet(DiT):
+    class Options(DiTConfig):
+        kind: str = "unet"
+
+    config_class = Options
+
+
 @pytest.mark.parametrize(
     ("net", "message"),
     [
+        (WithoutOptions(), r"add: a constructor __init__\(self, \*\*options\)"),
+        (dit(NamedUnet), "add: config_class, .* with a new kind"),
         (nn.Linear(1, 1), r"add: config_class.*; self\.config.*; a method prepare.*; a method forward"),
         (dit(self_cond=True), r"add: a method forward\(self, x, times, condition, self_cond\)\.$"),
         (DiT, "should be an instance"),

@@ -145,7 +145,7 @@ def test_the_loss_of_a_silent_network_is_that_of_its_target():
     assert_close(loss_of(model), (2 * pictures() - 1).square().mean())
 
 
-def test_an_upsampler_sees_the_shrunk_picture_at_the_place_of_its_crop():
+def test_an_upsampler_sees_the_shrunk_image_at_the_place_of_its_crop():
     model = decoder(**CASCADE, use_blur_for_lowres_cond=False, random_crop_sizes=8, timesteps=1000)
     images, calls = enlarge(pictures(8, (2, 2)), (16, 16)), calls_to(model.unets[1])
     model(images, unet_number=2, times=torch.zeros(8, dtype=torch.long), noise=torch.zeros(8, 3, 8, 8))

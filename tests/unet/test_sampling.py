@@ -40,7 +40,7 @@ ARGUMENT_EFFECTS = {
 }
 
 
-def draw(model, **arguments):
+def generate(model, **arguments):
     given = {"image_embed": embeds(), "generator": seed(0)}
     if model.condition_on_text_encodings:
         given["text_encodings"] = encodings()
@@ -57,16 +57,16 @@ def test_no_option_lacks_a_test():
 
 
 @pytest.mark.parametrize("name", OPTION_EFFECTS)
-def test_option_changes_the_picture(name):
+def test_option_changes_the_image(name):
     value, setting = OPTION_EFFECTS[name]
-    assert differ(draw(decoder(**setting)), draw(decoder(**setting | {name: value})))
+    assert differ(generate(decoder(**setting)), generate(decoder(**setting | {name: value})))
 
 
 @pytest.mark.parametrize("name", ARGUMENT_EFFECTS)
-def test_argument_changes_the_picture(name):
+def test_argument_changes_the_image(name):
     value, setting = ARGUMENT_EFFECTS[name]
     model = decoder(each=WITH_TEXT, clip=FakeClip(), predict_v=True)
-    assert differ(draw(model, **setting), draw(model, **setting | {name: value}))
+    assert differ(generate(model, **setting), generate(model, **setting | {name: value}))
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
@@ -78,10 +78,10 @@ def test_unconditional_and_not_square(channels):
     assert len(model.sample()) == 1
 
 
-def test_without_normalisation_pictures_are_in_minus_one_to_one():
+def test_without_normalisation_images_are_in_minus_one_to_one():
     assert_close(
-        draw(decoder(**CASCADE, auto_normalize_img=False)),
-        2 * draw(decoder(**CASCADE)) - 1,
+        generate(decoder(**CASCADE, auto_normalize_img=False)),
+        2 * generate(decoder(**CASCADE)) - 1,
         atol=1e-3,
         rtol=0,
     )
@@ -90,7 +90,7 @@ def test_without_normalisation_pictures_are_in_minus_one_to_one():
 def test_each_unet_takes_its_own_steps_and_guidance_in_one_batch():
     model = decoder((4, 8, 16), each=LEAN | {"cond_on_image_embeds": True})
     calls = [calls_to(net) for net in model.unets]
-    draw(model, timesteps=(3, None, 1), cond_scale=(2, 1, 2))
+    generate(model, timesteps=(3, None, 1), cond_scale=(2, 1, 2))
     assert [[len(x) for x, _, _ in seen] for seen in calls] == [[4, 4, 4], [2, 2], [4]]
     assert all(keywords["condition"] is calls[0][0][2]["condition"] for _, _, keywords in calls[0])
 
@@ -98,24 +98,24 @@ def test_each_unet_takes_its_own_steps_and_guidance_in_one_batch():
 def test_guidance_leaves_alone_what_has_no_condition_or_was_never_dropped():
     model = decoder(**CASCADE)
     calls = calls_to(model.unets[1])
-    draw(model, **GUIDED)
+    generate(model, **GUIDED)
     assert len(calls[0][0]) == 2
     model = decoder(each=WITH_TEXT, image_cond_drop_prob=0, predict_v=True)
-    assert_close(draw(model, **GUIDED), draw(model, **GUIDED, negative_image_embed=embeds()))
+    assert_close(generate(model, **GUIDED), generate(model, **GUIDED, negative_image_embed=embeds()))
     with pytest.raises(InputError, match=r"cond_scale is 3\.0.*image_cond_drop_prob"):
-        draw(decoder(image_cond_drop_prob=0), **GUIDED)
+        generate(decoder(image_cond_drop_prob=0), **GUIDED)
 
 
 def test_a_negative_equal_to_the_prompt_cancels_guidance():
     model = decoder(predict_v=True, standardize_embeds=True)
-    assert_close(draw(model, **GUIDED, negative_image_embed=embeds()), draw(model))
+    assert_close(generate(model, **GUIDED, negative_image_embed=embeds()), generate(model))
 
 
 def test_self_conditioning_gets_the_previous_estimate():
     model = decoder(each=LEAN | {"self_cond": True})
     calls = calls_to(model.unets[0])
-    first_estimate = draw(model, timesteps=1)
-    draw(model)
+    first_estimate = generate(model, timesteps=1)
+    generate(model)
     assert not calls[1][2]["self_cond"].any()
     assert_close(calls[2][2]["self_cond"], 2 * first_estimate - 1)
 
@@ -139,27 +139,27 @@ def test_an_item_depends_on_its_seed_alone(sampler):
 def test_one_generator_gives_the_same_in_chunks():
     model = decoder(**CASCADE, predict_v=True, sampler="ddpm")
     calls = calls_to(model.unets[1])
-    assert_close(draw(model, max_batch_size=1), draw(model), atol=1e-4, rtol=0)
+    assert_close(generate(model, max_batch_size=1), generate(model), atol=1e-4, rtol=0)
     assert len(calls[0][0]) == 1
 
 
 def test_a_cascade_stops_and_starts_anywhere():
     model = decoder(**CASCADE)
     calls = calls_to(model.unets[1])
-    small, large = draw(model, stop_at_unet_number=1), draw(model)
+    small, large = generate(model, stop_at_unet_number=1), generate(model)
     assert small.shape == (2, 3, 8, 8)
     assert_close(model.sample(image=small, start_at_unet_number=2, noise=calls[0][0]), large)
 
 
 def test_inpainting_keeps_pixels_exactly_and_changes_no_argument():
     model, image = decoder(**CASCADE).train(), pictures()
-    drawn = draw(model, inpaint_image=image, inpaint_mask=KEEP_LEFT)
+    drawn = generate(model, inpaint_image=image, inpaint_mask=KEEP_LEFT)
     assert torch.equal(image, pictures()) and torch.equal(drawn[..., :8], image[..., :8])
-    assert differ(drawn[..., 8:], draw(model, inpaint_image=1 - image, inpaint_mask=KEEP_LEFT)[..., 8:])
+    assert differ(drawn[..., 8:], generate(model, inpaint_image=1 - image, inpaint_mask=KEEP_LEFT)[..., 8:])
     assert model.training and not drawn.requires_grad
 
 
-def test_inversion_then_sampling_returns_the_picture():
+def test_inversion_then_sampling_returns_the_image():
     model = decoder(predict_v=True, clip=FakeClip(), sample_timesteps=10, clip_denoised=False)
     images = pictures(size=(8, 8))
     noise = model.invert(images, cond_scale=1.5, max_batch_size=1)
@@ -170,19 +170,19 @@ def test_inversion_then_sampling_returns_the_picture():
 def test_idle_stages_are_parked_and_come_back_after_an_error(monkeypatch):
     model, moves = decoder(**CASCADE), []
     monkeypatch.setattr(DecoderStage, "to", lambda stage, device: moves.append((stage.plan.number, device)))
-    draw(model)
+    generate(model)
     assert moves == []
-    draw(model, one_unet_in_gpu_at_time=True)
+    generate(model, one_unet_in_gpu_at_time=True)
     assert moves == [(2, "cpu"), (2, model.device), (1, "cpu"), (1, model.device)]
     with pytest.raises(InputError, match="sampler"):
-        draw(model, one_unet_in_gpu_at_time=True, sampler="euler")
+        generate(model, one_unet_in_gpu_at_time=True, sampler="euler")
     assert moves[4:] == moves[:2]
 
 
 def test_progress_shows_only_when_asked(capsys):
-    draw(decoder())
+    generate(decoder())
     assert capsys.readouterr().err == ""
-    draw(decoder(), progress=True)
+    generate(decoder(), progress=True)
     assert "sampling" in capsys.readouterr().err
 
 
@@ -197,7 +197,7 @@ def test_progress_shows_only_when_asked(capsys):
 )
 def test_arguments_without_effect_warn(options, arguments, message):
     with pytest.warns(UserWarning, match=message):
-        draw(decoder(**options), **arguments)
+        generate(decoder(**options), **arguments)
 
 
 @pytest.mark.parametrize(
@@ -225,12 +225,12 @@ def test_arguments_without_effect_warn(options, arguments, message):
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
-        draw(decoder(**CASCADE), **arguments)
+        generate(decoder(**CASCADE), **arguments)
 
 
 def test_few_steps_of_unclamped_noise_prediction_warn(recwarn):
     options = {"timesteps": 1000, "sample_timesteps": 2, "predict_x_start": False, "predict_v": False}
-    draw(decoder(**options))
+    generate(decoder(**options))
     assert not recwarn
     with pytest.warns(UserWarning, match="predict_v=True"):
-        draw(decoder(**options, clip_denoised=False))
+        generate(decoder(**options, clip_denoised=False))

@@ -61,7 +61,7 @@ def test_the_discriminators_loss_and_penalty_in_closed_form(hinge, at_zero):
     assert loss(pictures()).item() == pytest.approx(at_zero)
 
 
-def test_the_discriminator_learns_to_score_real_pictures_higher():
+def test_the_discriminator_learns_to_score_real_images_higher():
     vae = tiny_vae()
     train([vae.discriminator_loss()], steps=30)
     real, fake = (vae.discriminator(images * 2 - 1).mean() for images in (pictures(), vae(pictures())))

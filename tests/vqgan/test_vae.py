@@ -108,13 +108,13 @@ def test_encoding_and_decoding_change_nothing_and_ignore_the_batch(training):
     assert fingerprint(vae) == before
 
 
-def test_the_validation_loss_sees_the_pictures_that_users_get():
+def test_the_validation_loss_sees_the_images_that_users_get():
     vae = tiny_vae()
     second_loss(vae)
     assert_close(vae.eval()(pictures()), vae(pictures(), return_loss=True, return_recons=True)[1])
 
 
-def test_a_moving_average_of_the_floats_keeps_its_codes():
+def test_an_ema_of_the_floats_keeps_its_codes():
     vae = tiny_vae()
     average = copy.deepcopy(vae).eval()
     second_loss(vae)

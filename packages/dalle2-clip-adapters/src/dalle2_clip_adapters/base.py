@@ -1,4 +1,4 @@
-"""What every CLIP here does alike: checking inputs, eval mode, unit length and identity."""
+"""What all of our CLIPs share: checking inputs, eval mode, unit length and identity."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from .images import convert_channels, resize
 from .token_ids import is_readable, unpadded
 from .tokenizer import encode, special_tokens
 
-PICTURES = ("batch", "channels", "height", "width")
+IMAGE_AXES = ("batch", "channels", "height", "width")
 
 
 class ClipModel(Pretrained, ABC):
@@ -106,7 +106,7 @@ class ClipModel(Pretrained, ABC):
         return tensor.to(self.device, non_blocking=tensor.is_cpu)
 
     def _pixels(self, images: Tensor) -> Tensor:
-        images = check_tensor("images", images, PICTURES).to(self.device)
+        images = check_tensor("images", images, IMAGE_AXES).to(self.device)
         images = convert_channels(images, self.image_channels)
         return resize(images, self.image_size, self._squashes_images).to(self.dtype)
 

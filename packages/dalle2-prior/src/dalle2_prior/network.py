@@ -15,7 +15,7 @@ from diffusion_core.linear import Linear
 from diffusion_core.pretrained import Pretrained
 
 from .config import PriorNetworkConfig
-from .text import checked_text, text_condition, without_text
+from .inputs import checked_text, text_condition, without_text
 from .transformer import Cache, CausalTransformer
 
 

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from diffusion_core import sampling
 from diffusion_core.backbone import Backbone, check_backbone, conditioned
-from diffusion_core.checks import check_pixel_range, check_tensor, refuse_unknown, warn_once
+from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.chunks import in_chunks
 from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.condition import Condition, join
@@ -28,8 +28,8 @@ from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
 
 from .config import BACKBONES, PriorConfig, check_embed_dim
+from .inputs import embed_image, embed_text, text_condition, without_text
 from .scaling import EmbeddingScaling
-from .text import checked_text, text_condition, without_text
 
 TEXT_COND_KEYS = ("text_embed", "text_encodings")
 
@@ -111,11 +111,11 @@ class DiffusionPrior(ClipConditioned):
         noise: Tensor | None = None,
         **unknown: object,
     ) -> Tensor:
-        """The loss, from texts and pictures or from their embeddings."""
+        """The loss, from texts and images or from their embeddings."""
         refuse_unknown(unknown, self.forward)
-        text_embed, text_encodings = self._embed_text(text, text_embed, text_encodings)
+        text_embed, text_encodings = embed_text(self, text, text_embed, text_encodings)
         batch = len(text_embed)
-        clean = self.scaling(self._embed_image(batch, image, image_embed))
+        clean = self.scaling(embed_image(self, batch, image, image_embed))
         if times is not None:
             check_tensor("times", times, (batch,), "integer")
         if noise is not None:
@@ -147,7 +147,7 @@ class DiffusionPrior(ClipConditioned):
         callback: sampling.Callback | None = None,
         **unknown: object,
     ) -> Tensor:
-        """An image embedding per text, in CLIP's scale: of `num_samples_per_batch`, the nearest to the text.
+        """One image embedding per text: the nearest to the text of `num_samples_per_batch` candidates.
 
         Guidance steers away from the negative text (one, or one per item), or else from no text at all.
         `max_batch_size` counts texts. `callback` sees all candidates, those of one text in adjacent rows.
@@ -156,12 +156,12 @@ class DiffusionPrior(ClipConditioned):
         if not isinstance(num_samples_per_batch, int) or num_samples_per_batch < 1:
             raise InputError(f"num_samples_per_batch is {num_samples_per_batch!r}, but should be 1 or more.")
         guidance = Guidance(cond_scale, guidance_rescale)
-        text_embed, text_encodings = self._embed_text(text, text_embed, text_encodings)
+        text_embed, text_encodings = embed_text(self, text, text_embed, text_encodings)
         batch = len(text_embed)
         negative = self._negative(
             batch, guidance, negative_text, negative_text_embed, negative_text_encodings
         )
-        draw = partial(
+        run = partial(
             self._best_candidates,
             count=num_samples_per_batch,
             guidance=guidance,
@@ -173,7 +173,7 @@ class DiffusionPrior(ClipConditioned):
         shared = all(x is None or len(x) == 1 for x in negative.values())
         with evaluating(self):
             return in_chunks(
-                partial(draw, **negative) if shared else draw,
+                partial(run, **negative) if shared else run,
                 batch,
                 max_batch_size,
                 items=range(batch),
@@ -260,51 +260,10 @@ class DiffusionPrior(ClipConditioned):
                     "without text. Train it with cond_drop_prob above 0, or give negative_text."
                 )
             return {}
-        embed, encodings = self._embed_text(text, embed, encodings, "negative_text")
+        embed, encodings = embed_text(self, text, embed, encodings, "negative_text")
         if len(embed) not in (1, batch):
             raise InputError(f"negative_text has {len(embed)} items, but should have 1 or {batch}.")
         if not guidance.active:
             warn_once(self, "The prior's negative text has no effect while its cond_scale is 1.")
             return {}
         return {"negative_embed": embed, "negative_encodings": encodings}
-
-    def _embed_text(
-        self, text: Text | None, embed: Tensor | None, encodings: Tensor | None, role: str = "text"
-    ) -> tuple[Tensor, Tensor | None]:
-        reads_encodings = self.config.reads_text_encodings
-        if encodings is not None and not reads_encodings:
-            warn_once(self, f"{role}_encodings is not read: this prior has only the text embedding.")
-        _check_either(role, text, embed)
-        if text is not None:
-            with torch.no_grad():
-                embed, embedded = self._clip_for(role).embed_text(text)
-            encodings = embedded if encodings is None else encodings
-        if reads_encodings and encodings is None:
-            raise InputError(
-                f"{role}_encodings is missing, but this prior reads it. Pass it or {role}, or build the "
-                "prior with condition_on_text_encodings=False."
-            )
-        encodings = encodings if reads_encodings else None
-        return checked_text(self, self.config.net, "batch", embed, encodings, role)
-
-    def _embed_image(self, batch: int, image: Tensor | None, embed: Tensor | None) -> Tensor:
-        _check_either("image", image, embed)
-        if image is not None:
-            check_tensor("image", image, (batch, "channels", "height", "width"))
-            check_pixel_range(self, "image", image)
-            with torch.no_grad():
-                embed, _ = self._clip_for("image").embed_image(image)
-        return check_tensor("image_embed", embed, (batch, self.image_embed_dim))
-
-    def _clip_for(self, name: str) -> Clip:
-        if (clip := self.clip) is None:
-            raise InputError(
-                f"{name} was given, but the prior has no CLIP. Pass clip=, or give {name}_embed."
-            )
-        return clip
-
-
-def _check_either(name: str, raw: object, embed: object) -> None:
-    if (raw is None) == (embed is None):
-        found = "neither was" if raw is None else "both were"
-        raise InputError(f"Give either {name} or {name}_embed: {found} given.")

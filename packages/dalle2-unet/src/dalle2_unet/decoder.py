@@ -24,7 +24,7 @@ from diffusion_core.seeds import Generators, item_generators
 from .completion import build_backbones, completed, configure, frozen_copy
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
 from .convolution import fixed_kernels
-from .prompt import Prompt, batch_of
+from .prompt import batch_of, encodings_for, prompt_for
 from .stage import DecoderStage
 
 
@@ -49,10 +49,9 @@ class Decoder(ClipConditioned):
         if len(set(unets)) < len(unets):
             raise ConfigError("unet holds one network twice, but should be a tuple of different Unets.")
         vaes = [frozen_copy(part) for part in _listed(vae)]
-        config = DecoderConfig(
-            unets=tuple(net.config for net in unets), vae=tuple(part and part.config for part in vaes), **options
-        )
-        self.config = config.resolved()
+        vae_configs = tuple(part and part.config for part in vaes)
+        self.config = DecoderConfig(unets=tuple(net.config for net in unets), vae=vae_configs, **options)
+        self.config = self.config.resolved()
         self.attach_clip(clip)
         if not self.config.clip_x_start:
             warn_once(
@@ -85,7 +84,7 @@ class Decoder(ClipConditioned):
         return any(unet.cond_on_text_encodings for unet in self.config.unets)
 
     def fit_embed_statistics(self, image_embed: Tensor) -> None:
-        """Measure, before training, what `standardize_embeds` centres and scales by."""
+        """Measure the mean and deviation that `standardize_embeds` uses. Call it before training."""
         standardizers = [stage.standardizer for stage in self.stages if stage.standardizer]
         if not standardizers:
             raise InputError("fit_embed_statistics needs a conditional Decoder with standardize_embeds=True.")
@@ -105,12 +104,12 @@ class Decoder(ClipConditioned):
         noise: Tensor | None = None,
         **unknown: object,
     ) -> Tensor:
-        """One Unet's loss on `images`, or `image`. The CLIP makes the embeddings that are not given."""
+        """One Unet's loss on `images` (or `image`). The CLIP computes any embedding that is not given."""
         refuse_unknown(unknown, self.forward)
         only = unet_number is None and len(self.stages) == 1
         stage = self.stages[0 if only else self._index("unet_number", unet_number)]
-        images = self._pictures("images", image if images is None else images)
-        prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
+        images = self._check_images("images", image if images is None else images)
+        prompt = prompt_for(self, [stage.unet.config], image_embed, text, text_encodings, images)
         return stage(images, prompt.image_embed, prompt.text_encodings, times=times, noise=noise)
 
     def sample(
@@ -143,12 +142,13 @@ class Decoder(ClipConditioned):
         distributed: bool = False,
         **unknown: object,
     ) -> Tensor:
-        """Draw pictures, (batch, channels, height, width). `cond_scale` and `timesteps` may differ per Unet.
+        """Generate images, (batch, channels, height, width).
 
-        `image` stands in for the Unets before `start_at_unet_number`, and `noise` is where the first one
-        that runs starts from. `inpaint_mask`, (batch, height, width), is True where `inpaint_image` is kept.
-        A negative, one for all items or one each, is what guidance steers away from.
-        `sampler` and `callback` are those of `diffusion_core.sample`.
+        `cond_scale` (the CFG scale) and `timesteps` take one value, or one per Unet. Guidance steers away
+        from a negative, of which there is one for all items or one for each. To start at a later Unet, pass
+        the `image` that it should enlarge. `noise` is where the first Unet that runs starts from.
+        `inpaint_mask`, (batch, height, width), is True where `inpaint_image` is kept. `sampler` and
+        `callback` are those of `diffusion_core.sample`.
         """
         refuse_unknown(unknown, self.sample)
         if distributed:
@@ -157,21 +157,22 @@ class Decoder(ClipConditioned):
         scales = per_unet("cond_scale", cond_scale, len(self.stages))
         steps = per_unet("timesteps", timesteps, len(self.stages))
         guidances = [Guidance(scales[stage.plan.number - 1], guidance_rescale) for stage in stages]
-        negative_text_encodings = self._encodings(
-            "negative_text", negative_text, negative_text_encodings, stages
+        unets = [stage.unet.config for stage in stages]
+        negative_text_encodings = encodings_for(
+            self, unets, "negative_text", negative_text, negative_text_encodings
         )
-        prompt = self._prompt(stages, image_embed, text, text_encodings)
+        prompt = prompt_for(self, unets, image_embed, text, text_encodings)
         batch = batch_of(batch_size, *prompt, image, inpaint_image, noise)
         prompt = prompt._replace(
             negative_image_embed=negative_image_embed, negative_text_encodings=negative_text_encodings
-        ).checked([stage.unet.config for stage in stages], batch)
+        ).checked(unets, batch)
         prompt.warn_if_unused(self, any(guidance.active for guidance in guidances), guidance_rescale)
         if image is not None:
-            self._pictures("image", image, batch)
+            self._check_images("image", image, batch)
         if noise is not None:
             check_tensor("noise", noise, (batch, *stages[0].sample_shape))
         if inpaint_image is not None or inpaint_mask is not None:
-            inpaint_image = self._pictures("inpaint_image", inpaint_image, batch)
+            inpaint_image = self._check_images("inpaint_image", inpaint_image, batch)
             check_tensor("inpaint_mask", inpaint_mask, (batch, *inpaint_image.shape[2:]), "bool")
 
         device = self.device
@@ -180,7 +181,7 @@ class Decoder(ClipConditioned):
         with evaluating(self):
             for stage, guidance in zip(stages, guidances, strict=True):
                 count = stage.steps(steps[stage.plan.number - 1])
-                draw = partial(
+                run = partial(
                     stage.sample,
                     guidance=guidance,
                     inpaint_resample_times=inpaint_resample_times,
@@ -193,11 +194,11 @@ class Decoder(ClipConditioned):
                 tensors = _moved(given | {"lowres": image, "noise": noise}, device)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
                 with alone, fixed_kernels(stage.unet, count):
-                    pictures = in_chunks(
-                        draw, batch, max_batch_size, items=range(batch), generators=generators, **tensors
+                    images = in_chunks(
+                        run, batch, max_batch_size, items=range(batch), generators=generators, **tensors
                     )
-                image, noise = pictures, None
-        return pictures
+                image, noise = images, None
+        return images
 
     def invert(
         self,
@@ -213,14 +214,14 @@ class Decoder(ClipConditioned):
         callback: Callback | None = None,
         **unknown: object,
     ) -> Tensor:
-        """The `noise` from which `sample`, with ddim, no eta and these arguments, draws `images` again.
+        """The `noise` from which `sample`, with ddim, no eta and these arguments, gives `images` again.
 
-        It holds what the first Unet draws and the embedding leaves open.
+        Only the first Unet is inverted. The noise holds the details that the embedding leaves open.
         """
         refuse_unknown(unknown, self.invert)
         stage, count = self.stages[0], len(self.stages)
-        images = self._pictures("images", images).to(self.device)
-        prompt = self._prompt([stage], self._image_embed(stage, images, image_embed), text, text_encodings)
+        images = self._check_images("images", images).to(self.device)
+        prompt = prompt_for(self, [stage.unet.config], image_embed, text, text_encodings, images)
         tensors = _moved(prompt.checked([stage.unet.config], len(images))._asdict(), self.device)
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
@@ -244,8 +245,8 @@ class Decoder(ClipConditioned):
             for stage, device in homes:
                 stage.to(device)
 
-    def _pictures(self, name: str, pictures: object, batch: int | str = "batch") -> Tensor:
-        return check_tensor(name, pictures, (batch, self.config.channels, "height", "width"))
+    def _check_images(self, name: str, images: object, batch: int | str = "batch") -> Tensor:
+        return check_tensor(name, images, (batch, self.config.channels, "height", "width"))
 
     def _index(self, name: str, number: object) -> int:
         if not isinstance(number, int) or not 1 <= number <= len(self.stages):
@@ -266,43 +267,6 @@ class Decoder(ClipConditioned):
         if image is not None and not first:
             raise InputError("image is given, so start_at_unet_number should be 2 or more, but it is 1.")
         return list(self.stages)[first : last + 1]
-
-    @torch.no_grad()
-    def _image_embed(self, stage: DecoderStage, images: Tensor, given: Tensor | None) -> Tensor | None:
-        if given is not None or self.clip is None or not stage.unet.config.cond_on_image_embeds:
-            return given
-        return self.clip.embed_image(images if self.config.auto_normalize_img else (images + 1) / 2)[0]
-
-    def _prompt(
-        self,
-        stages: list[DecoderStage],
-        image_embed: Tensor | None,
-        text: Text | None,
-        encodings: Tensor | None,
-    ) -> Prompt:
-        if image_embed is not None and self.config.unconditional:
-            warn_once(self, "image_embed has no effect on an unconditional Decoder.")
-        if (text is not None or encodings is not None) and not self.condition_on_text_encodings:
-            warn_once(self, "text has no effect, since no Unet has cond_on_text_encodings.")
-        return Prompt(image_embed, self._encodings("text", text, encodings, stages))
-
-    @torch.no_grad()
-    def _encodings(
-        self, name: str, text: Text | None, given: Tensor | None, stages: list[DecoderStage]
-    ) -> Tensor | None:
-        if text is None or given is not None:
-            return given
-        if not any(stage.unet.config.cond_on_text_encodings for stage in stages):
-            if name == "negative_text":
-                raise InputError(
-                    "negative_text needs a Unet with cond_on_text_encodings. Pass negative_image_embed."
-                )
-            return None
-        if self.clip is None:
-            raise InputError(
-                f"{name} is given, but this Decoder has no clip. Attach one, or pass {name}_encodings."
-            )
-        return self.clip.embed_text(text)[1]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
+from diffusion_core.clip import ClipConditioned, Text
 from diffusion_core.condition import Condition, drop
 from diffusion_core.errors import InputError
 
@@ -49,6 +51,49 @@ class Prompt(NamedTuple):
             warn_once(owner, "Negatives and guidance_rescale have no effect while cond_scale is 1. Raise it.")
 
 
+def prompt_for(
+    decoder: ClipConditioned,
+    unets: Sequence[DecoderBackboneConfig],
+    image_embed: Tensor | None,
+    text: Text | None,
+    encodings: Tensor | None,
+    images: Tensor | None = None,
+) -> Prompt:
+    """What was given, and what the decoder's CLIP can add to it from `text` and `images`."""
+    config, clip = decoder.config, decoder.clip
+    if image_embed is not None and config.unconditional:
+        warn_once(decoder, "image_embed has no effect on an unconditional Decoder.")
+    if (text is not None or encodings is not None) and not decoder.condition_on_text_encodings:
+        warn_once(decoder, "text has no effect, since no Unet has cond_on_text_encodings.")
+    if image_embed is None and images is not None and clip is not None and unets[0].cond_on_image_embeds:
+        with torch.no_grad():
+            image_embed = clip.embed_image(images if config.auto_normalize_img else (images + 1) / 2)[0]
+    return Prompt(image_embed, encodings_for(decoder, unets, "text", text, encodings))
+
+
+@torch.no_grad()
+def encodings_for(
+    decoder: ClipConditioned,
+    unets: Sequence[DecoderBackboneConfig],
+    name: str,
+    text: Text | None,
+    given: Tensor | None,
+) -> Tensor | None:
+    if text is None or given is not None:
+        return given
+    if not any(unet.cond_on_text_encodings for unet in unets):
+        if name == "negative_text":
+            raise InputError(
+                "negative_text needs a Unet with cond_on_text_encodings. Pass negative_image_embed."
+            )
+        return None
+    if decoder.clip is None:
+        raise InputError(
+            f"{name} is given, but this Decoder has no clip. Attach one, or pass {name}_encodings."
+        )
+    return decoder.clip.embed_text(text)[1]
+
+
 def condition_for(
     config: DecoderBackboneConfig,
     batch: int,
@@ -80,7 +125,7 @@ def condition_for(
 
 
 def batch_of(batch_size: int | None, *per_item: object) -> int:
-    """The length of the first tensor, which `batch_size` must agree with; else `batch_size`; else 1."""
+    """The length of the first tensor, which `batch_size` must agree with. Without either, it is 1."""
     found = next((len(x) for x in per_item if isinstance(x, Tensor) and x.ndim > 1), None)
     if batch_size is None:
         return 1 if found is None else found

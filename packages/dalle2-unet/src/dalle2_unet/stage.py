@@ -109,26 +109,25 @@ class DecoderStage(nn.Module):
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
         return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise)
 
-    @torch.no_grad()
     def sample(
         self,
         *,
         generators: Sequence[torch.Generator],
-        guidance: Guidance = UNGUIDED,
-        lowres: Tensor | None = None,
-        noise: Tensor | None = None,
-        inpaint_image: Tensor | None = None,
-        inpaint_mask: Tensor | None = None,
-        inpaint_resample_times: int = 5,
-        sampler: Sampler | None = None,
-        timesteps: int | None = None,
-        eta: float | None = None,
-        progress: bool = False,
-        callback: Callback | None = None,
-        items: range = range(0),
+        items: range,
+        guidance: Guidance,
+        lowres: Tensor | None,
+        noise: Tensor | None,
+        inpaint_image: Tensor | None,
+        inpaint_mask: Tensor | None,
+        inpaint_resample_times: int,
+        sampler: Sampler | None,
+        timesteps: int,
+        eta: float | None,
+        progress: bool,
+        callback: Callback | None,
         **prompt: Tensor | None,
     ) -> Tensor:
-        """One image per generator. `prompt` holds the fields of a `Prompt`, and `items` is for `callback`."""
+        """One chunk of `Decoder.sample`, with one image per generator. `prompt` holds a `Prompt`'s fields."""
         scheduler, batch, level = self.diffusion.scheduler, len(generators), None
         if lowres is not None and self.plan.lowres_size:
             lowres = self._encode(enlarge(resize(lowres, self.plan.lowres_size), self.plan.size))
@@ -146,7 +145,6 @@ class DecoderStage(nn.Module):
             keep = resize_mask(inpaint_mask, self.sample_shape[1:])
             inpainting = Inpainting(self._encode(inpaint_image), keep, inpaint_resample_times)
 
-        timesteps = self.steps(timesteps)
         if not self._threshold:
             warn_if_unstable(self.diffusion, timesteps)
         sampler = (
@@ -166,18 +164,18 @@ class DecoderStage(nn.Module):
             progress=progress,
             callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
         )
-        pictures = self._decode(clean)
+        images = self._decode(clean)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.
         if inpaint_image is None or inpaint_mask is None:
-            return pictures
-        return torch.where(inpaint_mask, inpaint_image, pictures)
+            return images
+        return torch.where(inpaint_mask, inpaint_image, images)
 
     def invert(
         self,
         *,
         images: Tensor,
         guidance: Guidance,
-        timesteps: int | None,
+        timesteps: int,
         progress: bool,
         callback: Callback | None,
         items: range,
@@ -187,13 +185,13 @@ class DecoderStage(nn.Module):
             self._denoiser(len(images), Prompt(**prompt), guidance),
             self.diffusion.scheduler,
             self._encode(resize(images, self.plan.size)),
-            timesteps=self.steps(timesteps),
+            timesteps=timesteps,
             progress=progress,
             callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
         )
 
     def steps(self, timesteps: int | None) -> int:
-        """The sampling steps that were asked for, or else this stage's own."""
+        """The number of sampling steps that was asked for, or else this stage's default."""
         return (self.plan.sample_timesteps or self.config.timesteps) if timesteps is None else timesteps
 
     @property
@@ -262,27 +260,24 @@ class DecoderStage(nn.Module):
             check_tensor("image_embed", image_embed, (batch, len(self.standardizer.mean)))
         )
 
-    def _encode(self, pictures: Tensor) -> Tensor:
+    def _encode(self, images: Tensor) -> Tensor:
         unit_range = self.config.auto_normalize_img
         if self.vae is None:
-            return pictures.float() * 2 - 1 if unit_range else pictures.float()
+            return images.float() * 2 - 1 if unit_range else images.float()
         with torch.no_grad():
-            latents = self.vae.encode((pictures if unit_range else (pictures + 1) / 2).to(dtype_of(self.vae)))
-        sides = (side // self.vae.config.downscale for side in pictures.shape[2:])
-        return check_tensor(
-            "The result of vae.encode", latents, (len(pictures), self.sample_shape[0], *sides)
-        ).float()
+            latents = self.vae.encode((images if unit_range else (images + 1) / 2).to(dtype_of(self.vae)))
+        sides = (side // self.vae.config.downscale for side in images.shape[2:])
+        shape = (len(images), self.sample_shape[0], *sides)
+        return check_tensor("The result of vae.encode", latents, shape).float()
 
     def _decode(self, clean: Tensor) -> Tensor:
         unit_range = self.config.auto_normalize_img
         if self.vae is None:
             return (clean + 1) / 2 if unit_range else clean
         shape = (len(clean), self.config.channels, *self.plan.size)
-        decoded = check_tensor(
-            "The result of vae.decode", self.vae.decode(clean.to(dtype_of(self.vae))), shape
-        )
-        pictures = decoded.float().clamp(0, 1)
-        return pictures if unit_range else pictures * 2 - 1
+        decoded = self.vae.decode(clean.to(dtype_of(self.vae)))
+        images = check_tensor("The result of vae.decode", decoded, shape).float().clamp(0, 1)
+        return images if unit_range else images * 2 - 1
 
 
 Stage = DecoderStage

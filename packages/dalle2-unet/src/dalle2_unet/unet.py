@@ -69,7 +69,7 @@ class Unet(Pretrained):
         `prepare`.
         """
         config = self.config
-        self._check_picture(x)
+        self._check_image(x)
         if condition is None:
             condition = self.conditioner.prepare(len(x), **conditions)
         elif conditions:
@@ -79,18 +79,18 @@ class Unet(Pretrained):
             time, len(x), condition, recompute and torch.is_grad_enabled()
         )
 
-        pictures, lowres = [self._to_patches(x)], None
+        inputs, lowres = [self._to_patches(x)], None
         if config.self_cond:
             self_cond = torch.zeros_like(x) if self_cond is None else self_cond
-            pictures.append(self._to_patches(check_tensor("self_cond", self_cond, x.shape)))
+            inputs.append(self._to_patches(check_tensor("self_cond", self_cond, x.shape)))
         elif self_cond is not None:
             raise InputError("self_cond is given, but should be None for a Unet built without self_cond.")
         if condition.lowres is not None:
             lowres = self._to_patches(check_tensor("lowres_cond_img", condition.lowres, x.shape))
-            pictures.append(lowres)
+            inputs.append(lowres)
 
         # With one channel the two layouts look alike, and the stem may answer in the wrong one.
-        x = stem = self.stem(torch.cat(pictures, dim=1)).contiguous(memory_format=torch.channels_last)
+        x = stem = self.stem(torch.cat(inputs, dim=1)).contiguous(memory_format=torch.channels_last)
         if self.stem_block:
             x = self.stem_block(x, context)
         skips: list[Tensor] = []
@@ -116,7 +116,7 @@ class Unet(Pretrained):
     ) -> Tensor:
         """The output under classifier-free guidance. A learned variance comes from the conditional pass."""
         guidance, config = Guidance(cond_scale), self.config
-        self._check_picture(x)
+        self._check_image(x)
         passes = [condition_for(config, len(x), **conditions)]
         if guidance.active:
             dropped: dict[str, Any] = conditions | {"image_cond_drop_prob": 1.0, "text_cond_drop_prob": 1.0}
@@ -131,7 +131,7 @@ class Unet(Pretrained):
         guided = config.channels if config.channels_out == 2 * config.channels else both.shape[1]
         return torch.cat((guidance.combine(both[:, :guided]), both[: len(x), guided:]), dim=1)
 
-    def _check_picture(self, x: Tensor) -> None:
+    def _check_image(self, x: Tensor) -> None:
         check_tensor("x", x, ("batch", self.config.channels, "height", "width"))
         multiple = self.config.size_multiple
         if x.shape[2] % multiple or x.shape[3] % multiple:
@@ -139,9 +139,9 @@ class Unet(Pretrained):
                 f"x is {x.shape[2]} by {x.shape[3]}, but both should be multiples of {multiple}."
             )
 
-    def _to_patches(self, picture: Tensor) -> Tensor:
+    def _to_patches(self, image: Tensor) -> Tensor:
         size = self.config.patch_size
-        patches = F.pixel_unshuffle(picture, size) if size > 1 else picture
+        patches = F.pixel_unshuffle(image, size) if size > 1 else image
         return patches.to(self.dtype).contiguous(memory_format=torch.channels_last)
 
     def _build_ends(self) -> None:
@@ -159,7 +159,7 @@ class Unet(Pretrained):
 
     @torch.no_grad()
     def configure(self, config: UnetConfig) -> None:
-        """Take on the options that a Decoder filled in. Parameters keep their identity and their values.
+        """Apply the options that a Decoder filled in. Parameters keep their identity and their values.
 
         The first and last kernels may change size, and then keep the channels that overlap.
         """

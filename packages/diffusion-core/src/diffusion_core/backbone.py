@@ -1,6 +1,6 @@
 """What the prior and the decoder need from a network and from an autoencoder, and how they call one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from inspect import signature
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from .checks import check_tensor
 from .condition import Condition, cast
 from .diffusion import Network
 from .errors import ConfigError
-from .kinds import Kinds
+from .kinds import KindConfig, Kinds
 from .pretrained import dtype_of
 
 
@@ -82,16 +82,25 @@ def _check_protocol(
     if not isinstance(part, nn.Module):
         raise ConfigError(f"{name} is {part!r:.60}, but should be an instance of torch.nn.Module.")
     missing = []
-    if not kinds.kind_of(type(part)):
-        missing.append(f'config_class, a subclass of {kinds.base.__name__} that sets kind: str = "a-name"')
-    if not isinstance(getattr(part, "config", None), (kinds.base, kinds.default)):
+    cls, config = type(part), getattr(part, "config", None)
+    if not kinds.kind_of(cls):
+        missing.append(f'config_class, a subclass of {kinds.base.__name__} with a new kind: str = "a-name"')
+    if not isinstance(config, KindConfig) or type(config) is not getattr(cls, "config_class", type(config)):
         missing.append("self.config, an instance of its config_class")
+    elif not hasattr(cls, "from_config") and not _accepts(cls, [], dict(config)):
+        missing.append("a constructor __init__(self, **options) that takes the config's options, for loading")
     for method, (positional, keywords) in methods.items():
-        try:
-            signature(getattr(part, method)).bind(*positional, **dict.fromkeys(keywords))
-        except (AttributeError, TypeError):
+        if not _accepts(getattr(part, method, None), positional, keywords):
             missing.append(f"a method {method}(self, {', '.join([*positional, *keywords])})")
     if missing:
         raise ConfigError(
             f"{name} is a {type(part).__name__}, to which you need to add: {'; '.join(missing)}."
         )
+
+
+def _accepts(function: Any, positional: Sequence[str], keywords: Iterable[str]) -> bool:
+    try:
+        signature(function).bind(*positional, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True

@@ -42,7 +42,7 @@ def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
 
 
 def warn_once(owner: object, message: str) -> None:
-    """Warn the first time that `owner` has this to say."""
+    """Give each warning only once for each `owner`."""
     said = _warned.setdefault(owner, set())
     if message not in said:
         said.add(message)
@@ -50,7 +50,7 @@ def warn_once(owner: object, message: str) -> None:
 
 
 def check_pixel_range(owner: object, name: str, images: Tensor) -> None:
-    """Warn once of values outside [0, 1]. On a GPU, where looking means waiting, in the first batch only."""
+    """Warn once of values outside [0, 1]. On a GPU this syncs, so only the first batch is checked."""
     if torch.compiler.is_compiling() or images.is_meta or not images.numel():
         return
     if not images.is_cpu:
@@ -62,14 +62,14 @@ def check_pixel_range(owner: object, name: str, images: Tensor) -> None:
 
 
 def check_text_length(owner: object, name: str, encodings: Tensor, positions: int) -> None:
-    """Warn once if more than padding lies past `positions`; off the host, if anything may."""
+    """Warn once if text is cut off. On a GPU, to avoid a sync, padding counts as text."""
     excess = encodings[:, positions:]
     if excess.numel() and not torch.compiler.is_compiling() and (not excess.is_cpu or excess.any()):
         warn_once(owner, f"{name} has more positions than max_text_len, and is cut to {positions}.")
 
 
 def refuse_unknown(keywords: Iterable[str], function: Callable[..., object]) -> None:
-    """For the keywords that `function` caught without knowing them: name the first, and the nearest."""
+    """Raise for the first of the unknown `keywords`, and suggest the nearest that `function` takes."""
     for keyword in keywords:
         parameters = inspect.signature(function).parameters.values()
         raise InputError(

@@ -64,7 +64,7 @@ def check_same_clip(**identities: str | None) -> None:
 
 
 class FrozenClip:
-    """A CLIP that is only ever read. Being no module, it stays out of state dicts, EMAs and optimizers."""
+    """Holds a frozen CLIP. It is not a module, so the CLIP stays out of state dicts, EMAs and optimizers."""
 
     def __init__(self, clip: Clip) -> None:
         for method in ("embed_text", "embed_image"):

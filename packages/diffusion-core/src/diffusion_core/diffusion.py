@@ -19,12 +19,12 @@ from .scheduler import NoiseScheduler, at
 # Inputs arrive in fp32 or better; the network casts them to its own dtype.
 Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
-# Past this, a network that is right to within 1% starts a whole deviation off course.
+# Above this gain, an error of 1% in the predicted noise moves the sample by a standard deviation.
 MAX_NOISE_ERROR_GAIN = 100
 
 
 class Diffusion(nn.Module):
-    """How to read a network's output. With `learned_variance`, axis 1 has a second half for the variance."""
+    """The loss and denoiser for a network. With `learned_variance`, half of axis 1 is the variance."""
 
     def __init__(
         self,

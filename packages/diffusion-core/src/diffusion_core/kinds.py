@@ -73,9 +73,11 @@ class Kinds:
     def kind_of(self, cls: type) -> str | None:
         """The kind that a class implements, or `None` if it is no implementation of this part."""
         config_class = getattr(cls, "config_class", None)
-        if isinstance(config_class, type) and issubclass(config_class, (self.base, self.default)):
-            return _own_kind(config_class)
-        return None
+        if not isinstance(config_class, type) or not issubclass(config_class, (self.base, self.default)):
+            return None
+        # A file with the default kind is read by the default config, so no other config can have it.
+        kind = _own_kind(config_class)
+        return kind if config_class is self.default or kind != _own_kind(self.default) else None
 
     def _parse(self, value: Any, _: object) -> Any:
         if isinstance(value, self.base):

@@ -59,7 +59,7 @@ class TextEncoder(nn.Module):
         self.tokens = nn.Embedding(num_tokens, dim)
         nn.init.normal_(self.tokens.weight, std=INIT_STD)
         self.transformer = Transformer(dim, length, depth, heads, dim_head, position_std=INIT_STD / 4)
-        # Above zero for tokens met in training. A float, because moving averages pass over other buffers.
+        # Above zero for tokens met in training. A float, because an EMA skips buffers of other types.
         self.register_buffer("seen", torch.zeros(num_tokens))
 
     def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from diffusion_core.checks import check_pixel_range, check_tensor, refuse_unknow
 from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
 
-from ..base import PICTURES, ClipModel, as_strings
+from ..base import IMAGE_AXES, ClipModel, as_strings
 from ..token_ids import between, frame, is_readable, unpadded
 from ..tokenizer import special_tokens
 from .config import CLIPConfig
@@ -75,7 +75,7 @@ class CLIP(ClipModel):
         In training mode under torch.distributed, all processes must ask for the loss of equally many pairs.
         """
         refuse_unknown(unknown, self.forward)
-        images = check_tensor("images", image if images is None else images, PICTURES)
+        images = check_tensor("images", image if images is None else images, IMAGE_AXES)
         pixels = self._pixels(images)
         ids, rows = self._distinct_texts(text)
         if len(rows) != len(pixels):

@@ -1,4 +1,4 @@
-"""Which words a trained CLIP has met."""
+"""Which words a CLIP has seen in training."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from .model import CLIP
 
 
 def unknown_words(clip: CLIP, text: str | Sequence[str]) -> list[str]:
-    """The words with a token that training never met, which embeddings leave out; none if untrained."""
+    """The words with a token that never occurred in training. An untrained CLIP reports none."""
     seen, limit = clip.text_encoder.seen.tolist(), clip.max_text_len
     if not any(seen):
         return []

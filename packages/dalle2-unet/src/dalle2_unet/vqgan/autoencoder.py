@@ -50,14 +50,14 @@ class Autoencoder(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `decode(encode(images))`; in training mode the codes and the latents' statistics also learn."""
-        # Asked for at construction, k-means would run on the first batch of any kind: in a moving average or
-        # in a frozen copy, it would overwrite the codes.
+        # If the quantizer were built with k-means on, it would run on the first batch of any kind, and
+        # would overwrite the codes of an EMA copy or a frozen copy.
         if self.training and self.kmeans_init and self.standardize.num_batches_tracked == 0:
             self.quantizer._codebook.initted.fill_(False)
         if not self.training:
             return self.decode(self.encode(images))
         # Batch renormalisation (Ioffe, 2017): batch norm's gradients, but values by the kept statistics.
-        # A batch's own would shift every colour by the luck of the draw.
+        # With a batch's own statistics, every colour would depend on the other images in the batch.
         features = self._features(images)
         latents = self.standardize(features)
         kept = self._by_kept_statistics(features.detach())

@@ -63,7 +63,7 @@ class VQGanVAE(Pretrained):
         self, latents: Tensor, return_indices_and_loss: Literal[True]
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     def decode(self, latents: Tensor, return_indices_and_loss: bool = False) -> Tensor | tuple[Tensor, ...]:
-        """Snap latents to their nearest codes, and draw pictures in [0, 1]."""
+        """Snap latents to their nearest codes, and decode them to images in [0, 1]."""
         check_tensor("latents", latents, ("batch", self.encoded_dim, "height", "width"))
         images, indices, commitment = self.autoencoder.decode(latents)
         images = images.clamp(0, 1)
@@ -78,7 +78,7 @@ class VQGanVAE(Pretrained):
         add_gradient_penalty: bool = True,
         **unknown: object,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The reconstructions; or one player's loss, with `return_recons` followed by them."""
+        """The reconstructions, or else the loss that is asked for. `return_recons` returns both."""
         refuse_unknown(unknown, self.forward)
         if return_loss and return_discr_loss:
             raise InputError("return_loss and return_discr_loss are both set. Ask for one loss at a time.")

@@ -1,0 +1,89 @@
+"""The texts and images that a user gives the prior: embedded, checked, and made a backbone's condition."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffusion_core.checks import check_pixel_range, check_tensor, check_text_length, warn_once
+from diffusion_core.clip import Clip, ClipConditioned, Text
+from diffusion_core.condition import Condition, drop
+from diffusion_core.errors import InputError
+
+from .config import PriorBackboneConfig
+
+
+def embed_text(
+    prior: ClipConditioned,
+    text: Text | None,
+    embed: Tensor | None,
+    encodings: Tensor | None,
+    role: str = "text",
+) -> tuple[Tensor, Tensor | None]:
+    reads_encodings = prior.config.reads_text_encodings
+    if encodings is not None and not reads_encodings:
+        warn_once(prior, f"{role}_encodings is not read: this prior has only the text embedding.")
+    _check_either(role, text, embed)
+    if text is not None:
+        with torch.no_grad():
+            embed, embedded = _clip_for(prior, role).embed_text(text)
+        encodings = embedded if encodings is None else encodings
+    if reads_encodings and encodings is None:
+        raise InputError(
+            f"{role}_encodings is missing, but this prior reads it. Pass it or {role}, or build the "
+            "prior with condition_on_text_encodings=False."
+        )
+    encodings = encodings if reads_encodings else None
+    return checked_text(prior, prior.config.net, "batch", embed, encodings, role)
+
+
+def embed_image(prior: ClipConditioned, batch: int, image: Tensor | None, embed: Tensor | None) -> Tensor:
+    _check_either("image", image, embed)
+    if image is not None:
+        check_tensor("image", image, (batch, "channels", "height", "width"))
+        check_pixel_range(prior, "image", image)
+        with torch.no_grad():
+            embed, _ = _clip_for(prior, "image").embed_image(image)
+    return check_tensor("image_embed", embed, (batch, prior.config.net.embed_dim))
+
+
+def _clip_for(prior: ClipConditioned, name: str) -> Clip:
+    if (clip := prior.clip) is None:
+        raise InputError(f"{name} was given, but the prior has no CLIP. Pass clip=, or give {name}_embed.")
+    return clip
+
+
+def _check_either(name: str, raw: object, embed: object) -> None:
+    if (raw is None) == (embed is None):
+        found = "neither was" if raw is None else "both were"
+        raise InputError(f"Give either {name} or {name}_embed: {found} given.")
+
+
+def checked_text(
+    owner: object,
+    config: PriorBackboneConfig,
+    batch: int | str,
+    embed: object,
+    encodings: object,
+    role: str = "text",
+) -> tuple[Tensor, Tensor | None]:
+    """Check the text embedding, and the encodings, which may be absent and are cut to `max_text_len`."""
+    embed = check_tensor(f"{role}_embed", embed, (batch, config.embed_dim))
+    name, read = f"{role}_encodings", None
+    if encodings is not None and config.max_text_len:
+        read = check_tensor(name, encodings, (len(embed), "tokens", config.encodings_dim))
+        check_text_length(owner, name, read, config.max_text_len)
+        read = read[:, : config.max_text_len]
+    elif encodings is not None:
+        warn_once(owner, f"{name} is not read, since the network has max_text_len=0.")
+    return embed, read
+
+
+def text_condition(embed: Tensor, encodings: Tensor | None, drop_prob: float = 0.0) -> Condition:
+    return drop(Condition(len(embed), text_embed=embed, text_encodings=encodings), text_prob=drop_prob)
+
+
+def without_text(condition: Condition) -> Condition:
+    """The unconditional pass of guidance. It has one row, since it is the same for all items."""
+    first: dict[str, Any] = {name: x[:1] for name, x in condition._asdict().items() if isinstance(x, Tensor)}
+    return drop(condition._replace(batch=1, **first), text_prob=1.0)

@@ -21,9 +21,9 @@ from diffusion_core.samplers import Sampler
 from diffusion_core.sampling import Callback
 from diffusion_core.seeds import Generators, item_generators
 
+from ._kernels.convolution import fixed_kernels
 from .completion import build_backbones, completed, configure, frozen_copy
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
-from .convolution import fixed_kernels
 from .prompt import batch_of, encodings_for, prompt_for
 from .stage import DecoderStage
 

@@ -13,11 +13,12 @@ from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import Pretrained
 
+from ._kernels import channels_last
 from .attention import CrossAttention
 from .blocks import ResidualBlock
 from .conditioning import Conditioner, Prepared
 from .config.unet import UnetConfig
-from .convolution import Conv, CrossEmbed
+from .convolution import CrossEmbed, padded_conv
 from .levels import DownLevel, Head, Middle, UpLevel
 from .prompt import condition_for
 
@@ -90,7 +91,7 @@ class Unet(Pretrained):
             inputs.append(lowres)
 
         # With one channel the two layouts look alike, and the stem may answer in the wrong one.
-        x = stem = self.stem(torch.cat(inputs, dim=1)).contiguous(memory_format=torch.channels_last)
+        x = stem = channels_last(self.stem(torch.cat(inputs, dim=1)))
         if self.stem_block:
             x = self.stem_block(x, context)
         skips: list[Tensor] = []
@@ -142,7 +143,7 @@ class Unet(Pretrained):
     def _to_patches(self, image: Tensor) -> Tensor:
         size = self.config.patch_size
         patches = F.pixel_unshuffle(image, size) if size > 1 else image
-        return patches.to(self.dtype).contiguous(memory_format=torch.channels_last)
+        return channels_last(patches, self.dtype)
 
     def _build_ends(self) -> None:
         """The layers that depend on what goes in and what comes out."""
@@ -151,7 +152,7 @@ class Unet(Pretrained):
         self.stem = (
             CrossEmbed(width_in, config.stem_width, config.init_cross_embed_kernel_sizes)
             if config.init_cross_embed
-            else Conv(width_in, config.stem_width, config.init_conv_kernel_size)
+            else padded_conv(width_in, config.stem_width, config.init_conv_kernel_size)
         )
         self.head = Head(config)
         levels_attend = any(isinstance(module, CrossAttention) for module in self.up.modules())

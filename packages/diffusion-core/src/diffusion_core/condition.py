@@ -73,7 +73,7 @@ def _keep_mask(x: Tensor | None, drop_prob: float) -> Tensor | None:
     if x is None:
         return None
     if drop_prob in (0, 1):  # A certain outcome draws no random number.
-        return torch.full((len(x),), drop_prob == 0, device=x.device)
+        return (torch.zeros if drop_prob else torch.ones)(len(x), dtype=torch.bool, device=x.device)
     return torch.rand(len(x), device=x.device) >= drop_prob
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from diffusion_core.errors import import_extra
 
+from .._kernels import channels_last
 from .bodies import resnet_body, vit_body
 from .config import VQGanVAEConfig
 
@@ -45,7 +46,7 @@ class Autoencoder(nn.Module):
         # Half precision cannot tell neighbouring codes apart.
         with torch.autocast(latents.device.type, enabled=False):
             codes, indices, commitment = self.quantizer(latents.to(self.dtype), freeze_codebook=not learn)
-        images = self.decoder(codes.to(self.dtype, memory_format=torch.channels_last))
+        images = self.decoder(channels_last(codes, self.dtype))
         return (images + 1) / 2, indices, commitment.sum()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,4 +68,4 @@ class Autoencoder(nn.Module):
         return F.batch_norm(features, self.standardize.running_mean, self.standardize.running_var)
 
     def _features(self, images: Tensor) -> Tensor:
-        return self.encoder((images * 2 - 1).to(memory_format=torch.channels_last))
+        return self.encoder(channels_last(images * 2 - 1))

@@ -1,12 +1,14 @@
 """Speed and memory beside the predecessor: the same calls in turn, on the same threads, in fp32.
 
 python -m benchmarks.speed --predecessor OLD_VENV/bin/python     the comparison
+python -m benchmarks.speed --checkout OTHER_CLONE                ours beside another version of ours
 python -m benchmarks.speed --growth                              ours at ten times the batch or pixels
 python -m benchmarks.speed --diffusers                           our prior beside PriorTransformer
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -23,6 +25,12 @@ from diffusion_core._kernels.linear import linear
 Ask = Callable[[str], dict[str, float]]
 # Timed rounds, and rounds before them that warm caches up. The predecessor's sampling is too slow to need it.
 ROUNDS = {"prior_sampling": (2, 0), "decoder_sampling": (2, 0), "decoder_step": (15, 3), "prior_step": (9, 2)}
+SHORT_ROUNDS = {
+    "prior_sampling": (3, 0),
+    "decoder_sampling": (2, 0),
+    "decoder_step": (9, 2),
+    "prior_step": (4, 2),
+}
 LARGER = [
     ("prior_sampling", {"batch": 80}),
     ("decoder_sampling", {"batch": 20}),
@@ -34,10 +42,14 @@ LARGER = [
 
 
 @contextmanager
-def worker(python: str, library: str, work: str, device: str, **sizes: int) -> Iterator[Ask]:
+def worker(
+    python: str, library: str, work: str, device: str, checkout: Path | None = None, **sizes: int
+) -> Iterator[Ask]:
     command = [python, str(Path(__file__).with_name("work.py")), library, work, device, json.dumps(sizes)]
     pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True) as process:
+    sources = {"PYTHONPATH": os.pathsep.join(map(str, checkout.glob("packages/*/src")))} if checkout else {}
+    env = os.environ | sources
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True, env=env) as process:
 
         def ask(request: str) -> dict[str, float]:
             print(request, file=process.stdin, flush=True)
@@ -72,15 +84,34 @@ def compare(python: str, library: str, works: list[str], device: str) -> None:
         ):
             pairs = [(other("run"), us("run")) for _ in range(warm_up + rounds)][warm_up:]
             operations = us("count")["operations"]
-        ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in pairs]
-        slow, fast = (median(run["seconds"] for run in side) for side in zip(*pairs, strict=True))
-        before, after = (run["bytes"] / 2**20 for run in pairs[-1])
-        print(
-            f"| {work} | {slow:.3f} s | {fast:.3f} s | {median(ratios):.2f}x ({min(ratios):.2f} to "
-            f"{max(ratios):.2f}) | {after:.0f} of {before:.0f} MiB, {after / before:.2f}x "
-            f"| {operations / fast / rate:.0%} |",
-            flush=True,
-        )
+        fast = median(ours["seconds"] for _, ours in pairs)
+        print(f"{_row(work, pairs)} {operations / fast / rate:.0%} |", flush=True)
+
+
+def compare_checkouts(checkout: Path, works: list[str], device: str) -> None:
+    """A short comparison, with 10 steps of decoder sampling, to see whether a change cost speed."""
+    if not any(checkout.glob("packages/*/src")):
+        sys.exit(f"{checkout} has no packages/*/src. Give the root of a clone.")
+    print(f"| Work | {checkout} | Ours | Faster by (range) | Peak memory |\n" + "|---" * 5 + "|")
+    for work in works:
+        rounds, warm_up = SHORT_ROUNDS[work]
+        sizes = {"steps": 10} if work == "decoder_sampling" else {}
+        with (
+            worker(sys.executable, "ours", work, device, checkout, **sizes) as other,
+            worker(sys.executable, "ours", work, device, **sizes) as us,
+        ):
+            pairs = [(other("run"), us("run")) for _ in range(warm_up + rounds)][warm_up:]
+        print(_row(work, pairs), flush=True)
+
+
+def _row(work: str, pairs: list[tuple[dict[str, float], dict[str, float]]]) -> str:
+    ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in pairs]
+    slow, fast = (median(run["seconds"] for run in side) for side in zip(*pairs, strict=True))
+    before, after = (run["bytes"] / 2**20 for run in pairs[-1])
+    return (
+        f"| {work} | {slow:.3f} s | {fast:.3f} s | {median(ratios):.2f}x ({min(ratios):.2f} to "
+        f"{max(ratios):.2f}) | {after:.0f} of {before:.0f} MiB, {after / before:.2f}x |"
+    )
 
 
 def import_time() -> None:
@@ -110,6 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     table = parser.add_mutually_exclusive_group(required=True)
     table.add_argument("--predecessor", metavar="PYTHON", help="a Python that has dalle2-pytorch 1.15.6")
+    table.add_argument("--checkout", type=Path, metavar="FOLDER", help="a clone at another commit")
     table.add_argument("--growth", action="store_true")
     table.add_argument("--diffusers", action="store_true")
     parser.add_argument("--device", default="cpu")
@@ -117,6 +149,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.growth:
         growth(options.device)
+    elif options.checkout:
+        compare_checkouts(options.checkout, options.only, options.device)
     elif options.diffusers:
         compare(sys.executable, "diffusers", ["prior_sampling"], options.device)
     else:

@@ -37,7 +37,7 @@ def names(library: str) -> Any:
     )
 
 
-def _prior(
+def prior_and_text(
     lib: Any, width: int, depth: int, heads: int, batch: int, device: str
 ) -> tuple[Any, dict[str, Any]]:
     net = lib.DiffusionPriorNetwork(dim=width, depth=depth, heads=heads, max_text_len=TEXT_POSITIONS)
@@ -51,7 +51,7 @@ def _prior(
 def prior_sampling(library: str, device: str, batch: int = 8) -> Work:
     if library == "diffusers":
         return _diffusers_prior(device, batch)
-    prior, text = _prior(names(library), 768, 12, 12, batch, device)
+    prior, text = prior_and_text(names(library), 768, 12, 12, batch, device)
     return lambda: prior.eval().p_sample_loop((batch, 768), text_cond=text, timesteps=PRIOR_STEPS)
 
 
@@ -83,7 +83,7 @@ def decoder_step(library: str, device: str, batch: int = 32, side: int = 32) -> 
 
 def prior_step(library: str, device: str, batch: int = 32) -> Work:
     lib = names(library)
-    prior, text = _prior(lib, 512, 6, 8, batch, device)
+    prior, text = prior_and_text(lib, 512, 6, 8, batch, device)
     trainer, embed = lib.DiffusionPriorTrainer(prior), torch.randn(batch, 512, device=device)
     return lambda: (trainer(image_embed=embed, **text), trainer.update())
 
@@ -98,14 +98,13 @@ def _peak_bytes(device: str) -> int:
 
 
 def _operations(work: Work) -> int:
-    """Floating-point operations in matrix products, counted with the kernels that the counter knows."""
+    """Floating-point operations in matrix products, as the plain layers compute them."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
-        with FlopCounterMode(display=False) as counter:
-            work()
-        return counter.get_total_flops()
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The convolutions of a Unet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,23 +8,20 @@ from torch import Tensor, nn
 
 from diffusion_core.errors import ConfigError
 
+from ._kernels import TensorMap
 from ._kernels.convolution import convolve
-from ._kernels.convolution import fixed_kernels as fixed_kernels
 
 
 class Conv2d(nn.Conv2d):
     """`torch.nn.Conv2d`, which on a CPU takes a faster algorithm where there is one."""
 
-    def forward(self, input: Tensor, to_kernel: Callable[[Tensor], Tensor] = lambda weight: weight) -> Tensor:
+    def forward(self, input: Tensor, to_kernel: TensorMap = lambda weight: weight) -> Tensor:
         return convolve(self, input, to_kernel)
 
 
 def padded_conv(width_in: int, width_out: int, kernel: int, stride: int = 1) -> Conv2d:
     """A convolution whose output has the size of its input, divided by the stride."""
     return Conv2d(width_in, width_out, kernel, stride, padding=(kernel - stride) // 2)
-
-
-Conv = padded_conv
 
 
 def zeroed(layer: Conv2d) -> Conv2d:

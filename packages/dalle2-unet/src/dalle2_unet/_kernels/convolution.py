@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from diffusion_core._kernels import onednn_applies
 
-from . import winograd
-from .packing import TensorMap, packed
+from . import TensorMap, packed, winograd
 
 # Within `fixed_kernels`: the passes to expect, and each layer's prepared form with what it was prepared for.
 _fixed: ContextVar[tuple[int, dict[nn.Module, Any]]] = ContextVar("fixed_kernels")

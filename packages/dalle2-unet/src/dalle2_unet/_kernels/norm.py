@@ -1,5 +1,6 @@
 """Group norm, a gain and bias for each item, and SiLU as one operation."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled() or not kernels_apply(grad):
             # This gradient will be differentiated or batched. The mean of `x` is lost, but has no effect.
             x = link + normed / inverse_std
-            pullback = torch.func.vjp(lambda *inputs: _plain(*inputs, groups, ctx.eps), x, gain, bias)[1]
+            pullback = torch.func.vjp(partial(_plain, groups=groups, eps=ctx.eps), x, gain, bias)[1]
             return *pullback(grad), None, None, None
 
         scratch = torch.addcmul(bias, normed, gain)

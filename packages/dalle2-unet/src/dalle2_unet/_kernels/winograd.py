@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from diffusion_core._kernels import kernels_apply
 
-from .packing import TensorMap, packed
+from . import TensorMap, packed
 from .tiling import Tiling, kernel_transform, transformed_kernel
 
 _NARROWEST = 64  # In narrower layers the transforms cost what they save.
@@ -87,8 +88,8 @@ class WinogradConvolution(torch.autograd.Function):
         """Convolves `grad` with the mirrored kernel, and takes the kernel's gradient from the same tiles."""
         x, kernel = ctx.saved_tensors
         if torch.is_grad_enabled() or not kernels_apply(grad):
-            grad_x = nn.grad.conv2d_input(x.shape, kernel, grad, padding=1)
-            return grad_x, nn.grad.conv2d_weight(x, kernel.shape, grad, padding=1), grad.sum((0, 2, 3))
+            grad_x = conv2d_input(x.shape, kernel, grad, padding=1)
+            return grad_x, conv2d_weight(x, kernel.shape, grad, padding=1), grad.sum((0, 2, 3))
         matrices = transformed_kernel(kernel.flip(2, 3), _TRAINING_SIDE)
         grad_matrices, inputs = torch.zeros_like(matrices), ctx.tiling.read(x, margin=0)
 

@@ -1,7 +1,10 @@
 """A data set, or a split of one, whatever its kind."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
@@ -14,9 +17,15 @@ from .batches.splits import hold_out, hold_out_images
 from .batches.stream import Stream
 from .embeddings.joins import CheckedJoin, Join, open_join
 from .files.images import Frame, ImageSize
-from .files.names import as_url
-from .store import Store
+from .files.names import as_url, is_local
+from .store import Sample, Store
 from .threads import map_ahead
+
+T = TypeVar("T")
+Progress = Callable[[int, int], object] | None
+"""It is called with (done, total)."""
+
+READ_TOGETHER = 8
 
 
 class Source:
@@ -104,6 +113,29 @@ class Source:
         usable = (list(filter(None, samples)) for samples in map_ahead(loader.load, rows, workers))
         return (collate(samples) for samples in usable if samples)
 
+    def _map(
+        self, prepare: Callable[[Sample], T], order: Order, count: int, workers: int, progress: Progress
+    ) -> Iterator[T | None]:
+        """Apply `prepare` to the first `count` samples of `order`, in threads. An unusable one gives None."""
+        loader = Loader(self._store, self._join)
+        rows = (order.rows([span]) for span in Share(READ_TOGETHER).batches(count))
+        batches = map_ahead(lambda rows: list(loader.prepare_each(rows, prepare)), rows, workers)
+        for done, prepared in enumerate(chain.from_iterable(batches), 1):
+            if progress:
+                progress(done, count)
+            yield prepared
+
+    def _output_folder(self, folder: PathLike) -> Path:
+        """Check that there are images to write from, and that `folder` is local."""
+        self._require_images()
+        if not is_local(as_url(folder)):
+            raise InputError(f"Cannot write to {folder}. Give a local folder, and copy it afterwards.")
+        return Path(as_url(folder))
+
+    def _require_images(self) -> None:
+        if not self.has_images:
+            raise InputError(f"{self._store.location} holds embeddings and no pictures. Give the pictures.")
+
     def _loader(
         self,
         image_size: ImageSize | None,
@@ -111,8 +143,8 @@ class Source:
         embeddings: PathLike | None,
         augmentation: Augmentation | None = None,
     ) -> Loader:
-        if image_size is not None and not self.has_images:
-            raise InputError(f"{self._store.location} holds embeddings and no pictures. Give the pictures.")
+        if image_size is not None:
+            self._require_images()
         join = self._join
         if embeddings is not None:
             folder = as_url(embeddings)

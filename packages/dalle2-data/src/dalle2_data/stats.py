@@ -1,23 +1,17 @@
 """Statistics of a seeded sample of a data set, for `dalle2-train check` and for planning a run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from .batches.loading import Loader
 from .batches.order import Order
-from .batches.sharing import Share
 from .files.images import decode
-from .source import Source
+from .source import Progress, Source
 from .store import Sample
-from .threads import map_ahead
 
 THUMBNAIL_SIDE = 128
 THUMBNAILS = 48
-BATCH_SIZE = 16
 # JPEG leaves grey images with channels that differ by a few levels.
 GREY_TOLERANCE = 6
 
@@ -39,52 +33,29 @@ class Stats:
     """The share of unusable samples among all that the source has met."""
 
 
-class SampleStats(NamedTuple):
-    key: str
-    caption: str | None
-    size: tuple[int, int] | None = None
-    is_grey: bool = False
-    thumbnail: Image.Image | None = None
+def collect_stats(source: Source, limit: int = 256, *, workers: int = 0, progress: Progress = None) -> Stats:
+    """Read at most `limit` samples."""
+    stats = Stats(examined=min(limit, source.count), grey=source.has_images)
 
-
-def collect_stats(
-    source: Source,
-    limit: int = 256,
-    *,
-    workers: int = 0,
-    progress: Callable[[int, int], object] | None = None,
-) -> Stats:
-    """Read at most `limit` samples. `progress` is told (done, total)."""
-    store, order = source._store, Order(source._blocks, seed=[0])
-    loader, stats, total = (
-        Loader(store, source._join),
-        Stats(grey=store.has_images),
-        min(limit, source.count),
-    )
-
-    def measure(sample: Sample) -> SampleStats:
-        if not store.has_images:
-            return SampleStats(sample.key, sample.caption)
-        image = decode(sample.image, needed_side=THUMBNAIL_SIDE)
-        is_grey = stats.grey and bool(np.ptp(np.asarray(image), axis=2).max() <= GREY_TOLERANCE)
+    def measure(sample: Sample) -> tuple[Sample, tuple[int, int] | None, Image.Image | None]:
+        if not source.has_images:
+            return sample, None, None
+        image, sample.image = decode(sample.image, needed_side=THUMBNAIL_SIDE), b""
+        if stats.grey and np.ptp(np.asarray(image), axis=2).max() > GREY_TOLERANCE:
+            stats.grey = False
         thumbnail = _thumbnail(image) if len(stats.thumbnails) < THUMBNAILS else None
-        return SampleStats(sample.key, sample.caption, image.info["full_size"], is_grey, thumbnail)
+        return sample, image.info["full_size"], thumbnail
 
-    batches = (order.rows([span]) for span in Share(BATCH_SIZE).batches(total))
-    for measured in map_ahead(lambda rows: list(loader.prepare_each(rows, measure)), batches, workers):
-        stats.examined += len(measured)
-        for sample in filter(None, measured):
-            stats.keys.append(sample.key)
-            stats.grey &= sample.is_grey
-            if sample.caption:
-                stats.captions.append(sample.caption)
-            if sample.size:
-                stats.sizes.append(sample.size)
-            if sample.thumbnail and len(stats.thumbnails) < THUMBNAILS:
-                stats.thumbnails.append(sample.thumbnail)
-        if progress:
-            progress(stats.examined, total)
-    stats.bad_share = store.problems.bad_share(store.count)
+    measured = source._map(measure, Order(source._blocks, seed=[0]), stats.examined, workers, progress)
+    for sample, size, thumbnail in filter(None, measured):
+        stats.keys.append(sample.key)
+        if sample.caption:
+            stats.captions.append(sample.caption)
+        if size:
+            stats.sizes.append(size)
+        if thumbnail and len(stats.thumbnails) < THUMBNAILS:
+            stats.thumbnails.append(thumbnail)
+    stats.bad_share = source._store.problems.bad_share(source._store.count)
     return stats
 
 

@@ -66,10 +66,7 @@ class PriorEmbeddingDataset(IterableDataset):
         self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return self._batches(self._epochs.next())
-
-    def _batches(self, epoch: int) -> Iterator[tuple[Any, Any]]:
-        share, count = self._share, len(self)
+        share, count, epoch = self._share, len(self), self._epochs.next()
         seed = (share.seed, epoch) if self._shuffle else None
         order = Order(self._loader.store.blocks(), seed)
         spans = share.batches(count - count % share.world_size if self._shuffle else count)

@@ -17,8 +17,8 @@ from ..batches.loading import Batch, Loader, collate
 from ..batches.order import as_rows, in_pieces
 from ..batches.sharing import Share
 from ..files.images import Frame, ImageSize
-from ..files.names import as_url, is_litter, is_local
-from ..source import Source
+from ..files.names import is_litter
+from ..source import Progress, Source
 from ..store import Block, Sample, Store
 from ..threads import map_ahead
 from .layout import IMAGES, MAX_FILE_ROWS, METADATA, TEXTS, Manifest, path_of, read_manifest, write_manifest
@@ -40,7 +40,7 @@ def write_embeddings(
     rank: int = 0,
     world_size: int = 1,
     workers: int = 0,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Progress = None,
 ) -> None:
     """Write one row for each sample of `source` (for a split, of the whole), and a zero row for a bad one.
 
@@ -49,11 +49,7 @@ def write_embeddings(
     (done, total) in this rank's samples.
     """
     share, store = Share(batch_size, rank, world_size, workers), source._store
-    if not store.has_images:
-        raise InputError(f"{store.location} holds embeddings already, and no pictures. Give the pictures.")
-    if not is_local(as_url(folder)):
-        raise InputError(f"Cannot write embeddings to {folder}. Give a local folder, and copy it afterwards.")
-    root, files = Path(as_url(folder)), _file_rows(store)
+    root, files = source._output_folder(folder), _file_rows(store)
     _claim(root, Manifest(clip_identity, store.fingerprint, len(files)), store.location)
     loader = Loader(store, frame=Frame.of(image_size, 3), cache=source._cache)
 

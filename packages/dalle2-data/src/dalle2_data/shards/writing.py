@@ -2,8 +2,9 @@
 
 import hashlib
 import io
-from collections.abc import Callable, Iterable
-from itertools import chain
+import math
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,59 +15,37 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.versions import stamp
 
-from ..batches.loading import Loader
 from ..batches.order import Order, as_rows
 from ..files.images import FORMATS, decode, encode_png
-from ..files.names import as_url, is_local
 from ..files.text import storable
-from ..source import Source
+from ..source import Progress, Source
 from ..store import Sample
-from ..threads import map_ahead
 from .counts import FORMAT_VERSION
 
 MAX_SHARD_SIZE = 10_000  # A key has four digits for the sample, after five for the shard.
 KEPT_FORMATS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
-READ_TOGETHER = 8
 
 Members = dict[str, Any]
 
 
 def write_shards(
-    source: Source,
-    folder: PathLike,
-    *,
-    shard_size: int = 1000,
-    workers: int = 0,
-    progress: Callable[[int, int], object] | None = None,
+    source: Source, folder: PathLike, *, shard_size: int = 1000, workers: int = 0, progress: Progress = None
 ) -> int:
     """Write the usable samples of `source` into a new `folder`, shuffled, and return their number.
 
     The folder appears only once it is complete. `progress` is called with (done, total).
     """
-    if not source.has_images:
-        raise InputError(f"{source._store.location} holds embeddings and no pictures. Give the pictures.")
     if not 1 <= shard_size <= MAX_SHARD_SIZE:
         raise InputError(f"The shard size is {shard_size}, but must be from 1 to {MAX_SHARD_SIZE:,}.")
-    if not is_local(as_url(folder)):
-        raise InputError(f"Cannot write shards to {folder}. Give a local folder, and copy it afterwards.")
-    root = Path(as_url(folder)).resolve()
-    loader, order, written = Loader(source._store, source._join), _shuffled(source), 0
-
-    def rows_between(start: int, stop: int) -> Iterable[np.ndarray]:
-        for at in range(start, stop, READ_TOGETHER):
-            yield order.rows([(at, min(at + READ_TOGETHER, stop))])
-            if progress:
-                progress(min(at + READ_TOGETHER, stop), source.count)
-
+    root, written = source._output_folder(folder).resolve(), 0
+    samples = source._map(_members, _shuffled(source), source.count, workers, progress)
     try:
         if root.exists() and (root.is_file() or any(root.iterdir())):
             raise InputError(f"{folder} already holds something. Choose a new or empty folder.")
         with atomic_path(root) as draft:
             draft.mkdir()
-            for number, start in enumerate(range(0, source.count, shard_size)):
-                rows = rows_between(start, min(start + shard_size, source.count))
-                samples = map_ahead(lambda rows: list(loader.prepare_each(rows, _members)), rows, workers)
-                written += _write_shard(draft / f"{number:05d}.tar", chain.from_iterable(samples))
+            for number in range(math.ceil(source.count / shard_size)):
+                written += _write_shard(draft / f"{number:05d}.tar", islice(samples, shard_size))
             if not written:
                 raise source._store.nothing_usable()
     except OSError as error:

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import unicodedata
@@ -307,3 +308,10 @@ def test_a_stray_quote_is_named_and_costs_no_row(tmp_path, delimiter, caption):
     assert (
         len(source.problems) == 1 and "stray quote" in source.problems[0] and "line 2" in source.problems[0]
     )
+
+
+def test_a_very_long_cell_is_read_without_changing_the_limit_of_the_csv_module(tmp_path):
+    limit, caption = csv.field_size_limit(), "x" * 200_000
+    files = {"a.png": encoded_image(0), "metadata.csv": f"file,text\na.png,{caption}"}
+    assert pairs(open_source(write_files(tmp_path, files))) == [(0, caption)]
+    assert csv.field_size_limit() == limit

@@ -16,8 +16,7 @@ from diffusion_core.versions import check_stamp
 from ..store import Block, Store
 from ..threads import map_ahead
 from .loading import Batch, Loader, collate
-from .order import Order, Spans, cut, length
-from .sharing import Share
+from .order import Order, Share, Spans, cut, length
 
 T = TypeVar("T")
 

@@ -17,8 +17,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
 from ..batches.loading import Loader
-from ..batches.order import MIXED_BLOCKS, Order, cut
-from ..batches.sharing import Share
+from ..batches.order import MIXED_BLOCKS, Order, Share, cut
 from ..embeddings.joins import open_join
 from ..embeddings.layout import keyed_root
 from ..files.arrays import read_header

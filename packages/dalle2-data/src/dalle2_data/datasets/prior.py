@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from diffusion_core.errors import InputError
 
 from ..batches.loading import Loader, collate
-from ..batches.order import Order
-from ..batches.sharing import Share
+from ..batches.order import Order, Share
 from .passes import EpochCounter, read_spans, worker_share
 from .readers import ReaderRows
 

@@ -9,8 +9,7 @@ import numpy as np
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
 
-from ..files.blobs import Blob
-from ..files.storage import open_file, retrying
+from ..files.storage import Blob, open_file, retrying
 from ..files.text import storable, tidy_caption
 from ..threads import OpenParts, in_parallel
 

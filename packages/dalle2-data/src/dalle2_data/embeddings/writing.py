@@ -14,8 +14,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path
 
 from ..batches.loading import Batch, Loader, collate
-from ..batches.order import as_rows, in_pieces
-from ..batches.sharing import Share
+from ..batches.order import Share, as_rows, in_pieces
 from ..files.images import Frame, ImageSize
 from ..files.names import is_litter
 from ..source import Progress, Source

@@ -14,8 +14,7 @@ import numpy as np
 from diffusion_core.errors import InputError
 
 from ..threads import OpenParts, in_parallel
-from .blobs import Blob
-from .storage import open_file, retrying
+from .storage import Blob, open_file, retrying
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader

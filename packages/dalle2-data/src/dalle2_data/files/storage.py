@@ -3,8 +3,11 @@
 import glob
 import shutil
 import subprocess
+import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -99,7 +102,7 @@ def read_bytes(url: str) -> bytes:
     return retrying(url, read)
 
 
-def download(url: str, target: IO[bytes]) -> None:
+def _download(url: str, target: IO[bytes]) -> None:
     """For a whole remote file or a command's output, inside `retrying`."""
     if is_pipe(url):
         subprocess.run(
@@ -110,3 +113,39 @@ def download(url: str, target: IO[bytes]) -> None:
     # Block size 0 streams, which also serves web servers that know no byte ranges.
     with system.open(path, "rb", block_size=0 if is_web(url) else COPY_BYTES) as remote:
         shutil.copyfileobj(remote, target, COPY_BYTES)
+
+
+class Blob:
+    """A remote file is first copied to an unnamed temporary file, which a killed process cannot leave."""
+
+    def __init__(self, url: str, known_to_exist: bool = True) -> None:
+        self.url, self._lock = url, threading.Lock()
+        self._copy: IO[bytes] | None = None
+        if not is_local(url):
+            retrying(url, lambda: self.replace(lambda target: _download(url, target)), known_to_exist)
+
+    def __del__(self) -> None:
+        if self._copy:
+            self._copy.close()
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        if self._copy is None:
+            with retrying(self.url, lambda: open_file(self.url)) as file:
+                yield file
+        else:
+            with self._lock:
+                self._copy.seek(0)
+                yield self._copy
+
+    def replace(self, write: Callable[[IO[bytes]], None]) -> None:
+        """From now on, serve what `write` puts into the file that it is given."""
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            write(copy)
+        except BaseException:
+            copy.close()
+            raise
+        if self._copy:
+            self._copy.close()
+        self._copy = copy

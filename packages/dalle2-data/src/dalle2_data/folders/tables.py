@@ -123,7 +123,6 @@ def _parquet_cells(path: Path) -> Iterable[tuple[Any, Any]]:
 
 
 def _delimited_cells(text: str, path: Path, problems: Problems) -> Iterator[tuple[str, str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CAPTION_BYTES))
     lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(text.replace("\0", ""), newline=None)]
     for number, line in enumerate(lines[:MAX_TITLE_ROWS], 1):
         for delimiter in DELIMITERS:
@@ -147,6 +146,7 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, strict: bool) -> dic
     )
     file_name = re.compile(rf"(?im)\.({'|'.join(IMAGE_EXTENSIONS)}) *({re.escape(delimiter)}|$)")
     rows, number = {}, start + 1
+    usual_limit = csv.field_size_limit(MAX_CAPTION_BYTES)
     try:
         for cells in reader:
             spans_lines = start + reader.line_num > number
@@ -155,6 +155,8 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, strict: bool) -> dic
             rows[number], number = cells, start + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {number}: {error}; check its quotes") from None
+    finally:
+        csv.field_size_limit(usual_limit)  # The limit belongs to the whole process.
     return rows
 
 

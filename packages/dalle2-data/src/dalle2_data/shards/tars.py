@@ -15,9 +15,9 @@ from typing import IO, NamedTuple
 
 from diffusion_core.errors import InputError
 
-from ..files.blobs import Blob
 from ..files.images import EXTENSIONS, is_image_name
 from ..files.names import is_litter, without_suffix
+from ..files.storage import Blob
 from ..problems import BadSample
 
 MAX_MEMBER_BYTES = 512 << 20

@@ -1,13 +1,15 @@
 """Winograd's linear maps between pixels and tiles, applied in parts that stay in the cache."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from . import TensorMap
 
 # Where the polynomials are evaluated, besides infinity, for each side of an output tile.
 # These round least in fp32 (Barabasz et al., 2020).
@@ -34,24 +36,20 @@ class Tiling(NamedTuple):
     def tiles(self) -> int:
         return self.items * self.rows * self.columns
 
-    @property
-    def positions(self) -> int:
-        return (self.side + 2) ** 2
-
     def read(self, x: Tensor, margin: int = 1) -> Iterator[Tensor]:
         """Each part as (tiles, positions, channels). Without a margin, `x` is transformed as an output."""
         for items, top, bottom in self._places(x):
             down, across = _to_tiles(self, margin, top == 0, bottom == x.shape[2])
             pixels = x[items, :, max(top - margin, 0) : bottom + margin].permute(0, 2, 3, 1)
-            yield across(down(pixels)).view(self.tiles, self.positions, -1)
+            yield across(down(pixels)).view(self.tiles, -1, x.shape[1])
 
-    def map(self, multiply: Callable[[Tensor], Tensor], x: Tensor, channels: int) -> Tensor:
-        """Transform each part of `x`, multiply it, and transform the products back into pixels."""
+    def map(self, multiply: TensorMap, x: Tensor, channels: int) -> Tensor:
+        """`multiply` takes each part as an image of one row, whose pixels are the transformed tiles."""
         output = x.new_empty(len(x), *x.shape[2:], channels)
-        for (items, top, bottom), products in zip(self._places(x), map(multiply, self.read(x)), strict=True):
-            positions_first = not products.is_contiguous()
-            down, across = _to_pixels(self, positions_first)
-            pixels = across(down(products.transpose(0, 1) if positions_first else products))
+        down, across = _to_pixels(self)
+        for (items, top, bottom), tiles in zip(self._places(x), self.read(x), strict=True):
+            products = multiply(tiles.view(1, 1, self.tiles, -1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            pixels = across(down(products.view(-1, channels)))
             output[items, top:bottom] = pixels.view(self.items, bottom - top, -1, channels)
         return output.permute(0, 3, 1, 2).detach()  # Autograd forbids changing a view in place later.
 
@@ -82,14 +80,9 @@ class _Mix:
 
 @cache
 def kernel_transform(side: int) -> Tensor:
-    """(positions, 9)."""
+    """The matrix, (positions, 9), that transforms a flattened 3x3 kernel."""
     matrix = _toom_cook(side)[0]
     return torch.kron(matrix, matrix).float()
-
-
-def transformed_kernel(kernel: Tensor, side: int) -> Tensor:
-    """(out, in, 3, 3) -> (positions, out, in)."""
-    return (kernel_transform(side) @ kernel.reshape(-1, 9).T).view(-1, *kernel.shape[:2])
 
 
 @lru_cache(maxsize=128)
@@ -105,14 +98,10 @@ def _to_tiles(tiling: Tiling, margin: int, at_top: bool, at_bottom: bool) -> tup
 
 
 @lru_cache(maxsize=64)
-def _to_pixels(tiling: Tiling, positions_first: bool) -> tuple[_Mix, _Mix]:
-    """(tiles, positions), or (positions, tiles) -> a part's pixels."""
-    matrix, tiles, positions = _toom_cook(tiling.side)[2], tiling[1:], (tiling.side + 2,) * 2
-    if positions_first:
-        products = _numbered(*positions, *tiles).movedim((0, 1), (3, 4))
-    else:
-        products = _numbered(*tiles, *positions)
-    down = _Mix(matrix, products.mT)
+def _to_pixels(tiling: Tiling) -> tuple[_Mix, _Mix]:
+    """(tiles, positions) -> a part's pixels."""
+    matrix = _toom_cook(tiling.side)[2]
+    down = _Mix(matrix, _numbered(*tiling[1:], tiling.side + 2, tiling.side + 2).mT)
     return down, _Mix(matrix, down.numbers.movedim(-1, 2))
 
 

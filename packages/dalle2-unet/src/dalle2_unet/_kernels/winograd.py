@@ -12,13 +12,14 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from diffusion_core._kernels import kernels_apply
 
 from . import TensorMap, packed
-from .tiling import Tiling, kernel_transform, transformed_kernel
+from .tiling import Tiling, kernel_transform
 
 _NARROWEST = 64  # In narrower layers the transforms cost what they save.
 _TILES_AT_ONCE = 64  # Few enough to stay in the cache, and enough to pay for reading the kernel.
 _TILES_IN_ALL = 1024  # Transforming a kernel takes as long as a few hundred tiles save, and much memory.
-_TRAINING_SIDE, _TRAINING_TILES_AT_ONCE, _FEWEST_TRAINING_TILES = 4, 512, 128
-# Training multiplies with MKL, which leaves AVX-512 unused on AMD processors, unlike a plain convolution.
+_FEWEST_TRAINING_TILES = 128
+_TRAINING_TILES = 4, 512  # Their side, and how many are transformed at once.
+# The kernel's gradient comes from MKL, which leaves AVX-512 unused on AMD, unlike a plain convolution.
 _TRAINING_GAINS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
@@ -33,7 +34,7 @@ def tile_side(layer: nn.Conv2d, x: Tensor, passes: int) -> int | None:
 def pays_in_one_pass(layer: nn.Conv2d, x: Tensor) -> bool:
     """Whether the tiles repay transforming the kernel, which takes longer the wider it is."""
     fewest = max(_FEWEST_TRAINING_TILES, _width(layer))
-    return _TRAINING_GAINS and _tile_count(layer, x, _TRAINING_SIDE) >= fewest
+    return _TRAINING_GAINS and _tile_count(layer, x, _TRAINING_TILES[0]) >= fewest
 
 
 def _width(layer: nn.Conv2d) -> int:
@@ -49,20 +50,18 @@ def _tile_count(layer: nn.Conv2d, x: Tensor, side: int) -> int:
     return batch * height * width // side**2
 
 
-def prepared(kernel: Tensor, bias: Tensor, shape: torch.Size, side: int) -> TensorMap:
-    """The convolution by a fixed kernel. One grouped 1x1 convolution makes all the products of a part."""
-    tiling, (width_out, width_in) = Tiling.of(shape, side, _TILES_AT_ONCE), kernel.shape[:2]
-    transformed = transformed_kernel(kernel, side).view(-1, width_in, 1, 1)
+def prepared(
+    kernel: Tensor, bias: Tensor, shape: torch.Size, side: int, at_once: int = _TILES_AT_ONCE
+) -> TensorMap:
+    """The convolution by this kernel. One grouped 1x1 convolution makes all the products of a part."""
+    tiling, (width_out, width_in) = Tiling.of(shape, side, at_once), kernel.shape[:2]
+    transformed = (kernel_transform(side) @ kernel.reshape(-1, 9).T).view(-1, width_in, 1, 1)
     biases = bias.new_zeros(side + 2, side + 2, width_out)
     biases[1, 1] = bias  # What stands at position (1, 1) is added to every pixel of the tile.
-    row_shape = (1, tiling.positions * width_in, 1, tiling.tiles)
-    multiply = packed(transformed, biases.flatten(), row_shape, (0, 0), (1, 1), (1, 1), tiling.positions)
-
-    def products(tiles: Tensor) -> Tensor:
-        row = tiles.view(1, 1, tiling.tiles, -1).permute(0, 3, 1, 2)
-        return multiply(row).permute(0, 2, 3, 1).view(tiling.tiles, tiling.positions, -1)
-
-    return lambda x: tiling.map(products, x, width_out)
+    positions = (side + 2) ** 2
+    row = (1, positions * width_in, 1, tiling.tiles)
+    multiply = packed(transformed, biases.flatten(), row, (0, 0), (1, 1), (1, 1), positions)
+    return lambda x: tiling.map(multiply, x, width_out)
 
 
 class WinogradConvolution(torch.autograd.Function):
@@ -72,31 +71,20 @@ class WinogradConvolution(torch.autograd.Function):
     @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, kernel)
-        ctx.tiling = Tiling.of(x.shape, _TRAINING_SIDE, _TRAINING_TILES_AT_ONCE)
-        matrices = transformed_kernel(kernel, _TRAINING_SIDE).mT
-
-        def multiply(tiles: Tensor) -> Tensor:
-            products = tiles.transpose(0, 1) @ matrices
-            products[_TRAINING_SIDE + 3] += bias  # Position (1, 1).
-            return products.transpose(0, 1)
-
-        return ctx.tiling.map(multiply, x, len(kernel))
+        return prepared(kernel, bias, x.shape, *_TRAINING_TILES)(x)
 
     @staticmethod
     @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Convolves `grad` with the mirrored kernel, and takes the kernel's gradient from the same tiles."""
         x, kernel = ctx.saved_tensors
+        grad_bias = grad.sum((0, 2, 3))
         if torch.is_grad_enabled() or not kernels_apply(grad):
             grad_x = conv2d_input(x.shape, kernel, grad, padding=1)
-            return grad_x, conv2d_weight(x, kernel.shape, grad, padding=1), grad.sum((0, 2, 3))
-        matrices = transformed_kernel(kernel.flip(2, 3), _TRAINING_SIDE)
-        grad_matrices, inputs = torch.zeros_like(matrices), ctx.tiling.read(x, margin=0)
-
-        def multiply(tiles: Tensor) -> Tensor:
-            grad_matrices.baddbmm_(tiles.permute(1, 2, 0), next(inputs).transpose(0, 1))
-            return (tiles.transpose(0, 1) @ matrices).transpose(0, 1)
-
-        grad_x = ctx.tiling.map(multiply, grad, x.shape[1])
-        grad_mirrored = grad_matrices.flatten(1).T @ kernel_transform(_TRAINING_SIDE)
-        return grad_x, grad_mirrored.view(kernel.shape).flip(2, 3), grad.sum((0, 2, 3))
+            return grad_x, conv2d_weight(x, kernel.shape, grad, padding=1), grad_bias
+        mirrored, tiling = kernel.flip(2, 3).transpose(0, 1), Tiling.of(x.shape, *_TRAINING_TILES)
+        grad_x = prepared(mirrored, x.new_zeros(x.shape[1]), grad.shape, *_TRAINING_TILES)(grad)
+        transform = kernel_transform(tiling.side)
+        grad_transformed = kernel.new_zeros(len(transform), *kernel.shape[:2])
+        for outputs, inputs in zip(tiling.read(grad, margin=0), tiling.read(x), strict=True):
+            grad_transformed.baddbmm_(outputs.permute(1, 2, 0), inputs.transpose(0, 1))
+        return grad_x, (grad_transformed.flatten(1).T @ transform).view(kernel.shape), grad_bias

@@ -3,14 +3,12 @@
 Each can therefore have an optimizer, an EMA and a DistributedDataParallel wrapper of its own.
 """
 
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from typing_extensions import Self
 
 from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.errors import InputError
@@ -23,16 +21,13 @@ from .perceptual import PerceptualDistance
 GRADIENT_PENALTY_WEIGHT = 5.0
 MAX_ADAPTIVE_WEIGHT = 1e4
 
-M = TypeVar("M")
 
-
-@dataclass(frozen=True)
-class Borrowed(Generic[M]):
+class Borrowed(NamedTuple):
     """Holds the other network, so that it is used but is not trained, stored or copied."""
 
-    module: M
+    module: Any
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Borrowed":
         return self
 
 

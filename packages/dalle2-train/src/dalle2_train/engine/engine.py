@@ -23,6 +23,7 @@ from .schedule import learning_rate
 from .stats import StepStats
 
 MOST_SKIPPED_IN_A_ROW = 50
+_HEAP_BLOCK_BYTES = 24 * 2**20  # Larger than most gaps in the heap, and below glibc's 32 MiB limit for it.
 
 
 class Engine:
@@ -81,6 +82,10 @@ class Engine:
             with nullcontext() if chunk.is_last else self.runtime.accelerator.no_sync(self._forward):
                 with self.autocast():
                     loss = self._forward(*chunk.args, **chunk.kwargs).float()
+                if self.device.type == "cpu":
+                    # A live block above the activations stops glibc from returning their memory after each
+                    # step, only to fault it in again. Its own pages are never touched.
+                    self._heap_top = torch.empty(_HEAP_BLOCK_BYTES, dtype=torch.uint8, device=self.device)
                 # A non-finite loss makes this NaN, so that the gradient tells every rank to skip the step.
                 loss.backward(self._scaler.scale(loss.detach() * 0 + chunk.share))
             total += loss.detach() * chunk.share

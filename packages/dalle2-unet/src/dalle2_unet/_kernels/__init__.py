@@ -10,7 +10,7 @@ TensorMap = Callable[[Tensor], Tensor]
 
 def channels_last(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`x` in the layout that convolves fastest. Torch's own conversion fails under `vmap`."""
-    pixels = x.permute(0, 2, 3, 1).to(dtype or x.dtype, memory_format=torch.contiguous_format)
+    pixels = x.permute(0, 2, 3, 1).to(dtype=dtype, memory_format=torch.contiguous_format)
     return pixels.contiguous().permute(0, 3, 1, 2)
 
 

@@ -1,4 +1,4 @@
-"""One command from captioned pictures to a trained unCLIP."""
+"""One command from captioned images to a trained unCLIP."""
 
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .legacy.importing.checkpoint import import_checkpoint
     from .pipeline.dalle2 import DALLE2
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
+    from .workflow.api import train
 
 __version__ = "0.2.0"
 
@@ -21,6 +22,7 @@ __all__ = [
     "TrainDiffusionPriorConfig",
     "VQGanVAETrainer",
     "import_checkpoint",
+    "train",
 ]
 
 __getattr__ = lazy_exports(
@@ -34,5 +36,6 @@ __getattr__ = lazy_exports(
         "TrainDecoderConfig": ".legacy.configs.training",
         "TrainDiffusionPriorConfig": ".legacy.configs.training",
         "import_checkpoint": ".legacy.importing.checkpoint",
+        "train": ".workflow.api",
     },
 )

@@ -16,7 +16,7 @@ from .messages import complain, launcher_folder
 _GROUPS = {
     "Train": (demo.demo, training.run),
     "Train one stage": (training.clip, training.embed, training.prior, training.vqgan, training.decoder),
-    "Draw": (
+    "Generate": (
         generating.generate,
         generating.variations,
         generating.interpolate,
@@ -24,14 +24,14 @@ _GROUPS = {
         generating.inpaint,
         generating.upscale,
     ),
-    "Look": (check.check, evaluating.evaluate, evaluating.report, models.inspect),
+    "Check and evaluate": (check.check, evaluating.evaluate, evaluating.report, models.inspect),
     "Move models": (models.import_, models.export),
 }
 # Typer does not export it, and takes it from Click or from its own copy of Click.
 _UsageError = typer.BadParameter.__bases__[0]
 
 app = typer.Typer(
-    help="DALL-E 2 (unCLIP): from captioned pictures to a model that draws.",
+    help="DALL-E 2 (unCLIP): from captioned pictures to a text-to-image model.",
     epilog="With a folder of your own pictures, start with check, then run, then generate.",
     no_args_is_help=True,
     add_completion=False,

@@ -1,4 +1,4 @@
-"""`dalle2-train demo`: a run on drawn shapes, whose pictures a rule can score."""
+"""`dalle2-train demo`: a run on synthetic shapes, whose images a fixed rule can score."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +8,9 @@ from typer import echo
 from diffusion_core.errors import InputError
 
 from .flags import Device
-from .training import ImageSize, Minutes, Out, Preset, Seed, Sets, Steps, TrainingFlags
+from .training import ImageSize, Minutes, Out, Preset, Seed, Sets, Steps, TrainingFlags, execute
 
-PICTURES, SIDE = 12_000, 32
+IMAGES, SIDE = 12_000, 32
 DEFAULTS = {"preset": "tiny", "minutes": 5.5}
 
 
@@ -24,7 +24,7 @@ def demo(
     seed: Seed = None,
     device: Device = None,
 ) -> None:
-    """Train on built-in drawn shapes, and score the pictures against their prompts."""
+    """Train on built-in shapes, and score the generated images against their prompts."""
     from ..workflow.folder import RunFolder
 
     folder, data = RunFolder(out), out / "shapes"
@@ -39,17 +39,16 @@ def demo(
     from dalle2_data import write_shapes
 
     from ..engine import ranks
-    from ..engine.hardware import make_accelerator
-    from ..workflow import run as workflow
+    from ..engine.runtime import make_runtime
     from ..workflow.demo import score_run
     from .next_step import after_training
 
-    accelerator = make_accelerator(device=device)
-    ranks.on_main(lambda: None if data.exists() else write_shapes(data, PICTURES, image_size or SIDE))
+    runtime = make_runtime(device=device)
+    ranks.on_main(lambda: None if data.exists() else write_shapes(data, IMAGES, image_size or SIDE))
     source = request.open_data(folder)
-    if workflow.train(request, source, folder):
-        echo("Drawing every prompt, and scoring the pixels.")
-        scores = score_run(out, source, accelerator.device)
+    if execute(request, source, folder, []):
+        echo("Generating an image for every prompt, and scoring the pixels.")
+        scores = score_run(out, source, runtime.device)
         echo(
             f"\nPictures with the prompted colour, shape and place: {scores['seen']:.1%}\n"
             f"For combinations never trained on: {scores['unseen']:.1%}\n"

@@ -1,4 +1,4 @@
-"""What to type next, which a command that has made a model ends with."""
+"""The suggestion of what to type next, with which a command ends after it has made a model."""
 
 import os
 import shlex
@@ -9,13 +9,13 @@ from pathlib import Path
 from dalle2_data import Source
 from dalle2_data.stats import take_survey
 
-from ..layout import CLIP, DECODER, PARTS, PRIOR, model_options, part_of, parts_in
+from ..layout import CLIP, DECODER, PARTS, PRIOR, model_options, parts_in
 from ..workflow.folder import RunFolder
 
 
 def after_training(folder: RunFolder, source: Source, data: str) -> str:
     run, parts = folder.path, parts_in(folder.path)
-    untrained = [part_of(stage) for stage in folder.config.stages if stage not in folder.finished]
+    untrained = [folder.config.spec_of(stage).name for stage in folder.config.stages if stage not in folder.finished]
     if waiting := [part for part in untrained if part not in parts]:
         command = _command(waiting[0], data, "--out", run)
     elif _is_unconditional(run):
@@ -26,7 +26,7 @@ def after_training(folder: RunFolder, source: Source, data: str) -> str:
         command = _generate(run, prompt or "a picture")
     else:
         command = _command("inspect", run)
-    return f"\nThe report is {run / 'report.html'}.\nNext, type:\n  {command}"
+    return f"Next, type:\n  {command}"
 
 
 def after_import(out: Path) -> str:
@@ -35,7 +35,7 @@ def after_import(out: Path) -> str:
         return f"Next: {_generate(out)}"
     if missing := [part for part in (PRIOR, DECODER) if part not in parts]:
         clip = "" if CLIP in parts else " [--clip NAME]"
-        return f"To draw from text, add its {missing[0]}: {_command('import', 'FILE', '--out', out)}{clip}"
+        return f"To generate from text, add its {missing[0]}: {_command('import', 'FILE', '--out', out)}{clip}"
     clip = "" if CLIP in parts else " --clip NAME"
     return f"Next: {_generate(out, 'a prompt')}{clip}"
 

@@ -1,19 +1,21 @@
 """The commands that train: `run`, and one stage at a time."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, echo
 
 from diffusion_core.errors import InputError
 
+from .allocator import keep_freed_memory
 from .flags import Captions, Device, set_flag, with_flags
 
 if TYPE_CHECKING:
+    from dalle2_data import Source
+
+    from ..workflow.folder import RunFolder
     from ..workflow.planning.request import Request
-    from ..workflow.planning.settings import Settings
 
 _DATA = Argument(help="A folder of pictures with captions, a table, shards or embeddings.")
 _OUT = Option(help="The run's folder. The same command again resumes it.")
@@ -29,14 +31,14 @@ PredecessorConfig = Annotated[
     ),
 ]
 ImageSize = Annotated[
-    int | None, Option(min=8, max=4096, help="The pictures' side; a large one makes a cascade.")
+    int | None, Option(min=8, max=4096, help="The images' side in pixels; a large one makes a cascade.")
 ]
 Clip = Annotated[
     str | None, Option(help="A pretrained CLIP (open_clip name, Hub id or folder) in place of our own.")
 ]
 Origin = Annotated[Path | None, Option("--from", help="A finished run or imported folder to fine-tune.")]
 Unets = Annotated[list[int] | None, Option("--unet", min=1, help="Of the cascade, train only this Unet.")]
-Minutes = Annotated[float | None, Option(help="Training time in all, counting what is already spent.")]
+Minutes = Annotated[float | None, Option(help="Total training time, including the time already spent.")]
 Steps = Annotated[
     int | None, Option(min=1, help="Steps per stage instead, which makes the run reproducible.")
 ]
@@ -61,45 +63,10 @@ class TrainingFlags:
     compile: Annotated[bool | None, Option(help="Put each loss through torch.compile.")] = None
     device: Device = None
 
-    def request(
-        self,
-        command: str,
-        data: str | None,
-        *,
-        image_size: int | None = None,
-        clip: str | None = None,
-        origin: Path | None = None,
-        unets: Sequence[int] | None = None,
-    ) -> "Request":
-        """The options are the file, then the flags, then each --set."""
-        from ..workflow.planning.parsing import parse_assignment
-        from ..workflow.planning.request import Request
-        from ..workflow.planning.settings import from_paths
+    def request(self, command: str, data: str | None, **own_flags: Any) -> "Request":
+        from ..workflow.planning.request import make_request
 
-        flags = {
-            name: getattr(self, name)
-            for name in ("minutes", "steps", "preset", "seed", "precision", "compile")
-        }
-        flags |= {
-            "data.captions": self.captions,
-            "clip.pretrained": clip,
-            "init_from": origin and str(origin),
-        }
-        options = self._file(), from_paths(flags), *map(parse_assignment, self.sets or ())
-        return Request(command, data or "", options, image_size, tuple(unets or ()), self.device)
-
-    def _file(self) -> "Settings":
-        from ..workflow.planning.parsing import read_settings
-        from ..workflow.planning.settings import lookup
-
-        settings = read_settings(self.config) if self.config else {}
-        if any(lookup(settings, path) for path in ("unets", "decoder.unets", "prior.net")):
-            raise InputError(
-                f"{self.config} is laid out as a config of dalle2-pytorch. Give such a file to `decoder` or "
-                "`prior` as --config_file; with --config, a model's options go under decoder.model or "
-                "prior.model."
-            )
-        return settings
+        return make_request(command, data or "", **vars(self), **own_flags)
 
 
 @with_flags
@@ -112,8 +79,8 @@ def run(
     origin: Origin = None,
     unets: Unets = None,
 ) -> None:
-    """Train everything, from captioned pictures to a model that draws, and a report."""
-    _train(flags.request("run", data, image_size=image_size, clip=clip, origin=origin, unets=unets), out)
+    """Train everything, from captioned pictures to a text-to-image model and a report."""
+    _train(flags.request("run", data, image_size=image_size, clip=clip, from_=origin, unets=unets), out)
 
 
 @with_flags
@@ -132,7 +99,7 @@ def prior(
     origin: Origin = None,
 ) -> None:
     """Train only the prior."""
-    _train(flags.request("prior", data, clip=clip, origin=origin), out, config_file)
+    _train(flags.request("prior", data, clip=clip, from_=origin), out, config_file)
 
 
 @with_flags
@@ -155,7 +122,7 @@ def decoder(
     unets: Unets = None,
 ) -> None:
     """Train only the decoder's Unets."""
-    request = flags.request("decoder", data, image_size=image_size, clip=clip, origin=origin, unets=unets)
+    request = flags.request("decoder", data, image_size=image_size, clip=clip, from_=origin, unets=unets)
     _train(request, out, config_file)
 
 
@@ -203,8 +170,17 @@ def _train(request: "Request", out: Path | None, config_file: Path | None = None
     # Before torch is imported, so that a wrong path is named at once.
     source = request.open_data(folder)
 
-    from ..workflow import run as workflow
     from .next_step import after_training
 
-    if workflow.train(request, source, folder, notices):
+    if execute(request, source, folder, notices):
         echo(after_training(folder, source, request.data))
+
+
+def execute(request: "Request", source: "Source", folder: "RunFolder", notices: list[str]) -> bool:
+    """What `train` does too, but with the allocator setting that only a command may make."""
+    from ..engine.runtime import make_runtime
+    from ..workflow import run as workflow
+
+    if make_runtime(device=request.device).device.type == "cpu":
+        keep_freed_memory()
+    return workflow.execute(request, source, folder, notices)

@@ -1,1 +1,1 @@
-"""From data to a run folder: `planning` resolves the config, and `training` carries it out."""
+"""From data to a run folder: `planning` resolves the config, and `training` executes it."""

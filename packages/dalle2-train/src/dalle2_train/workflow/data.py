@@ -1,14 +1,16 @@
 """A run's data, read and split the same way each time that it is opened."""
 
+from typing import Any
+
 from dalle2_data import Source, open_source
 from dalle2_data.files.names import is_pipe
 from diffusion_core.errors import InputError
 
-from .config import DataOpening, DataSection
+from ..stages.options import DataOpening, DataSection
 from .folder import RunFolder
 
 
-def open_data(data: str, opening: DataOpening) -> Source:
+def open_data(data: Any, opening: DataOpening) -> Source:
     return open_source(data, **opening.model_dump(include=set(DataOpening.model_fields)))
 
 
@@ -24,16 +26,23 @@ def splits(source: Source, section: DataSection) -> tuple[Source, Source]:
     return source.split(round(held_out * source.count) if isinstance(held_out, float) else held_out)
 
 
-def check_same_data(folder: RunFolder, source: Source, data: str) -> None:
-    if source.fingerprint != folder.record.data_fingerprint:
-        raise InputError(
-            f"{data} is not the data that {folder.path} was trained on: files or captions differ. "
-            f"Give the same data, or fine-tune on the new with --from {folder.path} and a new --out."
-        )
+def check_same_data(folder: RunFolder, source: Source, place: str | None) -> None:
+    """`place` is where `source` lies, or None for data from Python."""
+    if source.fingerprint == folder.record.data_fingerprint:
+        return
+    cause = "its images or captions differ. Give the same data"
+    if place and folder.data is None:
+        cause = "that came from Python. Resume by calling dalle2_train.train(data, out=...) again"
+    raise InputError(
+        f"{place or 'This'} is not the data that {folder.path} was trained on: {cause}, "
+        f"or fine-tune on the new data with --from {folder.path} and a new --out."
+    )
 
 
 def reopen(folder: RunFolder) -> tuple[Source, Source]:
     """The training and held-out splits of a run's own data."""
+    if folder.data is None:
+        raise InputError(f"The data of {folder.path} came from Python, and has no path.")
     if is_pipe(folder.data):
         raise InputError(
             f"{folder.path} records a command, which runs only when you type it: {folder.data!r}"
@@ -55,4 +64,4 @@ def evaluation_splits(folder: RunFolder, data: str | None) -> tuple[Source | Non
     try:
         return reopen(folder)
     except InputError as error:
-        raise InputError(f"Cannot reopen the run's data, so give it with --data. ({error})") from error
+        raise InputError(f"Cannot reopen the run's data, so give it, or other images, with --data. ({error})") from error

@@ -15,6 +15,7 @@ from diffusion_core.versions import stamp
 
 from .. import layout
 from ..engine.checkpoints.folder import remove_drafts
+from ..stages import SPECS
 from .config import RunConfig
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ class Progress(TypedDict):
 class RunRecord(Config):
     """The content of `run.json`."""
 
-    data: str
+    data: str | None  # None for data from Python.
     data_fingerprint: str
     finished: dict[str, Progress]
     config: RunConfig
@@ -39,14 +40,8 @@ class RunFolder:
         self.path = Path(path)
         self.record_file = self.path / layout.RUN_FILE
         self.clip = self.path / layout.CLIP
-        self.prior = self.path / layout.PRIOR
-        self.vqgan = self.path / layout.VQGAN
-        self.decoder = self.path / layout.DECODER
         self.embeddings = self.path / layout.EMBEDDINGS
         self.checkpoints = self.path / layout.CHECKPOINTS
-        self.samples = self.path / layout.SAMPLES
-        # A cascade waits here until each of its Unets has been trained once.
-        self.unfinished_decoder = self.checkpoints / layout.DECODER
         self._record: RunRecord | None = None
 
     @property
@@ -64,10 +59,10 @@ class RunFolder:
         return self.record.config
 
     @property
-    def data(self) -> str:
+    def data(self) -> str | None:
         """Where the data was when the run last trained. Data inside the folder moves with it."""
         place = self.record.data
-        return str(self.path / place) if is_local(place) else place
+        return str(self.path / place) if place and is_local(place) else place
 
     @property
     def finished(self) -> dict[str, Progress]:
@@ -76,18 +71,19 @@ class RunFolder:
 
     @property
     def begun(self) -> set[str]:
-        """The stages that have left something to go on from, `embed` among them."""
+        """The stages that have left something to resume from, and `embeddings` if there are any."""
         if not self.exists:
             return set()
         stages = {*self.finished, *filter(self.has_checkpoint, self.config.stages)}
-        return stages | {"embed"} if self.embeddings.exists() else stages
+        return stages | {layout.EMBEDDINGS} if self.embeddings.exists() else stages
 
     def has_checkpoint(self, stage: str) -> bool:
         return any((self.checkpoints / stage).glob("step-*"))
 
-    def model_files(self) -> list[Path]:
-        models = self.clip, self.prior, self.vqgan, self.decoder, self.unfinished_decoder
-        return [file for model in models for file in model.glob("[!.]*")]
+    def models(self) -> list[Path]:
+        """The folders of the saved models. One that is not yet whole waits among the checkpoints."""
+        places = self.path, self.checkpoints
+        return [place / name for place in places for name in SPECS if layout.holds(place, name)]
 
     def check_usable(self, beside: str = "") -> None:
         """Refuse a place that holds anything but a run, and an entry called `beside`."""
@@ -116,8 +112,8 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write(self, config: RunConfig, data: str, fingerprint: str) -> None:
-        if is_local(as_url(data)):
+    def write(self, config: RunConfig, data: str | None, fingerprint: str) -> None:
+        if data and is_local(as_url(data)):
             place, home = Path(as_url(data)).resolve(), self.path.resolve()
             data = str(place.relative_to(home) if place.is_relative_to(home) else place)
         self._save(RunRecord(data=data, data_fingerprint=fingerprint, finished=self.finished, config=config))
@@ -138,6 +134,5 @@ class RunFolder:
     def _remove_drafts(self) -> None:
         """Only in the run's own folders: the data may lie here too."""
         remove_drafts(self.path)
-        models = self.clip, self.prior, self.vqgan, self.decoder
-        for part in *models, self.embeddings, self.checkpoints, self.samples:
-            remove_drafts(part, deep=True)
+        for name in *SPECS, layout.EMBEDDINGS, layout.CHECKPOINTS, layout.SAMPLES:
+            remove_drafts(self.path / name, deep=True)

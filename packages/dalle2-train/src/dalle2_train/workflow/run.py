@@ -1,11 +1,11 @@
-"""The work of the commands that train, embed and evaluate. Every process of a job calls these."""
+"""The work of the commands that train, embed and evaluate. Under a launcher, every process calls these."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from accelerate import Accelerator
-
+from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.errors import InputError
 
@@ -13,41 +13,42 @@ from .. import layout
 from ..engine import ranks
 from ..engine.checkpoints.copier import Copier
 from ..engine.checkpoints.folder import CheckpointFolder
+from ..engine.runtime import Runtime, make_runtime
 from ..evaluation.config import EvaluationConfig
 from ..evaluation.record import Evaluation
 from ..evaluation.report.diagnosis import diagnose, summary
 from ..evaluation.report.page import write_report
 from ..evaluation.run import evaluate_run
 from ..pipeline.config import PIPELINE_FILE, write_pipeline
+from ..stages.embedding import Embedder
 from .data import check_same_data
 from .folder import RunFolder
 from .planning.hardware import Hardware
 from .planning.request import Request
-from .training.embedding import Embedder
-from .training.job import Job
 from .training.machine_errors import explained
-from .training.stages import train_stages
-from .training.start import accelerator_for, start_job
+from .training.runner import Runner
+from .training.start import start
 
 
-def train(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
-    """Train what `request` asks for, going on from whatever `folder` holds. True in the main process."""
+def execute(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
+    """Trains what `request` asks for, resuming whatever `folder` holds. True in the main process."""
     with ExitStack() as stack:
-        job = start_job(request, source, folder, notices, stack)
-        train_stages(job)
+        runner = start(request, source, folder, notices, stack)
+        runner.train_stages()
         if source.problems:
-            job.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")
-        _evaluate_and_report(job)
-        if job.accelerator.is_main_process:
-            _copy_what_is_missing(job)
-    return job.accelerator.is_main_process
+            runner.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")
+        _evaluate_and_report(runner)
+        if is_main := runner.session.runtime.is_main_process:
+            _copy_what_is_missing(runner)
+    runner.say(f"\nThe report is {folder.path / 'report.html'}.")
+    return is_main
 
 
 def embed(request: Request, source: Source, folder: RunFolder, workers: int | None) -> Path | None:
-    """Into a run with its CLIP, or into a plain folder with another. The main process gets the place."""
+    """Embeds into a run with its CLIP, or into a plain folder. The main process gets the place."""
     clip, precision, place = request.get("clip.pretrained"), request.get("precision"), folder.path
     if folder.exists:
-        check_same_data(folder, source, request.data)
+        check_same_data(folder, source, request.place)
         if not layout.holds(folder.path, layout.CLIP):
             raise InputError(
                 f"{folder.path} has no finished CLIP to embed with. Train one with `dalle2-train clip`, "
@@ -55,44 +56,42 @@ def embed(request: Request, source: Source, folder: RunFolder, workers: int | No
             )
         clip, place = folder.clip, folder.embeddings
         precision = precision or folder.config.precision
-    accelerator = accelerator_for(precision or "auto", request.device)
+    runtime = make_runtime(precision or "auto", request.device)
     if workers is None:
-        workers = folder.config.data.workers if folder.exists else Hardware.of(accelerator).workers
+        workers = folder.config.data.workers if folder.exists else Hardware.of(runtime).workers
     with ExitStack() as stack:
         if folder.exists:
             ranks.on_main(lambda: stack.enter_context(folder.locked()))
-        Embedder.load(clip, accelerator).write(source, place, workers)
-    return place if accelerator.is_main_process else None
+        Embedder(load_clip(clip), runtime).write(source, place, workers)
+    return place if runtime.is_main_process else None
 
 
 def evaluate(
-    run: Path,
-    train: Source | None,
-    held_out: Source,
-    config: EvaluationConfig,
-    accelerator: Accelerator,
-    online: bool = False,
+    run: Path, train: Source | None, held_out: Source, config: EvaluationConfig, runtime: Runtime, **options: Any
 ) -> Evaluation:
+    """`evaluate_run`, with advice if it runs out of memory."""
     with explained("The evaluation", "evaluation.batch_size", config.batch_size):
-        return evaluate_run(run, held_out, config, accelerator, train=train, online=online)
+        return evaluate_run(run, held_out, config, runtime, train=train, **options)
 
 
-def _evaluate_and_report(job: Job) -> None:
-    run = job.folder.path
+def _evaluate_and_report(runner: Runner) -> None:
+    session = runner.session
+    run, config = session.folder, session.config
     parts = ranks.on_main(lambda: layout.parts_in(run))
     if parts - {layout.CLIP}:
-        ranks.on_main(lambda: write_pipeline(run, job.config.drawing))
+        ranks.on_main(lambda: write_pipeline(run, config.drawing))
         ranks.see_files(run, [run / PIPELINE_FILE])
-    job.say("Evaluating, and writing the report.")
+    runner.say("Evaluating, and writing the report.")
     if parts:
-        evaluation = evaluate(run, job.train, job.held_out, job.config.evaluation, job.accelerator)
-        job.say(summary(diagnose(evaluation.scores["ema"]))[1])
+        own = {"classes": session.classes, "clip": session.clip}
+        evaluation = evaluate(run, session.train, runner.held_out, config.evaluation, session.runtime, **own)
+        runner.say(summary(diagnose(evaluation.scores["ema"]))[1])
     ranks.on_main(lambda: write_report(run))
 
 
-def _copy_what_is_missing(job: Job) -> None:
+def _copy_what_is_missing(runner: Runner) -> None:
     """A stage's last upload may have failed or been cut off, or `copy_to` may be new."""
-    copier = Copier(job.config.checkpoints.copy_to)
-    for stage in job.finished:
-        copier.send(stage, CheckpointFolder(job.folder.checkpoints / stage))
+    copier = Copier(runner.plan.config.checkpoints.copy_to)
+    for stage in runner.session.finished:
+        copier.send(stage, CheckpointFolder(runner.folder.checkpoints / stage))
     copier.wait()

@@ -13,7 +13,7 @@ from dalle2_data.files.names import is_pipe
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 
-from ...engine.hardware import half_precision
+from ...engine.runtime import half_precision
 from ...workflow.planning.presets import NO_PRESET
 from ...workflow.planning.request import Request
 from ...workflow.planning.settings import merged

@@ -10,7 +10,7 @@ from ...engine.checkpoints import remote
 from ...engine.checkpoints.record import SUFFIX
 from ...layout import CLIP, DECODER, PRIOR
 from ...workflow.planning.request import Loaders, Models
-from ...workflow.planning.settings import Settings
+from ...stages.spec import Settings
 from ..configs.models import ClipSection, DecoderSection, PriorSection
 from ..importing.checkpoint import import_checkpoint
 

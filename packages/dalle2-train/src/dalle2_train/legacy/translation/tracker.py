@@ -8,7 +8,7 @@ from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
 from ...engine.checkpoints import remote
-from ...workflow.planning.settings import Settings
+from ...stages.spec import Settings
 from ..configs.tracker import LogSection, SaveSection, TrackerSection
 from .notices import no_effect
 

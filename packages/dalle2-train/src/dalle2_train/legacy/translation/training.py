@@ -4,7 +4,7 @@ import math
 
 from dalle2_unet.config.decoder import per_unet
 
-from ...workflow.planning.settings import Settings
+from ...stages.spec import Settings
 from ..configs.training import DecoderData, Splits, TrainDecoderConfig, TrainDiffusionPriorConfig
 from .notices import no_effect
 

@@ -12,7 +12,8 @@ from dalle2_data.files.text import decode_text
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
-from .settings import Settings, merged, nested
+from ...stages.spec import Settings
+from .settings import merged, nested
 
 Section = TypeVar("Section", bound=Config)
 

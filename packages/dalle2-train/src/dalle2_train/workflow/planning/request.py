@@ -1,28 +1,39 @@
-"""What the user asked for."""
+"""What the user asked for, on the command line or in a call of `train`."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from dalle2_data import Source
 from dalle2_data.files.names import as_url
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError, unknown_name
+from diffusion_core.files import PathLike
 
-from ...layout import part_of, unet_number
-from ..config import DataSection, RunConfig, sections_in
+from ...layout import CLIP, unet_number
+from ...stages.options import DataSection
+from ...stages.spec import Settings
+from ..config import RunConfig, sections_in
 from ..data import open_data
 from ..folder import RunFolder
+from .parsing import parse_assignment, read_settings
 from .presets import load_preset
-from .settings import Settings, from_paths, lookup, merged, trainings
+from .settings import from_paths, lookup, merged, nested, trainings, without_replaced
 
 if TYPE_CHECKING:
-    from diffusion_core.pretrained import Pretrained
+    from diffusion_core.clip import Clip
 
-Models = dict[str, "Pretrained"]  # By the name of their folder in a run: clip, prior or decoder.
+Models = dict[str, Any]  # By the name of their folder in a run.
 # For values of init_from and clip.pretrained that name something other than our own files.
 Loaders = Mapping[str, Callable[[], Models]]
+Overrides = Mapping[str, Any] | Sequence[str] | str
 
+SMALLEST_IMAGE, LARGEST_IMAGE = 8, 4096
+_FLAG_OPTIONS = {"captions": "data.captions", "from_": "init_from"}
 _PLACES = (
     "init_from",
     "data.image_embeddings",
@@ -35,50 +46,55 @@ _PLACES = (
 
 @dataclass
 class Request:
-    command: str  # run, or one stage: clip, embed, prior, vqgan or decoder.
-    data: str
-    options: tuple[Settings, ...] = ()  # Each lies on top of those before it.
+    command: str  # run, embed, or the section of the one stage to train.
+    data: Any  # A path or URL as a string, or a Python object that `open_source` takes.
+    options: tuple[Settings, ...] = ()  # Each layer lies on top of those before it.
     image_size: int | None = None
     unets: tuple[int, ...] = ()  # Of the decoder, only these.
     device: str | None = None
     loaders: Loaders = field(default_factory=dict)
+    classes: Sequence[type] = ()
+    clip: "Clip | None" = None  # A CLIP that was given as an object.
 
     def __post_init__(self) -> None:
-        """Refuse at once what is wrong whatever the data and the device."""
+        """Refuses at once what is wrong whatever the data and the device."""
         for layer in self.options:
             _check_keys(layer, RunConfig)
             if layer.get("minutes") and layer.get("steps"):
                 raise ConfigError("Both minutes and steps are given. Keep one.")
         if name := self.get("preset"):
             load_preset(name)
+        if self.image_size not in (None, *range(SMALLEST_IMAGE, LARGEST_IMAGE + 1)):
+            limits = f"from {SMALLEST_IMAGE} to {LARGEST_IMAGE}"
+            raise ConfigError(f"image_size is {self.image_size!r}, but should be an integer {limits}.")
         self.options = tuple(map(_with_absolute_places, self.options))
 
     @property
-    def wants_vqgan(self) -> bool:
-        return self.command == "vqgan" or bool(self.get("vqgan"))
+    def place(self) -> str | None:
+        """The data's path or URL, or None for data from Python."""
+        return self.data if isinstance(self.data, str) else None
 
     def get(self, path: str) -> Any:
         """The uppermost value at a dotted path, unchecked."""
         values = (lookup(layer, path) for layer in reversed(self.options))
         return next((value for value in values if value is not None), None)
 
-    def covers(self, stage: str) -> bool:
-        number = unet_number(stage)
-        if number and self.unets and number not in self.unets:
-            return False
-        return self.command in ("run", part_of(stage))
+    def covers(self, section: str, stage: str) -> bool:
+        chosen = not self.unets or unet_number(stage) in (None, *self.unets)
+        return chosen and self.command in ("run", section)
 
-    def laid_on(self, settings: Settings) -> Settings:
-        """A limit for the whole run replaces every limit below it, the stages' own too."""
-        settings = merged(settings)
+    def laid_on(self, base: Settings) -> RunConfig:
+        """Merges the user's options onto a preset or a stored config, and validates the result."""
+        settings = merged(without_replaced(base, merged(base, *self.options)))
         for layer in self.options:
+            # A limit for the whole run replaces every limit below it, the stages' own too.
             if {"minutes", "steps"} & layer.keys():
                 settings |= {"minutes": None, "steps": None}
             if layer.get("minutes") or layer.get("steps"):
                 for training in trainings(settings):
                     training |= {"steps": None, "epochs": None}
             settings = merged(settings, layer)
-        return settings
+        return RunConfig.model_validate(settings)
 
     def data_section(self, stored: DataSection | None = None) -> DataSection:
         layers = (layer["data"] for layer in self.options if "data" in layer)
@@ -89,8 +105,61 @@ class Request:
         return open_data(self.data, self.data_section(folder.config.data if folder.begun else None))
 
 
+def make_request(
+    command: str,
+    data: Any,
+    *,
+    config: PathLike | Mapping[str, Any] | None = None,
+    sets: Overrides | None = None,
+    clip: "PathLike | Clip | None" = None,
+    image_size: int | None = None,
+    unets: Sequence[int] | None = None,
+    device: str | None = None,
+    classes: Sequence[type] = (),
+    **flags: Any,
+) -> Request:
+    """The layers are the config file, then the flags, then each --set. Each of `flags` sets one option."""
+    options = {_FLAG_OPTIONS.get(name, name): value for name, value in flags.items()}
+    adapter = None if isinstance(clip, str | os.PathLike) else clip
+    if adapter is not None and not hasattr(adapter, "identity"):
+        raise ConfigError(
+            f"clip is a {type(adapter).__name__} without an identity. Give a name, a folder, or an adapter "
+            "that meets the diffusion_core.Clip protocol."
+        )
+    # The identity is in the name, so that a run refuses to resume with another CLIP.
+    name = f"{type(adapter).__name__} {adapter.identity}" if adapter else clip
+    if isinstance(sets, Mapping):
+        overrides = [nested(key, value) for key, value in _plain(sets).items()]
+    else:
+        overrides = [parse_assignment(text) for text in ([sets] if isinstance(sets, str) else sets or ())]
+    layers = _config_layer(config), from_paths(_plain(options | {"clip.pretrained": name})), *overrides
+    loaders = {str(name): lambda: {CLIP: adapter}} if adapter else {}
+    data = os.fspath(data) if isinstance(data, os.PathLike) else data
+    return Request(command, data, layers, image_size, tuple(unets or ()), device, loaders, classes, adapter)
+
+
+def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:
+    settings = _plain(config or {}) if isinstance(config, Mapping | None) else read_settings(Path(config))
+    if any(lookup(settings, path) for path in ("unets", "decoder.unets", "prior.net")):
+        raise ConfigError(
+            "The config is laid out as one of dalle2-pytorch. Give such a file to `decoder` or `prior` as "
+            "--config_file; with --config, a model's options go under decoder.model or prior.model."
+        )
+    return settings
+
+
+def _plain(options: Mapping[str, Any]) -> Settings:
+    """Tuples, paths and config objects become what a file would hold."""
+    try:
+        return to_jsonable_python(dict(options))
+    except PydanticSerializationError as error:
+        raise ConfigError(
+            f"Options must be plain data ({error}). Name a network by its kind, and pass its class in classes."
+        ) from None
+
+
 def _check_keys(settings: Any, section: type[Config], path: str = "") -> None:
-    """The config cannot do this itself, because a layer holds only a few of the options that it needs."""
+    """Finds a misspelt key in one layer, before the data is opened and the whole config can be validated."""
     entries = dict(enumerate(settings)) if isinstance(settings, list) else settings
     if not isinstance(entries, dict):
         return
@@ -98,8 +167,10 @@ def _check_keys(settings: Any, section: type[Config], path: str = "") -> None:
         if path and str(key).isdecimal():
             _check_keys(value, section, f"{path}{key}.")
         elif key in section.model_fields:
-            for inner in set(sections_in(section.model_fields[key].annotation)):
-                _check_keys(value, inner, f"{path}{key}.")
+            inner = set(sections_in(section.model_fields[key].annotation))
+            # A network's keys depend on its kind, which another layer may give.
+            for each in () if any("kind" in each.model_fields for each in inner) else inner:
+                _check_keys(value, each, f"{path}{key}.")
         else:
             place = f"{path[:-1]} has" if path else "There is"
             raise ConfigError(f"{place} an {unknown_name('option', key, section.model_fields)}")

@@ -1,58 +1,58 @@
-"""The config of a run that has begun: its own, so that a newer preset changes nothing."""
+"""The config of a run that has begun. It starts from the stored one, so a newer preset changes nothing."""
 
-import re
 from dataclasses import replace
 
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.errors import ConfigError
 
+from ...stages import SPECS
+from ...stages.options import FIXED_FROM_THE_START
+from ...stages.spec import Settings
 from ..config import RunConfig
 from ..folder import RunFolder
 from .defaults import defaults
 from .hardware import Hardware
+from .new_run import fitted
 from .request import Request
-from .settings import Settings, differences, from_paths, lookup
-from .widths import Widths, config_of
+from .settings import differences, from_paths, lookup
 
-# Each stage, once begun, fixes the options that match. All others may change from one command to the next.
-_FIXED_BY = {
-    ".*": r"preset|seed|init_from|data\.(held_out|max_samples|embeddings)|clip(\.pretrained|\.model.*)?",
-    "prior": r"prior(\.model.*)?",
-    r"vqgan|unet\d+": r"vqgan(\.unets.*|\.model.*)?|--image-size",
-    r"unet\d+": r"decoder(\.model.*)?",
-}
 # What `defaults` must be told again, to plan as it did at first.
 _FIRST_CHOICES = ("preset", "data.embeddings", "data.max_samples", "clip.pretrained")
 
 
 def resumed_config(folder: RunFolder, request: Request, source: Source, hardware: Hardware) -> RunConfig:
-    old = folder.config.model_dump(mode="json")
-    base = dict(old)
-    size = (lookup(old, "decoder.model.image_sizes") or [None])[-1]
-    if request.image_size not in (None, size):
-        _check_change(folder, "--image-size", size, request.image_size)
-        base["decoder"] = _planned_anew(old, request, source, hardware)["decoder"]
-    if request.wants_vqgan and not old["vqgan"]:
-        base["vqgan"] = _planned_anew(old, request, source, hardware).get("vqgan")
-    clip = load_clip(folder.clip) if lookup(old, "clip.pretrained") else None
-    config = config_of(request.laid_on(base), Widths.of(source, clip))
+    old, specs = folder.config.model_dump(mode="json"), folder.config.specs
+    # The sections that the request adds, or gives a new image size, come from the preset again.
+    renewed = [name for name in SPECS if name not in specs and (request.command == name or request.get(name))]
+    sizes = {name: spec.image_size for name, spec in specs.items() if spec.image_size}
+    if resized := request.image_size not in (None, *sizes.values()):
+        _check_change(folder, "--image-size", next(iter(sizes.values()), None), request.image_size)
+        renewed += sizes
+    preset = _preset_again(old, request, source, hardware) if renewed or resized else {}
+    config = request.laid_on(old | {name: preset.get(name) for name in renewed})
+
+    clip = request.clip
+    if clip is None and lookup(old, "clip.pretrained"):
+        clip = load_clip(folder.clip, classes=request.classes)
+    config = fitted(config, source, clip, request.classes)
     for change in differences(old, config.model_dump(mode="json")):
         _check_change(folder, *change)
     return config
 
 
-def _planned_anew(old: Settings, request: Request, source: Source, hardware: Hardware) -> Settings:
-    """For the parts that the request adds or reshapes."""
+def _preset_again(old: Settings, request: Request, source: Source, hardware: Hardware) -> Settings:
     if old["init_from"]:
-        raise ConfigError("A decoder that is fine-tuned keeps its size, and gets no new VQGAN.")
+        raise ConfigError("A run that fine-tunes keeps the models and the image size that it began with.")
     first_choices = from_paths({path: lookup(old, path) for path in _FIRST_CHOICES})
     return defaults(replace(request, options=(*request.options, first_choices)), source, hardware, {})
 
 
 def _check_change(folder: RunFolder, path: str, was: object, now: object) -> None:
-    for stages, fixed in _FIXED_BY.items():
-        if re.fullmatch(fixed, path) and any(re.fullmatch(stages, stage) for stage in folder.begun):
+    """Refuses a change to a fixed option, to something inside one, or to a section that holds one."""
+    begun = [folder.config.spec_of(stage) for stage in folder.begun & folder.config.stages.keys()]
+    for fixed in *FIXED_FROM_THE_START, *(option for spec in begun for option in spec.fixes):
+        if f"{path}.".startswith(f"{fixed}.") or fixed.startswith(f"{path}."):
             raise ConfigError(
                 f"{folder.path} was begun with {_told(path, was)}, and cannot go on with {_told(path, now)}. "
                 "Leave that option as it was, or give a new --out."

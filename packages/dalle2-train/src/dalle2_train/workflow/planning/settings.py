@@ -1,4 +1,4 @@
-"""Options as plain nested data, before they are checked: looking into, merging and comparing them."""
+"""Layers of options as plain nested data, before they are validated: reading, merging and comparing them."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,8 @@ from typing import Any
 
 from diffusion_core.errors import ConfigError
 
-Settings = dict[str, Any]
+from ...stages import SPECS
+from ...stages.spec import Settings
 
 
 def nested(path: str, value: Any) -> Settings:
@@ -29,9 +30,8 @@ def lookup(settings: Any, path: str) -> Any:
 
 def trainings(settings: Settings) -> list[Settings]:
     """The `train` options of every stage, to change in place."""
-    found = [lookup(settings, f"{name}.train") for name in ("clip", "prior", "vqgan")]
-    if isinstance(unets := lookup(settings, "decoder.train"), list):
-        found += unets
+    sections = [lookup(settings, f"{name}.train") for name in SPECS]
+    found = [each for section in sections for each in (section if isinstance(section, list) else [section])]
     return [each for each in found if isinstance(each, dict)]
 
 
@@ -46,6 +46,17 @@ def merged(base: Any, *layers: Any) -> Any:
         else:
             result = copy.deepcopy(layer)
     return result
+
+
+def without_replaced(base: Any, final: Any) -> Any:
+    """`base` without the options of each network that has another `kind` in `final`."""
+    if isinstance(base, list) and isinstance(final, list) and len(base) == len(final):
+        return list(map(without_replaced, base, final))
+    if not (isinstance(base, dict) and isinstance(final, dict)):
+        return base
+    if base.get("kind") != final.get("kind"):
+        return {}
+    return {key: without_replaced(value, final.get(key)) for key, value in base.items()}
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

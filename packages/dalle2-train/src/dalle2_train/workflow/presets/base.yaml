@@ -6,7 +6,7 @@ clip:
   train: {share: 1.5, max_epochs: 30, batch_size: 512, lr: 5.0e-4, wd: 0.2, betas: [0.9, 0.98]}
 prior:
   model:
-    net: {dim: 768, depth: 12, heads: 12, max_text_len: 77, normformer: true}
+    net: {kind: transformer, dim: 768, depth: 12, heads: 12, max_text_len: 77, normformer: true}
     standardize_embeds: true
     cond_drop_prob: 0.1
     sampler: dpmpp_2m_sde
@@ -19,12 +19,12 @@ decoder:
   model:
     image_sizes: [64, 256]
     unets:
-      - {dim: 192, dim_mults: [1, 2, 3, 4], layout: lean, num_resnet_blocks: 3, resnet_groups: 32,
+      - {kind: unet, dim: 192, dim_mults: [1, 2, 3, 4], layout: lean, num_resnet_blocks: 3, resnet_groups: 32,
          cond_dim: 512, cond_on_text_encodings: true, max_text_len: 77, self_attn: [false, false, true, true],
          attn_dim_head: 64, attn_heads: 8, cosine_sim_self_attn: true, image_embed_mlp: true,
          resnet_pre_norm: true, zero_init_residual: true, init_cross_embed: false, init_conv_kernel_size: 3,
          final_conv_kernel_size: 3}
-      - {dim: 128, dim_mults: [1, 2, 3, 4], layout: lean, patch_size: 2, resnet_groups: 32, cross_attn: false,
+      - {kind: unet, dim: 128, dim_mults: [1, 2, 3, 4], layout: lean, patch_size: 2, resnet_groups: 32, cross_attn: false,
          attend_at_middle: false, resnet_pre_norm: true, zero_init_residual: true, init_cross_embed: false,
          init_conv_kernel_size: 3, final_conv_kernel_size: 3}
     random_crop_sizes: [null, 128]

@@ -7,7 +7,7 @@ clip:
   train: {batch_size: 8, lr: 2.0e-3}
 prior:
   model:
-    net: {dim: 16, depth: 1, heads: 2, dim_head: 8, max_text_len: 0}
+    net: {kind: transformer, dim: 16, depth: 1, heads: 2, dim_head: 8, max_text_len: 0}
     standardize_embeds: true
     cond_drop_prob: 0.1
     sample_timesteps: 4
@@ -20,7 +20,7 @@ decoder:
   model:
     image_sizes: [16]
     unets:
-      - {dim: 8, dim_mults: [1, 2], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
+      - {kind: unet, dim: 8, dim_mults: [1, 2], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
          attend_at_middle: false, init_cross_embed: false, init_conv_kernel_size: 3}
     standardize_embeds: true
     predict_v: true

@@ -7,7 +7,7 @@ clip:
   train: {steps: 400000, batch_size: 128, lr: 3.0e-4, wd: 0.2, betas: [0.9, 0.98], use_ema: false}
 prior:
   model:
-    net: {dim: 2048, depth: 24, heads: 32, max_text_len: 77, normformer: true}
+    net: {kind: transformer, dim: 2048, depth: 24, heads: 32, max_text_len: 77, normformer: true}
     standardize_embeds: true
     cond_drop_prob: 0.1
     sampler: ddpm
@@ -20,12 +20,12 @@ decoder:
   model:
     image_sizes: [64, 256, 1024]
     unets:
-      - {dim: 512, dim_mults: [1, 2, 3, 4], num_resnet_blocks: 3, resnet_groups: 32, cond_dim: 2048,
+      - {kind: unet, dim: 512, dim_mults: [1, 2, 3, 4], num_resnet_blocks: 3, resnet_groups: 32, cond_dim: 2048,
          cond_on_text_encodings: true, max_text_len: 77, self_attn: [false, true, true, true], attn_dim_head: 64,
          cosine_sim_self_attn: true, zero_init_residual: true, checkpoint_during_training: true}
-      - {dim: 320, dim_mults: [1, 2, 3, 4], num_resnet_blocks: 3, resnet_groups: 32, cross_attn: false,
+      - {kind: unet, dim: 320, dim_mults: [1, 2, 3, 4], num_resnet_blocks: 3, resnet_groups: 32, cross_attn: false,
          attend_at_middle: false, zero_init_residual: true}
-      - {dim: 192, dim_mults: [1, 1, 2, 2, 4, 4], resnet_groups: 32, cross_attn: false, attend_at_middle: false,
+      - {kind: unet, dim: 192, dim_mults: [1, 1, 2, 2, 4, 4], resnet_groups: 32, cross_attn: false, attend_at_middle: false,
          zero_init_residual: true}
     random_crop_sizes: [null, 64, 256]
     beta_schedule: [cosine, cosine, linear]

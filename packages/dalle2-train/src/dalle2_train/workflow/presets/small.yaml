@@ -6,7 +6,7 @@ clip:
   train: {share: 1.2, max_epochs: 30, batch_size: 256, optimizer: muon, lr: 2.0e-3, wd: 0.05}
 prior:
   model:
-    net: {dim: 256, depth: 6, heads: 4, dim_head: 64, max_text_len: 0}
+    net: {kind: transformer, dim: 256, depth: 6, heads: 4, dim_head: 64, max_text_len: 0}
     standardize_embeds: true
     predict_v: true
     cond_drop_prob: 0.1
@@ -21,11 +21,11 @@ decoder:
   model:
     image_sizes: [64]
     unets:
-      - {dim: 96, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, cross_attn: false,
+      - {kind: unet, dim: 96, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, cross_attn: false,
          self_attn: [false, false, true], attn_heads: 8, cosine_sim_self_attn: true, image_embed_mlp: true,
          resnet_pre_norm: true, zero_init_residual: true, init_cross_embed: false, init_conv_kernel_size: 3,
          final_conv_kernel_size: 3}
-      - {dim: 64, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, cross_attn: false, attend_at_middle: false,
+      - {kind: unet, dim: 64, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, cross_attn: false, attend_at_middle: false,
          resnet_pre_norm: true, zero_init_residual: true, init_cross_embed: false, init_conv_kernel_size: 3,
          final_conv_kernel_size: 3}
     random_crop_sizes: [null, 64]

@@ -6,7 +6,7 @@ clip:
   train: {share: 1.2, max_epochs: 30, batch_size: 128, optimizer: muon, lr: 6.0e-3}
 prior:
   model:
-    net: {dim: 96, depth: 3, heads: 3, dim_head: 32, ff_mult: 2, max_text_len: 0}
+    net: {kind: transformer, dim: 96, depth: 3, heads: 3, dim_head: 32, ff_mult: 2, max_text_len: 0}
     standardize_embeds: true
     predict_v: true
     cond_drop_prob: 0.1
@@ -21,10 +21,10 @@ decoder:
   model:
     image_sizes: [32]
     unets:
-      - {dim: 32, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
+      - {kind: unet, dim: 32, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
          attend_at_middle: false, image_embed_mlp: true, resnet_pre_norm: true, zero_init_residual: true,
          resnet_groups: 2, init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
-      - {dim: 32, dim_mults: [1, 2], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
+      - {kind: unet, dim: 32, dim_mults: [1, 2], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
          attend_at_middle: false, resnet_pre_norm: true, zero_init_residual: true,
          resnet_groups: 2, init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
     random_crop_sizes: [null, 32]

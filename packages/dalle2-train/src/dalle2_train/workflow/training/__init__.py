@@ -1,1 +1,1 @@
-"""Carrying out a plan: each stage in turn, into the run's folder."""
+"""Executing a plan: each stage in turn, into the run's folder."""

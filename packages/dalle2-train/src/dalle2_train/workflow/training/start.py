@@ -1,35 +1,33 @@
-"""From a request to a job that every process shares. A new folder is made once nothing is left to refuse."""
+"""From a request to a runner in every process. A new folder is made only once nothing is left to refuse."""
 
-import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from accelerate import Accelerator
-
+from dalle2_clip_adapters import save_clip
 from dalle2_data import Source
 from diffusion_core.errors import InputError
 
 from ...engine import ranks
 from ...engine.checkpoints.remote import check_place
-from ...engine.config import Precision
-from ...engine.hardware import make_accelerator
+from ...engine.runtime import make_runtime
 from ...engine.trackers.tracker import open_tracker
 from ...evaluation.availability import available_metrics
+from ...layout import CLIP
+from ...stages.session import Session
 from ..data import splits
 from ..folder import RunFolder
 from ..planning.hardware import Hardware
 from ..planning.plan import Plan, make_plan
 from ..planning.request import Models, Request
-from .introduction import introduction
-from .job import Job
+from .runner import Runner
 
 
-def start_job(
+def start(
     request: Request, source: Source, folder: RunFolder, notices: Sequence[str], stack: ExitStack
-) -> Job:
+) -> Runner:
     """`stack` gets the folder's lock and the tracker."""
-    hardware = Hardware.of(make_accelerator(device=request.device))
+    hardware = Hardware.of(make_runtime(device=request.device))
     existed = folder.exists
     inherited: Models = {}  # In the main process only.
 
@@ -45,42 +43,49 @@ def start_job(
             stack.enter_context(folder.locked())
             if folder.exists:
                 raise InputError(f"Another run has just used {folder.path}. Give another --out.")
-        elif not plan.begun:
-            _remove_inherited(folder)
-        folder.write(plan.config, request.data, source.fingerprint)
-        for part, model in inherited.items():
-            model.save_pretrained(folder.path / part)
+        elif not folder.begun:
+            # An earlier command may have copied models in, and stopped before it had trained anything.
+            for copy in folder.models():
+                shutil.rmtree(copy)
+        folder.write(plan.config, request.place, source.fingerprint)
+        if CLIP in inherited:
+            save_clip(inherited.pop(CLIP), folder.clip)
+        for name, model in inherited.items():
+            model.save_pretrained(folder.path / name)
 
     plan = ranks.on_main(plan_for_all)
+    config = plan.config
     if any(ranks.gather([source.fingerprint != plan.data_fingerprint])):
-        raise InputError(f"{request.data} differs between the machines. Give all of them the same data.")
-    train, held_out = splits(source, plan.config.data)
-    _, metrics_left_out = available_metrics(plan.config.evaluation)
-    for place in plan.config.checkpoints.copy_to:
+        raise InputError("The data differs between the processes. Give all of them the same data.")
+    train, held_out = splits(source, config.data)
+    _, metrics_left_out = available_metrics(config.evaluation)
+    for place in config.checkpoints.copy_to:
         check_place(place)
-    accelerator = accelerator_for(plan.config.precision, request.device)
-    tracker = stack.enter_context(open_tracker(plan.config.tracker, folder.path, accelerator))
+    # Unless the options decide whether to compile, `accelerate launch` does.
+    compiles = config.compile if config.compile or request.get("compile") is not None else None
+    runtime = make_runtime(config.precision, request.device, compiles)
+    tracker = stack.enter_context(open_tracker(config.tracker, folder.path, runtime))
     ranks.on_main(write)
     ranks.see_files(folder.path, [folder.record_file])
-    job = Job(plan, folder, train, held_out, accelerator, tracker)
-    job.see_models()
-    job.say("\n".join([*notices, *introduction(job, source), *metrics_left_out]))
-    return job
+    session = Session(config, folder.path, train, runtime, dict(plan.finished), request.classes, request.clip)
+    runner = Runner(plan, session, folder, held_out, tracker)
+    runner.see_models()
+    runner.say("\n".join([*notices, *_introduction(runner, source), *metrics_left_out]))
+    return runner
 
 
-def accelerator_for(precision: Precision, device: str | None) -> Accelerator:
-    """`accelerate launch --mixed_precision` decides where the run does not."""
-    launched: dict[str | None, Precision] = {"fp16": "fp16", "bf16": "bf16"}
-    if precision == "auto":
-        precision = launched.get(os.environ.get("ACCELERATE_MIXED_PRECISION"), "auto")
-    return make_accelerator(precision, device)
-
-
-def _remove_inherited(folder: RunFolder) -> None:
-    """An earlier command copied models in, and stopped before it had trained anything."""
-    config = folder.config
-    copies = [folder.prior, folder.decoder] if config.init_from else []
-    if config.clip and config.clip.pretrained:
-        copies.append(folder.clip)
-    for copy in copies:
-        shutil.rmtree(copy, ignore_errors=True)
+def _introduction(runner: Runner, source: Source) -> Iterator[str]:
+    config, stages, runtime = runner.plan.config, runner.plan.stages, runner.session.runtime
+    if config.minutes:
+        limit = "1 minute" if config.minutes == 1 else f"{config.minutes:g} minutes"
+    else:
+        limit = " + ".join(f"{runner.budget(stage).steps:,}" for stage in stages) + " steps"
+    yield f"Data: {source}; {runner.held_out.count:,} held out."
+    yield (
+        f"Plan: {', '.join(stages)}; preset {config.preset}; {limit}; "
+        f"{runtime.num_processes} x {runtime.device.type} in {runtime.precision}."
+    )
+    if source.has_image_embed and config.data.embeddings != "stored":
+        yield "The data's own embeddings are not used. To use them, give --clip the CLIP that made them."
+    for spec in config.specs.values():
+        yield from spec.notes(runner.session)

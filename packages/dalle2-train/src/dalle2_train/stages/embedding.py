@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 
-from dalle2_clip_adapters import load_clip
-from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch, Source
 from dalle2_data.embeddings.writing import write_embeddings
-from diffusion_core.clip import EmbeddedText
-from diffusion_core.files import PathLike
+from diffusion_core.clip import Clip, EmbeddedText
 
-from ...engine import ranks
-from ...engine.batches import to_device
-from ...engine.trackers.bar import Bar
+from ..engine import ranks
+from ..engine.batches import to_device
+from ..engine.runtime import Runtime
+from ..engine.trackers.bar import Bar
 
 BATCH_SIZE = 128
 
@@ -29,26 +27,26 @@ BATCH_SIZE = 128
 class Embedder:
     """Whatever the precision of the CLIP's layers, its results are fp32 and of unit length."""
 
-    clip: ClipModel
-    accelerator: Accelerator
+    clip: Clip
+    runtime: Runtime
 
-    @classmethod
-    def load(cls, name: PathLike, accelerator: Accelerator) -> "Embedder":
-        return cls(load_clip(name).to(accelerator.device), accelerator)
+    def __post_init__(self) -> None:
+        if isinstance(self.clip, nn.Module):
+            self.clip.to(self.runtime.device).eval()
 
     def images(self, batch: Batch) -> Tensor:
-        with self.accelerator.autocast():
-            embed, _ = self.clip.embed_image(to_device(batch.images, self.clip.device))
+        with torch.no_grad(), self.runtime.autocast():
+            embed, _ = self.clip.embed_image(to_device(batch.images, self.runtime.device))
         return F.normalize(embed.float(), dim=-1)
 
     def text(self, captions: Sequence[str]) -> EmbeddedText:
-        with self.accelerator.autocast():
+        with torch.no_grad(), self.runtime.autocast():
             embed, encodings = self.clip.embed_text(captions)
         return EmbeddedText(F.normalize(embed.float(), dim=-1), encodings.float())
 
     def write(self, source: Source, folder: Path, workers: int, console: bool = True) -> None:
-        """Write the embeddings that `folder` lacks, shared out among the processes."""
-        accelerator = self.accelerator
+        """Writes the embeddings that `folder` lacks, shared out among the processes."""
+        runtime = self.runtime
 
         def embed(batch: Batch) -> tuple[Tensor, Tensor | None]:
             return self.images(batch), self.text(batch.captions).text_embed if batch.captions else None
@@ -62,13 +60,13 @@ class Embedder:
                 self.clip.identity,
                 image_size=self.clip.image_size,
                 batch_size=BATCH_SIZE,
-                rank=accelerator.process_index,
-                world_size=accelerator.num_processes,
+                rank=runtime.process_index,
+                world_size=runtime.num_processes,
                 workers=workers,
-                progress=_shown_on(bar) if console and accelerator.is_main_process else None,
+                progress=_shown_on(bar) if console and runtime.is_main_process else None,
             )
         ranks.wait()
-        ranks.see_files(folder, folder.glob("*/[!.]*") if accelerator.is_local_main_process else [])
+        ranks.see_files(folder, folder.glob("*/[!.]*") if runtime.is_local_main_process else [])
 
 
 def _shown_on(bar: Bar) -> Callable[[int, int], None]:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch, Source
-from diffusion_core.clip import EmbeddedText
-from diffusion_core.errors import InputError
+from diffusion_core.clip import Clip, EmbeddedText
 
+from ..evaluation.batches import embedded_text
 from .embedding import BATCH_SIZE, Embedder
 
 _STATISTICS_BATCHES = 64
@@ -27,11 +26,11 @@ class Conditions:
     on_the_fly: bool = False
 
     @property
-    def clip(self) -> ClipModel | None:
+    def clip(self) -> Clip | None:
         return self.embedder.clip if self.embedder else None
 
     def reading(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
-        """Keywords for the data's readers, when the model itself needs pictures of `size` or none."""
+        """Keywords for the data's readers, when the model itself needs images of `size`, or none."""
         if self.clip and self.on_the_fly:
             height, width = size or (1, 1)
             scale = max(self.clip.image_size / min(height, width), 1)
@@ -47,14 +46,7 @@ class Conditions:
         return self.text(batch).text_embed
 
     def text(self, batch: Batch) -> EmbeddedText:
-        """With token encodings. Where no CLIP can make them, stored text embeddings stand for them."""
-        if self.embedder and batch.captions:
-            return self.embedder.text(batch.captions)
-        if (stored := batch.text_embed) is None:
-            raise InputError(
-                "The model reads text, but the data has no text embeddings. Give captions and --clip."
-            )
-        return EmbeddedText(stored, stored if stored.ndim == 3 else stored[:, None])
+        return embedded_text(batch, self.embedder.text if self.embedder else None)
 
     def sample(self, source: Source, *parts: Callable[[Batch], Any]) -> list[Tensor]:
         """Each part of a seeded sample of the data, the same in every process, for statistics."""

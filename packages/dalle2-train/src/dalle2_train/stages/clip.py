@@ -1,0 +1,99 @@
+"""The CLIP stage. A run trains a CLIP of its own unless it is given a pretrained one."""
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import model_validator
+from typing_extensions import Self
+
+from dalle2_clip_adapters.trainable.config import CLIPConfig
+from dalle2_data import Source
+
+from ..layout import CLIP
+from .spec import Recipe, Settings, Situation, StageSpec, Training, Widths
+
+if TYPE_CHECKING:
+    from dalle2_data import Batch
+    from diffusion_core.clip import Clip
+
+    from ..evaluation.validation import HeldOut
+    from .session import Session
+
+
+class ClipStage(StageSpec):
+    """The CLIP. Give either `pretrained` or `model`."""
+
+    name = CLIP
+    presence = "Absent when the data has no captions to train one on, or brings its own embeddings."
+    needs = "A CLIP trains on pictures with captions, and not with --clip or --from."
+    replaced_by = "--clip NAME"
+
+    pretrained: str | None = None
+    """A name, Hub id or folder to load the CLIP from, which skips its training."""
+    model: CLIPConfig | None = None
+    """The CLIP to train."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.pretrained is None) == (self.model is None):
+            raise ValueError("give either pretrained (--clip) or model")
+        return self
+
+    @classmethod
+    def fit_preset(cls, preset: Settings, situation: Situation) -> None:
+        if not situation.trains_clip:
+            preset[CLIP] = {} if situation.has_clip else None
+
+    @property
+    def stages(self) -> dict[str, Training]:
+        return super().stages if self.model else {}
+
+    def can_train_on(self, source: Source) -> bool:
+        return source.has_images and source.has_captions
+
+    def recipe(self, stage: str, session: "Session") -> Recipe:
+        import dalle2_clip_adapters
+
+        from ..trainers import ClipTrainer
+
+        clip = session.build(dalle2_clip_adapters.CLIP, self.model)
+
+        def inputs_of(batch: "Batch") -> dict[str, Any]:
+            # The compiler treats strings as constants, and would recompile for each batch of them.
+            text = clip.tokenize(batch.captions or []) if session.runtime.compiles else batch.captions
+            return {"text": text, "images": batch.images, "return_loss": True}
+
+        return Recipe(
+            trainer=ClipTrainer(clip, setup=session.setup(stage)),
+            reading={"image_size": clip.image_size, "channels": clip.image_channels},
+            inputs_of=inputs_of,
+            validate=validate_clip,
+            save=clip.save_pretrained,
+        )
+
+
+def validate_clip(held_out: "HeldOut", clip: Any) -> dict[str, float]:
+    """The loss, the retrieval recall and the match rate."""
+
+    def embed(clip: Any, batch: "Batch", inputs: dict[str, Any]) -> dict[str, Any]:
+        image, text = clip.embed_image(inputs["images"]), clip.embed_text(inputs["text"])
+        return {"image_embed": image.image_embed, "text_embed": text.text_embed}
+
+    loss, pairs, _ = held_out.embedded(clip, embed)
+    return (loss | pairs.retrieval() | pairs.match(pairs.image_embed)) if pairs else {}
+
+
+def input_widths(section: ClipStage | None, pretrained: "Clip | None", source: Source) -> Widths:
+    """The widths that later stages are given: those of the run's CLIP, or of the stored embeddings."""
+    if section and section.model:
+        return Widths(section.model.dim_latent, section.model.dim_text)
+    stored = Widths()
+    if (source.has_image_embed or source.has_text_embed) and (batch := next(source.scan(8), None)):
+        stored = Widths(*(None if x is None else x.shape[-1] for x in (batch.image_embed, batch.text_embed)))
+    if pretrained is None:
+        return stored
+    if stored.encodings and not source.has_captions:
+        return Widths(pretrained.dim_latent, stored.encodings)
+    return Widths(pretrained.dim_latent, pretrained.embed_text(["a"]).text_encodings.shape[-1])
+
+
+SPEC = ClipStage

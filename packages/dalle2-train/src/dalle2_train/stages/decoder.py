@@ -1,0 +1,171 @@
+"""The decoder's stages: one for each Unet of the cascade."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import model_validator
+from typing_extensions import Self
+
+import dalle2_unet
+from dalle2_unet.config import DecoderConfig
+from dalle2_unet.config.decoder import per_unet
+from diffusion_core.errors import ConfigError
+from diffusion_core.model_folder import WEIGHTS_FILE
+
+from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, VQGAN, holds, unet_stage
+from .autoencoder import AutoencoderStage
+from .cascade import choose_sizes, with_sizes
+from .options import RunOptions
+from .spec import Recipe, Settings, Situation, StageSpec, Training, Widths
+
+if TYPE_CHECKING:
+    from dalle2_data import Batch
+
+    from .session import Session
+
+# A cascade waits in this folder of the run until each of its Unets has been trained once.
+_UNFINISHED = Path(CHECKPOINTS, DECODER)
+
+
+class CascadeStages(StageSpec):
+    """The cascade."""
+
+    name = DECODER
+    presence = "Absent without pictures."
+    needs = "The decoder needs pictures."
+    built_on = (CLIP, VQGAN)
+    fixes = ("decoder.model", *AutoencoderStage.fixes)
+
+    train: tuple[Training, ...]  # type: ignore[assignment]
+    """How to train each Unet."""
+    model: DecoderConfig
+    """The model; its sizes follow `--image-size`, and the widths of its inputs follow the CLIP."""
+
+    @model_validator(mode="after")
+    def _one_per_unet(self) -> Self:
+        if len(self.train) != (count := len(self.model.unets)):
+            raise ValueError(f"train has {len(self.train)} entries, but there are {count} Unets")
+        return self
+
+    @classmethod
+    def fit_preset(cls, preset: Settings, situation: Situation) -> None:
+        own, origin = preset[DECODER], situation.origin
+        if not situation.source.has_images or (origin and DECODER not in origin):
+            preset[DECODER] = None
+        elif origin:
+            trainings = [dict(own["train"][0]) for _ in origin[DECODER]["unets"]]
+            preset[DECODER] = {"model": origin[DECODER], "train": trainings}
+        else:
+            preset[DECODER] = own = with_sizes(own, choose_sizes(own["model"]["image_sizes"], situation))
+            for unet in () if situation.has_text else own["model"]["unets"]:
+                unet["cond_on_text_encodings"] = False  # Every kind of network has this option.
+            if not (situation.has_clip or situation.uses_stored_embeddings):
+                own["model"] |= {"unconditional": True, "standardize_embeds": False}
+                preset["drawing"] = {}
+
+    @classmethod
+    def load(cls, folder: Path, classes: Sequence[type]) -> "dalle2_unet.Decoder":
+        return dalle2_unet.Decoder.from_pretrained(folder, classes=classes)
+
+    @property
+    def stages(self) -> dict[str, Training]:
+        return {unet_stage(number): training for number, training in enumerate(self.train, start=1)}
+
+    @property
+    def image_size(self) -> Any:
+        return self.model.image_sizes[-1] if self.model.image_sizes else None
+
+    @property
+    def reads_image_embeds(self) -> bool:
+        return not self.model.unconditional
+
+    @property
+    def reads_text(self) -> bool:
+        return any(unet.cond_on_text_encodings for unet in self.model.unets)
+
+    def training_path(self, stage: str) -> str:
+        return f"decoder.train.{list(self.stages).index(stage)}"
+
+    def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
+        return self.replace(model=self.model.resolved(classes).fitted(*widths))
+
+    def check(self, config: RunOptions) -> None:
+        model = self.model
+        scales = per_unet("drawing.cond_scale", config.drawing.cond_scale, len(model.unets))
+        drops_text = model.unets[0].cond_on_text_encodings and model.text_cond_drop_prob
+        if scales[0] != 1 and not (model.unconditional or model.image_cond_drop_prob or drops_text):
+            raise ConfigError(
+                "drawing.cond_scale should be 1, or decoder.model.image_cond_drop_prob above 0."
+            )
+
+    def outline(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_unet.Decoder":
+        model = self.model
+        if vqgan := AutoencoderStage.of(config):
+            model = model.replace(vae=vqgan.for_each_unet(vqgan.model, len(model.unets)))
+        return dalle2_unet.Decoder.from_config(model, classes=classes)
+
+    def notes(self, session: "Session") -> Iterator[str]:
+        specs = session.config.specs
+        yield f"Pictures: {' to '.join('{}x{}'.format(*stage.size) for stage in self.model.stages)}."
+        if self.model.unconditional:
+            cause = "The" if session.train.has_captions else "There are no captions, so the"
+            yield f"{cause} decoder is unconditional: it generates without prompts."
+        elif not (CLIP in specs and (PRIOR in specs or holds(session.folder, PRIOR))):
+            yield "Without a CLIP and a prior, this run generates from image embeddings, not from prompts."
+
+    def recipe(self, stage: str, session: "Session") -> Recipe:
+        from ..trainers import DecoderTrainer
+
+        conditions, decoder = session.conditions, self._decoder(session)
+        index = list(self.stages).index(stage)
+        unet = decoder.unets[index].config
+
+        def inputs_of(batch: "Batch") -> dict[str, Any]:
+            inputs = {"images": batch.images}
+            if not decoder.config.auto_normalize_img and batch.images is not None:
+                inputs["images"] = batch.images * 2 - 1
+            if unet.cond_on_image_embeds:
+                inputs["image_embed"] = conditions.image_embed(batch)
+            if unet.cond_on_text_encodings:
+                inputs["text_encodings"] = conditions.text(batch).text_encodings
+            return inputs
+
+        def save(folder: Path) -> None:
+            if self.stages.keys() - {stage, *session.finished} and not holds(session.folder, DECODER):
+                decoder.save_pretrained(session.folder / _UNFINISHED)
+            else:
+                decoder.save_pretrained(folder)
+                shutil.rmtree(session.folder / _UNFINISHED, ignore_errors=True)
+
+        previews = session.samples(stage)
+        return Recipe(
+            trainer=DecoderTrainer(decoder, setup=session.setup(stage, unet_number=index + 1)),
+            reading=conditions.reading(self.model.stages[index].size) | {"channels": self.model.channels},
+            inputs_of=inputs_of,
+            validator=partial(unet_validator, decoder=decoder, samples=previews, clip=conditions.clip),
+            save=save,
+        )
+
+    def _decoder(self, session: "Session") -> "dalle2_unet.Decoder":
+        """The cascade, with the Unets that earlier stages or commands have trained."""
+        from ..engine.ranks import on_main
+
+        run, parts = session.folder, {}
+        config = self.model if self.model.unconditional else session.bound_to_clip(self.model)
+        if vqgan := AutoencoderStage.of(session.config):
+            vae = dalle2_unet.VQGanVAE.from_pretrained(run / VQGAN)
+            parts["vae"] = vqgan.for_each_unet(vae, len(config.unets))
+        places = Path(DECODER), _UNFINISHED
+        found = on_main(lambda: [place for place in places if (run / place / WEIGHTS_FILE).exists()])
+        saved = run / found[0] if found else None
+        decoder = session.build(dalle2_unet.Decoder, config, saved, classes=session.classes, **parts)
+        if config.standardize_embeds and not saved:
+            conditions = session.conditions
+            decoder.fit_embed_statistics(*conditions.sample(session.train, conditions.image_embed))
+        return decoder
+
+
+SPEC = CascadeStages

@@ -1,0 +1,124 @@
+"""The prior stage: from text embeddings to image embeddings."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+import dalle2_prior
+from dalle2_data import Source
+from dalle2_prior.config import PriorConfig
+from diffusion_core.errors import ConfigError
+
+from ..layout import CLIP, PRIOR
+from .options import RunOptions
+from .spec import Recipe, Settings, Situation, StageSpec, Widths
+
+if TYPE_CHECKING:
+    from dalle2_data import Batch
+
+    from ..evaluation.validation import HeldOut
+    from .session import Session
+
+
+class PriorStage(StageSpec):
+    """The prior."""
+
+    name = PRIOR
+    presence = "Absent without text."
+    needs = "The prior needs stored text embeddings, or captions and a CLIP (--clip)."
+    built_on = (CLIP,)
+    fixes = ("prior.model",)
+
+    model: PriorConfig
+    """The model; the widths of its inputs follow the CLIP."""
+
+    @classmethod
+    def fit_preset(cls, preset: Settings, situation: Situation) -> None:
+        if not situation.has_text or (situation.origin and PRIOR not in situation.origin):
+            preset[PRIOR] = None
+        elif situation.origin:
+            preset[PRIOR]["model"] = situation.origin[PRIOR]
+        elif not situation.has_tokens:
+            preset[PRIOR]["model"]["net"]["max_text_len"] = 0  # Every kind of network has this option.
+
+    @classmethod
+    def load(cls, folder: Path, classes: Sequence[type]) -> "dalle2_prior.DiffusionPrior":
+        return dalle2_prior.DiffusionPrior.from_pretrained(folder, classes=classes)
+
+    @property
+    def reads_image_embeds(self) -> bool:
+        return True
+
+    @property
+    def reads_text(self) -> bool:
+        return True
+
+    def can_train_on(self, source: Source) -> bool:
+        return True  # Embeddings are enough.
+
+    def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
+        return self.replace(model=self.model.resolved(classes).fitted(*widths))
+
+    def check(self, config: RunOptions) -> None:
+        timesteps = self.model.timesteps
+        if max(config.evaluation.prior_timesteps, default=0) > timesteps:
+            raise ConfigError(f"evaluation.prior_timesteps should be at most the prior's {timesteps}.")
+        if config.drawing.prior_cond_scale != 1 and not self.model.drop_prob:
+            raise ConfigError("drawing.prior_cond_scale should be 1, or prior.model.cond_drop_prob above 0.")
+
+    def outline(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_prior.DiffusionPrior":
+        return dalle2_prior.DiffusionPrior.from_config(self.model, classes=classes)
+
+    def notes(self, session: "Session") -> Iterator[str]:
+        if not session.train.has_images:
+            yield "There are no pictures, so only the prior is trained."
+
+    def recipe(self, stage: str, session: "Session") -> Recipe:
+        from ..trainers import DiffusionPriorTrainer
+
+        conditions, config = session.conditions, session.bound_to_clip(self.model)
+        inherited = session.folder / PRIOR if session.config.init_from else None
+        prior = session.build(dalle2_prior.DiffusionPrior, config, inherited, classes=session.classes)
+        if config.standardize_embeds and not inherited:
+            embeds = conditions.sample(session.train, conditions.image_embed, conditions.text_embed)
+            prior.fit_embed_statistics(*embeds)
+
+        def inputs_of(batch: "Batch") -> dict[str, Any]:
+            inputs = {"image_embed": conditions.image_embed(batch)}
+            if config.reads_text_encodings:
+                inputs["text_embed"], inputs["text_encodings"] = conditions.text(batch)
+            else:
+                inputs["text_embed"] = conditions.text_embed(batch)
+            return inputs
+
+        return Recipe(
+            trainer=DiffusionPriorTrainer(prior, setup=session.setup(stage)),
+            reading=conditions.reading(),
+            inputs_of=inputs_of,
+            validate=validate_prior,
+            save=prior.save_pretrained,
+        )
+
+
+def validate_prior(held_out: "HeldOut", prior: Any) -> dict[str, float]:
+    """The loss, and the cosines of embeddings that are sampled in a few steps."""
+    from ..evaluation.batches import generators
+    from ..evaluation.validation import QUICK_STEPS
+
+    def sample(prior: Any, batch: "Batch", inputs: dict[str, Any]) -> dict[str, Any]:
+        sampled = prior.sample(
+            text_embed=inputs["text_embed"],
+            text_encodings=inputs.get("text_encodings"),
+            num_samples_per_batch=1,
+            timesteps=min(QUICK_STEPS, prior.config.timesteps),
+            generator=generators(batch, "validation"),
+        )
+        return {"image_embed": inputs["image_embed"], "text_embed": inputs["text_embed"], "sampled": sampled}
+
+    loss, pairs, columns = held_out.embedded(prior, sample)
+    return (loss | pairs.similarities(columns["sampled"])) if pairs else {}
+
+
+SPEC = PriorStage

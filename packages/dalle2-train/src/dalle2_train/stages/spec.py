@@ -1,0 +1,175 @@
+"""What a stage tells the workflow about itself."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from pydantic import PositiveFloat, PositiveInt
+from typing_extensions import Self
+
+from dalle2_data import Source
+from diffusion_core.config import Config
+
+from ..engine.config import EngineConfig
+
+if TYPE_CHECKING:
+    from dalle2_data import Batch
+    from diffusion_core.pretrained import Pretrained
+
+    from ..evaluation.validation import HeldOut
+    from ..trainers.base import Trainer
+    from .options import RunOptions
+    from .session import Session
+
+Settings = dict[str, Any]  # Options as nested plain data, before they are merged and validated.
+
+
+class Training(EngineConfig):
+    """How one stage is trained."""
+
+    batch_size: PositiveInt = 64
+    """Samples in one step of one process."""
+    share: PositiveFloat = 1.0
+    """This stage's part of `minutes`, relative to the other stages'."""
+    max_epochs: PositiveFloat | None = None
+    """Under `minutes`, stop after this many passes over the data and leave the time to later stages."""
+    steps: PositiveInt | None = None
+    """This stage's own steps, in place of the run's. Under `minutes`, the most that it takes."""
+    epochs: PositiveFloat | None = None
+    """The same, in passes over the training data. With both, the first reached ends the stage."""
+
+
+class Widths(NamedTuple):
+    """The widths of the embeddings and of the token encodings that a run's models are given, if any."""
+
+    embed: int | None = None
+    encodings: int | None = None
+
+
+class Recipe(NamedTuple):
+    """All that the workflow needs to train one stage."""
+
+    trainer: "Trainer"
+    reading: Mapping[str, Any]  # Keywords of the data's readers, such as image_size.
+    inputs_of: Callable[["Batch"], Mapping[str, Any]]  # Turns a batch into the keywords of the loss.
+    validate: Callable[["HeldOut", Any], Mapping[str, float]]  # Scores a module; "loss" picks the best.
+    save: Callable[[Path], None]  # Takes the model's folder. The model has its EMA weights by then.
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a preset is fitted to: the data, and what the user asked for."""
+
+    source: Source
+    command: str
+    option: Callable[[str], Any]  # The user's value at a dotted path, unchecked, or None.
+    image_size: int | None
+    origin: Settings  # With --from, the options of each model that is fine-tuned, by its section.
+
+    @property
+    def trains_clip(self) -> bool:
+        if self.origin or self.option("clip.pretrained"):
+            return False
+        if not (self.source.has_images and self.source.has_captions):
+            return False
+        if not self.source.has_image_embed:
+            return True
+        # Prompts need a CLIP, so `run` trains one even for data that brings embeddings.
+        wanted = self.option("data.embeddings")
+        return wanted != "stored" if wanted else self.command in ("run", "clip")
+
+    @property
+    def has_clip(self) -> bool:
+        return self.trains_clip or bool(self.option("clip.pretrained"))
+
+    @property
+    def uses_stored_embeddings(self) -> bool:
+        return self.source.has_image_embed and not self.trains_clip
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.source.has_captions and self.has_clip
+
+    @property
+    def has_text(self) -> bool:
+        return self.has_tokens or (self.source.has_text_embed and self.uses_stored_embeddings)
+
+    def asks_for(self, section: str) -> bool:
+        return self.command == section or bool(self.option(section))
+
+
+class StageSpec(Config):
+    """A stage's section of the run's config. Its fields are the options, and its methods do the work.
+
+    A subclass needs a `name` and `recipe`. Its module must import without torch, so that mistakes in the
+    options are reported at once; import models and trainers inside the methods.
+    """
+
+    name: ClassVar[str]  # Of the section, and of the model's folder in a run.
+    presence: ClassVar[str] = "Absent unless asked for."  # For the list of options.
+    needs: ClassVar[str] = "It needs pictures."  # Shown when the data cannot train it.
+    built_on: ClassVar[tuple[str, ...]] = ()  # Sections that train before it, and never again after it.
+    fixes: ClassVar[tuple[str, ...]] = ()  # Options that cannot change once it has a checkpoint.
+    replaced_by: ClassVar[str | None] = None  # A flag that supplies the model, so that it needs no training.
+
+    train: Training = Training()
+    """How to train it."""
+
+    @classmethod
+    def of(cls, config: "RunOptions") -> Self | None:
+        return getattr(config, cls.name)
+
+    @classmethod
+    def fit_preset(cls, preset: Settings, situation: Situation) -> None:
+        """Sets this section's defaults in `preset`, or sets the section to None to leave the stage out."""
+        asked = situation.asks_for(cls.name)
+        preset[cls.name] = {"train": {}} | preset.get(cls.name, {}) if asked else None
+
+    @classmethod
+    def load(cls, folder: Path, classes: Sequence[type]) -> "Pretrained | None":
+        """The model in `folder`, if --from should fine-tune it."""
+        return None
+
+    @property
+    def stages(self) -> dict[str, Training]:
+        """The stages that this section trains, by the names that their checkpoints and metrics carry."""
+        return {self.name: self.train}
+
+    @property
+    def image_size(self) -> Any:
+        """The size that --image-size stands for, if it shapes this section."""
+        return None
+
+    @property
+    def reads_image_embeds(self) -> bool:
+        return False
+
+    @property
+    def reads_text(self) -> bool:
+        return False
+
+    def training_path(self, stage: str) -> str:
+        return f"{self.name}.train"
+
+    def can_train_on(self, source: Source) -> bool:
+        return source.has_images
+
+    def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
+        """The section with the widths of its model's inputs filled in."""
+        return self
+
+    def check(self, config: "RunOptions") -> None:
+        """Raises `ConfigError` if another section does not agree with this one."""
+
+    def outline(self, config: "RunOptions", classes: Sequence[type]) -> "Pretrained | None":
+        """The untrained model. Planning builds it, so that a fault shows before earlier stages train."""
+        return None
+
+    def notes(self, session: "Session") -> Iterable[str]:
+        """What to tell the user before training starts."""
+        return ()
+
+    def recipe(self, stage: str, session: "Session") -> Recipe:
+        """Builds the model and its trainer. Every process calls this."""
+        raise NotImplementedError

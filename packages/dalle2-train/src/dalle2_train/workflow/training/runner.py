@@ -1,0 +1,107 @@
+"""Training a plan's stages in order. What differs between them comes from each one's `Recipe`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from dalle2_data import Source
+from diffusion_core.errors import CheckpointError
+
+from ...engine import ranks
+from ...engine.config import Budget
+from ...engine.loop import fit
+from ...engine.trackers.tracker import Tracker
+from ...evaluation.batches import at_most
+from ...evaluation.validation import HeldOut
+from ...stages.session import Session
+from ...stages.spec import Recipe
+from ..folder import Progress, RunFolder
+from ..planning.plan import Plan
+from .budget import stage_budget
+from .machine_errors import explained
+
+
+@dataclass
+class Runner:
+    plan: Plan
+    session: Session
+    folder: RunFolder
+    held_out: Source
+    tracker: Tracker
+
+    def train_stages(self) -> None:
+        for stage in self.plan.stages:
+            if self._has_work(stage):
+                self._train(stage)
+
+    def say(self, message: str) -> None:
+        self.session.runtime.print(message, flush=True)
+
+    def budget(self, stage: str) -> Budget:
+        spent = {name: done["seconds"] for name, done in self.session.finished.items()}
+        samples = self.session.train.count / self.session.runtime.num_processes
+        return stage_budget(self.plan.config, self.plan.stages, stage, spent, samples)
+
+    def see_models(self) -> None:
+        """Waits until every process can open the models that the main one has saved."""
+        models = self.folder.models() if self.session.runtime.is_main_process else []
+        ranks.see_files(self.folder.path, [file for model in models for file in model.glob("[!.]*")])
+
+    def _has_work(self, stage: str) -> bool:
+        """Whether `stage` has training left to do. If it has none, this says why."""
+        if self.plan.config.spec_of(stage).name in self.plan.frozen:
+            self.say(f"{stage}: stays as it is, because later stages are built on it.")
+            return False
+        done = self.session.finished.get(stage)
+        if done is None:
+            return True
+        if self.budget(stage).spent(done["steps"], done["seconds"]) >= 1:
+            self.say(f"{stage}: finished earlier, at step {done['steps']:,}.")
+            return False
+        if not ranks.on_main(lambda: self.folder.has_checkpoint(stage)):
+            raise CheckpointError(
+                f"{stage} cannot be extended, because {self.folder.checkpoints / stage} holds no checkpoint. "
+                f"Restore it, or fine-tune with --from {self.folder.path} and a new --out."
+            )
+        return True
+
+    def _train(self, stage: str) -> None:
+        """Trains the stage's model, and saves it with its EMA weights."""
+        spec = self.plan.config.spec_of(stage)
+        recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
+        at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
+        with explained(stage, f"{spec.training_path(stage)}.max_batch_size", at_once):
+            progress = self._fit(stage, recipe)
+        recipe.trainer.engine.copy_ema_to_model()
+        ranks.on_main(lambda: recipe.save(self.folder.path / spec.name))
+        ranks.on_main(lambda: self.folder.finish(stage, progress))
+        self.session.finished[stage] = progress
+        self.see_models()
+
+    def _fit(self, stage: str, recipe: Recipe) -> Progress:
+        config, runtime, train = self.plan.config, self.session.runtime, self.session.train
+        reading = {
+            "rank": runtime.process_index,
+            "world_size": runtime.num_processes,
+            "workers": config.data.workers,
+            **recipe.reading,
+        }
+        # Without held-out data, validation falls back on the training data.
+        scored = at_most(self.held_out if self.held_out.count else train, config.evaluation.validation_samples)
+        batches = partial(scored.scan, config.evaluation.batch_size, **reading)
+        held_out = HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config.evaluation)
+        augmentation = config.data.augmentation if reading.get("image_size") else None
+        batch_size, done = config.stages[stage].batch_size, self.session.finished.get(stage)
+        result = fit(
+            recipe.trainer,
+            train.stream(batch_size, seed=config.seed, augmentation=augmentation, **reading),
+            recipe.inputs_of,
+            budget=self.budget(stage),
+            folder=self.folder.checkpoints / stage,
+            seed=config.seed,
+            tracker=self.tracker,
+            validate=partial(recipe.validate, held_out),
+            checkpoints=config.checkpoints,
+            must_match={"data": train.fingerprint},
+            extends=(done["steps"], done["seconds"]) if done else None,
+        )
+        return Progress(steps=result.steps, seconds=result.seconds)

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 from dalle2_data.files.names import is_litter
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, ConfigError, InputError
-from diffusion_core.files import read_json
 from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION
-from diffusion_core.versions import check_stamp
+from diffusion_core.versions import read_stamped
 
 Record = TypeVar("Record", bound=Config)
 
@@ -28,11 +27,6 @@ def unet_number(stage: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def part_of(stage: str) -> str:
-    """The model that a stage trains, which names its folder, its section of the config and its command."""
-    return DECODER if unet_number(stage) else stage
-
-
 def holds(folder: Path, part: str) -> bool:
     return (folder / part / CONFIG_FILE).is_file()
 
@@ -43,12 +37,6 @@ def parts_in(folder: Path) -> set[str]:
 
 def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file() or (folder / CHECKPOINTS).is_dir()
-
-
-def read_stamped(file: Path, format_version: int) -> dict[str, Any]:
-    record = read_json(file)
-    check_stamp(record, format_version, file)
-    return record
 
 
 def read_record(file: Path, format_version: int, kind: type[Record], remedy: str) -> Record:

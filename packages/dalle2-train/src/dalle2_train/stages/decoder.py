@@ -1,5 +1,6 @@
 """The decoder's stages: one for each Unet of the cascade."""
 
+import copy
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from diffusion_core.errors import ConfigError
 from diffusion_core.model_folder import WEIGHTS_FILE
 
 from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, VQGAN, holds, unet_stage
+from ..pipeline.config import DALLE2Config
 from .autoencoder import AutoencoderStage
 from .cascade import choose_sizes, with_sizes
 from .options import RunOptions
@@ -23,7 +25,10 @@ from .spec import Recipe, Settings, Situation, StageSpec, Training, Widths
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
+    from diffusion_core.clip import Clip
 
+    from ..evaluation.metrics.networks import NetworkMetric
+    from ..evaluation.validation import HeldOut
     from .session import Session
 
 # A cascade waits in this folder of the run until each of its Unets has been trained once.
@@ -117,6 +122,7 @@ class CascadeStages(StageSpec):
             yield "Without a CLIP and a prior, this run generates from image embeddings, not from prompts."
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
+        from ..evaluation.availability import load_metrics
         from ..trainers import DecoderTrainer
 
         conditions, decoder = session.conditions, self._decoder(session)
@@ -140,12 +146,13 @@ class CascadeStages(StageSpec):
                 decoder.save_pretrained(folder)
                 shutil.rmtree(session.folder / _UNFINISHED, ignore_errors=True)
 
-        previews = session.samples(stage)
+        metrics, _ = load_metrics(session.config.evaluation, session.runtime.device)
+        judges: dict[str, Any] = {"metrics": metrics, "clip": conditions.clip}
         return Recipe(
             trainer=DecoderTrainer(decoder, setup=session.setup(stage, unet_number=index + 1)),
             reading=conditions.reading(self.model.stages[index].size) | {"channels": self.model.channels},
             inputs_of=inputs_of,
-            validator=partial(unet_validator, decoder=decoder, samples=previews, clip=conditions.clip),
+            validate=partial(validate_unet, decoder=decoder, samples=session.samples(stage), **judges),
             save=save,
         )
 
@@ -166,6 +173,42 @@ class CascadeStages(StageSpec):
             conditions = session.conditions
             decoder.fit_embed_statistics(*conditions.sample(session.train, conditions.image_embed))
         return decoder
+
+
+def validate_unet(
+    held_out: "HeldOut",
+    stage: Any,
+    decoder: "dalle2_unet.Decoder",
+    samples: Path | None = None,
+    metrics: Sequence["NetworkMetric"] = (),
+    clip: "Clip | None" = None,
+) -> dict[str, float]:
+    """The loss of one of `decoder`'s stages, and a preview in the folder `samples`.
+
+    If the config turns on any image metrics, `metrics` are added, and so is `clip`'s CLIP score.
+    """
+    from dalle2_unet.images import resize
+
+    from ..evaluation.batches import generators
+    from ..evaluation.validation import QUICK_STEPS
+    from ..pipeline.decoding import reconstruct
+
+    def generate(stage: Any, batch: "Batch", inputs: dict[str, Any]) -> tuple[Any, Any]:
+        # Only this stage runs. It takes every place, because the others may lie on another device.
+        alone = copy.deepcopy(decoder, {id(each): stage for each in decoder.stages})
+        real = inputs.pop("images")
+        real = real if decoder.config.auto_normalize_img else (real + 1) / 2
+        steps, seeds = min(QUICK_STEPS, decoder.config.timesteps), generators(batch, "validation")
+        quick: dict[str, Any] = {"sampler": "ddim", "timesteps": steps, "generator": seeds}
+        generated = reconstruct(alone, DALLE2Config(), real, inputs, stage.plan.number, **quick)
+        return generated, resize(real, stage.plan.size)
+
+    scores = held_out.previewed(stage, generate, samples)
+    if held_out.config.downloaded_metrics:
+        has_originals = stage.plan.number > 1 or not decoder.config.unconditional
+        usable = [metric for metric in metrics if has_originals or not metric.paired]
+        scores |= held_out.image_scores(stage, generate, usable, clip)
+    return scores
 
 
 SPEC = CascadeStages

@@ -13,7 +13,6 @@ from dalle2_train.workflow.config import sections_in
 from dalle2_train.workflow.folder import RunFolder
 from dalle2_train.workflow.planning.request import Request
 from dalle2_train.workflow.planning.settings import merged, nested
-from dalle2_train.workflow.planning.widths import Widths, config_of
 from dalle2_unet import Decoder
 from diffusion_core import ConfigError
 
@@ -88,7 +87,7 @@ def test_a_decoder_config_becomes_our_config(here, monkeypatch):
         "train": {"epoch_samples": 50, "save_every_n_samples": 60, "unet_training_mask": [False, True]},
     }
     request, out, _ = translated(here, DECODER, changes)
-    config = config_of(request.laid_on({}), Widths(12))
+    config = request.laid_on({})
     assert (request.data, request.unets, str(out)) == (f"{here}/shards/{{0..1}}.tar", (2,), "run")
     assert [(each.lr, each.steps, each.decay_share, each.warmup_steps) for each in config.decoder.train] == [
         (1e-3, 17, 0, 0),
@@ -251,7 +250,7 @@ def test_the_predecessors_examples_validate_and_translate(here, reference):
         request = translate_file(
             path, Request("prior" if "prior" in path.name else "decoder", "data")
         ).request
-        assert list(config_of(request.laid_on({}), Widths(768, 768)).stages) in (["prior"], ["unet1"])
+        assert list(request.laid_on({}).stages) in (["prior"], ["unet1"])
 
 
 def test_the_predecessors_test_config_trains(here, reference):

@@ -12,9 +12,10 @@ from pydantic_core import to_jsonable_python
 
 from dalle2_clip_adapters import CLIP
 from dalle2_prior import DiffusionPrior
+from dalle2_train.stages.cascade import with_sizes
 from dalle2_train.workflow.config import RunConfig, sections_in
-from dalle2_train.workflow.planning.presets import load_preset, with_sizes
-from dalle2_train.workflow.planning.widths import Widths, config_of
+from dalle2_train.workflow.planning.new_run import fitted
+from dalle2_train.workflow.planning.presets import load_preset
 from dalle2_unet import Decoder
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -27,8 +28,8 @@ apply where the preset is silent. The options under `model` are also the keyword
 `python -m tests.run.generated_docs` writes this page from the code.
 """
 WORDS = {int: "integer", float: "number", bool: "flag", str: "text", type(None): "null"}
-# In fp32: the weight, its gradient, DDP's copy of that, and AdamW's two moments; then the average.
-TRAINING_BYTES, AVERAGE_BYTES = 20, 4
+# In fp32: the weight, its gradient, DDP's copy of that, and AdamW's two moments; then the EMA weights.
+TRAINING_BYTES, EMA_BYTES = 20, 4
 
 
 def places(section=RunConfig, path="", found=None):
@@ -93,9 +94,8 @@ def sizes_table():
         settings = load_preset(preset)
         model = settings["decoder"]["model"]
         sizes = [model["image_sizes"][0] * 4**index for index in range(len(model["unets"]))]
-        config = config_of(
-            settings | {"vqgan": None, "decoder": with_sizes(settings["decoder"], sizes)}, Widths()
-        )
+        settings |= {"vqgan": None, "decoder": with_sizes(settings["decoder"], sizes)}
+        config = fitted(RunConfig(**settings), source=None, clip=None)
         with torch.device("meta"):
             models = {
                 "clip": CLIP.from_config(config.clip.model),
@@ -104,7 +104,7 @@ def sizes_table():
             stages = Decoder.from_config(config.decoder.model).stages
         for name, model in (models | {f"unet{stage.plan.number}": stage for stage in stages}).items():
             count, training = sum(weight.numel() for weight in model.parameters()), config.stages[name]
-            memory = count * (TRAINING_BYTES + AVERAGE_BYTES * training.use_ema)
+            memory = count * (TRAINING_BYTES + EMA_BYTES * training.use_ema)
             label = name if name in models else f"{name}, {model.plan.size[0]} px"
             cells = preset, label, f"{count / 1e6:,.1f} M", training.batch_size, f"{memory / 1e9:.2f} GB"
             rows.append(f"| {' | '.join(map(str, cells))} |")

@@ -8,24 +8,25 @@ import os
 from dalle2_train import cli
 from dalle2_train.workflow import run as workflow
 from dalle2_train.workflow.folder import RunFolder
-from dalle2_train.workflow.training import job
+from dalle2_train.workflow.training import runner
 from diffusion_core.weights import write_tensors
 
-fit, train = job.fit, workflow.train
+fit, execute = runner.fit, workflow.execute
 
 
-def fit_and_tell(engine, *rest, name, folder, **options):
-    result = fit(engine, *rest, name=name, folder=folder, **options)
-    write_tensors(folder.parents[2] / f"{name}-{os.environ['RANK']}.safetensors", engine.state_dict())
+def fit_and_tell(trainer, *rest, folder, **options):
+    result = fit(trainer, *rest, folder=folder, **options)
+    file = folder.parents[2] / f"{folder.name}-{os.environ['RANK']}.safetensors"
+    write_tensors(file, trainer.engine.state_dict())
     return result
 
 
-def train_without_looking(*arguments):
+def execute_without_looking(*arguments):
     if os.environ["RANK"] != "0":
         del RunFolder.record, RunFolder.has_checkpoint
-    return train(*arguments)
+    return execute(*arguments)
 
 
 if __name__ == "__main__":
-    job.fit, workflow.train = fit_and_tell, train_without_looking
+    runner.fit, workflow.execute = fit_and_tell, execute_without_looking
     cli.main()

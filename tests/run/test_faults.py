@@ -49,7 +49,7 @@ def test_other_errors_are_not_disguised(run, pictures, monkeypatch):
 
 def test_a_compiler_that_fails_is_named_with_the_way_round_it(run, pictures, monkeypatch):
     real, broken = torch.compile, raising(RuntimeError("no working C++ compiler"))
-    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=broken))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=broken))
     start = "prior", pictures, "--out", run, "--steps", 5
     assert "--no-compile" in refuse(*start, "--compile")
     succeed(*start, "--no-compile")
@@ -58,7 +58,7 @@ def test_a_compiler_that_fails_is_named_with_the_way_round_it(run, pictures, mon
 def test_the_compiler_is_given_no_strings(pictures, tmp_path, monkeypatch):
     texts = []
 
-    def spy(function):
+    def spy(function, **_):
         return lambda **inputs: texts.append(inputs["text"]) or function(**inputs)
 
     monkeypatch.setattr(torch, "compile", spy)
@@ -137,7 +137,7 @@ def test_a_stage_frees_its_memory_before_the_next_begins(pictures, tmp_path, mon
 
     def spy(engine, *schedule):
         alive.extend(weight for weight in weights if weight() is not None)
-        weights.append(weakref.ref(next(engine.averaged.parameters())))
+        weights.append(weakref.ref(next(engine.ema_module.parameters())))
         update(engine, *schedule)
 
     monkeypatch.setattr(Engine, "update", spy)

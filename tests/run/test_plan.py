@@ -11,15 +11,14 @@ from hypothesis import strategies as st
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
-from dalle2_train.engine.config import Budget
+from dalle2_train.stages.cascade import cascade_sizes
 from dalle2_train.workflow.planning.defaults import defaults
 from dalle2_train.workflow.planning.hardware import Hardware
+from dalle2_train.workflow.planning.new_run import fitted
 from dalle2_train.workflow.planning.parsing import parse_assignment
-from dalle2_train.workflow.planning.presets import NAMES, cascade_sizes, choose_preset
+from dalle2_train.workflow.planning.presets import NAMES, choose_preset
 from dalle2_train.workflow.planning.request import Request
-from dalle2_train.workflow.planning.widths import Widths, config_of
-from dalle2_train.workflow.training.budget import stage_budget, with_enough_looks
+from dalle2_train.workflow.training.budget import stage_budget
 from dalle2_unet import Decoder
 
 from .samples import write_pictures
@@ -30,7 +29,8 @@ LAPTOP = Hardware(processes=1, gpus=0, cores=2)
 
 def planned(data, *options, image_size=None, command="run", hardware=LAPTOP):
     request = Request(command, str(data), tuple(map(parse_assignment, options)), image_size)
-    return config_of(request.laid_on(defaults(request, open_source(data), hardware, {})), Widths())
+    source = open_source(data)
+    return fitted(request.laid_on(defaults(request, source, hardware, {})), source, None)
 
 
 @pytest.mark.parametrize("size", [None, 256])
@@ -123,14 +123,3 @@ def test_each_stage_gets_its_share_of_the_time_that_is_left(pictures):
 def test_the_last_limit_given_holds(pictures, options, steps):
     config = planned(pictures, "preset=debug", *options)
     assert stage_budget(config, ["prior"], "prior", {}, samples=8000).steps == steps
-
-
-def test_short_stages_are_validated_a_few_times_and_the_users_word_holds():
-    auto, own = CheckpointConfig(), CheckpointConfig(every_seconds=500)
-    assert [with_enough_looks(auto, Budget(seconds=s)).every_seconds for s in (20, 200, 3600)] == [
-        10,
-        40,
-        None,
-    ]
-    assert [with_enough_looks(auto, Budget(steps=n)).every_steps for n in (10, 2000)] == [100, 400]
-    assert with_enough_looks(own, Budget(seconds=200)) == own

@@ -29,7 +29,7 @@ def next_command(printed):
     return shlex.split(printed.rpartition("Next, type:")[2])[1:]
 
 
-def test_a_moved_run_resumes_and_the_command_that_it_prints_draws(run, finished, pictures, monkeypatch):
+def test_a_moved_run_resumes_and_the_command_that_it_prints_generates(run, finished, pictures, monkeypatch):
     monkeypatch.chdir(run.parent)
     printed = succeed("run", pictures, "--out", run)
     assert "unet1: finished earlier, at step 4" in printed
@@ -111,7 +111,7 @@ def test_a_run_that_never_began_starts_anew_with_other_options(
 ):
     out = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("dalle2_train.workflow.run.train_stages", lambda job: sys.exit(1))
+        patch.setattr("dalle2_train.workflow.training.runner.Runner.train_stages", lambda _: sys.exit(1))
         assert command("run", pictures, "--out", out, "--from", finished).status == 1
     assert (out / "prior").exists()
     train("run", uncaptioned, out)
@@ -160,7 +160,7 @@ def test_a_latent_stage_works_in_the_trained_vqgan(uncaptioned, tmp_path):
 
 
 def test_the_demo_leaves_scores_and_a_grid(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "PICTURES", 40)
+    monkeypatch.setattr(demo, "IMAGES", 40)
     out = tmp_path / "demo"
     printed = succeed(
         "demo", "--out", out, "--preset", "debug", "--steps", 2, "--set", "decoder.model.image_sizes=[32]"

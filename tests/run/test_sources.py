@@ -10,7 +10,7 @@ from dalle2_data.stats import take_survey
 from dalle2_prior import DiffusionPrior
 from dalle2_train.workflow.data import reopen
 from dalle2_train.workflow.folder import RunFolder
-from dalle2_unet.stage import Stage
+from dalle2_unet.stage import DecoderStage
 
 from .commands import refuse, succeed, train, write_open_clip
 from .samples import vectors, write_pictures, write_shards
@@ -28,7 +28,7 @@ def fed(monkeypatch):
 
         return spied
 
-    for model in DiffusionPrior, Stage:
+    for model in DiffusionPrior, DecoderStage:
         monkeypatch.setattr(model, "forward", spy(model.forward))
     return calls
 

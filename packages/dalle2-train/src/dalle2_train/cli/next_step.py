@@ -15,7 +15,9 @@ from ..workflow.folder import RunFolder
 
 def after_training(folder: RunFolder, source: Source, data: str) -> str:
     run, parts = folder.path, parts_in(folder.path)
-    untrained = [folder.config.spec_of(stage).name for stage in folder.config.stages if stage not in folder.finished]
+    untrained = [
+        folder.config.spec_of(stage).name for stage in folder.config.stages if stage not in folder.finished
+    ]
     if waiting := [part for part in untrained if part not in parts]:
         command = _command(waiting[0], data, "--out", run)
     elif _is_unconditional(run):
@@ -35,7 +37,7 @@ def after_import(out: Path) -> str:
         return f"Next: {_generate(out)}"
     if missing := [part for part in (PRIOR, DECODER) if part not in parts]:
         clip = "" if CLIP in parts else " [--clip NAME]"
-        return f"To generate from text, add its {missing[0]}: {_command('import', 'FILE', '--out', out)}{clip}"
+        return f"For prompts, add its {missing[0]}: {_command('import', 'FILE', '--out', out)}{clip}"
     clip = "" if CLIP in parts else " --clip NAME"
     return f"Next: {_generate(out, 'a prompt')}{clip}"
 

@@ -64,4 +64,4 @@ def evaluation_splits(folder: RunFolder, data: str | None) -> tuple[Source | Non
     try:
         return reopen(folder)
     except InputError as error:
-        raise InputError(f"Cannot reopen the run's data, so give it, or other images, with --data. ({error})") from error
+        raise InputError(f"Cannot reopen the run's data. Give some with --data. ({error})") from error

@@ -67,7 +67,12 @@ def embed(request: Request, source: Source, folder: RunFolder, workers: int | No
 
 
 def evaluate(
-    run: Path, train: Source | None, held_out: Source, config: EvaluationConfig, runtime: Runtime, **options: Any
+    run: Path,
+    train: Source | None,
+    held_out: Source,
+    config: EvaluationConfig,
+    runtime: Runtime,
+    **options: Any,
 ) -> Evaluation:
     """`evaluate_run`, with advice if it runs out of memory."""
     with explained("The evaluation", "evaluation.batch_size", config.batch_size):

@@ -9,8 +9,8 @@ import torch
 from ...engine.checkpoints import remote
 from ...engine.checkpoints.record import SUFFIX
 from ...layout import CLIP, DECODER, PRIOR
-from ...workflow.planning.request import Loaders, Models
 from ...stages.spec import Settings
+from ...workflow.planning.request import Loaders, Models
 from ..configs.models import ClipSection, DecoderSection, PriorSection
 from ..importing.checkpoint import import_checkpoint
 

@@ -89,7 +89,7 @@ def _warn_of_unused(classes: Sequence[type], config: RunConfig) -> None:
     options = config.model_dump_json()
     for each in classes:
         kind = getattr(getattr(each, "config_class", None), "model_fields", {}).get("kind")
-        if kind and not hasattr(each, "embed_text") and f'"kind":"{kind.default}"' not in options:
+        if kind and f'"kind":"{kind.default}"' not in options:
             warnings.warn(
                 f"This run does not use {each.__name__}. To train it, set decoder.model.unets.kind or "
                 f"prior.model.net.kind to {kind.default!r}.",

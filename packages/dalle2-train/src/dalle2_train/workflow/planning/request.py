@@ -154,7 +154,7 @@ def _plain(options: Mapping[str, Any]) -> Settings:
         return to_jsonable_python(dict(options))
     except PydanticSerializationError as error:
         raise ConfigError(
-            f"Options must be plain data ({error}). Name a network by its kind, and pass its class in classes."
+            f"Options must be plain data ({error}). Name a network by its kind, and pass it in classes."
         ) from None
 
 

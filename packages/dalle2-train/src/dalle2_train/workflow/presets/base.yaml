@@ -13,7 +13,7 @@ prior:
     sample_timesteps: 64
   train: {share: 1.5, max_epochs: 100, batch_size: 256, max_batch_size: 128, lr: 2.0e-4, wd: 0.06}
 vqgan:
-  model: {dim: 128, layers: 2, latent_dim: 4, vq_codebook_size: 8192, vq_codebook_dim: 4, vq_commitment_weight: 0.02}
+  model: {kind: vqgan, dim: 128, layers: 2, latent_dim: 4, vq_codebook_size: 8192, vq_codebook_dim: 4, vq_commitment_weight: 0.02}
   train: {share: 2, batch_size: 32, lr: 1.0e-4}
 decoder:
   model:

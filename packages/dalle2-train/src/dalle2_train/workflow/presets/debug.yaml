@@ -13,7 +13,7 @@ prior:
     sample_timesteps: 4
   train: {batch_size: 8, lr: 2.0e-3}
 vqgan:
-  model: {dim: 8, layers: 1, latent_dim: 4, use_attn: false, vq_codebook_size: 16, vq_codebook_dim: 4,
+  model: {kind: vqgan, dim: 8, layers: 1, latent_dim: 4, use_attn: false, vq_codebook_size: 16, vq_codebook_dim: 4,
           perceptual_loss_weight: 0, discr_layers: 2}
   train: {batch_size: 8, lr: 2.0e-3}
 decoder:

@@ -14,7 +14,7 @@ prior:
     sample_timesteps: 64
   train: {steps: 600000, batch_size: 64, lr: 1.1e-4, wd: 0.06, betas: [0.9, 0.96], eps: 1.0e-6, ema_beta: 0.9999}
 vqgan:
-  model: {dim: 128, layers: 2, latent_dim: 4, vq_codebook_size: 8192, vq_codebook_dim: 4, vq_commitment_weight: 0.02}
+  model: {kind: vqgan, dim: 128, layers: 2, latent_dim: 4, vq_codebook_size: 8192, vq_codebook_dim: 4, vq_commitment_weight: 0.02}
   train: {steps: 200000, batch_size: 8, lr: 1.0e-4}
 decoder:
   model:

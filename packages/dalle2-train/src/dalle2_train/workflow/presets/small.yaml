@@ -14,7 +14,7 @@ prior:
     sample_timesteps: 64
   train: {share: 0.8, max_epochs: 200, batch_size: 512, optimizer: muon, lr: 2.0e-3}
 vqgan:
-  model: {dim: 64, layers: 2, latent_dim: 4, vq_codebook_size: 4096, vq_codebook_dim: 4, perceptual_loss_weight: 0,
+  model: {kind: vqgan, dim: 64, layers: 2, latent_dim: 4, vq_codebook_size: 4096, vq_codebook_dim: 4, perceptual_loss_weight: 0,
           l2_recon_loss: true, vq_use_cosine_sim: false, vq_commitment_weight: 0.02}
   train: {share: 2, batch_size: 32, lr: 3.0e-4}
 decoder:
@@ -30,7 +30,7 @@ decoder:
          final_conv_kernel_size: 3}
     random_crop_sizes: [null, 64]
     standardize_embeds: true
-    # A narrow Unet learns the clean picture far sooner than v, for which it must carry the noise through.
+    # A narrow Unet learns the clean image far sooner than v, for which it must carry the noise through.
     predict_x_start: true
     min_snr_gamma: 20
     min_snr_offset: 1

@@ -86,7 +86,9 @@ class Runner:
             **recipe.reading,
         }
         # Without held-out data, validation falls back on the training data.
-        scored = at_most(self.held_out if self.held_out.count else train, config.evaluation.validation_samples)
+        scored = at_most(
+            self.held_out if self.held_out.count else train, config.evaluation.validation_samples
+        )
         batches = partial(scored.scan, config.evaluation.batch_size, **reading)
         held_out = HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config.evaluation)
         augmentation = config.data.augmentation if reading.get("image_size") else None

@@ -6,7 +6,7 @@ import torch
 
 from dalle2_clip_adapters import load_clip
 from dalle2_clip_adapters.base import ClipModel
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 from dalle2_prior import DiffusionPrior
 from dalle2_train.workflow.data import reopen
 from dalle2_train.workflow.folder import RunFolder
@@ -55,7 +55,7 @@ def test_folder_names_as_captions_are_remembered(tmp_path):
     assert stages(out) == ["clip", "prior", "unet1"]
     training, held_out = reopen(RunFolder(out))
     assert (training.count, held_out.count) == (9, 3)
-    assert set(take_survey(training).captions) == {"red", "green", "blue"}
+    assert set(collect_stats(training).captions) == {"red", "green", "blue"}
     assert "counts as held out" not in succeed("evaluate", out, "--data", data, "--no-online")
 
 

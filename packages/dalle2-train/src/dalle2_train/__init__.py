@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from .legacy.configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
     from .legacy.importing.checkpoint import import_checkpoint
     from .pipeline.dalle2 import DALLE2
+    from .pipeline.export.folder import export
     from .trainers import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
     from .workflow.api import train
+    from .workflow.evaluating import evaluate
 
 __version__ = "0.2.0"
 
@@ -21,6 +23,8 @@ __all__ = [
     "TrainDecoderConfig",
     "TrainDiffusionPriorConfig",
     "VQGanVAETrainer",
+    "evaluate",
+    "export",
     "import_checkpoint",
     "train",
 ]
@@ -36,6 +40,8 @@ __getattr__ = lazy_exports(
         "TrainDecoderConfig": ".legacy.configs.training",
         "TrainDiffusionPriorConfig": ".legacy.configs.training",
         "import_checkpoint": ".legacy.importing.checkpoint",
+        "evaluate": ".workflow.evaluating",
+        "export": ".pipeline.export.folder",
         "train": ".workflow.api",
     },
 )

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from dalle2_data import Source
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 
 from ..layout import CLIP, DECODER, PARTS, PRIOR, model_options, parts_in
 from ..workflow.folder import RunFolder
@@ -23,7 +23,7 @@ def after_training(folder: RunFolder, source: Source, data: str) -> str:
     elif _is_unconditional(run):
         command = _generate(run)
     elif parts == set(PARTS):
-        shortest = min(take_survey(source, 8).captions, key=len, default="")
+        shortest = min(collect_stats(source, 8).captions, key=len, default="")
         prompt = "".join(c if c.isprintable() else " " for c in shortest).lstrip("- ")
         command = _generate(run, prompt or "a picture")
     else:

@@ -5,7 +5,7 @@ import math
 import statistics
 from typing import Any
 
-from dalle2_data.stats import take_survey
+from dalle2_data.stats import collect_stats
 from diffusion_core.errors import ConfigError
 
 from .spec import Settings, Situation
@@ -23,7 +23,9 @@ def choose_sizes(preset_sizes: list[int], situation: Situation) -> list[Any]:
     if situation.image_size:
         return cascade_sizes(preset_sizes[0], situation.image_size)
     # A model that is larger than its data would only learn the blur of upscaling.
-    side = statistics.median([min(size) for size in take_survey(situation.source, 64).sizes] or preset_sizes)
+    side = statistics.median(
+        [min(size) for size in collect_stats(situation.source, 64).sizes] or preset_sizes
+    )
     return cascade_sizes(preset_sizes[0], min(preset_sizes[-1], math.ceil(side / _SIZE_STEP) * _SIZE_STEP))
 
 

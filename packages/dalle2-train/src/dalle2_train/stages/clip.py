@@ -93,7 +93,7 @@ def input_widths(section: ClipStage | None, pretrained: "Clip | None", source: S
         return stored
     if stored.encodings and not source.has_captions:
         return Widths(pretrained.dim_latent, stored.encodings)
-    return Widths(pretrained.dim_latent, pretrained.embed_text(["a"]).text_encodings.shape[-1])
+    return Widths(pretrained.dim_latent, pretrained.embed_text(["a"])[1].shape[-1])
 
 
 SPEC = ClipStage

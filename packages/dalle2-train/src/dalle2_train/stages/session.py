@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import nn
+
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.clip import Clip
@@ -13,9 +15,11 @@ from diffusion_core.model_folder import WEIGHTS_FILE
 from diffusion_core.pretrained import Pretrained
 from diffusion_core.weights import load_weights, read_tensors
 
+from ..engine.engine import Engine
 from ..engine.runtime import Runtime
 from ..engine.seeds import seeded
 from ..layout import CLIP, EMBEDDINGS, SAMPLES
+from ..trainers.base import Trainer
 from ..trainers.options import Setup
 from .conditions import Conditions
 from .embedding import Embedder
@@ -49,6 +53,10 @@ class Session:
     def setup(self, stage: str, **options: Any) -> Setup:
         """What a public trainer takes in place of keywords."""
         return Setup(self.runtime, self.config.stages[stage], **options)
+
+    def trainer(self, stage: str, loss: nn.Module) -> Trainer:
+        """A trainer for a module whose call returns the loss, where no public trainer fits."""
+        return Trainer(loss, {stage: Engine(loss, self.config.stages[stage], self.runtime)})
 
     def samples(self, stage: str) -> Path:
         """The folder for the stage's preview images."""

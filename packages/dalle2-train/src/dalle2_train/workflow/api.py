@@ -53,6 +53,8 @@ def train(
     """
     if unknown:
         raise ConfigError(f"train got an {unknown_name('option', min(unknown), train.__kwdefaults__ or ())}")
+    if not (isinstance(classes, Sequence) and all(isinstance(each, type) for each in classes)):
+        raise ConfigError("classes should be a list of the classes themselves, as in classes=[MyNetwork].")
     request = make_request(
         "run",
         data,

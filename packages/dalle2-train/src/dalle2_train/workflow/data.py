@@ -52,7 +52,7 @@ def reopen(folder: RunFolder) -> tuple[Source, Source]:
     return splits(source, folder.config.data)
 
 
-def evaluation_splits(folder: RunFolder, data: str | None) -> tuple[Source | None, Source]:
+def evaluation_splits(folder: RunFolder, data: Any) -> tuple[Source | None, Source]:
     """The run's own splits, wherever its data now lies. Other `data` is all held out."""
     if data is not None:
         source = open_data(data, folder.config.data if folder.exists else DataOpening())

@@ -1,4 +1,4 @@
-"""The work of the commands that train, embed and evaluate. Under a launcher, every process calls these."""
+"""The work of the commands that train and embed. Under a launcher, every process calls these."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,9 +13,7 @@ from .. import layout
 from ..engine import ranks
 from ..engine.checkpoints.copier import Copier
 from ..engine.checkpoints.folder import CheckpointFolder
-from ..engine.runtime import Runtime, make_runtime
-from ..evaluation.config import EvaluationConfig
-from ..evaluation.record import Evaluation
+from ..engine.runtime import make_runtime
 from ..evaluation.report.diagnosis import diagnose, summary
 from ..evaluation.report.page import write_report
 from ..evaluation.run import evaluate_run
@@ -66,19 +64,6 @@ def embed(request: Request, source: Source, folder: RunFolder, workers: int | No
     return place if runtime.is_main_process else None
 
 
-def evaluate(
-    run: Path,
-    train: Source | None,
-    held_out: Source,
-    config: EvaluationConfig,
-    runtime: Runtime,
-    **options: Any,
-) -> Evaluation:
-    """`evaluate_run`, with advice if it runs out of memory."""
-    with explained("The evaluation", "evaluation.batch_size", config.batch_size):
-        return evaluate_run(run, held_out, config, runtime, train=train, **options)
-
-
 def _evaluate_and_report(runner: Runner) -> None:
     session = runner.session
     run, config = session.folder, session.config
@@ -88,8 +73,9 @@ def _evaluate_and_report(runner: Runner) -> None:
         ranks.see_files(run, [run / PIPELINE_FILE])
     runner.say("Evaluating, and writing the report.")
     if parts:
-        own = {"classes": session.classes, "clip": session.clip}
-        evaluation = evaluate(run, session.train, runner.held_out, config.evaluation, session.runtime, **own)
+        own: dict[str, Any] = {"train": session.train, "classes": session.classes, "clip": session.clip}
+        with explained("The evaluation", "evaluation.batch_size", config.evaluation.batch_size):
+            evaluation = evaluate_run(run, runner.held_out, config.evaluation, session.runtime, **own)
         runner.say(summary(diagnose(evaluation.scores["ema"]))[1])
     ranks.on_main(lambda: write_report(run))
 

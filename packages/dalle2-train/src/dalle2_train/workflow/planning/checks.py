@@ -34,9 +34,9 @@ def check_stored_embeddings(source: Source, clip: Clip) -> None:
     batch = next(source.scan(8, image_size=clip.image_size if source.has_images else None))
     stored, fresh = batch.image_embed, None
     if batch.images is not None:
-        fresh = clip.embed_image(batch.images).image_embed
+        fresh = clip.embed_image(batch.images)[0]
     elif batch.captions and batch.text_embed is not None:
-        stored, fresh = batch.text_embed, clip.embed_text(batch.captions).text_embed
+        stored, fresh = batch.text_embed, clip.embed_text(batch.captions)[0]
     if stored is None or stored.shape[-1] != clip.dim_latent:
         mismatch = "have another width than"
     elif fresh is not None and F.cosine_similarity(stored.to(fresh), fresh).mean() < _SAME_CLIP_COSINE:

@@ -285,7 +285,8 @@ def test_load_keeps_the_arithmetic_of_an_older_version(here, reference):
     options = "--clip", clip, "--set", "prior.model.sample_timesteps=2"
     assert "starts from the weights" in succeed("prior", "--config_file", config, *options)
     torch.testing.assert_close(weights(here / ".tracker_data", "prior"), dict(old.state_dict()))
-    assert RunFolder(here / ".tracker_data").config.prior.model.net == old.config.net
+    fitted = old.config.fitted(old.image_embed_dim, old.image_embed_dim)
+    assert RunFolder(here / ".tracker_data").config.prior.model.net == fitted.net
 
 
 def test_a_command_in_a_config_runs_only_when_it_is_typed(here):

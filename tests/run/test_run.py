@@ -51,6 +51,13 @@ def test_stage_commands_one_after_another_equal_run(finished, pictures, tmp_path
     assert all(same(weights(out, part), weights(finished, part)) for part in ("clip", "prior", "decoder"))
 
 
+def test_a_width_that_the_record_leaves_unstated_does_not_stop_a_resume(run, pictures):
+    record = json.loads((run / "run.json").read_text())
+    record["config"]["prior"]["model"]["net"]["image_embed_dim"] = None
+    (run / "run.json").write_text(json.dumps(record))
+    assert "prior: finished earlier" in succeed("prior", pictures, "--out", run)
+
+
 def test_more_steps_extend_all_but_the_clip(run, finished, pictures):
     assert "clip: stays as it is" in succeed(
         "run", pictures, "--out", run, "--steps", 6, "--set", "prior.train.steps=5"

@@ -176,5 +176,5 @@ def test_a_home_made_clip_embeds_and_another_is_refused(pictures, tmp_path, can_
         pictures, out=tmp_path, steps=3, **({"classes": [HomemadeClip]} if can_be_rebuilt else {"clip": clip})
     )
     assert steps_of(tmp_path) == {"prior": 3, "unet1": 3}
-    with pytest.raises(ConfigError, match="begun with clip.pretrained"):
+    with pytest.raises(ConfigError, match="begun with clip"):
         train(pictures, out=tmp_path, clip=HomemadeClip(12))

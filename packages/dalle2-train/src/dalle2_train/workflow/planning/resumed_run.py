@@ -36,7 +36,9 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
     if clip is None and lookup(old, "clip.pretrained"):
         clip = load_clip(folder.clip, classes=request.classes)
     config = fitted(config, source, clip, request.classes)
-    for change in differences(old, config.model_dump(mode="json")):
+    # An older release may have left a width unstated, and filling it in is no change.
+    before = fitted(folder.config, source, clip, request.classes)
+    for change in differences(before.model_dump(mode="json"), config.model_dump(mode="json")):
         _check_change(folder, *change)
     return config
 

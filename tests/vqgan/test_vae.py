@@ -57,7 +57,7 @@ def second_loss(vae):
 
 
 @pytest.mark.parametrize(
-    "keyword", [name for name in VQGanVAEConfig.model_fields if name != "perceptual_model"]
+    "keyword", [name for name in VQGanVAEConfig.model_fields if name not in ("kind", "perceptual_model")]
 )
 def test_each_keyword_changes_the_loss_and_leaves_no_weight_idle(keyword):
     value, base = CHANGES[keyword]

@@ -278,6 +278,3 @@ class DecoderStage(nn.Module):
         decoded = self.vae.decode(clean.to(dtype_of(self.vae)))
         images = check_tensor("The result of vae.decode", decoded, shape).float().clamp(0, 1)
         return images if unit_range else images * 2 - 1
-
-
-Stage = DecoderStage

@@ -6,14 +6,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from dalle2_data.batches.sharing import Share
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from dalle2_data import Augmentation, open_source
 from dalle2_data.batches import loading
-from dalle2_data.batches.order import Order, cut
+from dalle2_data.batches.order import Order, Share, cut
 from dalle2_data.batches.splits import hold_out
 from dalle2_data.stats import collect_stats
 from diffusion_core import CheckpointError, ConfigError, InputError

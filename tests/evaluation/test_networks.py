@@ -19,11 +19,10 @@ from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.metrics.networks import frechet_distance, load_metric
 from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
-from dalle2_train.evaluation.validators import unet_validator
 from diffusion_core import ConfigError
 
 from .test_commands import command
-from .toy import CONFIG, SIZE, new_clip, new_decoder, write_bars
+from .toy import CONFIG, SIZE, new_clip, new_decoder, unet_validator, write_bars
 
 image = pytest.importorskip("torchmetrics.image")
 inception = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")

@@ -10,17 +10,23 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.trackers.jsonl import read_metrics
 from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation.batches import at_most, generators
-from dalle2_train.evaluation.validators import (
-    clip_validator,
-    prior_validator,
-    unet_validator,
-    vqgan_validator,
-)
 from dalle2_train.pipeline.image_files import to_pil
 from dalle2_unet import VQGanVAE
 from dalle2_unet.images import resize
 
-from .toy import CONFIG, SIZE, WIDTH, clip_inputs, new_clip, new_decoder, new_prior
+from .toy import (
+    CONFIG,
+    SIZE,
+    WIDTH,
+    clip_inputs,
+    clip_validator,
+    new_clip,
+    new_decoder,
+    new_prior,
+    prior_validator,
+    unet_validator,
+    vqgan_validator,
+)
 
 
 def fake_embeddings(batch):

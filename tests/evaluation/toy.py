@@ -1,5 +1,6 @@
 """Bars of one colour on one side, and models small enough to learn them in seconds."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,14 +17,35 @@ from dalle2_train.engine.loop import fit
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.tracker import open_tracker
+from dalle2_train.evaluation import availability
 from dalle2_train.evaluation.config import EvaluationConfig
-from dalle2_train.evaluation.validators import clip_validator, prior_validator, unet_validator
+from dalle2_train.evaluation.validation import HeldOut
 from dalle2_train.pipeline.config import DALLE2Config, write_pipeline
+from dalle2_train.stages.autoencoder import validate_vqgan
+from dalle2_train.stages.clip import validate_clip
+from dalle2_train.stages.decoder import validate_unet
+from dalle2_train.stages.prior import validate_prior
 from dalle2_unet import Decoder, Unet
 
 SIZE, WIDTH = 8, 8
 COLOURS = {"red": (220, 40, 40), "green": (40, 200, 60), "blue": (50, 70, 230), "yellow": (230, 220, 50)}
 CONFIG = EvaluationConfig(pictures=16, batch_size=16)
+
+
+def validator(validate, engine, batches, inputs_of, config, **options):
+    """A stage's validation, bound as the workflow binds it."""
+    return partial(validate, HeldOut(engine, batches, inputs_of, config), **options)
+
+
+clip_validator = partial(validator, validate_clip)
+prior_validator = partial(validator, validate_prior)
+vqgan_validator = partial(validator, validate_vqgan)
+
+
+def unet_validator(engine, batches, inputs_of, config, decoder, samples=None, clip=None):
+    metrics, _ = availability.load_metrics(config, engine.device)
+    options = {"decoder": decoder, "samples": samples, "metrics": metrics, "clip": clip}
+    return validator(validate_unet, engine, batches, inputs_of, config, **options)
 
 
 def write_bars(folder, count, captioned=True):

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from dalle2_prior import DiffusionPrior
-from dalle2_train import DALLE2
-from dalle2_train.pipeline.export.folder import export
-from dalle2_train.workflow.evaluating import evaluate
+from dalle2_train import DALLE2, evaluate, export
 from dalle2_unet import Decoder
 from diffusion_core import InputError
 

@@ -1,21 +1,13 @@
 """Moving a call's arguments to the device and cutting them into chunks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from diffusion_core.errors import InputError
-
-
-class Chunk(NamedTuple):
-    args: list[Any]
-    kwargs: dict[str, Any]
-    share: float
-    """Of the whole batch."""
-    is_last: bool
 
 
 def to_device(value: Any, device: torch.device) -> Any:
@@ -42,7 +34,8 @@ def batch_size(arguments: Iterable[Any]) -> int:
 
 def chunks(
     args: Sequence[Any], kwargs: Mapping[str, Any], limit: int | None, device: torch.device
-) -> Iterator[Chunk]:
+) -> Iterator[tuple[list[Any], dict[str, Any], float, bool]]:
+    """Each chunk's arguments on `device`, its share of the batch, and whether it is the last."""
     if limit is not None and limit < 1:
         raise InputError(f"max_batch_size is {limit}. Give 1 or more, or None for the whole batch.")
     size = batch_size([*args, *kwargs.values()])
@@ -52,11 +45,12 @@ def chunks(
         return to_device(value[start : start + limit] if _is_batch(value) else value, device)
 
     for start in range(0, size, limit):
-        yield Chunk(
-            args=[cut(value, start) for value in args],
-            kwargs={name: cut(value, start) for name, value in kwargs.items()},
-            share=min(limit, size - start) / size,
-            is_last=start + limit >= size,
+        named = {name: cut(value, start) for name, value in kwargs.items()}
+        yield (
+            [cut(value, start) for value in args],
+            named,
+            min(limit, size - start) / size,
+            start + limit >= size,
         )
 
 

@@ -1,17 +1,27 @@
 """The exponential moving average (EMA) of a model's weights."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 
 import ema_pytorch
 import torch
 from torch import Tensor, nn
 
-from .buffers import BufferSlot
 from .config import EngineConfig
 
 # The mean age of the EMA weights, as a share of the steps so far.
 AGE_SHARE = 0.05
+
+
+def buffer_getters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
+    """A getter for each saved buffer, because a forward pass may replace the tensor itself."""
+    saved = module.state_dict()
+    paths = {path: path.rpartition(".") for path, _ in module.named_buffers() if path in saved}
+    return {
+        path: partial(getattr, module.get_submodule(owner), name) for path, (owner, _, name) in paths.items()
+    }
 
 
 class EMA(ema_pytorch.EMA):
@@ -32,14 +42,14 @@ class EMA(ema_pytorch.EMA):
         # These are listed once, because walking a Unet's modules takes longer than averaging them.
         list_parameters = super().get_params_iter
         self._listed = {model: list(list_parameters(model)) for model in (online, ema_model)}
-        self._slots = {model: BufferSlot.all_of(model) for model in (online, ema_model)}
-        self.param_or_buffer_names_no_ema = set(self._slots[online])
+        self._getters = {model: buffer_getters(model) for model in (online, ema_model)}
+        self.param_or_buffer_names_no_ema = set(self._getters[online])
 
     def get_params_iter(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
         return self._listed[model]
 
     def get_buffers_iter(self, model: nn.Module) -> list[tuple[str, Tensor]]:
-        return [(name, slot.tensor) for name, slot in self._slots[model].items()]
+        return [(name, get()) for name, get in self._getters[model].items()]
 
     def update_after(self, step: int) -> None:
         """Takes in the online weights after optimizer step number `step`, if an update is due."""

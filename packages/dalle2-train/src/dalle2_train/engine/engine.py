@@ -1,6 +1,6 @@
 """One model's training step: accumulation, precision, clipping, schedule, optimizer and EMA."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 from torch.optim import Optimizer
 
-from .batches import Chunk, chunks
-from .buffers import BufferSlot
+from .batches import chunks
 from .config import EngineConfig
-from .ema import EMA
+from .ema import EMA, buffer_getters
 from .errors import Diverged
 from .optimizers import make_optimizers
 from .parallelize import parallelize
@@ -52,7 +51,7 @@ class Engine:
         self.step = 0
         self.lr = 0.0
         self.accumulating = False
-        self._buffers = list(BufferSlot.all_of(module).values())
+        self._buffers = list(buffer_getters(module).values())
         self._buffers_before: list[Tensor] = []
         self._step_loss = torch.zeros((), device=self.device)
         self._scaler = self.runtime.grad_scaler()
@@ -76,19 +75,23 @@ class Engine:
     def backward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """Adds the gradient of the batch's mean loss, and returns that loss."""
         if not self.accumulating:
-            self._begin_step()
+            # Another engine's loss may have run through this module, as happens to a GAN's discriminator.
+            self._clear_gradients()
+            self._buffers_before = [get().clone() for get in self._buffers]
+            self.accumulating = True
         total = torch.zeros((), device=self.device)
-        for chunk in self._chunks(args, kwargs, max_batch_size):
-            with nullcontext() if chunk.is_last else self.runtime.accelerator.no_sync(self._forward):
+        limit = self.config.max_batch_size if max_batch_size is None else max_batch_size
+        for inputs, named, share, is_last in chunks(args, kwargs, limit, self.device):
+            with nullcontext() if is_last else self.runtime.accelerator.no_sync(self._forward):
                 with self.autocast():
-                    loss = self._forward(*chunk.args, **chunk.kwargs).float()
+                    loss = self._forward(*inputs, **named).float()
                 if self.device.type == "cpu":
                     # A live block above the activations stops glibc from returning their memory after each
                     # step, only to fault it in again. Its own pages are never touched.
                     self._heap_top = torch.empty(_HEAP_BLOCK_BYTES, dtype=torch.uint8, device=self.device)
                 # A non-finite loss makes this NaN, so that the gradient tells every rank to skip the step.
-                loss.backward(self._scaler.scale(loss.detach() * 0 + chunk.share))
-            total += loss.detach() * chunk.share
+                loss.backward(self._scaler.scale(loss.detach() * 0 + share))
+            total += loss.detach() * share
         self._step_loss = total
         return total
 
@@ -96,9 +99,9 @@ class Engine:
     def loss(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """The batch's mean loss under the online weights, with no gradient."""
         total = torch.zeros((), device=self.device)
-        for chunk in self._chunks(args, kwargs, max_batch_size):
+        for inputs, named, share, _ in chunks(args, kwargs, max_batch_size, self.device):
             with self.autocast():
-                total += self.loss_fn(*chunk.args, **chunk.kwargs).float() * chunk.share
+                total += self.loss_fn(*inputs, **named).float() * share
         return total
 
     @torch.no_grad()
@@ -108,7 +111,6 @@ class Engine:
         if any(parameter.grad is not None for parameter in self._parameters):
             self._optimize()
         self._clear_gradients()
-        self.accumulating = False
         self.step += 1
         if self.ema:
             self.ema.update_after(self.step)
@@ -162,7 +164,6 @@ class Engine:
         """Copies in the tensors that `state` has; the caller has checked that they fit."""
         self._copy_in(state)
         self._clear_gradients()
-        self.accumulating = False
 
     def follow_module(self) -> None:
         """Brings all state along after the module was moved or cast, even in the middle of a step."""
@@ -175,7 +176,7 @@ class Engine:
         if self.accumulating:
             self._step_loss = self._step_loss.to(self.device)
             pairs = zip(self._buffers_before, self._buffers, strict=True)
-            self._buffers_before = [before.to(slot.tensor) for before, slot in pairs]
+            self._buffers_before = [before.to(get()) for before, get in pairs]
 
     @torch.no_grad()
     def _copy_in(self, state: Mapping[str, Tensor]) -> None:
@@ -213,18 +214,10 @@ class Engine:
         for name in cached:
             vars(self).pop(name, None)
 
-    def _chunks(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int | None) -> Iterator[Chunk]:
-        return chunks(args, kwargs, self.config.max_batch_size if limit is None else limit, self.device)
-
-    def _begin_step(self) -> None:
-        # Another engine's loss may have run through this module, as happens to a GAN's discriminator.
-        self._clear_gradients()
-        self._buffers_before = [slot.tensor.clone() for slot in self._buffers]
-        self.accumulating = True
-
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+        self.accumulating = False
 
     def _optimize(self) -> None:
         self._scaler.scale(self._step_loss)  # After a move, the scaler has no scale until it is used.
@@ -244,8 +237,8 @@ class Engine:
                     group["lr"] = self.lr
                 optimizer.step()
         if self.accumulating:
-            for slot, before in zip(self._buffers, self._buffers_before, strict=True):
-                torch.where(finite, slot.tensor, before, out=slot.tensor)
+            for get, before in zip(self._buffers, self._buffers_before, strict=True):
+                torch.where(finite, get(), before, out=get())
         self._stats.count(finite, self._step_loss, norm)
         if self._scaler.is_enabled():
             self._scaler.update()

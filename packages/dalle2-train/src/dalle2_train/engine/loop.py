@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ from . import ranks
 from .batches import batch_size, to_device
 from .checkpoints.config import CheckpointConfig
 from .checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
-from .checkpoints.state import Trainable
+from .checkpoints.file import Trainable
 from .config import Budget
 from .engine import Engine
 from .errors import Interrupted
@@ -91,31 +92,24 @@ def fit(
     return FitResult(engine.step, meter.seconds)
 
 
-class _StopRequest:
-    """While entered, holds a signal's `number` until the step has ended. A second Ctrl-C does not wait."""
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Yields a list that ends with the last signal to stop, or with 0. A second Ctrl-C does not wait."""
+    caught = [0]
 
-    def __init__(self) -> None:
-        self.number = 0
-        self._previous: dict[signal.Signals, Any] = {}
-
-    def __enter__(self) -> "_StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM]
-            # Windows has no SIGHUP, and under nohup a closed terminal is no reason to stop.
-            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-                numbers.append(signal.SIGHUP)
-            for number in numbers:
-                self._previous[number] = signal.signal(number, self._receive)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _receive(self, number: int, _frame: object) -> None:
-        if number == self.number == signal.SIGINT:
+    def catch(number: int, _frame: object) -> None:
+        if number == caught[-1] == signal.SIGINT:
             raise KeyboardInterrupt
-        self.number = number
+        caught.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and under nohup a closed terminal is no reason to stop.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, catch) or signal.SIG_DFL)
+        yield caught
 
 
 @dataclass
@@ -138,14 +132,14 @@ class _Loop:
         self.tracker.begin(self.name, self.engine.step)
         patience = PATIENCE_AFTER_SIGNAL
         try:
-            with _StopRequest() as stop:
-                self._train(stop)
+            with _caught_signals() as signals:
+                self._train(signals)
             patience = PATIENCE
         finally:
             self.tracker.end(self.name)
             self.store.copier.wait(patience)
 
-    def _train(self, stop: _StopRequest) -> None:
+    def _train(self, signals: list[int]) -> None:
         for engine in self.engines.values():
             engine.module.train()
         batches, meter = iter(self.stream), self.meter
@@ -153,7 +147,7 @@ class _Loop:
         while not finished:
             self._step(batches)
             # Every decision below rests on these two values, so all ranks decide alike.
-            meter.seconds, signal_number = ranks.largest(meter.now(), stop.number)
+            meter.seconds, signal_number = ranks.largest(meter.now(), signals[-1])
             step = self.engine.step
             finished = self.budget.spent(step, meter.seconds) >= 1
             # Weights that give no finite step must not push good checkpoints out.
@@ -161,7 +155,7 @@ class _Loop:
                 self._check_health(finished)
                 self._checkpoint(validating=finished or not signal_number)
                 # A signal that came while saving must not be lost with the end of the stage.
-                (signal_number,) = ranks.largest(stop.number)
+                (signal_number,) = ranks.largest(signals[-1])
             elif step % self.tracker.every_steps == 0 or meter.row_overdue:
                 self._check_health()
                 self._log(validation={})

@@ -43,15 +43,15 @@ class Meter:
 
     def row(self, step: int, stats: Mapping[str, float]) -> dict[str, float]:
         """This rank's `stats`, with the losses averaged over all ranks, and the stage's progress."""
-        losses = [name for name in stats if name.endswith("loss")]
-        own = self._own_samples
-        samples, *sums = ranks.total(own, *(stats[name] * own for name in losses))
+        losses = {name: value for name, value in stats.items() if name.endswith("loss")}
+        means = ranks.mean_over_samples(losses, self._own_samples)
+        samples = sum(ranks.gather([self._own_samples]))
         speed = samples / max(self.seconds - self._last_row_at, 1e-9)
-        self.samples += int(samples)
+        self.samples += samples
         self._last_row_at, self._own_samples = self.seconds, 0
         return {
             **stats,
-            **{name: total / samples for name, total in zip(losses, sums, strict=True)},
+            **means,
             "samples": self.samples,
             "samples_per_second": speed,
             "seconds": self.seconds,

@@ -29,14 +29,12 @@ def on_main(action: Callable[[], T]) -> T:
     """Runs `action` in the main process. Every process gets its result, or its `InputError` or `OSError`."""
     if not distributed():
         return action()
-    outcome: list[Any] = [None, None]
-    if dist.get_rank() == 0:
-        try:
-            outcome = [action(), None]
-        except (InputError, OSError) as error:
-            outcome = [None, error]
-    dist.broadcast_object_list(outcome, src=0, group=_host_groups()[_TIMEOUT], device=torch.device("cpu"))
-    result, failure = outcome
+    own: list[tuple[Any, Exception | None]]
+    try:
+        own = [(action(), None)] if dist.get_rank() == 0 else []
+    except (InputError, OSError) as error:
+        own = [(None, error)]
+    ((result, failure),) = gather(own)
     if failure is not None:
         raise failure
     return result
@@ -75,7 +73,11 @@ def see_files(folder: Path, written: Iterable[Path]) -> None:
 
 def largest(*values: float) -> list[float]:
     """Each value's maximum over the processes."""
-    return _reduce(list(values), dist.ReduceOp.MAX)
+    if not distributed():
+        return list(values)
+    message = torch.tensor(values, dtype=torch.float64, device="cpu")
+    dist.all_reduce(message, dist.ReduceOp.MAX, group=_host_groups()[_TIMEOUT])
+    return message.tolist()
 
 
 def mean_over_samples(means: Mapping[str, float], count: int) -> dict[str, float]:
@@ -84,11 +86,6 @@ def mean_over_samples(means: Mapping[str, float], count: int) -> dict[str, float
     samples = sum(size for _, size in parts)
     names = parts[0][0] if parts else ()
     return {name: sum(each[name] * size for each, size in parts) / samples for name in names}
-
-
-def total(*values: float) -> list[float]:
-    """Each value's sum over the processes."""
-    return _reduce(list(values), dist.ReduceOp.SUM)
 
 
 @torch.no_grad()
@@ -104,11 +101,3 @@ def copy_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
 def _host_groups() -> dict[timedelta, Any]:
     """Both are made at the first call, while the processes are still in step."""
     return {each: dist.new_group(backend="gloo", timeout=each) for each in (_TIMEOUT, _LONG_TIMEOUT)}
-
-
-def _reduce(values: list[float], operation: Any) -> list[float]:
-    if not distributed():
-        return values
-    message = torch.tensor(values, dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, operation, group=_host_groups()[_TIMEOUT])
-    return message.tolist()

@@ -18,10 +18,9 @@ from . import ranks
 from .checkpoints import remote
 from .checkpoints.config import CheckpointConfig
 from .checkpoints.copier import Copier
-from .checkpoints.file import Checkpoint
+from .checkpoints.file import Checkpoint, Trainable, clip_identity, load_checkpoint, save_checkpoint
 from .checkpoints.folder import CheckpointFolder, remove_drafts
 from .checkpoints.record import SUFFIX, DamagedCheckpoint, Record
-from .checkpoints.state import Trainable, clip_identity, load_checkpoint, save_checkpoint
 from .errors import Diverged
 
 log = logging.getLogger(__name__)

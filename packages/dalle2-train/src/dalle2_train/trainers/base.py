@@ -15,10 +15,9 @@ from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 
 from ..engine.batches import to_device
-from ..engine.checkpoints.file import Checkpoint
+from ..engine.checkpoints.file import Checkpoint, clip_identity, load_checkpoint, save_checkpoint
 from ..engine.checkpoints.record import Record
 from ..engine.checkpoints.remote import download
-from ..engine.checkpoints.state import clip_identity, load_checkpoint, save_checkpoint
 from ..engine.engine import Engine
 from ..engine.seeds import seeded
 from ..layout import unet_number

@@ -23,7 +23,13 @@ def address(place: str, stage: str, label: str) -> str:
 
 def check_place(place: str) -> None:
     """Refuses, without any request, a place that could never work."""
-    _service(place).check(place)
+    if not isinstance(_service(place), _Fsspec):
+        _split(place)
+        return
+    try:
+        fsspec.get_filesystem_class(fsspec.utils.get_protocol(place))
+    except (ValueError, ImportError) as error:
+        raise InputError(f"Cannot use {place}: {error}. Check the URL and the installed extras.") from error
 
 
 def upload(path: Path, url: str) -> None:
@@ -52,14 +58,6 @@ def _service(url: str) -> "_Fsspec | _Hub | _Wandb":
 
 
 class _Fsspec:
-    def check(self, place: str) -> None:
-        try:
-            fsspec.get_filesystem_class(fsspec.utils.get_protocol(place))
-        except (ValueError, ImportError) as error:
-            raise InputError(
-                f"Cannot use {place}: {error}. Check the URL and the installed extras."
-            ) from error
-
     def upload(self, path: Path, url: str) -> None:
         filesystem, target = fsspec.url_to_fs(url)
         folder = target.rpartition("/")[0]
@@ -80,9 +78,6 @@ class _Fsspec:
 
 
 class _Hub:
-    def check(self, place: str) -> None:
-        _split(place)
-
     def upload(self, path: Path, url: str) -> None:
         from huggingface_hub import HfApi
 
@@ -107,9 +102,6 @@ class _Wandb:
 
     def __init__(self) -> None:
         self.wandb = import_extra("wandb", "dalle2-train", "wandb")
-
-    def check(self, place: str) -> None:
-        _split(place)
 
     def upload(self, path: Path, url: str) -> None:
         project, name = _split(url)

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from diffusion_core.files import PathLike
 
 from .config import TrackerConfig
-from .console import ConsoleSink
 from .jsonl import JsonlSink
-from .sink import Sink
-from .tensorboard import TensorBoardSink
+from .sink import ConsoleSink, Sink, TensorBoardSink
 from .wandb import WandbSink
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Tracker:
+class Tracker(AbstractContextManager["Tracker"]):
     """Hands each call to every sink. A sink that fails gets one warning, and is tried again each time."""
 
     def __init__(self, sinks: Iterable[Sink] = (), every_steps: int = 20) -> None:
@@ -37,14 +36,8 @@ class Tracker:
     def end(self, stage: str) -> None:
         self._tell("end", stage)
 
-    def close(self) -> None:
-        self._tell("close")
-
-    def __enter__(self) -> "Tracker":
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._tell("close")
 
     def _tell(self, method: str, *arguments: Any) -> None:
         for sink in self.sinks:
@@ -57,7 +50,7 @@ class Tracker:
 
 
 def open_tracker(config: TrackerConfig, run_folder: PathLike, runtime: "Runtime | None" = None) -> Tracker:
-    """The trackers that `config` asks for. Only the main process writes; close it, or use it in `with`."""
+    """The trackers that `config` asks for. Only the main process writes; use the result in `with`."""
     folder = Path(run_folder)
     sinks: list[Sink] = [JsonlSink(folder)]
     if config.console:

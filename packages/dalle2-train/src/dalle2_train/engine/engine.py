@@ -39,12 +39,9 @@ class Engine:
         runtime: Runtime | None = None,
         *,
         loss_fn: Callable[..., Tensor] | None = None,
-        **old: Any,
     ) -> None:
         self.config = config or EngineConfig()
-        self.runtime = runtime or old.get("accelerator") or make_runtime("fp32")  # TRANSITIONAL
-        if old.get("compile"):  # TRANSITIONAL
-            self.runtime = make_runtime(self.runtime.precision, self.runtime.device, True)
+        self.runtime = runtime or make_runtime("fp32")
         self.module = module.to(self.device)
         self.loss_fn = module if loss_fn is None else loss_fn
         self.ema = EMA(module, self.config) if self.config.use_ema else None
@@ -65,9 +62,6 @@ class Engine:
     def ema_module(self) -> nn.Module:
         """The module with the EMA weights, or the online module if there is no EMA."""
         return self.ema.ema_model if self.ema else self.module
-
-    averaged = ema_module  # TRANSITIONAL
-    accelerator = property(lambda self: self.runtime)  # TRANSITIONAL
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self.runtime.autocast()

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from diffusion_core.errors import InputError
@@ -17,7 +16,6 @@ from .checkpoints.config import CheckpointConfig
 from .checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
 from .checkpoints.file import Trainable
 from .config import Budget
-from .engine import Engine
 from .errors import Interrupted
 from .meter import Meter, SaveTimer
 from .resume import StageStore
@@ -42,7 +40,7 @@ class FitResult(NamedTuple):
 
 
 def fit(
-    trainer: Trainable | Engine,
+    trainer: Trainable,
     stream: Stream,
     inputs_of: Callable[[Any], Mapping[str, Any]],
     *,
@@ -54,7 +52,6 @@ def fit(
     checkpoints: CheckpointConfig | None = None,
     must_match: Mapping[str, Any] | None = None,
     extends: tuple[int, float] | None = None,
-    **old: Any,
 ) -> FitResult:
     """Trains until `budget` is spent, resuming from the latest checkpoint in `folder`.
 
@@ -68,15 +65,6 @@ def fit(
     SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`.
     """
     fixed = {"seed": seed, **(must_match or {})}
-    if isinstance(trainer, Engine):  # TRANSITIONAL
-        engines = {old.pop("name"): trainer, **(old.pop("partners", None) or {})}
-        trainer = SimpleNamespace(model=trainer.module, engines=engines)
-        fixed["clip_identity"] = old.get("clip_identity")
-        metadata = old.get("metadata") or {}
-        dump = lambda **_: metadata.get("config")  # noqa: E731
-        trainer.model = SimpleNamespace(
-            config=SimpleNamespace(clip_identity=fixed["clip_identity"], model_dump=dump)
-        )
     store = StageStore(trainer, folder, checkpoints or CheckpointConfig(), fixed)
     name, engine = store.name, store.engine
     ended = (extends[0], budget.spent(*extends)) if extends else None

@@ -56,10 +56,6 @@ class Runtime:
         return _DTYPES[self.precision]
 
     @property
-    def mixed_precision(self) -> str:  # TRANSITIONAL
-        return self.precision
-
-    @property
     def compiles(self) -> bool:
         return self.dynamo.backend != DynamoBackend.NO
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from diffusion_core.errors import import_extra
 from diffusion_core.files import write_json
+from diffusion_core.versions import read_stamped
 
-from ...layout import read_stamped
 from .config import WandbConfig
 from .sink import Sink
 

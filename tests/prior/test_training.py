@@ -138,7 +138,7 @@ def test_options_that_cannot_hold_warn(option):
 def test_overrides_correct_an_outside_clip():
     clip = FakeClip()
     clip.dim_latent = 99
-    with pytest.raises(ConfigError, match=r"width 99.*16"):
+    with pytest.raises(ConfigError, match=r"width is 99.*16"):
         make_prior(clip=clip)
     assert make_prior(clip=clip, clip_adapter_overrides={"dim_latent": WIDTH}).clip is clip
 

@@ -83,7 +83,14 @@ def text_condition(embed: Tensor, encodings: Tensor | None, drop_prob: float = 0
     return drop(Condition(len(embed), text_embed=embed, text_encodings=encodings), text_prob=drop_prob)
 
 
+def rows_of(condition: Condition, rows: slice) -> Condition:
+    """Those items. A condition of one item serves all, and stays as it is."""
+    if condition.batch == 1:
+        return condition
+    parts: dict[str, Any] = {name: x[rows] for name, x in condition._asdict().items() if torch.is_tensor(x)}
+    return Condition(len(parts["text_embed"]), **parts)
+
+
 def without_text(condition: Condition) -> Condition:
     """The unconditional pass of guidance. It has one row, since it is the same for all items."""
-    first: dict[str, Any] = {name: x[:1] for name, x in condition._asdict().items() if isinstance(x, Tensor)}
-    return drop(condition._replace(batch=1, **first), text_prob=1.0)
+    return drop(rows_of(condition, slice(1)), text_prob=1.0)

@@ -18,7 +18,7 @@ from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.condition import Condition, join
 from diffusion_core.config import stated
 from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
-from diffusion_core.errors import ConfigError, InputError, unknown_name
+from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.guidance import Guidance
 from diffusion_core.objectives import OBJECTIVES
 from diffusion_core.options import clip_size
@@ -28,7 +28,7 @@ from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
 
 from .config import BACKBONES, PriorConfig, check_embed_dim
-from .inputs import embed_image, embed_text, text_condition, without_text
+from .inputs import embed_image, embed_text, rows_of, text_condition, without_text
 from .scaling import EmbeddingScaling
 
 TEXT_COND_KEYS = ("text_embed", "text_encodings")
@@ -74,12 +74,7 @@ class DiffusionPrior(ClipConditioned):
         return self.config.net.embed_dim
 
     def attach_clip(self, clip: Clip | None) -> None:
-        width = clip_size(self.config, clip, "dim_latent")
-        if width not in (None, self.image_embed_dim):
-            raise ConfigError(
-                f"clip has embeddings of width {width}, but the network's are {self.image_embed_dim}. "
-                f"Build the network with image_embed_dim={width}."
-            )
+        check_embed_dim(self.config, "The CLIP's embedding width", clip_size(self.config, clip, "dim_latent"))
         for name in ("image_size", "image_channels"):
             own, theirs = getattr(self.config, name), clip_size(self.config, clip, name)
             if own and theirs not in (None, own):
@@ -91,10 +86,8 @@ class DiffusionPrior(ClipConditioned):
         if not (self.scaling.image and self.scaling.text):
             raise InputError("This prior keeps no statistics. Build it with standardize_embeds=True.")
         for name, embed in (("image_embed", image_embed), ("text_embed", text_embed)):
-            if (
-                not len(check_tensor(name, embed, ("count", self.image_embed_dim)))
-                or not embed.isfinite().all()
-            ):
+            check_tensor(name, embed, ("count", self.image_embed_dim))
+            if not len(embed) or not embed.isfinite().all():
                 raise InputError(f"{name} is empty or not finite, but should hold CLIP's embeddings.")
         self.scaling.image.fit(image_embed)
         self.scaling.text.fit(text_embed)
@@ -116,13 +109,10 @@ class DiffusionPrior(ClipConditioned):
         text_embed, text_encodings = embed_text(self, text, text_embed, text_encodings)
         batch = len(text_embed)
         clean = self.scaling(embed_image(self, batch, image, image_embed))
-        if times is not None:
-            check_tensor("times", times, (batch,), "integer")
-        if noise is not None:
-            check_tensor("noise", noise, clean.shape)
-        network = conditioned(
-            self.net, self._condition(text_embed, text_encodings, self.config.drop_prob), self.image_embed_dim
-        )
+        times = None if times is None else check_tensor("times", times, (batch,), "integer")
+        noise = None if noise is None else check_tensor("noise", noise, clean.shape)
+        condition = self._condition(text_embed, text_encodings, self.config.drop_prob)
+        network = conditioned(self.net, condition, self.image_embed_dim)
         if self.config.training_clamp_l2norm:
             network = partial(self._predict_unit_length, network)
         return self.diffusion.loss(network, clean, times=times, noise=noise)
@@ -157,31 +147,23 @@ class DiffusionPrior(ClipConditioned):
             raise InputError(f"num_samples_per_batch is {num_samples_per_batch!r}, but should be 1 or more.")
         guidance = Guidance(cond_scale, guidance_rescale)
         text_embed, text_encodings = embed_text(self, text, text_embed, text_encodings)
-        batch = len(text_embed)
-        negative = self._negative(
-            batch, guidance, negative_text, negative_text_embed, negative_text_encodings
+        batch, condition = len(text_embed), self._condition(text_embed, text_encodings)
+        away = self._unguided(
+            condition, guidance, negative_text, negative_text_embed, negative_text_encodings
         )
         run = partial(
             self._best_candidates,
-            count=num_samples_per_batch,
-            guidance=guidance,
+            [condition, away] if guidance.active else [condition],
+            guidance,
+            num_samples_per_batch,
             sampler=sampler or self.config.sampler,
             timesteps=self.config.sample_timesteps if timesteps is None else timesteps,
             progress=progress,
             callback=callback,
         )
-        shared = all(x is None or len(x) == 1 for x in negative.values())
+        per_item = {"items": range(batch), "generators": item_generators(generator, batch, self.device)}
         with evaluating(self):
-            return in_chunks(
-                partial(run, **negative) if shared else run,
-                batch,
-                max_batch_size,
-                items=range(batch),
-                text_embed=text_embed,
-                text_encodings=text_encodings,
-                generators=item_generators(generator, batch, self.device),
-                **({} if shared else negative),
-            )
+            return in_chunks(run, batch, max_batch_size, text_embed=text_embed, **per_item)
 
     def p_sample_loop(self, shape: Sequence[int], text_cond: Mapping[str, Tensor], **options: Any) -> Tensor:
         """One sample per item of `text_cond`, without ranking. `options` are those of `sample`."""
@@ -195,23 +177,17 @@ class DiffusionPrior(ClipConditioned):
 
     def _best_candidates(
         self,
-        text_embed: Tensor,
-        text_encodings: Tensor | None,
-        generators: list[torch.Generator],
-        count: int,
+        passes: list[Condition],
         guidance: Guidance,
+        count: int,
+        text_embed: Tensor,
         items: range,
+        generators: list[torch.Generator],
         callback: sampling.Callback | None,
-        negative_embed: Tensor | None = None,
-        negative_encodings: Tensor | None = None,
         **loop: Any,
     ) -> Tensor:
-        config, shape = self.config, (len(text_embed) * count, self.image_embed_dim)
-        passes = [self._condition(text_embed, text_encodings)]
-        if negative_embed is not None:
-            passes.append(self._condition(negative_embed, negative_encodings))
-        elif guidance.active:
-            passes.append(without_text(passes[0]))
+        config, shape = self.config, (len(items) * count, self.image_embed_dim)
+        passes = [rows_of(each, slice(items.start, items.stop)) for each in passes]
         network = conditioned(self.net, join(passes, shape[0]), self.image_embed_dim)
         threshold = self.scaling.to_unit_length if config.sampling_clamp_l2norm else None
         if not threshold:
@@ -244,26 +220,25 @@ class DiffusionPrior(ClipConditioned):
         clean = self.scaling.to_unit_length(objective.to_clean(scheduler, noisy, t, output))
         return objective.target(scheduler, clean, t, scheduler.predict_noise_from_start(noisy, t, clean))
 
-    def _negative(
+    def _unguided(
         self,
-        batch: int,
+        condition: Condition,
         guidance: Guidance,
         text: Text | None,
         embed: Tensor | None,
         encodings: Tensor | None,
-    ) -> dict[str, Any]:
-        """The text that guidance steers away from, if there is one."""
+    ) -> Condition:
+        """What guidance steers away from: the negative text, or else no text."""
         if text is None and embed is None and encodings is None:
             if guidance.active and not self.config.drop_prob:
                 raise InputError(
                     f"cond_scale is {guidance.scale}, but should be 1: this prior never learned to predict "
                     "without text. Train it with cond_drop_prob above 0, or give negative_text."
                 )
-            return {}
+            return without_text(condition)
         embed, encodings = embed_text(self, text, embed, encodings, "negative_text")
-        if len(embed) not in (1, batch):
-            raise InputError(f"negative_text has {len(embed)} items, but should have 1 or {batch}.")
+        if len(embed) not in (1, condition.batch):
+            raise InputError(f"negative_text has {len(embed)} items, but should have 1 or {condition.batch}.")
         if not guidance.active:
             warn_once(self, "The prior's negative text has no effect while its cond_scale is 1.")
-            return {}
-        return {"negative_embed": embed, "negative_encodings": encodings}
+        return self._condition(embed, encodings)

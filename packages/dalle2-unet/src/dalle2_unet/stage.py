@@ -13,14 +13,13 @@ from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.condition import Condition, join
 from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import InputError
-from diffusion_core.guidance import UNGUIDED, Guidance
+from diffusion_core.guidance import UNGUIDED, Guidance, dynamic_threshold, static_threshold
 from diffusion_core.layers import Standardizer
 from diffusion_core.pretrained import device_of, dtype_of
 from diffusion_core.samplers import Sampler
 from diffusion_core.sampling import Callback, Denoiser, Inpainting, default_sampler, for_stage, invert, sample
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import randn
-from diffusion_core.thresholds import dynamic_threshold, static_threshold
 
 from .config.decoder import DecoderConfig, StagePlan
 from .images import random_crop, resize, resize_mask

@@ -51,7 +51,9 @@ class Unet(Pretrained):
 
     def prepare(self, condition: Condition) -> Prepared:
         """The modulation and the context tokens that hold for all steps."""
-        return self.conditioner.encode(condition)
+        # Rounding depends on the batch, and a pass must give the same with guidance as without.
+        passes = zip(*map(self.conditioner.encode, condition.passes or [condition]), strict=True)
+        return Prepared(*(None if parts[0] is None else torch.cat(parts) for parts in passes))
 
     def forward(
         self,

@@ -2,55 +2,25 @@
 
 from typing import TYPE_CHECKING
 
-from .errors import Cancelled, CheckpointError, ConfigError, InputError
 from .lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .backbone import Autoencoder, Backbone
-    from .clip import Clip
-    from .condition import Condition
-    from .diffusion import Diffusion
-    from .guidance import Guidance
-    from .layers import sinusoidal_features
-    from .samplers import Step
-    from .sampling import Inpainting, Progress, sample
-    from .scheduler import NoiseScheduler
+    from .backbone import Autoencoder as Autoencoder
+    from .backbone import Backbone as Backbone
+    from .clip import Clip as Clip
+    from .condition import Condition as Condition
+    from .diffusion import Diffusion as Diffusion
+    from .errors import Cancelled as Cancelled
+    from .errors import CheckpointError as CheckpointError
+    from .errors import ConfigError as ConfigError
+    from .errors import InputError as InputError
+    from .guidance import Guidance as Guidance
+    from .layers import sinusoidal_features as sinusoidal_features
+    from .samplers import Step as Step
+    from .sampling import Inpainting as Inpainting
+    from .sampling import Progress as Progress
+    from .sampling import sample as sample
+    from .scheduler import NoiseScheduler as NoiseScheduler
 
 __version__ = "0.2.0"
-
-__all__ = [
-    "Autoencoder",
-    "Backbone",
-    "Cancelled",
-    "CheckpointError",
-    "Clip",
-    "Condition",
-    "ConfigError",
-    "Diffusion",
-    "Guidance",
-    "Inpainting",
-    "InputError",
-    "NoiseScheduler",
-    "Progress",
-    "Step",
-    "sample",
-    "sinusoidal_features",
-]
-
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Autoencoder": ".backbone",
-        "Backbone": ".backbone",
-        "Clip": ".clip",
-        "Condition": ".condition",
-        "Diffusion": ".diffusion",
-        "Guidance": ".guidance",
-        "Inpainting": ".sampling",
-        "NoiseScheduler": ".scheduler",
-        "Progress": ".sampling",
-        "Step": ".samplers",
-        "sample": ".sampling",
-        "sinusoidal_features": ".layers",
-    },
-)
+__getattr__ = lazy_exports(__name__)

@@ -1,4 +1,4 @@
-"""Classifier-free guidance (Ho and Salimans, 2022)."""
+"""Classifier-free guidance (Ho and Salimans, 2022), and the thresholds that keep its result in range."""
 
 import math
 from dataclasses import dataclass
@@ -45,3 +45,14 @@ class Guidance:
 
 
 UNGUIDED = Guidance()
+
+
+def static_threshold(clean: Tensor) -> Tensor:
+    return clean.clamp(-1, 1)
+
+
+def dynamic_threshold(clean: Tensor, percentile: float = 0.95) -> Tensor:
+    """Clamp each item at a percentile of its magnitudes, then shrink it to fit (Saharia et al., 2022)."""
+    limit = clean.flatten(1).abs().quantile(percentile, dim=1).clamp_min(1)
+    limit = limit.reshape(-1, *[1] * (clean.ndim - 1))
+    return clean.clamp(-limit, limit) / limit

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PositiveInt
 
 from .config import Config
 from .errors import ConfigError
@@ -14,6 +14,15 @@ SamplerName = Literal["ddpm", "ddim", "dpmpp_2m", "dpmpp_2m_sde"]
 Schedule = Literal["cosine", "linear", "quadratic", "sigmoid", "jsd"]
 Share = Annotated[float, Field(ge=0, le=1)]
 SomeConfig = TypeVar("SomeConfig", bound=Config)
+
+
+def _odd(size: int) -> int:
+    if size % 2 == 0:
+        raise ValueError(f"the kernel size is {size}, but should be odd")
+    return size
+
+
+OddSize = Annotated[PositiveInt, AfterValidator(_odd)]
 
 
 def objective_name(predict_x_start: bool, predict_v: bool) -> ObjectiveName:

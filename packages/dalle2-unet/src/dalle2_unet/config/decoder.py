@@ -12,6 +12,7 @@ from diffusion_core.options import (
     ClipConditionedConfig,
     LossType,
     ObjectiveName,
+    OddSize,
     SamplerName,
     Schedule,
     Share,
@@ -113,7 +114,7 @@ class DecoderConfig(ClipConditionedConfig):
     """The share of pictures that are blurred."""
     blur_sigma: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 0.6
     """The blur's deviation in pixels, or a range to draw it from."""
-    blur_kernel_size: PositiveInt = 3
+    blur_kernel_size: OddSize = 3
     """The blur's odd kernel size."""
     lowres_downsample_first: bool = True
     """Blur after shrinking to the low resolution; if off, before."""
@@ -230,8 +231,6 @@ class DecoderConfig(ClipConditionedConfig):
             raise ValueError(
                 f"image_size is {self.image_size}, but image_sizes is {self.image_sizes}. Keep one."
             )
-        if self.blur_kernel_size % 2 == 0:
-            raise ValueError(f"blur_kernel_size is {self.blur_kernel_size}, but should be odd.")
         if any(self._each("use_dynamic_thres")) and not self.clip_denoised:
             raise ValueError("use_dynamic_thres needs clip_denoised, which is off. Turn it on.")
         # Without a size, the stages are checked when a CLIP has given one.

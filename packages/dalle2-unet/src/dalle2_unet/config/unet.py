@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
+from diffusion_core.options import OddSize
+
 from .parts import DecoderBackboneConfig
 
 Numbers = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+EvenSize = Annotated[int, Field(gt=0, multiple_of=2)]
 
 COMBINER_GROUPS = 8
 _PER_LEVEL = ("self_attn", "resnet_groups", "num_resnet_blocks")
@@ -93,13 +96,13 @@ class UnetConfig(DecoderBackboneConfig):
     """Width of the stem in the classic layout; by default `dim`."""
     init_cross_embed: bool = True
     """The stem is several convolutions side by side."""
-    init_cross_embed_kernel_sizes: Numbers = (3, 7, 15)
+    init_cross_embed_kernel_sizes: Annotated[tuple[OddSize, ...], Field(min_length=1)] = (3, 7, 15)
     """Their kernel sizes, all odd."""
-    init_conv_kernel_size: PositiveInt = 7
+    init_conv_kernel_size: OddSize = 7
     """The stem's odd kernel size, without `init_cross_embed`."""
     cross_embed_downsample: bool = False
     """Downsample with several strided convolutions side by side."""
-    cross_embed_downsample_kernel_sizes: Numbers = (2, 4)
+    cross_embed_downsample_kernel_sizes: Annotated[tuple[EvenSize, ...], Field(min_length=1)] = (2, 4)
     """Their kernel sizes, all even."""
     pixel_unshuffle_downsample: bool = True
     """Otherwise downsample by pixel-unshuffle and a 1x1 convolution; if off, by a strided 4x4 one."""
@@ -107,7 +110,7 @@ class UnetConfig(DecoderBackboneConfig):
     """Upsample by a 1x1 convolution and pixel-shuffle; if off, by doubling and a 3x3 convolution."""
     combine_upsample_fmaps: bool = False
     """The head also sees the output of every level."""
-    final_conv_kernel_size: PositiveInt = 1
+    final_conv_kernel_size: OddSize = 1
     """The odd kernel size of the last convolution."""
     checkpoint_during_training: bool = False
     """Recompute each block in the backward pass, to save memory."""
@@ -152,31 +155,16 @@ class UnetConfig(DecoderBackboneConfig):
         ]
 
     @model_validator(mode="after")
-    def _check_conditions(self) -> Self:
+    def _check(self) -> Self:
         if self.cond_on_text_encodings and not self.cross_attn:
             raise ValueError("cond_on_text_encodings needs cross_attn, which is False. Set it.")
         if not self.add_image_embeds_to_time and (self.image_embed_mlp or not self.cross_attn):
             raise ValueError("image_embed_mlp and cross_attn=False need add_image_embeds_to_time. Set it.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_shape(self) -> Self:
         for name in _PER_LEVEL:
             if isinstance(value := getattr(self, name), tuple) and len(value) != len(self.dim_mults):
                 raise ValueError(f"{name} is {value}, but should hold one value for each of dim_mults.")
         if self.layout == "lean" and (self.memory_efficient or self.init_dim):
             raise ValueError("the lean layout has no memory_efficient or init_dim. Use patch_size and dim.")
-        for name, parity in (
-            ("init_cross_embed_kernel_sizes", "odd"),
-            ("init_conv_kernel_size", "odd"),
-            ("final_conv_kernel_size", "odd"),
-            ("cross_embed_downsample_kernel_sizes", "even"),
-        ):
-            value = getattr(self, name)
-            if any(
-                size % 2 != (parity == "odd") for size in (value if isinstance(value, tuple) else [value])
-            ):
-                raise ValueError(f"{name} is {value}, but should be {parity}.")
         normed = [(w, level.groups) for level in self.levels for w in (level.down_width, level.up_width)]
         if self.layout == "classic":
             normed += [(width, self.levels[0].groups) for width in (self.dim, self.stem_width)]

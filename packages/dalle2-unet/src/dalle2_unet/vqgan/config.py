@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from diffusion_core.kinds import KindConfig
+from diffusion_core.options import OddSize
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -47,7 +48,7 @@ class VQGanVAEConfig(KindConfig):
     """ResNet: residual blocks, for all levels or for each."""
     resnet_groups: PositiveInt = 16
     """ResNet: most groups in a group norm."""
-    first_conv_kernel_size: PositiveInt = 5
+    first_conv_kernel_size: OddSize = 5
     """ResNet: side of the first convolution, an odd number."""
     use_attn: bool | tuple[bool, ...] = True
     """ResNet: self-attention at the coarsest level, or a flag for each level."""
@@ -108,10 +109,6 @@ class VQGanVAEConfig(KindConfig):
                     raise ValueError(f"{name} belongs to vae_type={body!r}, not {self.vae_type!r}: remove it")
                 if isinstance(value, tuple) and len(value) != self.layers:
                     raise ValueError(f"{name} has {len(value)} values, expected one per layer: {self.layers}")
-        if self.first_conv_kernel_size % 2 == 0:
-            raise ValueError(
-                f"first_conv_kernel_size is {self.first_conv_kernel_size}, expected an odd number"
-            )
         if self.image_size % self.downscale:
             raise ValueError(
                 f"image_size is {self.image_size}, expected a multiple of {self.downscale}, "

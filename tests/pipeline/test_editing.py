@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from dalle2_train.pipeline.dalle2 import DALLE2
-from dalle2_train.pipeline.sphere import slerp
+from dalle2_train.pipeline.dalle2 import DALLE2, slerp
 from diffusion_core import InputError
 
 from .models import differ, seeds, tiny_dalle2, tiny_decoder

@@ -129,9 +129,9 @@ def test_a_damaged_evaluation_is_named_and_the_old_report_stays(run):
 def test_the_report_and_the_config_need_no_torch(run):
     script = """
 import sys
-from dalle2_train.evaluation.availability import EvaluationConfig, available_metrics
+from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.report.page import write_report
-available_metrics(EvaluationConfig())
+EvaluationConfig()
 write_report(sys.argv[1])
 assert "torch" not in sys.modules
 """

@@ -1,15 +1,12 @@
 """Finding out, before training starts, which of the wanted metrics are available."""
 
-from typing import TYPE_CHECKING
+import torch
 
 from diffusion_core.errors import ConfigError, InputError
 
+from ..engine.ranks import on_main
 from .config import EvaluationConfig
-
-if TYPE_CHECKING:
-    import torch
-
-    from .metrics.networks import NetworkMetric
+from .metrics.networks import NetworkMetric, load_metric
 
 _DINOV2_REMEDY = "Check the name and the connection, or give a folder that holds the model."
 _TORCH_HUB_REMEDY = (
@@ -22,27 +19,19 @@ def available_metrics(config: EvaluationConfig) -> tuple[EvaluationConfig, list[
 
     The others' weights are downloaded now. Every process calls this, and gets the same answer.
     """
-    if not config.downloaded_metrics:
-        return config, []
-    from ..engine.ranks import on_main
-
     causes = on_main(lambda: {option: _obstacle(option, config) for option in config.downloaded_metrics})
     missing = {option: cause for option, cause in causes.items() if cause}
     notices = [f"The metric {option} is left out. {cause}" for option, cause in missing.items()]
     return config.replace(**dict.fromkeys(missing)), notices
 
 
-def load_metrics(config: EvaluationConfig, device: "torch.device") -> tuple[list["NetworkMetric"], list[str]]:
+def load_metrics(config: EvaluationConfig, device: torch.device) -> tuple[list[NetworkMetric], list[str]]:
     """As `available_metrics`, but with the metrics themselves."""
-    from .metrics.networks import load_metric
-
     config, notices = available_metrics(config)
     return [load_metric(option, config).to(device) for option in config.downloaded_metrics], notices
 
 
 def _obstacle(option: str, config: EvaluationConfig) -> str | None:
-    from .metrics.networks import load_metric
-
     try:
         load_metric(option, config)
     except InputError as error:

@@ -32,7 +32,6 @@ from .decoding import decode, to_decoder_range
 from .image_files import to_pil
 from .options import Options, resolve, shared
 from .parts import Models, check_parts, load_models, save_models, why_no_decoder
-from .sphere import slerp
 
 _INVERSION_STEPS = 50  # For a decoder without sample_timesteps.
 
@@ -264,3 +263,15 @@ class DALLE2(nn.Module):
         keywords: dict[str, Any] = {**conditions, **shared(options, "inversion")}
         keywords |= {name: options[name] for name in ("cond_scale", "timesteps")}
         return self.decoder.invert(to_decoder_range(self.decoder, images), **keywords)
+
+
+def slerp(start: Tensor, end: Tensor, share: float | Tensor) -> Tensor:
+    """Spherical interpolation, which keeps embeddings at unit length and noise at its variance."""
+    a, b = start.flatten(1).float(), end.flatten(1).float()
+    share = torch.as_tensor(share, device=a.device, dtype=a.dtype).reshape(-1, 1)
+    unit_a, unit_b = F.normalize(a, dim=1), F.normalize(b, dim=1)
+    # The angle in half turns. Unlike the arc cosine, this form and sinc stay exact as it nears zero.
+    apart, together = ((unit_a + sign * unit_b).norm(dim=1, keepdim=True) for sign in (-1, 1))
+    angle = (2 / torch.pi * torch.atan2(apart, together)).clamp(max=0.999)
+    weight_a, weight_b = (s * torch.sinc(s * angle) / torch.sinc(angle) for s in (1 - share, share))
+    return (weight_a * a + weight_b * b).unflatten(1, start.shape[1:])

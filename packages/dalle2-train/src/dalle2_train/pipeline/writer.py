@@ -7,14 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from dalle2_data import read_picture
+from dalle2_data.files.images import Frame, fit, open_picture
+from diffusion_core.errors import InputError
 
 from .dalle2 import DALLE2
 from .image_files import OutputFolder, to_pil
-from .mask import read_mask
 
 _LARGEST_BATCH = 64
 _BATCH_PIXELS_CPU, _BATCH_PIXELS_GPU = 2**16, 2**20
@@ -73,14 +76,14 @@ class ImageWriter:
 
     def upscale(self, files: Sequence[Path], num: int) -> Iterator[Path]:
         # One at a time, because each image's own size decides at which stage it enters.
-        return self._write(self.model.upscale, [_Item(source=file) for file in files], num, 1, fit=False)
+        return self._write(self.model.upscale, [_Item(source=file) for file in files], num, 1, resize=False)
 
     def _fitting_batch_size(self) -> int:
         pixels = _BATCH_PIXELS_CPU if self.model.decoder.device.type == "cpu" else _BATCH_PIXELS_GPU
         return min(max(pixels // (self.size[0] * self.size[1]), 1), _LARGEST_BATCH)
 
-    def _read(self, files: Sequence[Path], fit: bool = True) -> Tensor:
-        size, channels = self.size if fit else None, self.model.decoder.config.channels
+    def _read(self, files: Sequence[Path], resize: bool = True) -> Tensor:
+        size, channels = self.size if resize else None, self.model.decoder.config.channels
         images = {file: read_picture(file, size, channels) for file in set(files)}
         return torch.stack([images[file] for file in files])
 
@@ -92,7 +95,13 @@ class ImageWriter:
         }
 
     def _write(
-        self, sample: _Sample, items: Sequence[_Item], num: int, per_call: int, fit: bool = True, **notes: Any
+        self,
+        sample: _Sample,
+        items: Sequence[_Item],
+        num: int,
+        per_call: int,
+        resize: bool = True,
+        **notes: Any,
     ) -> Iterator[Path]:
         """`num` images per item. The seeds count up from the writer's, and the files also record `notes`."""
         for file in [item.source for item in items if item.source]:
@@ -103,8 +112,31 @@ class ImageWriter:
             batch = items[start : start + per_call]
             seeds = range(self.seed + start, self.seed + start + len(batch))
             files = [item.source for item in batch if item.source]
-            inputs = self._read(files, fit) if files else [item.prompt for item in batch]
+            inputs = self._read(files, resize) if files else [item.prompt for item in batch]
             images = sample(inputs, **self._keywords(seeds))
             for (prompt, source), seed, image in zip(batch, seeds, to_pil(images), strict=True):
                 record = {"prompt": prompt, "picture": source and source.name, **notes, **self.options}
                 yield folder.save(image, prompt or (source.stem if source else ""), seed, record)
+
+
+def read_mask(path: Path, image: Path, size: tuple[int, int]) -> Tensor:
+    """(1, height, width), True where `image` is kept, cropped and scaled as that is.
+
+    The file marks what to inpaint by transparency or, if it has none, by white on black.
+    """
+    mask, (width, height) = open_picture(path, channels=4), open_picture(image).size
+    if abs(mask.width * height / (mask.height * width) - 1) > 0.02:
+        raise InputError(
+            f"The mask {path} is {mask.width} by {mask.height} pixels, but should have the shape of its "
+            f"image, {width} by {height}."
+        )
+    alpha, grey = np.asarray(mask.getchannel("A")), np.asarray(mask.convert("L"))
+    hole = alpha < 128 if (alpha < 128).any() else grey >= 128
+    # A pixel that is partly in the hole is inpainted, so that no rim of the old content stays.
+    keep = torch.tensor(fit(Image.fromarray(hole).convert("L"), Frame.of(size, 1))) < 0.1 * 255
+    if keep.all() or not keep.any():
+        raise InputError(
+            f"The mask {path} marks {'nothing' if keep.all() else 'all'} of the image's middle, which the "
+            "model sees. Make the part to inpaint white on black, or transparent."
+        )
+    return keep

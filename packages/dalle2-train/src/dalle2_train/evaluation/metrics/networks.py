@@ -31,7 +31,6 @@ class NetworkMetric(nn.Module):
     """Each process extracts `features` from its own images; `score` then sees those of all at once."""
 
     name: str
-    lower_is_better = True
     paired = False
     """Whether it compares each image with its own original, and so suits reconstructions alone."""
 
@@ -88,7 +87,6 @@ class Kid(_OnInception):
 
 class InceptionScore(_OnInception):
     title, class_name, default_layer = "Inception Score", "InceptionScore", "logits_unbiased"
-    lower_is_better = False
 
     @torch.no_grad()
     def features(self, generated: Tensor, real: Tensor) -> Tensor:

@@ -4,9 +4,8 @@ import base64
 import io
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -29,16 +28,11 @@ MOST_PREVIEWS = 8
 SHARP_UP_TO = 128
 
 
-@dataclass(frozen=True)
-class InlineImage:
+class InlineImage(NamedTuple):
     url: str
     width: int
     height: int
-
-    @property
-    def sharp(self) -> bool:
-        """Whether to enlarge it by repeating pixels, so that it looks no smoother than it is."""
-        return self.height <= SHARP_UP_TO
+    sharp: bool  # Whether to enlarge it by repeating pixels, so that it looks no smoother than it is.
 
 
 def write_report(run_folder: PathLike) -> Path:
@@ -113,4 +107,5 @@ def _image(path: Path) -> InlineImage | None:
             image.verify()
     except (OSError, SyntaxError):
         return None
-    return InlineImage(f"data:image/png;base64,{base64.b64encode(content).decode()}", *image.size)
+    url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    return InlineImage(url, *image.size, sharp=image.height <= SHARP_UP_TO)

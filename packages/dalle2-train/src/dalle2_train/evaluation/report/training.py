@@ -77,12 +77,9 @@ class StageLog:
         if self.name in (CLIP, PRIOR):  # Their lesser scores are left to the tables.
             listed |= {f"validation/{name}" for name in METRICS}
         keys = dict.fromkeys(key for row in self.rows for key in row if key not in listed)
-        names = [
-            found[1] for key in keys if (found := re.fullmatch(r"validation/(?!online/)(.+)(?<!_error)", key))
-        ]
+        found = filter(None, (re.fullmatch(r"validation/(?!online/)(.+)(?<!_error)", key) for key in keys))
         return {
-            metric_title(name): {"EMA": f"validation/{name}", "no EMA": f"validation/online/{name}"}
-            for name in names
+            metric_title(key[1]): {"EMA": key[0], "no EMA": f"validation/online/{key[1]}"} for key in found
         }
 
     def _sign_of_overfitting(self) -> str | None:

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from dalle2_clip_adapters import CLIP, load_clip
 from dalle2_prior import DiffusionPrior
 from diffusion_core.clip import Clip, check_same_clip
@@ -18,8 +16,8 @@ from diffusion_core.weights import load_weights
 from ... import layout
 from ..config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from ..parts import Models, save_models
-from .cascade import assemble
-from .stages import TrainedStage, trained_stages
+from .model_card import model_card
+from .stages import TrainedStage, assemble, trained_stages
 
 
 def export(
@@ -52,8 +50,8 @@ def export(
         save_models(draft, models)
         if models.decoder:
             write_pipeline(draft, _pipeline_defaults(folders, len(models.decoder.stages)))
-        card = _model_card(**models._asdict(), stages=stages, classes=classes)
-        (draft / "README.md").write_text(card, encoding="utf-8")
+        steps = {name: stage.step for name, stage in stages.items() if stage.step}
+        (draft / "README.md").write_text(model_card(models, steps, classes), encoding="utf-8")
     return sources
 
 
@@ -71,12 +69,6 @@ def _build(stages: Mapping[str, TrainedStage], clip: Clip | None, classes: Seque
     prior = build(DiffusionPrior, layout.PRIOR, classes=classes) if layout.PRIOR in stages else None
     unets = {number: stage for name, stage in stages.items() if (number := layout.unet_number(name))}
     return Models(clip, prior, assemble(unets, classes) if unets else None)
-
-
-def _model_card(**content: Any) -> str:
-    pages = Environment(loader=PackageLoader(__package__, ""), undefined=StrictUndefined, trim_blocks=True)
-    pages.filters["numel"] = lambda parameter: parameter.numel()
-    return pages.get_template("model_card.md.jinja").render(content) + "\n"
 
 
 def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:

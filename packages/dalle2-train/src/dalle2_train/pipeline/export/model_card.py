@@ -1,0 +1,82 @@
+"""The README of an exported folder, in the form that the Hugging Face Hub shows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import nn
+
+from ...layout import CLIP, DECODER, PRIOR
+from ..parts import Models
+
+_CARD = """\
+---
+pipeline_tag: {task}
+tags: [unclip, dalle2, diffusion]
+---
+
+# An unCLIP (DALL-E 2) model
+
+These are weights for inference, written by `dalle2-train export`.
+
+| Part | Class | Parameters |
+|---|---|---|
+{parts}
+
+{facts}
+
+## Use
+
+`FOLDER` stands for this folder.
+
+{command}Each part loads with its own package alone:
+
+```python
+{loads}
+```
+
+## Limits
+
+The model generates what resembles its training images, shares their biases, and can repeat them.
+Before you publish it, state here what those images were, and the licence.
+"""
+_LOADING = {
+    CLIP: "from dalle2_clip_adapters import load_clip\nclip = load_clip",
+    PRIOR: "from dalle2_prior import DiffusionPrior\nprior = DiffusionPrior.from_pretrained",
+    DECODER: "from dalle2_unet import Decoder\ndecoder = Decoder.from_pretrained",
+}
+
+
+def model_card(models: Models, steps: Mapping[str, int], classes: Sequence[type]) -> str:
+    """`steps` are the training steps of the stages for which they are known."""
+    parts = {name: model for name, model in models._asdict().items() if model is not None}
+    unconditional = bool(models.decoder and models.decoder.config.unconditional)
+    own = f", classes=[{', '.join(each.__name__ for each in classes)}]" if classes else ""
+    return _CARD.format(
+        task="unconditional-image-generation" if unconditional else "text-to-image",
+        parts="\n".join(_table_row(name, model) for name, model in parts.items()),
+        facts="\n".join(_facts(models, steps)),
+        command="" if classes else _command(models, unconditional),
+        loads="\n\n".join(f'{_LOADING[name]}("FOLDER/{name}"{own})' for name in parts),
+    )
+
+
+def _table_row(name: str, model: object) -> str:
+    count = f"{sum(p.numel() for p in model.parameters()):,}" if isinstance(model, nn.Module) else "unknown"
+    return f"| `{name}` | {type(model).__name__} | {count} |"
+
+
+def _facts(models: Models, steps: Mapping[str, int]) -> Iterator[str]:
+    _, prior, decoder = models
+    if decoder:
+        sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
+        yield f"- Images: {sizes} pixels; channels: {decoder.config.channels}."
+    if steps:
+        yield f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}."
+    for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
+        yield f"- Identity of the CLIP that the parts need: `{identity}`."
+
+
+def _command(models: Models, unconditional: bool) -> str:
+    if not (unconditional or (models.prior and models.decoder)):
+        return ""
+    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if models.clip is None else "")
+    return f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n"

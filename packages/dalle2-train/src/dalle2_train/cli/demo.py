@@ -40,6 +40,7 @@ def demo(
 
     from ..engine import ranks
     from ..engine.runtime import make_runtime
+    from ..pipeline.dalle2 import DALLE2
     from ..workflow.demo import score_run
     from .next_step import after_training
 
@@ -48,7 +49,7 @@ def demo(
     source = request.open_data(folder)
     if execute(request, source, folder, []):
         echo("Generating an image for every prompt, and scoring the pixels.")
-        scores = score_run(out, source, runtime.device)
+        scores = score_run(out, source, DALLE2.from_pretrained(out).to(runtime.device))
         echo(
             f"\nPictures with the prompted colour, shape and place: {scores['seen']:.1%}\n"
             f"For combinations never trained on: {scores['unseen']:.1%}\n"

@@ -19,9 +19,8 @@ _UNSEEN_REPEATS = 4
 _SHOWN_SEEN, _SHOWN_UNSEEN, _COLUMNS = 16, 8, 8
 
 
-def score_run(run: Path, data: Source, device: torch.device) -> dict[str, float]:
+def score_run(run: Path, data: Source, model: DALLE2) -> dict[str, float]:
     """Generate an image for every prompt. Writes `scores.json`, and `grid.png` with some of them."""
-    model = DALLE2.from_pretrained(run).to(device)
     generator, chooser = torch.Generator().manual_seed(0), random.Random(0)
     seen = chooser.sample(SEEN_PROMPTS, len(SEEN_PROMPTS))
     unseen = chooser.sample(UNSEEN_PROMPTS, len(UNSEEN_PROMPTS)) * _UNSEEN_REPEATS

@@ -64,6 +64,3 @@ def _thumbnail(image: Image.Image) -> Image.Image:
     scale = THUMBNAIL_SIDE / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BICUBIC)
-
-
-take_survey = collect_stats

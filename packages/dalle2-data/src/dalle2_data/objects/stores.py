@@ -113,7 +113,7 @@ class Copied(ObjectStore):
             key, content = _digest(image), image if isinstance(image, bytes) else encode_png(image)
             is_new = self._database.execute("INSERT OR IGNORE INTO images VALUES (?, ?)", [key, content])
             different, repeats = different + is_new.rowcount, 0 if is_new.rowcount else repeats + 1
-            samples = [(key, caption and storable(caption)) for caption in captions or [None]]
+            samples = [(key, storable(caption) or None) for caption in captions or [""]]
             self._database.executemany("INSERT INTO arrived VALUES (?, ?)", samples)
         return bad
 

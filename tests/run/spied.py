@@ -7,8 +7,8 @@ import os
 
 from dalle2_train import cli
 from dalle2_train.workflow import run as workflow
+from dalle2_train.workflow import runner
 from dalle2_train.workflow.folder import RunFolder
-from dalle2_train.workflow.training import runner
 from diffusion_core.weights import write_tensors
 
 fit, execute = runner.fit, workflow.execute

@@ -12,13 +12,11 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
 from dalle2_train.stages.cascade import cascade_sizes
-from dalle2_train.workflow.planning.defaults import defaults
-from dalle2_train.workflow.planning.hardware import Hardware
-from dalle2_train.workflow.planning.new_run import fitted
-from dalle2_train.workflow.planning.parsing import parse_assignment
-from dalle2_train.workflow.planning.presets import NAMES, choose_preset
+from dalle2_train.workflow.planning.defaults import NAMES, Hardware, choose_preset, defaults
 from dalle2_train.workflow.planning.request import Request
-from dalle2_train.workflow.training.budget import stage_budget
+from dalle2_train.workflow.planning.resolving import fitted
+from dalle2_train.workflow.planning.settings import parse_assignment
+from dalle2_train.workflow.runner import stage_budget
 from dalle2_unet import Decoder
 
 from .samples import write_pictures

@@ -101,6 +101,12 @@ def test_a_run_goes_from_one_process_to_two_under_accelerate_and_back(pictures, 
     assert RunFolder(out).finished["unet1"]["steps"] == 5
 
 
+def test_train_on_a_data_set_under_torchrun_gives_each_process_the_same_pipeline(tmp_path):
+    printed = printed_by(torchrun(free_port(), "--nproc_per_node", 2, "-m", "tests.run.script", tmp_path))
+    assert printed.count("2 x cpu") == 2 and printed.count("unet1: finished earlier") == 1
+    assert same(*(load_file(tmp_path / f"{rank}.safetensors") for rank in range(2)))
+
+
 @pytest.mark.parametrize(("mistake", "message"), [("--minuts=1", "--minutes"), ("--unet=2", "no Unet 2")])
 def test_a_mistake_that_every_process_meets_is_told_once(pictures, tmp_path, mistake, message):
     job = "-m", "dalle2_train", "run", pictures, "--out", tmp_path / "run", *OPTIONS, mistake
@@ -117,5 +123,5 @@ def test_an_error_of_one_process_is_told_beside_anothers(tmp_path, monkeypatch, 
     assert capsys.readouterr().err == "shared\nlines\nshared\n"
 
 
-def test_a_run_that_is_killed_and_started_again_draws_the_same_pictures():
+def test_a_run_that_is_killed_and_started_again_generates_the_same_images():
     assert "3 of 3 identical" in printed_by(start("benchmarks.kill_resume", "--moments", 3))

@@ -118,7 +118,7 @@ def test_a_run_that_never_began_starts_anew_with_other_options(
 ):
     out = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("dalle2_train.workflow.training.runner.Runner.train_stages", lambda _: sys.exit(1))
+        patch.setattr("dalle2_train.workflow.runner.Runner.train_stages", lambda _: sys.exit(1))
         assert command("run", pictures, "--out", out, "--from", finished).status == 1
     assert (out / "prior").exists()
     train("run", uncaptioned, out)

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from dalle2_train.workflow.planning.parsing import parse_assignment, read_settings
-from dalle2_train.workflow.planning.settings import merged
+from dalle2_train.workflow.planning.settings import merged, parse_assignment, read_settings
 from diffusion_core import ConfigError
 
 from .commands import refuse

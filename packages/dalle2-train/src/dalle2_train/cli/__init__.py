@@ -59,7 +59,7 @@ def _run(commands: typer.Typer, name: str, arguments: list[str] | None) -> None:
         check_siblings()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
-            # Standing alone, Typer prints a wrong flag itself, in every process.
+            # In standalone mode Typer reports a wrong flag itself, which every process would repeat.
             sys.exit(commands(arguments, prog_name=name, standalone_mode=launcher_folder() is None))
     except _UsageError as error:  # type: ignore[misc]
         _fail(error.format_message())

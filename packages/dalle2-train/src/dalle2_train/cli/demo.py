@@ -31,7 +31,7 @@ def demo(
     folder.check_usable(beside=data.name)
     if folder.exists and not data.exists():
         raise InputError(f"{out} holds a run on other data. Give --out a new folder.")
-    flags = TrainingFlags(minutes=minutes, steps=steps, preset=preset, sets=sets, seed=seed, device=device)
+    flags = TrainingFlags(minutes=minutes, steps=steps, preset=preset, set=sets, seed=seed, device=device)
     request = flags.request("run", str(data), image_size=image_size)
     if not folder.begun:
         request = replace(request, options=(DEFAULTS, *request.options))

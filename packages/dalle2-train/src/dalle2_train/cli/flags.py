@@ -16,7 +16,7 @@ def set_flag(example: str) -> Any:
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer, in place of the command's parameter `flags`, each field of that parameter's dataclass."""
+    """Lets commands share flags: each field of the dataclass parameter `flags` becomes a flag of its own."""
     own = dict(inspect.signature(command).parameters)
     group = own.pop("flags").annotation
     shared = inspect.signature(group).parameters

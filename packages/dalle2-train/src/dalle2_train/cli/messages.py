@@ -18,7 +18,7 @@ def _harmless(line: str) -> str:
 
 
 def launcher_folder() -> Path | None:
-    """Under torchrun, the folder that it gives this start's processes on this machine."""
+    """Under torchrun, the temporary folder that this machine's processes share."""
     own_file = os.environ.get("TORCHELASTIC_ERROR_FILE")  # FOLDER/RANK/error.json
     folder = Path(own_file).parent.parent if own_file else None
     return folder if folder and folder.is_dir() else None
@@ -31,7 +31,7 @@ def complain(message: str) -> None:
     if folder is None:
         print(message, file=sys.stderr)
         return
-    # Printing under the lock keeps the others from ending first, which would have the speaker killed.
+    # torchrun kills all processes when one exits, so the lock holds the others until this one has printed.
     with FileLock(folder / "said.lock"), (folder / "said.txt").open("a+", encoding="ascii") as said:
         said.seek(0)
         if (entry := f"{message!a}\n") not in said.readlines():

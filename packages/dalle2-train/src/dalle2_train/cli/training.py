@@ -56,7 +56,7 @@ class TrainingFlags:
     steps: Steps = None
     preset: Preset = None
     config: Annotated[Path | None, Option(help="A YAML or JSON file of options.")] = None
-    sets: Sets = None
+    set: Sets = None
     seed: Seed = None
     captions: Captions = None
     precision: Precision = None
@@ -80,7 +80,7 @@ def run(
     unets: Unets = None,
 ) -> None:
     """Train everything, from captioned pictures to a text-to-image model and a report."""
-    _train(flags.request("run", data, image_size=image_size, clip=clip, from_=origin, unets=unets), out)
+    _train(flags.request("run", data, image_size=image_size, clip=clip, from_=origin, unet=unets), out)
 
 
 @with_flags
@@ -122,7 +122,7 @@ def decoder(
     unets: Unets = None,
 ) -> None:
     """Train only the decoder's Unets."""
-    request = flags.request("decoder", data, image_size=image_size, clip=clip, from_=origin, unets=unets)
+    request = flags.request("decoder", data, image_size=image_size, clip=clip, from_=origin, unet=unets)
     _train(request, out, config_file)
 
 

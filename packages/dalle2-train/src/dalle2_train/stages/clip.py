@@ -47,8 +47,9 @@ class ClipStage(StageSpec):
     def stages(self) -> dict[str, Training]:
         return super().stages if self.model else {}
 
-    def can_train_on(self, source: Source) -> bool:
-        return source.has_images and source.has_captions
+    @property
+    def inputs(self) -> set[str]:
+        return {"images", "captions"} if self.model else set()
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
         import dalle2_clip_adapters

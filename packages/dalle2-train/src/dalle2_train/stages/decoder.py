@@ -84,15 +84,10 @@ class CascadeStages(StageSpec):
         return self.model.image_sizes[-1] if self.model.image_sizes else None
 
     @property
-    def reads_image_embeds(self) -> bool:
-        return not self.model.unconditional
-
-    @property
-    def reads_text(self) -> bool:
-        return any(unet.cond_on_text_encodings for unet in self.model.unets)
-
-    def training_path(self, stage: str) -> str:
-        return f"decoder.train.{list(self.stages).index(stage)}"
+    def inputs(self) -> set[str]:
+        reads_text = any(unet.cond_on_text_encodings for unet in self.model.unets)
+        wanted = {"images": True, "image_embeds": not self.model.unconditional, "text": reads_text}
+        return {name for name in wanted if wanted[name]}
 
     def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
         return self.replace(model=self.model.resolved(classes).fitted(*widths))
@@ -127,7 +122,7 @@ class CascadeStages(StageSpec):
 
         conditions, decoder = session.conditions, self._decoder(session)
         index = list(self.stages).index(stage)
-        unet = decoder.unets[index].config
+        unet = decoder.config.unets[index]
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
             inputs = {"images": batch.images}

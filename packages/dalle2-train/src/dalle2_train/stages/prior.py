@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Self
 
 import dalle2_prior
-from dalle2_data import Source
 from dalle2_prior.config import PriorConfig
 from diffusion_core.errors import ConfigError
 
@@ -48,15 +47,8 @@ class PriorStage(StageSpec):
         return dalle2_prior.DiffusionPrior.from_pretrained(folder, classes=classes)
 
     @property
-    def reads_image_embeds(self) -> bool:
-        return True
-
-    @property
-    def reads_text(self) -> bool:
-        return True
-
-    def can_train_on(self, source: Source) -> bool:
-        return True  # Embeddings are enough.
+    def inputs(self) -> set[str]:
+        return {"image_embeds", "text"}
 
     def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
         return self.replace(model=self.model.resolved(classes).fitted(*widths))

@@ -21,8 +21,7 @@ from ..engine.seeds import seeded
 from ..layout import CLIP, EMBEDDINGS, SAMPLES
 from ..trainers.base import Trainer
 from ..trainers.options import Setup
-from .conditions import Conditions
-from .embedding import Embedder
+from .conditions import Conditions, Embedder
 from .options import RunOptions
 
 Model = TypeVar("Model", bound=Pretrained)

@@ -142,18 +142,9 @@ class StageSpec(Config):
         return None
 
     @property
-    def reads_image_embeds(self) -> bool:
-        return False
-
-    @property
-    def reads_text(self) -> bool:
-        return False
-
-    def training_path(self, stage: str) -> str:
-        return f"{self.name}.train"
-
-    def can_train_on(self, source: Source) -> bool:
-        return source.has_images
+    def inputs(self) -> set[str]:
+        """What it needs of the data: any of images, captions, image_embeds and text (in either form)."""
+        return {"images"}
 
     def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
         """The section with the widths of its model's inputs filled in."""

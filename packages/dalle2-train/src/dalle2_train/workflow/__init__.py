@@ -1,1 +1,1 @@
-"""From data to a run folder: `planning` resolves the config, and `training` executes it."""
+"""From data to a run folder: `planning` resolves the config, and `run` executes it."""

@@ -51,29 +51,12 @@ def train(
 
     Returns the trained pipeline on the training device, or None if the run has no finished decoder.
     """
+    given, keywords = dict(locals()), train.__kwdefaults__ or {}
     if unknown:
-        raise ConfigError(f"train got an {unknown_name('option', min(unknown), train.__kwdefaults__ or ())}")
+        raise ConfigError(f"train got an {unknown_name('option', min(unknown), keywords)}")
     if not (isinstance(classes, Sequence) and all(isinstance(each, type) for each in classes)):
         raise ConfigError("classes should be a list of the classes themselves, as in classes=[MyNetwork].")
-    request = make_request(
-        "run",
-        data,
-        minutes=minutes,
-        steps=steps,
-        preset=preset,
-        config=config,
-        sets=set,
-        seed=seed,
-        image_size=image_size,
-        clip=clip,
-        from_=from_,
-        unets=[unet] if isinstance(unet, int) else unet,
-        captions=captions,
-        precision=precision,
-        compile=compile,
-        device=None if device is None else str(device),
-        classes=classes,
-    )
+    request = make_request("run", data, **{name: given[name] for name in keywords})
     folder, device = RunFolder(out), make_runtime(device=device).device
     folder.check_usable()
     # A user's data set or network may draw random numbers. The caller's generators must not move.

@@ -1,7 +1,8 @@
-"""A run's folder: its record and its lock. Nothing in it depends on where it lies."""
+"""A run's folder: its record and its lock. The folder can be moved."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -42,17 +43,18 @@ class RunFolder:
         self.clip = self.path / layout.CLIP
         self.embeddings = self.path / layout.EMBEDDINGS
         self.checkpoints = self.path / layout.CHECKPOINTS
-        self._record: RunRecord | None = None
 
     @property
     def exists(self) -> bool:
         return self.record_file.is_file()
 
-    @property
+    @cached_property
     def record(self) -> RunRecord:
         """Read on first use, and again once the folder is locked."""
-        self._record = self._record or self._read()
-        return self._record
+        if not self.exists:
+            raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
+        remedy = "Restore it, or give a new --out."
+        return layout.read_record(self.record_file, FORMAT_VERSION, RunRecord, remedy)
 
     @property
     def config(self) -> RunConfig:
@@ -106,7 +108,7 @@ class RunFolder:
                 f"The file system of {self.path} has no locks. Mount it with flock, or give another --out."
             ) from None
         try:
-            self._record = None
+            vars(self).pop("record", None)
             self._remove_drafts()
             yield
         finally:
@@ -121,15 +123,9 @@ class RunFolder:
     def finish(self, stage: str, progress: Progress) -> None:
         self._save(self.record.replace(finished=self.finished | {stage: progress}))
 
-    def _read(self) -> RunRecord:
-        if not self.exists:
-            raise CheckpointError(f"{self.path} holds no run.json. Give the --out folder of a training run.")
-        remedy = "Restore it, or give a new --out."
-        return layout.read_record(self.record_file, FORMAT_VERSION, RunRecord, remedy)
-
     def _save(self, record: RunRecord) -> None:
         write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))
-        self._record = record
+        self.record = record
 
     def _remove_drafts(self) -> None:
         """Only in the run's own folders: the data may lie here too."""

@@ -1,11 +1,12 @@
 """The work of the commands that train and embed. Under a launcher, every process calls these."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from dalle2_clip_adapters import load_clip
+from dalle2_clip_adapters import load_clip, save_clip
 from dalle2_data import Source
 from diffusion_core.errors import InputError
 
@@ -13,25 +14,29 @@ from .. import layout
 from ..engine import ranks
 from ..engine.checkpoints.copier import Copier
 from ..engine.checkpoints.folder import CheckpointFolder
+from ..engine.checkpoints.remote import check_place
 from ..engine.runtime import make_runtime
+from ..engine.trackers.tracker import open_tracker
+from ..evaluation.availability import available_metrics
 from ..evaluation.report.diagnosis import diagnose, summary
 from ..evaluation.report.page import write_report
 from ..evaluation.run import evaluate_run
 from ..pipeline.config import PIPELINE_FILE, write_pipeline
-from ..stages.embedding import Embedder
-from .data import check_same_data
+from ..stages.conditions import Embedder
+from ..stages.session import Session
+from .data import check_same_data, splits
 from .folder import RunFolder
-from .planning.hardware import Hardware
-from .planning.request import Request
-from .training.machine_errors import explained
-from .training.runner import Runner
-from .training.start import start
+from .machine_errors import explained
+from .planning.defaults import Hardware
+from .planning.plan import Plan, make_plan
+from .planning.request import Models, Request
+from .runner import Runner
 
 
 def execute(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
     """Trains what `request` asks for, resuming whatever `folder` holds. True in the main process."""
     with ExitStack() as stack:
-        runner = start(request, source, folder, notices, stack)
+        runner = _start(request, source, folder, notices, stack)
         runner.train_stages()
         if source.problems:
             runner.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")
@@ -86,3 +91,72 @@ def _copy_what_is_missing(runner: Runner) -> None:
     for stage in runner.session.finished:
         copier.send(stage, CheckpointFolder(runner.folder.checkpoints / stage))
     copier.wait()
+
+
+def _start(
+    request: Request, source: Source, folder: RunFolder, notices: Sequence[str], stack: ExitStack
+) -> Runner:
+    """A new folder is made only once nothing is left to refuse. `stack` gets its lock and the tracker."""
+    hardware = Hardware.of(make_runtime(device=request.device))
+    existed = folder.exists
+    inherited: Models = {}  # In the main process only.
+
+    def plan_for_all() -> Plan:
+        if existed:
+            stack.enter_context(folder.locked())
+        plan, models = make_plan(request, source, folder, hardware)
+        inherited.update(models)
+        return plan
+
+    def write() -> None:
+        if not existed:
+            stack.enter_context(folder.locked())
+            if folder.exists:
+                raise InputError(f"Another run has just used {folder.path}. Give another --out.")
+        elif not folder.begun:
+            # An earlier command may have copied models in, and stopped before it had trained anything.
+            for copy in folder.models():
+                if folder.config.init_from or copy == folder.clip:
+                    shutil.rmtree(copy)
+        folder.write(plan.config, request.place, source.fingerprint)
+        if layout.CLIP in inherited:
+            save_clip(inherited.pop(layout.CLIP), folder.clip)
+        for name, model in inherited.items():
+            model.save_pretrained(folder.path / name)
+
+    plan = ranks.on_main(plan_for_all)
+    config = plan.config
+    if any(ranks.gather([source.fingerprint != plan.data_fingerprint])):
+        raise InputError("The data differs between the processes. Give all of them the same data.")
+    train, held_out = splits(source, config.data)
+    _, metrics_left_out = available_metrics(config.evaluation)
+    for place in config.checkpoints.copy_to:
+        check_place(place)
+    # Unless the options decide whether to compile, `accelerate launch` does.
+    compiles = config.compile if config.compile or request.get("compile") is not None else None
+    runtime = make_runtime(config.precision, request.device, compiles)
+    tracker = stack.enter_context(open_tracker(config.tracker, folder.path, runtime))
+    ranks.on_main(write)
+    ranks.see_files(folder.path, [folder.record_file])
+    session = Session(config, folder.path, train, runtime, dict(plan.finished), request.classes, request.clip)
+    runner = Runner(plan, session, folder, held_out, tracker)
+    runner.see_models()
+    runner.say("\n".join([*notices, *_introduction(runner, source), *metrics_left_out]))
+    return runner
+
+
+def _introduction(runner: Runner, source: Source) -> Iterator[str]:
+    config, stages, runtime = runner.plan.config, runner.plan.stages, runner.session.runtime
+    if config.minutes:
+        limit = "1 minute" if config.minutes == 1 else f"{config.minutes:g} minutes"
+    else:
+        limit = " + ".join(f"{runner.budget(stage).steps:,}" for stage in stages) + " steps"
+    yield f"Data: {source}; {runner.held_out.count:,} held out."
+    yield (
+        f"Plan: {', '.join(stages)}; preset {config.preset}; {limit}; "
+        f"{runtime.num_processes} x {runtime.device.type} in {runtime.precision}."
+    )
+    if source.has_image_embed and config.data.embeddings != "stored":
+        yield "The data's own embeddings are not used. To use them, give --clip the CLIP that made them."
+    for spec in config.specs.values():
+        yield from spec.notes(runner.session)

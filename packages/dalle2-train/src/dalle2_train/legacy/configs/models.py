@@ -5,21 +5,19 @@ Each extends our own config with the keys and habits of those files, and `transl
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import model_validator
 
+import dalle2_prior
+import dalle2_unet
 from dalle2_prior.config import PriorConfig, PriorNetworkConfig
 from dalle2_unet.config import DecoderConfig
-from diffusion_core.config import Config
+from diffusion_core.config import Config, stated
 from diffusion_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from dalle2_clip_adapters.base import ClipModel
-    from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
-    from dalle2_unet import Decoder
-
-Ours = TypeVar("Ours", bound=Config)
 
 
 class ClipSection(Config):
@@ -71,15 +69,13 @@ class ClipSection(Config):
 
 class DecoderSection(DecoderConfig):
     clip: ClipSection | None = None
-    """The CLIP that embeds pictures and captions; none when the embeddings come with the data."""
+    """The CLIP that embeds images and captions; none when the embeddings come with the data."""
 
     def translated(self) -> DecoderConfig:
-        return _as(DecoderConfig, self)
+        return DecoderConfig(**stated(self, without={"clip"}))
 
-    def create(self) -> "Decoder":
-        from dalle2_unet import Decoder
-
-        return Decoder.from_config(self.translated(), clip=self.clip and self.clip.create())
+    def create(self) -> "dalle2_unet.Decoder":
+        return dalle2_unet.Decoder.from_config(self.translated(), clip=self.clip and self.clip.create())
 
     @model_validator(mode="before")
     @classmethod
@@ -99,10 +95,8 @@ class DecoderSection(DecoderConfig):
 
 
 class NetworkSection(PriorNetworkConfig):
-    def create(self) -> "DiffusionPriorNetwork":
-        from dalle2_prior import DiffusionPriorNetwork
-
-        return DiffusionPriorNetwork.from_config(self)
+    def create(self) -> "dalle2_prior.DiffusionPriorNetwork":
+        return dalle2_prior.DiffusionPriorNetwork.from_config(self)
 
     @model_validator(mode="before")
     @classmethod
@@ -117,12 +111,14 @@ class PriorSection(PriorConfig):
     """The CLIP that embeds captions; none when text embeddings come with the data."""
 
     def translated(self) -> PriorConfig:
-        return _as(PriorConfig, self).replace(net=_as(PriorNetworkConfig, self.net))
+        return PriorConfig(
+            **stated(self, without={"clip", "net"}), net=PriorNetworkConfig(**stated(self.net))
+        )
 
-    def create(self) -> "DiffusionPrior":
-        from dalle2_prior import DiffusionPrior
-
-        return DiffusionPrior.from_config(self.translated(), clip=self.clip and self.clip.create())
+    def create(self) -> "dalle2_prior.DiffusionPrior":
+        return dalle2_prior.DiffusionPrior.from_config(
+            self.translated(), clip=self.clip and self.clip.create()
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -162,9 +158,9 @@ def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, A
     if not conditional:
         actual["cond_on_text_encodings"] = False
     for name, value in actual.items():
-        if (stated := unet.pop(name, value)) != value:
+        if (given := unet.pop(name, value)) != value:
             warnings.warn(
-                f"unets.{index}.{name} is {stated!r}, but has no effect: dalle2-pytorch used {value}.",
+                f"unets.{index}.{name} is {given!r}, but has no effect: dalle2-pytorch used {value}.",
                 stacklevel=1,
             )
     derived = {"channels_out": "learned_variance", "lowres_noise_cond": "use_noise_for_lowres_cond"}
@@ -175,9 +171,5 @@ def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, A
 
 
 def without_nulls(section: dict[str, Any]) -> dict[str, Any]:
-    """Its saved configs hold null for what was left unset."""
+    """The predecessor's saved configs hold null for what was left unset."""
     return {key: value for key, value in section.items() if value is not None}
-
-
-def _as(ours: type[Ours], section: Config) -> Ours:
-    return ours(**{name: getattr(section, name) for name in section.model_fields_set - {"clip"}})

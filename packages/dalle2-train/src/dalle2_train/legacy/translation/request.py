@@ -14,7 +14,7 @@ from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 
 from ...engine.runtime import half_precision
-from ...workflow.planning.presets import NO_PRESET
+from ...workflow.planning.defaults import NO_PRESET
 from ...workflow.planning.request import Request
 from ...workflow.planning.settings import merged
 from ..configs.models import DecoderSection, PriorSection
@@ -63,7 +63,7 @@ def translate_file(path: Path, request: Request) -> Translation:
 
 
 def _no_command(data: str) -> str:
-    """Configs are passed around with the models that they trained."""
+    """Configs are shared along with their models, so a command in one may come from a stranger."""
     if is_pipe(data):
         raise ConfigError(
             "The config reads its data through a command, which runs only when you type it. "

@@ -38,7 +38,7 @@ def starting_point(
     else:
         settings[part] = {"model": section.translated().model_dump(mode="json", exclude_unset=True)}
     if file and not foreign:
-        # Of PLACE/STAGE/latest, the place: each Unet goes on from its own copy.
+        # For PLACE/STAGE/latest, load from PLACE, so that each Unet resumes from its own copy.
         is_a_copy = file.endswith(f"/latest{SUFFIX}")
         settings["checkpoints"] = {"load_from": file.rsplit("/", 2)[0] if is_a_copy else file}
     if clip := section.clip:
@@ -55,7 +55,7 @@ def starting_point(
 def _import(url: str, part: str, section: DecoderSection | PriorSection) -> Models:
     with tempfile.TemporaryDirectory() as scratch:
         model = import_checkpoint(remote.download(url, Path(scratch)), section)
-    return {part: model, CLIP: model.clip} if model.clip else {part: model}  # type: ignore[dict-item]
+    return {part: model, CLIP: model.clip} if model.clip else {part: model}
 
 
 def _created(clip: ClipSection, seed: int) -> Models:

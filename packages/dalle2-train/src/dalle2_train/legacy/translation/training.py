@@ -89,7 +89,7 @@ def _augmentation(data: DecoderData) -> Settings | None:
 
 
 def _training(options: Settings) -> Settings:
-    """There the learning rate never falls, null is no warm-up, and 0 is no clipping."""
+    """In the predecessor, the learning rate never decays, null means no warm-up, and 0 no clipping."""
     return options | {
         "decay_share": 0,
         "warmup_steps": options["warmup_steps"] or 0,

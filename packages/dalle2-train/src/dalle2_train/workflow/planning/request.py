@@ -20,9 +20,17 @@ from ...stages.spec import Settings
 from ..config import RunConfig, sections_in
 from ..data import open_data
 from ..folder import RunFolder
-from .parsing import parse_assignment, read_settings
-from .presets import load_preset
-from .settings import from_paths, lookup, merged, nested, trainings, without_replaced
+from .defaults import load_preset
+from .settings import (
+    from_paths,
+    lookup,
+    merged,
+    nested,
+    parse_assignment,
+    read_settings,
+    trainings,
+    without_replaced,
+)
 
 if TYPE_CHECKING:
     from diffusion_core.clip import Clip
@@ -51,7 +59,7 @@ class Request:
     options: tuple[Settings, ...] = ()  # Each layer lies on top of those before it.
     image_size: int | None = None
     unets: tuple[int, ...] = ()  # Of the decoder, only these.
-    device: str | None = None
+    device: Any = None  # A name, or a torch.device.
     loaders: Loaders = field(default_factory=dict)
     classes: Sequence[type] = ()
     clip: "Clip | None" = None  # A CLIP that was given as an object.
@@ -110,11 +118,11 @@ def make_request(
     data: Any,
     *,
     config: PathLike | Mapping[str, Any] | None = None,
-    sets: Overrides | None = None,
+    set: Overrides | None = None,
     clip: "PathLike | Clip | None" = None,
     image_size: int | None = None,
-    unets: Sequence[int] | None = None,
-    device: str | None = None,
+    unet: int | Sequence[int] | None = None,
+    device: Any = None,
     classes: Sequence[type] = (),
     **flags: Any,
 ) -> Request:
@@ -128,14 +136,15 @@ def make_request(
         )
     # The identity is in the name, so that a run refuses to resume with another CLIP.
     name = f"{type(adapter).__name__} {adapter.identity}" if adapter else clip
-    if isinstance(sets, Mapping):
-        overrides = [nested(key, value) for key, value in _plain(sets).items()]
+    if isinstance(set, Mapping):
+        overrides = [nested(key, value) for key, value in _plain(set).items()]
     else:
-        overrides = [parse_assignment(text) for text in ([sets] if isinstance(sets, str) else sets or ())]
+        overrides = [parse_assignment(text) for text in ([set] if isinstance(set, str) else set or ())]
     layers = _config_layer(config), from_paths(_plain(options | {"clip.pretrained": name})), *overrides
     loaders = {str(name): lambda: {CLIP: adapter}} if adapter else {}
     data = os.fspath(data) if isinstance(data, os.PathLike) else data
-    return Request(command, data, layers, image_size, tuple(unets or ()), device, loaders, classes, adapter)
+    unets = (unet,) if isinstance(unet, int) else tuple(unet or ())
+    return Request(command, data, layers, image_size, unets, device, loaders, classes, adapter)
 
 
 def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:

@@ -1,13 +1,108 @@
-"""Layers of options as plain nested data, before they are validated: reading, merging and comparing them."""
+"""Layers of options as plain nested data, before they are validated: parsing, merging and comparing them."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
+import yaml
+
+from dalle2_data.files.text import decode_text
+from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
 from ...stages import SPECS
 from ...stages.spec import Settings
+
+Section = TypeVar("Section", bound=Config)
+
+MAX_FILE_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would keep the last, and aliases, which can explode."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError(f"aliases are not supported {self.peek_event().start_mark}")
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"{key.value!r} is given twice {key.start_mark}")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        # YAML 1.1 reads 010 as 8, 1:30 as 90 and 2024-01-01 as a date, and 1e-3 as no number.
+        if kind is yaml.ScalarNode and implicit[0]:
+            if re.fullmatch(r"[-+]?(0\d+|\d[\d_]*[:-]\d.*)", value):
+                return self.DEFAULT_SCALAR_TAG
+            if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value):
+                return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)
+
+
+def read_settings(path: Path) -> Settings:
+    """A YAML or JSON file of options."""
+    if not path.is_file():
+        raise ConfigError(f"{path} is not a file. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, so it is no config. Check the path.")
+    try:
+        text = decode_text(path.read_bytes()).replace("\xa0", " ")
+        settings = json.loads(text, object_pairs_hook=lambda pairs: _once_each(pairs, path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        if path.suffix.lower() == ".json":
+            near = text[getattr(error, "pos", 0) :][:30]
+            raise ConfigError(
+                f"{path} is not valid JSON: {error}, at {near!r}. It allows no comments or trailing commas."
+            ) from None
+        settings = _parse(text, path)
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} should be YAML or JSON that holds keys and values, such as `seed: 1`.")
+    return settings
+
+
+def parse_assignment(text: str) -> Settings:
+    """`prior.train.lr=1e-3` as nested settings."""
+    path, equals, value = text.partition("=")
+    if not equals or not path.strip():
+        raise ConfigError(f"--set {text} should be KEY=VALUE, such as prior.train.lr=1e-3.")
+    return nested(path.strip(), _parse(value, f"--set {text}"))
+
+
+def with_assignments(section: Section, name: str, assignments: Iterable[str]) -> Section:
+    """For a command that reads only the section `name` of a run's options."""
+    settings = section.model_dump()
+    for text in assignments:
+        layer = parse_assignment(text)
+        if name not in layer:
+            raise ConfigError(f"--set {text} does not apply. Here each key starts with `{name}.`.")
+        settings = merged(settings, layer[name])
+    return type(section).model_validate(settings)
+
+
+def _once_each(pairs: list[tuple[str, Any]], source: object) -> Settings:
+    settings: Settings = {}
+    for key, value in pairs:
+        if key in settings:
+            raise ConfigError(f"{source} gives {key!r} twice. Keep one.")
+        settings[key] = value
+    return settings
+
+
+def _parse(text: str, source: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def nested(path: str, value: Any) -> Settings:

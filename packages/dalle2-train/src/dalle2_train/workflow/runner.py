@@ -1,23 +1,28 @@
 """Training a plan's stages in order. What differs between them comes from each one's `Recipe`."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from dalle2_data import Source
 from diffusion_core.errors import CheckpointError
 
-from ...engine import ranks
-from ...engine.config import Budget
-from ...engine.loop import fit
-from ...engine.trackers.tracker import Tracker
-from ...evaluation.batches import at_most
-from ...evaluation.validation import HeldOut
-from ...stages.session import Session
-from ...stages.spec import Recipe
-from ..folder import Progress, RunFolder
-from ..planning.plan import Plan
-from .budget import stage_budget
+from ..engine import ranks
+from ..engine.config import Budget
+from ..engine.loop import fit
+from ..engine.trackers.tracker import Tracker
+from ..evaluation.batches import at_most
+from ..evaluation.validation import HeldOut
+from ..stages.session import Session
+from ..stages.spec import Recipe
+from .config import RunConfig
+from .folder import Progress, RunFolder
 from .machine_errors import explained
+from .planning.plan import Plan
+
+# However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
+_FEWEST_CAPPED_STEPS = 300
 
 
 @dataclass
@@ -69,7 +74,8 @@ class Runner:
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
         at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
-        with explained(stage, f"{spec.training_path(stage)}.max_batch_size", at_once):
+        entry = f".{list(spec.stages).index(stage)}" if isinstance(spec.train, tuple) else ""
+        with explained(stage, f"{spec.name}.train{entry}.max_batch_size", at_once):
             progress = self._fit(stage, recipe)
         recipe.trainer.engine.copy_ema_to_model()
         ranks.on_main(lambda: recipe.save(self.folder.path / spec.name))
@@ -107,3 +113,27 @@ class Runner:
             extends=(done["steps"], done["seconds"]) if done else None,
         )
         return Progress(steps=result.steps, seconds=result.seconds)
+
+
+def stage_budget(
+    config: RunConfig, stages: Sequence[str], stage: str, spent: Mapping[str, float], samples: float
+) -> Budget:
+    """Under `minutes`, a stage gets its share of what the command's `stages` before it left.
+
+    `spent` has the seconds of the finished stages; `samples` is one process's part of the training data.
+    """
+    own = config.stages[stage]
+    per_epoch = samples / own.batch_size
+    steps = own.steps
+    if own.epochs:
+        of_epochs = math.ceil(own.epochs * per_epoch)
+        steps = min(steps or of_epochs, of_epochs)
+    if config.minutes is None:
+        return Budget(steps=steps or config.steps)
+    if own.max_epochs and not steps:
+        steps = max(round(own.max_epochs * per_epoch), _FEWEST_CAPPED_STEPS)
+    place = stages.index(stage)
+    left = config.minutes * 60 - sum(spent.get(name, 0) for name in stages[:place])
+    share = own.share / sum(config.stages[name].share for name in stages[place:])
+    # The minimum gives even a stage with no time left one step, so that the run has all its models.
+    return Budget(steps=steps, seconds=max(left * share, 1e-3))

@@ -1,4 +1,4 @@
-"""Failures of the machine, told with the option that avoids them."""
+"""Errors from running out of memory or from the compiler, reported with the option that avoids them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

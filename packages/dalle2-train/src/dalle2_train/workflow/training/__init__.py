@@ -1,1 +1,0 @@
-"""Executing a plan: each stage in turn, into the run's folder."""

@@ -66,6 +66,17 @@ def test_the_compiler_is_given_no_strings(pictures, tmp_path, monkeypatch):
     assert [text.shape for text in texts] == [(8, 77)] * 2
 
 
+@pytest.mark.parametrize(("flags", "compiled"), [((), 1), (("--no-compile",), 0)])
+def test_the_launcher_decides_on_compiling_unless_the_command_does(
+    run, pictures, monkeypatch, flags, compiled
+):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: calls.append(function) or function)
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "EAGER")
+    succeed("prior", pictures, "--out", run, "--steps", 5, *flags)
+    assert len(calls) == compiled
+
+
 def test_a_path_through_a_file_is_one_message(pictures, finished, tmp_path):
     (tmp_path / "file").touch()
     out = tmp_path / "file" / "run"

@@ -142,7 +142,7 @@ def make_request(
         overrides = [parse_assignment(text) for text in ([set] if isinstance(set, str) else set or ())]
     layers = _config_layer(config), from_paths(_plain(options | {"clip.pretrained": name})), *overrides
     loaders = {str(name): lambda: {CLIP: adapter}} if adapter else {}
-    data = os.fspath(data) if isinstance(data, os.PathLike) else data
+    data = as_url(data) if isinstance(data, os.PathLike) else data
     unets = (unet,) if isinstance(unet, int) else tuple(unet or ())
     return Request(command, data, layers, image_size, unets, device, loaders, classes, adapter)
 

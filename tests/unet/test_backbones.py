@@ -269,3 +269,11 @@ def test_a_step_rule_replaces_the_sampler():
     images = sample(decoder(), sampler=lambda step: steps.append(step) or step.clean, eta=0.5)
     assert [(step.now.t, step.eta) for step in steps] == [(19, 0.5), (9, 0.5)]
     assert_close(images, (steps[-1].clean + 1) / 2)
+
+
+def test_completing_a_unet_never_loses_what_wraps_its_layers():
+    net = unet()
+    nn.utils.parametrizations.weight_norm(net.conditioner.time)
+    with pytest.raises(ConfigError, match="Build the Decoder first"):
+        Decoder(net, image_size=8)
+    assert not net.config.cond_on_image_embeds

@@ -166,7 +166,15 @@ class Unet(Pretrained):
 
         The first and last kernels may change size, and then keep the channels that overlap.
         """
-        unchanged, self.config = dict(config) == dict(self.config), config
+        unchanged = dict(config) == dict(self.config)
+        if not unchanged and any(
+            "base_layer" in key or "parametrizations" in key for key in self.state_dict()
+        ):
+            raise ConfigError(
+                "The Decoder must rebuild this Unet's first and last layers, which would lose its adapters "
+                "or parametrizations. Build the Decoder first, then add them to decoder.unets[i]."
+            )
+        self.config = config
         if unchanged:
             return
         before, device, dtype = dict(self.named_parameters()), self.device, self.dtype

@@ -4,11 +4,11 @@ import ast
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 
-def lazy_exports(package: str, modules: Mapping[str, str] | None = None) -> Callable[[str], Any]:
+def lazy_exports(package: str) -> Callable[[str], Any]:
     """A module-level `__getattr__` for `package`, which also gives its `__all__`.
 
     The exports are listed once, where type checkers read them: as `from .module import Name as Name`
@@ -16,9 +16,7 @@ def lazy_exports(package: str, modules: Mapping[str, str] | None = None) -> Call
     """
     nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[package])))
     imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
-    exports = modules or {
-        each.name: f".{node.module}" for node in imports for each in node.names if each.asname
-    }
+    exports = {each.name: f".{node.module}" for node in imports for each in node.names if each.asname}
 
     def resolve(name: str) -> Any:
         if name == "__all__":

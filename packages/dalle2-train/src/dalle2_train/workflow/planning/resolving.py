@@ -41,7 +41,7 @@ def fitted(config: RunConfig, source: Source, clip: Clip | None, classes: Sequen
         try:
             sections[name] = spec.fitted(widths, classes)
         except ConfigError as error:
-            raise ConfigError(f"In {name}.model, {error}") from None
+            raise ConfigError(f"{name}.model: {error}") from None
     return config.replace(**sections)
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dalle2_data.shapes.drawing import SEEN_PROMPTS
+from dalle2_data.shapes.scenes import SEEN_PROMPTS
 from dalle2_train import DALLE2
 from dalle2_train.pipeline.grid import image_grid
 from dalle2_train.workflow.data import reopen

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
-from dalle2_data.shapes.drawing import BACKGROUNDS, COLOURS, PLACES, SHAPES, SIDE, Scene, draw
+from dalle2_data.shapes.scenes import BACKGROUNDS, COLOURS, PLACES, SHAPES, SIDE, Scene, draw
 from dalle2_data.shapes.scoring import read_scene
 from dalle2_train import DALLE2
 from dalle2_train.pipeline.grid import image_grid

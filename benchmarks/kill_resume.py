@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from dalle2_data.shapes.drawing import SEEN_PROMPTS, write_shapes
+from dalle2_data.shapes.scenes import SEEN_PROMPTS, write_shapes
 from dalle2_train import cli
 from dalle2_train.workflow.folder import RunFolder
 

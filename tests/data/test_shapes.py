@@ -6,14 +6,14 @@ import torch
 from torchvision.transforms.functional import gaussian_blur
 
 from dalle2_data import open_source
-from dalle2_data.shapes import drawing, scoring
+from dalle2_data.shapes import scenes, scoring
 from diffusion_core import InputError
 
 
 @pytest.fixture(scope="module")
 def drawn(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
-    drawing.write_shapes(folder, len(drawing.SEEN_PROMPTS))
+    scenes.write_shapes(folder, len(scenes.SEEN_PROMPTS))
     return next(open_source(folder).scan(1000, image_size=32))
 
 
@@ -22,10 +22,10 @@ def share(images, prompts):
 
 
 def test_a_tenth_is_withheld_yet_every_pair_of_attributes_is_seen(drawn):
-    assert sorted(drawn.captions) == sorted(drawing.SEEN_PROMPTS)
-    assert len(drawing.UNSEEN_PROMPTS) == 36 and len(drawing.SEEN_PROMPTS) == 324
+    assert sorted(drawn.captions) == sorted(scenes.SEEN_PROMPTS)
+    assert len(scenes.UNSEEN_PROMPTS) == 36 and len(scenes.SEEN_PROMPTS) == 324
     seen, unseen = (
-        {scoring._parse(p) for p in side} for side in (drawing.SEEN_PROMPTS, drawing.UNSEEN_PROMPTS)
+        {scoring._parse(p) for p in side} for side in (scenes.SEEN_PROMPTS, scenes.UNSEEN_PROMPTS)
     )
     assert not seen & unseen
     pairs = {pair for words in seen for pair in combinations(words, 2)}
@@ -41,8 +41,8 @@ def test_the_rule_reads_drawn_and_slightly_blurred_images(drawn):
 
 @pytest.mark.parametrize("size", [24, 64])
 def test_each_attribute_is_checked_at_any_size(size):
-    scene = drawing.Scene("red", "circle", "top left", "grey")
-    image = torch.tensor(np.array(drawing.draw(scene, size, np.random.default_rng(0)))).permute(2, 0, 1) / 255
+    scene = scenes.Scene("red", "circle", "top left", "grey")
+    image = torch.tensor(np.array(scenes.draw(scene, size, np.random.default_rng(0)))).permute(2, 0, 1) / 255
     changes = [{}, {"colour": "purple"}, {"shape": "square"}, {"place": "centre"}]
     prompts = [scene._replace(**change).prompt for change in changes]
     assert scoring.score(image.expand(4, -1, -1, -1), prompts).tolist() == [True, False, False, False]
@@ -58,9 +58,9 @@ def test_noise_blobs_and_clutter_score_nothing(drawn):
 
 def test_writing_is_seeded_and_overwrites_nothing(tmp_path):
     for name, seed in ("a", 0), ("b", 0), ("c", 1):
-        drawing.write_shapes(tmp_path / name, 3, seed=seed)
+        scenes.write_shapes(tmp_path / name, 3, seed=seed)
     a, b, c = (open_source(tmp_path / name).fingerprint for name in "abc")
     assert a == b != c
     with pytest.raises(InputError, match="new folder"):
-        drawing.write_shapes(tmp_path / "a", 1, seed=5)
+        scenes.write_shapes(tmp_path / "a", 1, seed=5)
     assert open_source(tmp_path / "a").fingerprint == a

@@ -54,7 +54,7 @@ def files(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_a_prior_and_a_decoder_join_into_a_folder_that_generates_and_fine_tunes(tmp_path, command, monkeypatch):
+def test_a_prior_and_a_decoder_join_into_a_folder_to_generate_and_fine_tune(tmp_path, command, monkeypatch):
     out, clip = tmp_path / "model", x_clip.CLIP(**X_CLIP)
     first = command("import", tracker_save(tmp_path, "prior", clip, clip=X_CLIP_SECTION), "--out", out)
     second = command("import", tracker_save(tmp_path, "decoder"), "--out", out)

@@ -16,9 +16,11 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 # What an example says that it learns, from the names that it leaves behind.
 CLAIMS = {
-    "diffusion-core": lambda drawn, **_: (drawn.mean(0) - torch.tensor([1, -1])).abs().max() < 0.2,
-    "dalle2-unet": lambda drawn, images, **_: (drawn - images).abs().mean() < 0.08,
-    "dalle2-prior": lambda drawn, image_embed, **_: F.cosine_similarity(drawn, image_embed[:8]).mean() > 0.8,
+    "diffusion-core": lambda samples, **_: (samples.mean(0) - torch.tensor([1, -1])).abs().max() < 0.2,
+    "dalle2-unet": lambda samples, images, **_: (samples - images).abs().mean() < 0.08,
+    "dalle2-prior": lambda samples, image_embed, **_: (
+        F.cosine_similarity(samples, image_embed[:8]).mean() > 0.8
+    ),
     "dalle2-clip-adapters": lambda clip, images, text_embed, **_: (
         (clip.embed_image(images).image_embed @ text_embed[0]).argmax() == 1
     ),

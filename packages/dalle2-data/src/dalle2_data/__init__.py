@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .datasets.readers import get_reader as get_reader
     from .files.images import read_picture as read_picture
     from .opening import open_source as open_source
-    from .shapes.drawing import write_shapes as write_shapes
+    from .shapes.scenes import write_shapes as write_shapes
     from .shards.writing import write_shards as write_shards
     from .source import Source as Source
 

@@ -106,7 +106,7 @@ def encode_png(image: Image.Image) -> bytes:
     return content.getvalue()
 
 
-def open_picture(path: PathLike, channels: int = 3, needed_side: int | None = None) -> Image.Image:
+def open_image(path: PathLike, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """Decode a file that the user named. Unlike a sample, a bad one is an error."""
     try:
         return decode(os.fspath(path), channels, needed_side)
@@ -120,10 +120,10 @@ def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: 
 
     frame = Frame.of(1 if image_size is None else image_size, channels)
     if image_size is None:
-        image = open_picture(path, channels)
+        image = open_image(path, channels)
         frame = Frame(channels, image.height, image.width)
     else:
-        image = open_picture(path, channels, max(frame.height, frame.width))
+        image = open_image(path, channels, max(frame.height, frame.width))
     return torch.tensor(fit(image, frame)) / 255
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffusion_core.errors import InputError
 
-from .drawing import BACKGROUNDS, COLOURS, PLACES, SEEN_PROMPTS, SHAPES, SIDE, Scene, coverage
+from .scenes import BACKGROUNDS, COLOURS, PLACES, SEEN_PROMPTS, SHAPES, SIDE, Scene, coverage
 
 # What the rule tolerates.
 MAX_COLOUR_ERROR, MAX_PLACE_ERROR, READABLE_WIDTHS = 0.3, 3.5, (9, 16.5)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from dalle2_data import read_picture
-from dalle2_data.files.images import Frame, fit, open_picture
+from dalle2_data.files.images import Frame, fit, open_image
 from diffusion_core.errors import InputError
 
 from .dalle2 import DALLE2
@@ -124,7 +124,7 @@ def read_mask(path: Path, image: Path, size: tuple[int, int]) -> Tensor:
 
     The file marks what to inpaint by transparency or, if it has none, by white on black.
     """
-    mask, (width, height) = open_picture(path, channels=4), open_picture(image).size
+    mask, (width, height) = open_image(path, channels=4), open_image(image).size
     if abs(mask.width * height / (mask.height * width) - 1) > 0.02:
         raise InputError(
             f"The mask {path} is {mask.width} by {mask.height} pixels, but should have the shape of its "

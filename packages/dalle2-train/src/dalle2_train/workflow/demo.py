@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dalle2_data import Source
-from dalle2_data.shapes.drawing import SEEN_PROMPTS, UNSEEN_PROMPTS
+from dalle2_data.shapes.scenes import SEEN_PROMPTS, UNSEEN_PROMPTS
 from dalle2_data.shapes.scoring import score
 from diffusion_core.files import atomic_path, write_json
 

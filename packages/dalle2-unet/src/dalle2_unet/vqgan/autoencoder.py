@@ -13,7 +13,7 @@ from .config import VQGanVAEConfig
 DEAD_CODE_SHARE = 0.05
 
 
-class Autoencoder(nn.Module):
+class QuantizedAutoencoder(nn.Module):
     """Its latents come before the codebook, as in Rombach et al. (2022), standardised per channel."""
 
     def __init__(self, config: VQGanVAEConfig) -> None:

@@ -14,7 +14,7 @@ from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import evaluating
 
-from .autoencoder import Autoencoder
+from .autoencoder import QuantizedAutoencoder
 from .config import VQGanVAEConfig
 from .perceptual import PerceptualDistance
 
@@ -37,7 +37,7 @@ class AutoencoderLoss(nn.Module):
     def __init__(
         self,
         config: VQGanVAEConfig,
-        autoencoder: Autoencoder,
+        autoencoder: QuantizedAutoencoder,
         discriminator: nn.Module | None,
         perceptual: PerceptualDistance,
     ) -> None:
@@ -73,7 +73,9 @@ class AutoencoderLoss(nn.Module):
 class DiscriminatorLoss(nn.Module):
     """Tells images from their reconstructions, with the R1 penalty of Mescheder et al. (2018)."""
 
-    def __init__(self, config: VQGanVAEConfig, autoencoder: Autoencoder, discriminator: nn.Module) -> None:
+    def __init__(
+        self, config: VQGanVAEConfig, autoencoder: QuantizedAutoencoder, discriminator: nn.Module
+    ) -> None:
         super().__init__()
         self.config, self.discriminator = config, discriminator
         self.opponent = Borrowed(autoencoder)
@@ -110,7 +112,7 @@ def adaptive_weight(reconstruction: Tensor, adversarial: Tensor, last_layer: Ten
     return (wanted / (found + 1e-6)).clamp(max=MAX_ADAPTIVE_WEIGHT)
 
 
-def check_images(images: Tensor, config: VQGanVAEConfig, autoencoder: Autoencoder) -> Tensor:
+def check_images(images: Tensor, config: VQGanVAEConfig, autoencoder: QuantizedAutoencoder) -> Tensor:
     """`images` in the autoencoder's dtype, if it can take them."""
     check_tensor("images", images, ("batch", config.channels, "height", "width"))
     if any(side % config.downscale for side in images.shape[-2:]):

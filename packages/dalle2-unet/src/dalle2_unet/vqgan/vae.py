@@ -10,7 +10,7 @@ from diffusion_core.checks import check_tensor, refuse_unknown
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import Pretrained
 
-from .autoencoder import Autoencoder
+from .autoencoder import QuantizedAutoencoder
 from .bodies import patch_discriminator
 from .config import VQGanVAEConfig
 from .losses import AutoencoderLoss, DiscriminatorLoss, check_images
@@ -36,7 +36,7 @@ class VQGanVAE(Pretrained):
             config.channels,
             config.latent_dim,
         )
-        self.autoencoder = Autoencoder(config)
+        self.autoencoder = QuantizedAutoencoder(config)
         self.discriminator = patch_discriminator(config) if config.use_vgg_and_gan else None
         self._perceptual = PerceptualDistance(vgg, config.perceptual_model)
 

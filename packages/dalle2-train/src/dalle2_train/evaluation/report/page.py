@@ -13,7 +13,6 @@ from PIL import Image
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
 
-from ... import __version__
 from ...engine.trackers.jsonl import FILE_NAME as LOG_FILE
 from ...layout import RUN_FILE, SAMPLES, is_run
 from ..record import IMAGE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation

@@ -61,7 +61,7 @@ def _content(run: Path) -> dict[str, Any]:
     previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES}/*"))}
     return {
         "name": run.resolve().name,
-        "version": __version__,
+        "version": installed_version("dalle2_train"),
         "evaluation": evaluation,
         "findings": findings,
         "summary": summary(findings),

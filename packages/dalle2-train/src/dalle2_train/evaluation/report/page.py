@@ -12,6 +12,7 @@ from PIL import Image
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
+from diffusion_core.versions import installed_version
 
 from ...engine.trackers.jsonl import FILE_NAME as LOG_FILE
 from ...layout import RUN_FILE, SAMPLES, is_run

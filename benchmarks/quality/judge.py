@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from diffusion_core.weights import write_tensors
+from diffusion_core.pretrained import write_tensors
 
 from .labelled import Labelled, Split
 

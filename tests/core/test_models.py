@@ -14,7 +14,7 @@ from diffusion_core.config import Config
 from diffusion_core.files import atomic_path
 from diffusion_core.layers import Standardizer, sinusoidal_features
 from diffusion_core.options import ClipConditionedConfig
-from diffusion_core.weights import write_tensors
+from diffusion_core.pretrained import write_tensors
 
 
 class ToyConfig(ClipConditionedConfig):

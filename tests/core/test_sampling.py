@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from diffusion_core import Cancelled, Diffusion, Inpainting, InputError, NoiseScheduler, sample
-from diffusion_core.chunks import in_chunks
 from diffusion_core.diffusion import warn_if_unstable
-from diffusion_core.objectives import OBJECTIVES
+from diffusion_core.losses import OBJECTIVES
 from diffusion_core.samplers import SAMPLERS, added_variance
-from diffusion_core.sampling import _strides, invert
-from diffusion_core.schedules import SCHEDULES
+from diffusion_core.sampling import _strides, in_chunks, invert
+from diffusion_core.scheduler import SCHEDULES
 from diffusion_core.seeds import item_generators
 
 from .gaussian import MEAN, STD, exact_network

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffusion_core import ConfigError, NoiseScheduler
-from diffusion_core.schedules import SCHEDULES
+from diffusion_core.scheduler import SCHEDULES
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from dalle2_train.engine.runtime import Runtime, make_runtime
 from dalle2_train.engine.trackers.config import TrackerConfig
 from dalle2_train.engine.trackers.tracker import open_tracker
 from diffusion_core.errors import InputError
-from diffusion_core.weights import write_tensors
+from diffusion_core.pretrained import write_tensors
 from tests.engine.toy import Stream, toy, train
 from tests.trainers.models import cascade
 

@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from dalle2_unet.blocks import NormAct
 from dalle2_unet.convolution import padded_conv
-from diffusion_core.linear import Linear
+from diffusion_core.layers import Linear
 
 from ..unet.tiny import decoder, embeds, seed
 from .networks import assert_agree, build, plain

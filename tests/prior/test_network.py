@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from dalle2_prior import DiffusionPriorNetwork
 from dalle2_prior.positions import CausalBias, rotation
 from diffusion_core import ConfigError, InputError
-from diffusion_core.condition import Condition, drop, join
+from diffusion_core.backbone import Condition, drop, join
 
 from .fakes import WIDTH, make_network, seed, texts, unit_vectors
 

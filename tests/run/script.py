@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from dalle2_train import train
-from diffusion_core.weights import write_tensors
+from diffusion_core.pretrained import write_tensors
 
 from ..unet.dit import DiT
 from .samples import sample

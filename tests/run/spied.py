@@ -9,7 +9,7 @@ from dalle2_train import cli
 from dalle2_train.workflow import run as workflow
 from dalle2_train.workflow import runner
 from dalle2_train.workflow.folder import RunFolder
-from diffusion_core.weights import write_tensors
+from diffusion_core.pretrained import write_tensors
 
 fit, execute = runner.fit, workflow.execute
 

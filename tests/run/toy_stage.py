@@ -15,7 +15,7 @@ class ColourStage(StageSpec):
     def recipe(self, stage, session):
         import torch
 
-        from diffusion_core.weights import write_tensors
+        from diffusion_core.pretrained import write_tensors
 
         class MeanColour(torch.nn.Module):
             def __init__(self, start):

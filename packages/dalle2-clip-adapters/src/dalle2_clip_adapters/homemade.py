@@ -14,8 +14,8 @@ from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import atomic_path, write_json
 from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE
+from diffusion_core.pretrained import load_weights, read_tensors, write_tensors
 from diffusion_core.versions import read_stamped, stamp
-from diffusion_core.weights import load_weights, read_tensors, write_tensors
 
 HOMEMADE = "UserClip"
 _PASS_CLIP = "build it yourself, and pass it as clip= to from_pretrained"

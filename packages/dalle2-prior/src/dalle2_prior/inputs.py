@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffusion_core.backbone import Condition, drop
 from diffusion_core.checks import check_pixel_range, check_tensor, check_text_length, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
-from diffusion_core.condition import Condition, drop
 from diffusion_core.errors import InputError
 
 from .config import PriorBackboneConfig

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffusion_core.backbone import Condition, join, repeat_and_join
 from diffusion_core.checks import check_tensor, refuse_unknown
-from diffusion_core.condition import Condition, join, repeat_and_join
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import Guidance
-from diffusion_core.layers import sinusoidal_features
-from diffusion_core.linear import Linear
+from diffusion_core.layers import Linear, sinusoidal_features
 from diffusion_core.pretrained import Pretrained
 
 from .config import PriorNetworkConfig

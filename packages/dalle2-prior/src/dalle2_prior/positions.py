@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from diffusion_core.attention import Rotate
+from diffusion_core.layers import Rotate
 
 from .config import ROTARY_FEATURES
 

@@ -11,19 +11,18 @@ from torch import Tensor
 from typing_extensions import Self
 
 from diffusion_core import sampling
-from diffusion_core.backbone import Backbone, check_backbone, conditioned
+from diffusion_core.backbone import Backbone, Condition, check_backbone, conditioned, join
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
-from diffusion_core.chunks import in_chunks
 from diffusion_core.clip import Clip, ClipConditioned, Text
-from diffusion_core.condition import Condition, join
 from diffusion_core.config import stated
 from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.guidance import Guidance
-from diffusion_core.objectives import OBJECTIVES
+from diffusion_core.losses import OBJECTIVES
 from diffusion_core.options import clip_size
 from diffusion_core.pretrained import device_of, evaluating
 from diffusion_core.samplers import Sampler
+from diffusion_core.sampling import in_chunks
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
 

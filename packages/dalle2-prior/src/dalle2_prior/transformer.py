@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.attention import COSINE_SCALE, Rotate, SelfAttention
-from diffusion_core.layers import GainNorm
-from diffusion_core.linear import Linear
+from diffusion_core.layers import COSINE_SCALE, GainNorm, Linear, Rotate, SelfAttention
 
 from .config import PriorNetworkConfig
 from .positions import CausalBias, rotation

@@ -4,9 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.attention import COSINE_SCALE, SelfAttention
-from diffusion_core.layers import GainNorm
-from diffusion_core.linear import Linear
+from diffusion_core.layers import COSINE_SCALE, GainNorm, Linear, SelfAttention
 
 from .config.unet import UnetConfig
 

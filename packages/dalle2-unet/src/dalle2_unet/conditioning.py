@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffusion_core.backbone import Condition, cast
 from diffusion_core.checks import check_tensor, check_text_length
-from diffusion_core.condition import Condition, cast
 from diffusion_core.layers import sinusoidal_features
 
 from .config.unet import UnetConfig

@@ -11,14 +11,13 @@ from typing_extensions import Self
 
 from diffusion_core.backbone import Autoencoder, Backbone, check_backbone
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
-from diffusion_core.chunks import in_chunks
 from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import evaluating
 from diffusion_core.samplers import Sampler
-from diffusion_core.sampling import Callback
+from diffusion_core.sampling import Callback, in_chunks
 from diffusion_core.seeds import Generators, item_generators
 
 from ._kernels.convolution import fixed_kernels

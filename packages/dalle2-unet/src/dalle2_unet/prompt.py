@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from diffusion_core.backbone import Condition, drop
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import ClipConditioned, Text
-from diffusion_core.condition import Condition, drop
 from diffusion_core.errors import InputError
 
 from .config.parts import DecoderBackboneConfig

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from diffusion_core.backbone import conditioned
+from diffusion_core.backbone import Condition, conditioned, join
 from diffusion_core.checks import check_pixel_range, check_tensor
-from diffusion_core.condition import Condition, join
 from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import UNGUIDED, Guidance, dynamic_threshold, static_threshold

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffusion_core.backbone import Condition, join
 from diffusion_core.checks import check_tensor
-from diffusion_core.condition import Condition, join
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import Pretrained

@@ -7,8 +7,8 @@ from .lazy import lazy_exports
 if TYPE_CHECKING:
     from .backbone import Autoencoder as Autoencoder
     from .backbone import Backbone as Backbone
+    from .backbone import Condition as Condition
     from .clip import Clip as Clip
-    from .condition import Condition as Condition
     from .diffusion import Diffusion as Diffusion
     from .errors import Cancelled as Cancelled
     from .errors import CheckpointError as CheckpointError

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from .checks import warn_once
 from .guidance import UNGUIDED, Guidance
 from .layers import widen
-from .losses import LOSSES, gaussian_kl, gaussian_nll, pixel_nll
-from .objectives import OBJECTIVES
+from .losses import LOSSES, OBJECTIVES, gaussian_kl, gaussian_nll, pixel_nll
 from .options import ObjectiveName
 from .sampling import Denoiser, noise_error_gain
 from .scheduler import NoiseScheduler, at

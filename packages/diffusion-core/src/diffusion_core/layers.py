@@ -1,10 +1,13 @@
-"""Small layers that both networks use."""
+"""The layers that our networks share."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ._kernels.linear import linear
 
 
 class GainNorm(nn.LayerNorm):
@@ -54,3 +57,81 @@ class Standardizer(nn.Module):
 
     def undo(self, standardized: Tensor) -> Tensor:
         return standardized * self.deviation + self.mean
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, which on a CPU takes a faster matrix product where there is one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+COSINE_SCALE = 16.0
+
+# Applies rotary positions to (batch, tokens, heads, dim_head).
+Rotate = Callable[[Tensor], Tensor]
+
+
+class SelfAttention(nn.Module):
+    """Every head has its own queries. All share one key and value per token, and a learned null pair.
+
+    It is split into two methods, so that a causal caller can cache the keys and values of a prefix.
+    """
+
+    def __init__(
+        self, dim: int, heads: int, dim_head: int, *, scale: float, cosine: bool = False, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.heads, self.scale, self.cosine, self.dropout = heads, scale, cosine, dropout
+        self.norm = GainNorm(dim)
+        self.to_q = Linear(dim, heads * dim_head, bias=False)
+        self.to_kv = Linear(dim, 2 * dim_head, bias=False)
+        self.null_kv = nn.Parameter(torch.randn(2, dim_head))
+        self.to_out = Linear(heads * dim_head, dim, bias=False)
+        self.out_norm = GainNorm(dim)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(batch, tokens, dim) -> the same, without the residual."""
+        normed = self.norm(tokens)
+        return self.attend(normed, *self.keys_values(normed))
+
+    def keys_values(
+        self, normed: Tensor, rotate: Rotate | None = None, past: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each (batch, positions, dim_head): those of `past`, or else the null pair, then these tokens'.
+
+        A `past` of one item serves the whole batch.
+        """
+        keys, values = self.to_kv(normed).chunk(2, dim=-1)
+        if rotate:
+            keys = rotate(keys[:, :, None])[:, :, 0]
+        if past is None:
+            null_key, null_value = self.null_kv.to(values.dtype)[:, None, None]
+            past = self._unit(null_key), null_value
+        past_keys, past_values = (x.expand(len(keys), -1, -1) for x in past)
+        return torch.cat((past_keys, self._unit(keys)), dim=1), torch.cat((past_values, values), dim=1)
+
+    def attend(
+        self,
+        normed: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotate: Rotate | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """`bias` is (tokens, heads, positions), with minus infinity where a token may not look."""
+        queries = self.to_q(normed).unflatten(-1, (self.heads, -1))
+        queries = self._unit(rotate(queries) if rotate else queries)
+        # Heads that share keys are just more queries of one head: no copy, and any fused kernel takes it.
+        mixed = F.scaled_dot_product_attention(
+            queries.flatten(1, 2)[:, None].to(values.dtype),
+            keys[:, None].to(values.dtype),
+            values[:, None],
+            attn_mask=None if bias is None else bias.flatten(0, 1).to(values.dtype),
+            dropout_p=self.dropout if self.training else 0.0,
+            scale=self.scale,
+        )
+        return self.out_norm(self.to_out(mixed.reshape(*normed.shape[:2], -1)))
+
+    def _unit(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=-1) if self.cosine else x

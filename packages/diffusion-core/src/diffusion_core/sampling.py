@@ -169,3 +169,18 @@ def _strides(scheduler: NoiseScheduler, count: int | None) -> list[tuple[Level, 
 
 def _times(x: Tensor, level: Level) -> Tensor:
     return torch.full((len(x),), level.t, device=x.device)
+
+
+def in_chunks(run: Callable[..., Tensor], batch: int, max_batch_size: int | None, **per_item: Any) -> Tensor:
+    """Join `run(**slices)` over slices of the `per_item` tensors and lists; `None` passes through."""
+    if batch < 1:
+        raise InputError("The batch is empty, but should hold at least one item.")
+    size = batch if max_batch_size is None else max_batch_size
+    if size < 1:
+        raise InputError(f"max_batch_size is {size}, but should be at least 1.")
+    return torch.cat(
+        [
+            run(**{name: None if x is None else x[start : start + size] for name, x in per_item.items()})
+            for start in range(0, batch, size)
+        ]
+    )

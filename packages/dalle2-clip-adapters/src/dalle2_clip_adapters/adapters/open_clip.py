@@ -15,8 +15,8 @@ from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, InputError, import_extra, unknown_name
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.model_folder import CONFIG_FILE, locate
+from diffusion_core.pretrained import write_tensors
 from diffusion_core.versions import read_stamped, stamp
-from diffusion_core.weights import write_tensors
 
 from ..base import ClipModel
 from ..token_ids import between, frame, unpadded

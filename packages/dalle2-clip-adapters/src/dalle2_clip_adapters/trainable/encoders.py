@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from diffusion_core.linear import Linear
+from diffusion_core.layers import Linear
 
 INIT_STD = 0.02
 

@@ -13,7 +13,7 @@ from dalle2_data import Source
 from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
-from diffusion_core.weights import load_weights
+from diffusion_core.pretrained import load_weights
 
 from .. import layout
 from ..engine.checkpoints.folder import CheckpointFolder

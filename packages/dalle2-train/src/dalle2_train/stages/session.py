@@ -12,8 +12,7 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from diffusion_core.clip import Clip
 from diffusion_core.model_folder import WEIGHTS_FILE
-from diffusion_core.pretrained import Pretrained
-from diffusion_core.weights import load_weights, read_tensors
+from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
 
 from ..engine.engine import Engine
 from ..engine.runtime import Runtime

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path
+from diffusion_core.pretrained import check_fit, write_tensors
 from diffusion_core.versions import stamp
-from diffusion_core.weights import check_fit, write_tensors
 
 from .record import FORMAT_VERSION, DamagedCheckpoint, Record, current_name, header_of, read_record
 

@@ -15,8 +15,7 @@ from dalle2_unet import Decoder
 from dalle2_unet.config import DecoderConfig
 from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError
-from diffusion_core.scheduler import NoiseScheduler
-from diffusion_core.schedules import MAX_BETA, SCHEDULES
+from diffusion_core.scheduler import MAX_BETA, SCHEDULES, NoiseScheduler
 
 from .contents import OLD, Tensors, misfit, under
 from .prior_keys import prior_tensors, with_arithmetic

@@ -11,7 +11,7 @@ from dalle2_prior import DiffusionPrior
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
-from diffusion_core.weights import load_weights
+from diffusion_core.pretrained import load_weights
 
 from ... import layout
 from ..config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline

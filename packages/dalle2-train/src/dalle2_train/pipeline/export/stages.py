@@ -12,7 +12,7 @@ from dalle2_unet import Decoder
 from dalle2_unet.config import DecoderConfig
 from diffusion_core.errors import CheckpointError
 from diffusion_core.model_folder import WEIGHTS_FILE
-from diffusion_core.weights import load_weights, read_tensors
+from diffusion_core.pretrained import load_weights, read_tensors
 
 from ... import layout
 from ...engine.checkpoints.folder import CheckpointFolder

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from dalle2_clip_adapters import CLIP, load_clip
 from dalle2_clip_adapters.trainable.config import CLIPConfig
-from dalle2_clip_adapters.trainable.vocabulary import unknown_words
+from dalle2_clip_adapters.trainable.model import unknown_words
 from diffusion_core.errors import ConfigError, InputError
 
 from .models import CAPTIONS, SCENES, draw, pictures, tiny_clip, train

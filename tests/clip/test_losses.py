@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from dalle2_clip_adapters.trainable.contrastive import token_similarity
-from dalle2_clip_adapters.trainable.self_supervised import SimCLR, SimSiam, random_views
+from dalle2_clip_adapters.trainable.losses import SimCLR, SimSiam, random_views, token_similarity
 
 from .models import CAPTIONS, SCENES, draw, pictures, tiny_clip
 

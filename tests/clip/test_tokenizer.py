@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dalle2_clip_adapters.token_ids import between, frame
-from dalle2_clip_adapters.tokenizer import encode
+from dalle2_clip_adapters.tokenizer import between, encode, frame
 from diffusion_core.errors import InputError
 
 from .models import tiny_clip

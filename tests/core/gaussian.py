@@ -1,6 +1,6 @@
 """Gaussian data, whose best denoiser is known in closed form."""
 
-from diffusion_core.losses import OBJECTIVES
+from diffusion_core.diffusion import OBJECTIVES
 from diffusion_core.scheduler import at
 
 MEAN, STD = 0.3, 0.5

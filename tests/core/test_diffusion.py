@@ -5,8 +5,8 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 from diffusion_core import Diffusion, Guidance, InputError, NoiseScheduler
+from diffusion_core.diffusion import OBJECTIVES, gaussian_kl, pixel_nll
 from diffusion_core.guidance import dynamic_threshold, static_threshold
-from diffusion_core.losses import OBJECTIVES, gaussian_kl, pixel_nll
 
 
 def loss_with_error(error, objective="noise", t=300, **options):

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 from diffusion_core import Cancelled, Diffusion, Inpainting, InputError, NoiseScheduler, sample
-from diffusion_core.diffusion import warn_if_unstable
-from diffusion_core.losses import OBJECTIVES
-from diffusion_core.samplers import SAMPLERS, added_variance
-from diffusion_core.sampling import _strides, in_chunks, invert
+from diffusion_core.diffusion import OBJECTIVES, warn_if_unstable
+from diffusion_core.sampling import SAMPLERS, _strides, added_variance, in_chunks, invert
 from diffusion_core.scheduler import SCHEDULES
 from diffusion_core.seeds import item_generators
 

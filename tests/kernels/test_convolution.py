@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dalle2_unet._kernels import convolution
 from dalle2_unet._kernels.convolution import fixed_kernels
 from dalle2_unet._kernels.winograd import tile_side
-from dalle2_unet.convolution import Conv2d, padded_conv, standardized_conv
+from dalle2_unet.blocks import Conv2d, padded_conv, standardized_conv
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 

@@ -10,8 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 from torch.testing._internal.two_tensor import TwoTensor
 
-from dalle2_unet.blocks import NormAct
-from dalle2_unet.convolution import padded_conv
+from dalle2_unet.blocks import NormAct, padded_conv
 from diffusion_core.layers import Linear
 
 from ..unet.tiny import decoder, embeds, seed

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from diffusion_core import Cancelled, InputError
-from diffusion_core.samplers import ddim
+from diffusion_core.sampling import ddim
 
 from .models import differ, seeds
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dalle2_prior import DiffusionPriorNetwork
-from dalle2_prior.positions import CausalBias, rotation
+from dalle2_prior.transformer import CausalBias, rotation
 from diffusion_core import ConfigError, InputError
 from diffusion_core.backbone import Condition, drop, join
 

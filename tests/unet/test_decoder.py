@@ -8,8 +8,7 @@ from torch.testing import assert_close
 
 from dalle2_unet import Decoder, Unet, VQGanVAE
 from dalle2_unet.config import DecoderConfig
-from dalle2_unet.images import resize
-from dalle2_unet.lowres import enlarge
+from dalle2_unet.images import enlarge, resize
 from diffusion_core import ConfigError, InputError
 
 from .tiny import (

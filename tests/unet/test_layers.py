@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from dalle2_unet.attention import CrossAttention, LinearAttention
 from dalle2_unet.blocks import NormAct, _cubic_weights
 from dalle2_unet.config import UnetConfig
-from dalle2_unet.images import random_crop, resize, resize_mask
-from dalle2_unet.lowres import blur
+from dalle2_unet.images import blur, random_crop, resize, resize_mask
 
 from .tiny import SMALL, pictures
 

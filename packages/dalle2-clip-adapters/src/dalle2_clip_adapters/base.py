@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +15,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.pretrained import Pretrained, evaluating
 
 from .images import convert_channels, resize
-from .token_ids import is_readable, unpadded
-from .tokenizer import encode, special_tokens
+from .tokenizer import encode, is_readable, special_tokens, unpadded
 
 IMAGE_AXES = ("batch", "channels", "height", "width")
 
@@ -134,3 +134,29 @@ def as_strings(text: object) -> list[str]:
             f"text is {text!r:.60}, but should be a string, a list of strings or a tensor of ids."
         )
     return list(texts)
+
+
+class Wrapper(ClipModel):
+    """Adapts a model that the user built. It has no config, so `from_pretrained` needs `model=` to fill."""
+
+    model: Any
+    _marks_ends = False  # These libraries pool a class token of their own.
+
+    def __init__(self, model: nn.Module, expected: type) -> None:
+        super().__init__()
+        if not isinstance(model, expected):
+            raise InputError(
+                f"model is a {type(model).__name__}, but {self._model_name()} takes a "
+                f"{expected.__module__.partition('.')[0]}.{expected.__name__}."
+            )
+        self.model = model
+
+    @classmethod
+    def from_config(cls, config: Any, **parts: Any) -> Self:
+        if "model" not in parts:
+            name = cls._model_name()
+            raise InputError(
+                f"This {name} holds weights without an architecture. Load it with "
+                f"{name}.from_pretrained(folder, model=...), with a model built like the one saved."
+            )
+        return super().from_config(config, **parts)

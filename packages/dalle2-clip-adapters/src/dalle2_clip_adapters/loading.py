@@ -1,13 +1,21 @@
 """Loading a CLIP by any way of naming it, and saving any CLIP."""
 
-from collections.abc import Sequence
+import inspect
+import json
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffusion_core.clip import Clip
+import torch
+from torch import nn
+
+from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError, unknown_name
-from diffusion_core.files import PathLike, read_json
-from diffusion_core.model_folder import CONFIG_FILE, locate
+from diffusion_core.files import PathLike, atomic_path, read_json, write_json
+from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
+from diffusion_core.pretrained import load_weights, read_tensors, write_tensors
+from diffusion_core.versions import read_stamped, stamp
 
 from .adapters.coca import CoCaAdapter
 from .adapters.open_clip import (
@@ -20,8 +28,10 @@ from .adapters.open_clip import (
 )
 from .adapters.x_clip import XClipAdapter
 from .base import ClipModel
-from .homemade import HOMEMADE, load_homemade, save_homemade
 from .trainable.model import CLIP
+
+HOMEMADE = "UserClip"
+_PASS_CLIP = "build it yourself, and pass it as clip= to from_pretrained"
 
 
 def save_clip(clip: Clip, folder: PathLike) -> None:
@@ -79,3 +89,40 @@ def _from_folder(folder: Path, classes: Sequence[type]) -> Any:
         f"{folder} holds no CLIP. Give a folder that a CLIP's save_pretrained wrote, such as a run's clip "
         f"folder, or one with {OPEN_CLIP_CONFIG}. For a class of your own, pass classes=[YourClass]."
     )
+
+
+def save_homemade(clip: Clip, folder: Path) -> None:
+    name, config = type(clip).__name__, getattr(clip, "config", None)
+    options: Any = dict(config) if isinstance(config, Mapping) else {}
+    try:
+        inspect.signature(type(clip)).bind(**json.loads(json.dumps(options)))
+    except TypeError:
+        options = None
+        warnings.warn(
+            f"{name} has no config, a dict of its constructor's keywords that JSON can hold, so it cannot be "
+            f"rebuilt from {folder}. On loading, {_PASS_CLIP}.",
+            stacklevel=3,
+        )
+    record = {"model": HOMEMADE, "kind": name, "config": options, "identity": getattr(clip, "identity", None)}
+    with atomic_path(folder / WEIGHTS_FILE) as draft:
+        write_tensors(draft, clip.state_dict() if isinstance(clip, nn.Module) else {})
+        write_json(folder / CONFIG_FILE, stamp(FORMAT_VERSION, "dalle2_clip_adapters") | record)
+
+
+def load_homemade(folder: Path, classes: Sequence[type]) -> Any:
+    record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
+    name, options = record.get("kind"), record.get("config")
+    cls = next((each for each in classes if each.__name__ == name), None)
+    if cls is None or not isinstance(options, dict):
+        by_class = f"pass classes=[{name}], or " if isinstance(options, dict) else ""
+        raise CheckpointError(
+            f"{folder} holds a {name}, a CLIP of your own. In Python, {by_class}{_PASS_CLIP}."
+        )
+    with torch.random.fork_rng(devices=[]):
+        clip = cls(**options)
+    if isinstance(clip, nn.Module):
+        load_weights(clip.eval(), read_tensors(folder / WEIGHTS_FILE), folder)
+    check_same_clip(
+        **{f"the saved {name}": record.get("identity"), "the rebuilt one": getattr(clip, "identity", None)}
+    )
+    return clip

@@ -1,4 +1,4 @@
-"""CLIP's byte-pair encoding.
+"""CLIP's byte-pair encoding, and operations on padded (batch, length) ids that never wait for a GPU.
 
 It reads the merge list that ships with open_clip and gives the same ids, without importing that package,
 which takes seconds. Merges are ordered by frequency, so the first few thousand are a smaller vocabulary.
@@ -10,6 +10,10 @@ import importlib.util
 from functools import cache, lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from diffusion_core.errors import InputError
 
@@ -82,3 +86,26 @@ def _vocabulary(size: int) -> tuple[dict[str, int], dict[tuple[str, ...], int]]:
     pieces = symbols + [symbol + WORD_END for symbol in symbols] + ["".join(merge) for merge in merges]
     ids = {piece: id_ for id_, piece in enumerate(pieces)}
     return ids, {merge: rank for rank, merge in enumerate(merges)}
+
+
+def is_readable(ids: Tensor) -> bool:
+    """Whether there are values, and looking at them neither waits for a GPU nor breaks a compiled graph."""
+    return ids.is_cpu and ids.numel() > 0 and not torch.compiler.is_compiling()
+
+
+def unpadded(ids: Tensor, pad: int = 0) -> Tensor:
+    """True up to each row's last token. Only a trailing 0 is padding: elsewhere it is CLIP's "!"."""
+    return (ids != pad).flip(1).cumsum(1).flip(1) > 0
+
+
+def between(ids: Tensor, start: int, end: int) -> Tensor:
+    """True on the text itself, whether or not it has its start and end tokens."""
+    return unpadded(ids) & (ids != start) & ((ids == end).cumsum(1) == 0)
+
+
+def frame(ids: Tensor, keep: Tensor, start: int, end: int, length: int) -> Tensor:
+    """Rows of `length` ids: the start token, as many of those to `keep` as fit, the end token, zeros."""
+    order = (~keep).to(torch.uint8).argsort(dim=1, stable=True)
+    packed = (ids * keep).gather(1, order)[:, : length - 2]
+    rows = F.pad(F.pad(packed, (1, 0), value=start), (0, length - 1 - packed.shape[1]))
+    return rows.scatter(1, keep.sum(1, keepdim=True).clamp(max=length - 2) + 1, end)

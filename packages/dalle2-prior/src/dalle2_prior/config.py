@@ -7,9 +7,10 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny,
 from typing_extensions import Self
 
 from diffusion_core.errors import ConfigError
-from diffusion_core.kinds import KindConfig, Kinds
 from diffusion_core.options import (
     ClipConditionedConfig,
+    KindConfig,
+    Kinds,
     LossType,
     ObjectiveName,
     SamplerName,

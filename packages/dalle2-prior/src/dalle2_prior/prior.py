@@ -15,20 +15,17 @@ from diffusion_core.backbone import Backbone, Condition, check_backbone, conditi
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.config import stated
-from diffusion_core.diffusion import Diffusion, Network, warn_if_unstable
+from diffusion_core.diffusion import OBJECTIVES, Diffusion, Network, warn_if_unstable
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.guidance import Guidance
-from diffusion_core.losses import OBJECTIVES
 from diffusion_core.options import clip_size
 from diffusion_core.pretrained import device_of, evaluating
-from diffusion_core.samplers import Sampler
-from diffusion_core.sampling import in_chunks
+from diffusion_core.sampling import Sampler, in_chunks
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
 
 from .config import BACKBONES, PriorConfig, check_embed_dim
-from .inputs import embed_image, embed_text, rows_of, text_condition, without_text
-from .scaling import EmbeddingScaling
+from .inputs import EmbeddingScaling, embed_image, embed_text, rows_of, text_condition, without_text
 
 TEXT_COND_KEYS = ("text_embed", "text_encodings")
 

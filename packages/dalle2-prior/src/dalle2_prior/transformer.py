@@ -1,5 +1,6 @@
 """A causal transformer that is read at its last token, and can keep the keys and values of a prefix."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,11 +9,47 @@ from torch import Tensor, nn
 
 from diffusion_core.layers import COSINE_SCALE, GainNorm, Linear, Rotate, SelfAttention
 
-from .config import PriorNetworkConfig
-from .positions import CausalBias, rotation
+from .config import ROTARY_FEATURES, PriorNetworkConfig
+
+BUCKETS = 32
+MAX_DISTANCE = 128
 
 # Keys and values of each layer, each (batch or 1, 1 + tokens, dim_head). Empty before the first token.
 Cache = tuple[tuple[Tensor, Tensor], ...]
+
+
+def rotation(positions: Tensor, dim_head: int) -> Rotate:
+    """Rotary embedding (Su et al., 2021): turns adjacent pairs among the first features of each head."""
+    turned = min(ROTARY_FEATURES, dim_head)
+    exponents = torch.arange(0, turned, 2, device=positions.device, dtype=torch.float32) / turned
+    angles = positions[:, None, None] * 10000**-exponents
+    cos, sin = angles.cos(), angles.sin()
+
+    def rotate(x: Tensor) -> Tensor:
+        pairs, rest = x.split((turned, dim_head - turned), dim=-1)
+        first, second = pairs.unflatten(-1, (-1, 2)).unbind(-1)
+        pairs = torch.stack((first * cos - second * sin, second * cos + first * sin), dim=-1)
+        return torch.cat((pairs.flatten(-2).to(x.dtype), rest), dim=-1)
+
+    return rotate
+
+
+class CausalBias(nn.Embedding):
+    """A logit per head and bucket of distances (Raffel et al., 2020), and minus infinity for later tokens."""
+
+    def __init__(self, heads: int, scale: float = 1.0) -> None:
+        super().__init__(BUCKETS, heads)
+        self.scale = scale
+
+    def between(self, positions: Tensor, length: int) -> Tensor:
+        """(tokens, heads, 1 + length), from the tokens at `positions` to the null key and all tokens."""
+        # The null key counts as key 0, so a token's own key is at distance -1.
+        distance = positions[:, None] - torch.arange(length + 1, device=positions.device)
+        exact = BUCKETS // 2
+        far = torch.log(distance.clamp_min(exact) / exact) / math.log(MAX_DISTANCE / exact) * exact
+        bucket = (distance.clamp(0, exact) + far.long()).clamp_max(BUCKETS - 1)
+        bias = self.scale * self(bucket)
+        return bias.masked_fill(distance[..., None] < -1, -math.inf).transpose(1, 2).contiguous()
 
 
 class Placement(NamedTuple):

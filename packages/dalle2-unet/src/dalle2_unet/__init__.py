@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from diffusion_core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .config.parts import AutoencoderConfig as AutoencoderConfig
-    from .config.parts import DecoderBackboneConfig as DecoderBackboneConfig
+    from .config.unet import DecoderBackboneConfig as DecoderBackboneConfig
     from .decoder import Decoder as Decoder
     from .unet import Unet as Unet
+    from .vqgan.config import AutoencoderConfig as AutoencoderConfig
     from .vqgan.vae import VQGanVAE as VQGanVAE
 
 __version__ = "0.2.0"

@@ -10,7 +10,7 @@ from diffusion_core.errors import ConfigError
 from diffusion_core.options import clip_size
 
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, StagePlan
-from .config.parts import DecoderBackboneConfig
+from .config.unet import DecoderBackboneConfig
 
 
 def completed(config: DecoderConfig, clip: Clip | None) -> DecoderConfig:

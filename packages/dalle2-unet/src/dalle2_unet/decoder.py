@@ -16,8 +16,7 @@ from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import evaluating
-from diffusion_core.samplers import Sampler
-from diffusion_core.sampling import Callback, in_chunks
+from diffusion_core.sampling import Callback, Sampler, in_chunks
 from diffusion_core.seeds import Generators, item_generators
 
 from ._kernels.convolution import fixed_kernels

@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .attention import LinearAttention, SpatialSelfAttention
-from .blocks import LevelReadout, ResidualBlock, Upsample, downsample
+from .blocks import LevelReadout, ResidualBlock, Upsample, downsample, padded_conv, zeroed
 from .conditioning import Context
 from .config.unet import Level, UnetConfig
-from .convolution import padded_conv, zeroed
 
 
 def _attention(config: UnetConfig, level: Level, width: int) -> nn.Module:

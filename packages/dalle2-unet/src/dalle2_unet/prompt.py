@@ -11,7 +11,7 @@ from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import ClipConditioned, Text
 from diffusion_core.errors import InputError
 
-from .config.parts import DecoderBackboneConfig
+from .config.unet import DecoderBackboneConfig
 
 
 class Prompt(NamedTuple):

@@ -15,14 +15,21 @@ from diffusion_core.errors import InputError
 from diffusion_core.guidance import UNGUIDED, Guidance, dynamic_threshold, static_threshold
 from diffusion_core.layers import Standardizer
 from diffusion_core.pretrained import device_of, dtype_of
-from diffusion_core.samplers import Sampler
-from diffusion_core.sampling import Callback, Denoiser, Inpainting, default_sampler, for_stage, invert, sample
+from diffusion_core.sampling import (
+    Callback,
+    Denoiser,
+    Inpainting,
+    Sampler,
+    default_sampler,
+    for_stage,
+    invert,
+    sample,
+)
 from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import randn
 
 from .config.decoder import DecoderConfig, StagePlan
-from .images import random_crop, resize, resize_mask
-from .lowres import degrade, enlarge
+from .images import degrade, enlarge, random_crop, resize, resize_mask
 from .prompt import Prompt, condition_for
 
 

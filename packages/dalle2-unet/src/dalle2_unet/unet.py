@@ -15,10 +15,9 @@ from diffusion_core.pretrained import Pretrained
 
 from ._kernels import channels_last
 from .attention import CrossAttention
-from .blocks import ResidualBlock
+from .blocks import CrossEmbed, ResidualBlock, padded_conv
 from .conditioning import Conditioner, Prepared
 from .config.unet import UnetConfig
-from .convolution import CrossEmbed, padded_conv
 from .levels import DownLevel, Head, Middle, UpLevel
 from .prompt import condition_for
 

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from .errors import InputError as InputError
     from .guidance import Guidance as Guidance
     from .layers import sinusoidal_features as sinusoidal_features
-    from .samplers import Step as Step
     from .sampling import Inpainting as Inpainting
     from .sampling import Progress as Progress
+    from .sampling import Step as Step
     from .sampling import sample as sample
     from .scheduler import NoiseScheduler as NoiseScheduler
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .checks import check_tensor
 from .diffusion import Network
 from .errors import ConfigError
-from .kinds import KindConfig, Kinds
+from .options import KindConfig, Kinds
 from .pretrained import dtype_of
 
 

@@ -1,11 +1,13 @@
 """What the models' configs share. It imports no torch, so a wrong option is refused at once."""
 
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, WrapValidator, model_serializer
 
-from .config import Config
-from .errors import ConfigError
+from .config import Config, stated
+from .errors import ConfigError, unknown_name
 
 ClipSize = Literal["dim_latent", "image_size", "image_channels", "max_text_len"]
 LossType = Literal["l1", "l2", "huber"]
@@ -52,3 +54,84 @@ def with_widths(config: SomeConfig, path: str, **widths: int | None) -> SomeConf
                 f"{width}. Set it to {width}, or use the CLIP that the model is meant for."
             )
     return config.replace(**known)
+
+
+class KindConfig(Config):
+    """The options of a part that can be replaced. Each implementation has a subclass that sets `kind`.
+
+    A class that sets no `kind` stands in for an implementation that is not at hand. It keeps unknown
+    options unchecked, so that a file can be read without the user's code.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    _completed_later: ClassVar[tuple[str, ...]] = ()  # Options that the model around the part may fill in.
+
+    kind: str
+    """The name of the implementation."""
+
+    @classmethod
+    def _keeps_unknown_keys(cls) -> bool:
+        return _own_kind(cls) is None
+
+    @model_serializer(mode="wrap")
+    def _leave_unset_options_unset(self, dump: Any) -> Any:
+        """A stand-in does not know its kind's defaults, so it must not write down its own."""
+        open_options = type(self).model_fields if self._keeps_unknown_keys() else self._completed_later
+        unset = set(open_options) - self.model_fields_set
+        return {name: value for name, value in dump(self).items() if name not in unset}
+
+
+class Kinds:
+    """The implementations of one part. Ours are listed as "module:Class", and imported when first built."""
+
+    def __init__(self, base: type[KindConfig], default: type[KindConfig], ours: Mapping[str, str]) -> None:
+        self.base, self.default, self.ours = base, default, ours
+
+    @property
+    def validator(self) -> WrapValidator:
+        """Lets a field that is annotated with the default config hold one of any kind."""
+        return WrapValidator(self._parse)
+
+    def find(self, kind: str, classes: Sequence[type] = ()) -> Any:
+        """The class of that kind. A user's comes before ours, and a file never names what is imported."""
+        known = {own: cls for cls in classes if (own := self.kind_of(cls))}
+        if kind in known:
+            return known[kind]
+        if kind in self.ours:
+            return resolve_name(self.ours[kind])
+        raise ConfigError(
+            f"The config names an {unknown_name('kind', kind, {*self.ours, *known})} If it is your own, "
+            f"pass classes=[YourClass] in Python, where YourClass.config_class is a {self.base.__name__} "
+            "of that kind."
+        )
+
+    def resolve(self, config: Any, classes: Sequence[type] = ()) -> Any:
+        """`config` as an instance of its own kind's class, which checks its options and adds defaults."""
+        if _own_kind(type(config)):
+            return config
+        return self.find(config.kind, classes).config_class(**stated(config))
+
+    def build(self, config: Any, classes: Sequence[type] = ()) -> Any:
+        """A new module with these options."""
+        cls = self.find(config.kind, classes)
+        return cls.from_config(config) if hasattr(cls, "from_config") else cls(**stated(config))
+
+    def kind_of(self, cls: type) -> str | None:
+        """The kind that a class implements, or `None` if it is no implementation of this part."""
+        config_class = getattr(cls, "config_class", None)
+        if not isinstance(config_class, type) or not issubclass(config_class, (self.base, self.default)):
+            return None
+        # A file with the default kind is read by the default config, so no other config can have it.
+        kind = _own_kind(config_class)
+        return kind if config_class is self.default or kind != _own_kind(self.default) else None
+
+    def _parse(self, value: Any, _: object) -> Any:
+        if isinstance(value, self.base):
+            return value
+        other = isinstance(value, dict) and value.get("kind") not in (None, _own_kind(self.default))
+        return (self.base if other else self.default).__pydantic_validator__.validate_python(value)
+
+
+def _own_kind(config_class: type[KindConfig]) -> str | None:
+    field = config_class.model_fields["kind"]
+    return None if field.is_required() else field.default

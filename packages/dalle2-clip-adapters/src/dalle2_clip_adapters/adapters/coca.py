@@ -7,8 +7,8 @@ from diffusion_core.clip import Text
 from diffusion_core.config import Config
 from diffusion_core.errors import InputError, import_extra
 
-from ..token_ids import unpadded
-from .wrapper import Wrapper
+from ..base import Wrapper
+from ..tokenizer import unpadded
 
 
 class CoCaConfig(Config):

@@ -19,7 +19,7 @@ from diffusion_core.pretrained import write_tensors
 from diffusion_core.versions import read_stamped, stamp
 
 from ..base import ClipModel
-from ..token_ids import between, frame, unpadded
+from ..tokenizer import between, frame, unpadded
 
 FORMAT_VERSION = 1
 DEFAULT_WEIGHTS = "laion400m_e32"

@@ -12,10 +12,9 @@ from diffusion_core.clip import Text
 from diffusion_core.config import Config
 from diffusion_core.errors import import_extra
 
-from ..token_ids import unpadded
-from ..tokenizer import FULL_VOCABULARY
+from ..base import Wrapper
+from ..tokenizer import FULL_VOCABULARY, unpadded
 from ..trainable.model import CLIP
-from .wrapper import Wrapper
 
 
 class XClipConfig(Config):

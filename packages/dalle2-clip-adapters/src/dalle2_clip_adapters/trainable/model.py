@@ -1,6 +1,7 @@
 """The trainable CLIP (Radford et al., 2021)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,19 @@ from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
 
 from ..base import IMAGE_AXES, ClipModel, as_strings
-from ..token_ids import between, frame, is_readable, unpadded
-from ..tokenizer import special_tokens
+from ..tokenizer import between, encode, frame, is_readable, special_tokens, split_words, unpadded
 from .config import CLIPConfig
-from .contrastive import Peers, caption_keys, contrastive_loss, token_similarity
 from .encoders import ConvEncoder, TextEncoder, VisionTransformer
-from .self_supervised import MaskedLanguageModel, SimCLR, SimSiam, random_views
+from .losses import (
+    MaskedLanguageModel,
+    Peers,
+    SimCLR,
+    SimSiam,
+    caption_keys,
+    contrastive_loss,
+    random_views,
+    token_similarity,
+)
 
 INITIAL_TEMPERATURE = 0.07
 MAX_LOGIT_SCALE = 100
@@ -186,3 +194,14 @@ def _projections(dim: int, config: CLIPConfig) -> nn.ModuleList:
     """The first gives the embeddings; the second, if any, serves the image-to-text loss alone."""
     count = 2 if config.extra_latent_projection else 1
     return nn.ModuleList(nn.Linear(dim, config.dim_latent, bias=False) for _ in range(count))
+
+
+def unknown_words(clip: CLIP, text: str | Sequence[str]) -> list[str]:
+    """The words with a token that never occurred in training. An untrained CLIP reports none."""
+    seen, limit = clip.text_encoder.seen.tolist(), clip.max_text_len
+    if not any(seen):
+        return []
+    words = dict.fromkeys(word for each in as_strings(text) for word in split_words(each)[:limit])
+    return [
+        word for word in words if word.isalnum() and not all(seen[i] for i in encode(word, len(seen), limit))
+    ]

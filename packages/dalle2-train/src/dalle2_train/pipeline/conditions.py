@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dalle2_clip_adapters import CLIP
-from dalle2_clip_adapters.trainable.vocabulary import unknown_words
+from dalle2_clip_adapters.trainable.model import unknown_words
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.clip import Clip, EmbeddedText, Text

@@ -7,8 +7,7 @@ from typing import Any, TypedDict
 import torch
 
 from diffusion_core.errors import InputError, unknown_name
-from diffusion_core.samplers import Sampler
-from diffusion_core.sampling import Callback
+from diffusion_core.sampling import Callback, Sampler
 from diffusion_core.seeds import Generators, item_generators
 
 from .config import DALLE2Config

@@ -7,9 +7,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Serial
 from typing_extensions import Self
 
 from diffusion_core.errors import ConfigError
-from diffusion_core.kinds import Kinds
 from diffusion_core.options import (
     ClipConditionedConfig,
+    Kinds,
     LossType,
     ObjectiveName,
     OddSize,
@@ -20,9 +20,8 @@ from diffusion_core.options import (
     with_widths,
 )
 
-from ..vqgan.config import VQGanVAEConfig
-from .parts import AutoencoderConfig, DecoderBackboneConfig
-from .unet import UnetConfig
+from ..vqgan.config import AutoencoderConfig, VQGanVAEConfig
+from .unet import DecoderBackboneConfig, UnetConfig
 
 BACKBONES = Kinds(DecoderBackboneConfig, UnetConfig, {"unet": "dalle2_unet.unet:Unet"})
 AUTOENCODERS = Kinds(AutoencoderConfig, VQGanVAEConfig, {"vqgan": "dalle2_unet.vqgan.vae:VQGanVAE"})

@@ -1,19 +1,45 @@
-"""The options of one Unet."""
+"""The options that the Decoder reads from any backbone, and those of our Unet."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from diffusion_core.options import OddSize
-
-from .parts import DecoderBackboneConfig
+from diffusion_core.options import KindConfig, OddSize
 
 Numbers = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 EvenSize = Annotated[int, Field(gt=0, multiple_of=2)]
 
 COMBINER_GROUPS = 8
 _PER_LEVEL = ("self_attn", "resnet_groups", "num_resnet_blocks")
+
+
+class DecoderBackboneConfig(KindConfig):
+    """Extend it with a `kind` and your own options.
+
+    If image sides must be multiples of some number, add that as the option or property `size_multiple`.
+    """
+
+    _completed_later: ClassVar = ("channels", "cond_on_image_embeds", "lowres_cond", "lowres_noise_cond")
+
+    channels: PositiveInt = 3
+    """Channels of the image, or of its latents. A Decoder sets it, if left out."""
+    channels_out: PositiveInt | None = None
+    """Channels of the output; by default `channels`. A learned variance needs twice as many."""
+    cond_on_image_embeds: bool = True
+    """Take a CLIP image embedding."""
+    image_embed_dim: PositiveInt | None = None
+    """Width of that embedding."""
+    cond_on_text_encodings: bool = False
+    """Take the caption's token encodings."""
+    text_embed_dim: PositiveInt | None = None
+    """Width of those encodings."""
+    lowres_cond: bool = False
+    """Take a low-resolution image. A Decoder turns it on for all but its first network."""
+    lowres_noise_cond: bool = False
+    """Take the level of the noise on that image. A Decoder sets it from `use_noise_for_lowres_cond`."""
+    self_cond: bool = False
+    """Take the previous estimate of the clean image (Chen et al., 2022)."""
 
 
 class Level(NamedTuple):

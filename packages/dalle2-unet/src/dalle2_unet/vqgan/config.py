@@ -1,11 +1,10 @@
-"""The options of `VQGanVAE`."""
+"""The options that the Decoder reads from any autoencoder, and those of `VQGanVAE`."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from diffusion_core.kinds import KindConfig
-from diffusion_core.options import OddSize
+from diffusion_core.options import KindConfig, OddSize
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -22,6 +21,17 @@ _BODY_OPTIONS = {
     ),
     "vit": ("patch_size", "dim_head", "heads", "ff_mult"),
 }
+
+
+class AutoencoderConfig(KindConfig):
+    """Extend it with a `kind` and your own options."""
+
+    channels: PositiveInt = 3
+    """Channels of the images."""
+    latent_dim: PositiveInt = 4
+    """Channels of the latents."""
+    downscale: PositiveInt = 8
+    """Pixels per latent, along one side."""
 
 
 class VQGanVAEConfig(KindConfig):

@@ -10,11 +10,9 @@ from diffusion_core.checks import check_tensor, refuse_unknown
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import Pretrained
 
-from .autoencoder import QuantizedAutoencoder
-from .bodies import patch_discriminator
+from .autoencoder import QuantizedAutoencoder, patch_discriminator
 from .config import VQGanVAEConfig
-from .losses import AutoencoderLoss, DiscriminatorLoss, check_images
-from .perceptual import PerceptualDistance
+from .losses import AutoencoderLoss, DiscriminatorLoss, PerceptualDistance, check_images
 
 
 class VQGanVAE(Pretrained):

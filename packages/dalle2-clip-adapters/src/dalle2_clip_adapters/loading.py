@@ -14,6 +14,7 @@ from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError, unknown_name
 from diffusion_core.files import PathLike, atomic_path, read_json, write_json
 from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
+from diffusion_core.options import checked_classes
 from diffusion_core.pretrained import load_weights, read_tensors, write_tensors
 from diffusion_core.versions import read_stamped, stamp
 
@@ -55,6 +56,7 @@ def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
 
     A CLIP of your own that `save_clip` wrote needs its class in `classes`, where it is found by name.
     """
+    checked_classes(classes)
     if not isinstance(source, str) or Path(source).is_dir():
         return _from_folder(locate(source), classes)
     if source.startswith((HUB, LOCAL)):

@@ -94,7 +94,7 @@ class Kinds:
 
     def find(self, kind: str, classes: Sequence[type] = ()) -> Any:
         """The class of that kind. A user's comes before ours, and a file never names what is imported."""
-        known = {own: cls for cls in classes if (own := self.kind_of(cls))}
+        known = {own: cls for cls in checked_classes(classes) if (own := self.kind_of(cls))}
         if kind in known:
             return known[kind]
         if kind in self.ours:
@@ -130,6 +130,12 @@ class Kinds:
             return value
         other = isinstance(value, dict) and value.get("kind") not in (None, _own_kind(self.default))
         return (self.base if other else self.default).__pydantic_validator__.validate_python(value)
+
+
+def checked_classes(classes: Sequence[type]) -> Sequence[type]:
+    if not (isinstance(classes, Sequence) and all(isinstance(each, type) for each in classes)):
+        raise ConfigError("classes should be a list of the classes themselves, as in classes=[MyNetwork].")
+    return classes
 
 
 def _own_kind(config_class: type[KindConfig]) -> str | None:

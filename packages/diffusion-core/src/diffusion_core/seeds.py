@@ -1,7 +1,10 @@
-"""Noise with a random stream per item, so that an item never depends on its batch."""
+"""Seeding a block of code, and noise with a stream per item, so that an item never depends on its batch."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,3 +37,26 @@ def randn(shape: Sequence[int], generators: Sequence[torch.Generator], device: t
         torch.randn(tuple(shape[1:]), generator=g, device=g.device, dtype=torch.float32) for g in generators
     ]
     return torch.stack(items).to(device)
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Seeds Python, NumPy, the CPU and `device`, at a small part of `torch.manual_seed`'s cost."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Runs the block under `seed`, and leaves the caller's generators as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    on_host = device.type in ("cpu", "meta")
+    with torch.random.fork_rng([] if on_host else [device], device_type="cpu" if on_host else device.type):
+        reseed(seed, device)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -8,6 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.extending import transformer
+from dalle2_data import open_source, write_shapes
+from dalle2_data.shapes.scoring import score
+from dalle2_train import DecoderTrainer
+from dalle2_unet import Decoder
+
 from .projects import PACKAGES, ROOT
 from .store import STORED
 
@@ -59,6 +65,23 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(code, name(page), "exec"), names)
     if claim := CLAIMS.get(page.parent.name):
         assert claim(**names)
+
+
+def test_the_manuals_transformer_learns_the_shapes(tmp_path):
+    """From counts of the captions' words, so that no CLIP or prior has to train first."""
+    write_shapes(tmp_path / "shapes", 1000)
+    (batch,) = open_source(tmp_path / "shapes").scan(1000, image_size=32)
+    words = sorted({word for caption in batch.captions for word in caption.split()})
+    embeds = torch.tensor([[float(word in each.split()) for word in words] for each in batch.captions])
+    network = transformer()(image_embed_dim=len(words))
+    decoder = Decoder(network, image_size=32, predict_x_start=True, standardize_embeds=True)
+    decoder.fit_embed_statistics(embeds)
+    trainer = DecoderTrainer(decoder, optimizer="muon", lr=4e-3, cosine_decay_max_steps=900, use_ema=False)
+    for rows in torch.randint(1000, (900, 32)):
+        trainer(batch.images[rows], image_embed=embeds[rows])
+        trainer.update()
+    images = decoder.sample(embeds[:64], cond_scale=2, timesteps=8)
+    assert score(images, batch.captions[:64]).float().mean() > 0.5  # Shuffled prompts score under 0.01.
 
 
 def test_every_package_has_an_example():

@@ -19,14 +19,12 @@ import psutil
 import torch
 
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.config import Budget, EngineConfig, TrackerConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.resume import StageStore
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.engine.trackers.config import TrackerConfig
-from dalle2_train.engine.trackers.sink import Sink
-from dalle2_train.engine.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers import Sink, open_tracker
 from dalle2_train.trainers import DecoderTrainer
 from dalle2_train.trainers.options import Setup
 from dalle2_unet import Decoder, Unet

@@ -17,7 +17,7 @@ from dalle2_data import (
 )
 from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_train.cli import main
-from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers import read_metrics
 
 from . import numbered
 from .numbered import numbers_of, scanned, take

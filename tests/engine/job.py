@@ -15,14 +15,12 @@ from safetensors.torch import save_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from dalle2_train.engine import ranks
-from dalle2_train.engine.checkpoints import file
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
-from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.config import Budget, CheckpointConfig, EngineConfig, TrackerConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Interrupted
 from dalle2_train.engine.runtime import Runtime, make_runtime
-from dalle2_train.engine.trackers.config import TrackerConfig
-from dalle2_train.engine.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers import open_tracker
+from diffusion_core import pretrained
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import write_tensors
 from tests.engine.toy import Stream, toy, train
@@ -150,7 +148,7 @@ def killed_while_saving():
             os.truncate(path, 5000)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    file.write_tensors = save_half
+    pretrained.write_tensors = save_half
     run("killed", checkpoints=CheckpointConfig(every_steps=4, keep_last=1))
 
 

@@ -13,11 +13,9 @@ from hypothesis import strategies as st
 
 import dalle2_train
 from dalle2_train import compatibility
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
-from dalle2_train.engine.checkpoints.file import Checkpoint, write_checkpoint
+from dalle2_train.engine.checkpoints.file import Checkpoint, read_record, write_checkpoint
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.checkpoints.record import read_record
-from dalle2_train.engine.config import EngineConfig
+from dalle2_train.engine.config import CheckpointConfig, EngineConfig
 from dalle2_train.engine.engine import Engine
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import DISTRIBUTIONS
@@ -164,10 +162,10 @@ def test_configs_records_and_the_start_up_check_need_no_torch(tmp_path):
     train(tmp_path, 1)
     program = (
         "import sys, dalle2_train.engine.config, dalle2_train.engine.errors;"
-        "import dalle2_train.engine.trackers.tracker;"
-        "from dalle2_train.engine.checkpoints import config, folder, record as records, remote;"
+        "import dalle2_train.engine.trackers;"
+        "from dalle2_train.engine.checkpoints import file, folder, remote;"
         "from dalle2_train.compatibility import check_siblings; check_siblings();"
-        "record = records.read_record(folder.CheckpointFolder(sys.argv[1]).latest());"
+        "record = file.read_record(folder.CheckpointFolder(sys.argv[1]).latest());"
         "print([record['step'], int('torch' in sys.modules)])"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", program, os.fspath(tmp_path)])) == [1, 0]

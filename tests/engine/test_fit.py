@@ -8,16 +8,14 @@ import pytest
 import torch
 
 from dalle2_train.engine import meter
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
-from dalle2_train.engine.checkpoints.file import Checkpoint
+from dalle2_train.engine.checkpoints.file import Checkpoint, read_record
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.checkpoints.record import read_record
-from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.config import Budget, CheckpointConfig, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged, Interrupted
 from dalle2_train.engine.meter import SaveTimer
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.engine.trackers.tracker import Tracker
+from dalle2_train.engine.trackers import Tracker
 from diffusion_core.errors import CheckpointError
 
 from .toy import Rows, Stream, assert_same, toy, train

@@ -12,10 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dalle2_train.engine.config import TrackerConfig
 from dalle2_train.engine.errors import Interrupted
-from dalle2_train.engine.trackers.config import TrackerConfig
-from dalle2_train.engine.trackers.jsonl import read_metrics
-from dalle2_train.engine.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers import open_tracker, read_metrics
 
 from .toy import Stream, assert_same, toy, train
 

@@ -6,13 +6,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from dalle2_train.engine.checkpoints.file import read_record
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.checkpoints.record import read_record
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import fit
-from dalle2_train.engine.trackers.sink import Sink
-from dalle2_train.engine.trackers.tracker import Tracker
+from dalle2_train.engine.trackers import Sink, Tracker
 from diffusion_core.config import Config
 
 

@@ -9,8 +9,8 @@ import torch
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_train.engine.engine import Engine
+from dalle2_train.engine.loop import validate_module
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.engine.validation import validate_module
 from dalle2_train.evaluation import availability
 from dalle2_train.evaluation import run as evaluation
 from dalle2_train.evaluation.batches import at_most

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.trackers.jsonl import read_metrics
-from dalle2_train.engine.validation import validate_module
+from dalle2_train.engine.loop import validate_module
+from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.evaluation.availability import available_metrics
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.config import EvaluationConfig

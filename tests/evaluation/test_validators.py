@@ -7,8 +7,8 @@ from PIL import Image
 
 from dalle2_train import DALLE2
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.trackers.jsonl import read_metrics
-from dalle2_train.engine.validation import validate_module
+from dalle2_train.engine.loop import validate_module
+from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.evaluation.batches import at_most, generators
 from dalle2_train.pipeline.image_files import to_pil
 from dalle2_unet import VQGanVAE

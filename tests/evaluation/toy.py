@@ -10,13 +10,11 @@ from PIL import Image
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
-from dalle2_train.engine.config import Budget, EngineConfig
+from dalle2_train.engine.config import Budget, CheckpointConfig, EngineConfig, TrackerConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.engine.trackers.config import TrackerConfig
-from dalle2_train.engine.trackers.tracker import open_tracker
+from dalle2_train.engine.trackers import open_tracker
 from dalle2_train.evaluation import availability
 from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.validation import HeldOut

@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dalle2_train.engine.trackers.jsonl import JsonlSink
+from dalle2_train.engine.trackers import JsonlSink
 from dalle2_train.evaluation.record import Comparison, Evaluation, Gallery, write_evaluation, write_images
 from diffusion_core.files import write_json
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dalle2_train.engine.trackers.jsonl import JsonlSink
+from dalle2_train.engine.trackers import JsonlSink
 from dalle2_train.evaluation.report.page import write_report
 from diffusion_core import CheckpointError
 

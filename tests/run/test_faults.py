@@ -8,12 +8,12 @@ import weakref
 import pytest
 import torch
 
+from dalle2_train.engine import bar
 from dalle2_train.engine.checkpoints import remote
+from dalle2_train.engine.checkpoints.file import read_record
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.checkpoints.record import read_record
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.trackers import bar
-from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers import read_metrics
 
 from .commands import command, refuse, succeed, train
 from .samples import write_pictures

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from dalle2_train.cli.messages import complain
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.workflow.folder import RunFolder
 
 from .commands import command, same, succeed, weights

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from dalle2_train.cli import demo
-from dalle2_train.engine.trackers.jsonl import read_metrics
+from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.workflow.folder import RunFolder
 
 from .commands import CLIP_WIDTH, command, contents, refuse, same, succeed, train, weights

@@ -10,10 +10,10 @@ import huggingface_hub
 import pytest
 
 from dalle2_train.engine.checkpoints import remote
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
+from dalle2_train.engine.checkpoints.file import read_record
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.checkpoints.record import read_record
 from dalle2_train.engine.checkpoints.remote import download
+from dalle2_train.engine.config import CheckpointConfig
 from dalle2_train.engine.engine import Engine
 from diffusion_core.errors import CheckpointError, InputError
 from tests.engine.toy import Stream, assert_same, toy, train

@@ -5,11 +5,8 @@ import time
 
 import pytest
 
-from dalle2_train.engine.checkpoints.config import CheckpointConfig
-from dalle2_train.engine.trackers.config import TrackerConfig
-from dalle2_train.engine.trackers.jsonl import read_metrics
-from dalle2_train.engine.trackers.sink import Sink
-from dalle2_train.engine.trackers.tracker import Tracker, open_tracker
+from dalle2_train.engine.config import CheckpointConfig, TrackerConfig
+from dalle2_train.engine.trackers import Sink, Tracker, open_tracker, read_metrics
 from diffusion_core.errors import InputError
 from tests.engine.toy import Rows, Stream, train
 
@@ -60,7 +57,7 @@ def test_a_terminal_gets_a_bar_with_time_left_and_names_stay_text(tmp_path, caps
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    monkeypatch.setattr("dalle2_train.engine.trackers.bar._SECONDS_BETWEEN_REDRAWS", 0)
+    monkeypatch.setattr("dalle2_train.engine.bar._SECONDS_BETWEEN_REDRAWS", 0)
     tracker = open_tracker(TrackerConfig(), tmp_path)
     tracker.begin("[red]a", 0)
     tracker.log("[red]a", 5, {"loss": 1, "samples_per_second": 9, "progress": 0.25, "seconds_left": 90})

@@ -6,7 +6,7 @@ from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.engine.trackers.tracker import Tracker
+from dalle2_train.engine.trackers import Tracker
 from dalle2_train.trainers import DecoderTrainer
 from dalle2_train.trainers.options import Setup
 from diffusion_core.errors import CheckpointError, ConfigError, InputError

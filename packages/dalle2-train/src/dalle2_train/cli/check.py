@@ -81,7 +81,7 @@ def unlogged_problems() -> Iterator[None]:
 
 @contextmanager
 def progress_bar(verb: str) -> Iterator[Callable[[int, int], object]]:
-    from ..engine.trackers.bar import Bar
+    from ..engine.bar import Bar
 
     with closing(Bar()) as bar:
         yield lambda done, total: bar.show(done / total, f"{verb} {done:,} of {total:,}")

@@ -1,4 +1,4 @@
-"""How one model is optimised, and for how long."""
+"""How one model is optimised and for how long, when it is saved, and where its metrics go."""
 
 from typing import Annotated, Literal
 
@@ -69,3 +69,44 @@ class Budget(Config):
         """The share of the budget that is gone, from 0 to 1."""
         pairs = ((steps, self.steps), (seconds, self.seconds))
         return max(1.0 if used >= limit else used / limit for used, limit in pairs if limit is not None)
+
+
+class CheckpointConfig(Config):
+    """Checkpoints are also saved when a stage ends, and on SIGINT, SIGTERM or SIGHUP."""
+
+    every_seconds: float | None = Field(default=None, gt=0)
+    """Time between checkpoints; by default 1 to 30 minutes, so that saving and validating take about 1%."""
+    every_steps: int | None = Field(default=None, ge=1)
+    """Also save at each multiple of this many steps."""
+    keep_last: int | None = Field(default=2, ge=1)
+    """How many of the newest to keep beside the best; none keeps them all."""
+    copy_to: tuple[str, ...] = ()
+    """Where to copy each stage's latest and best: fsspec URLs, `hf://owner/repo`, `wandb://entity/project`."""
+    load_from: str | None = None
+    """Where a stage with no checkpoint of its own resumes from: a place as in `copy_to`, or one file."""
+
+
+class WandbConfig(Config):
+    """A run in Weights & Biases. All else follows its own environment variables, such as WANDB_MODE."""
+
+    project: str | None = None
+    """The project's name."""
+    entity: str | None = None
+    """The user or team."""
+    name: str | None = None
+    """The run's name."""
+    id: str | None = None
+    """An existing run to continue; by default the run folder remembers its own."""
+
+
+class TrackerConfig(Config):
+    """The trackers of a run, beside `metrics.jsonl`."""
+
+    every_steps: int = Field(default=20, ge=1)
+    """Steps between rows of metrics. Slow steps also get a row every 10 seconds."""
+    console: bool = True
+    """Whether to show progress and time left."""
+    tensorboard: bool = False
+    """Whether to write TensorBoard events to `tensorboard/` in the run folder."""
+    wandb: WandbConfig | None = None
+    """Weights & Biases, if given."""

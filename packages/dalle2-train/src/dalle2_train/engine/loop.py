@@ -7,21 +7,25 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from torch import nn
+
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
+from diffusion_core.pretrained import evaluating
 
 from . import ranks
 from .batches import batch_size, to_device
-from .checkpoints.config import CheckpointConfig
-from .checkpoints.copier import PATIENCE, PATIENCE_AFTER_SIGNAL
 from .checkpoints.file import Trainable
-from .config import Budget
+from .checkpoints.remote import PATIENCE, PATIENCE_AFTER_SIGNAL
+from .config import Budget, CheckpointConfig
+from .engine import Engine
 from .errors import Interrupted
 from .meter import Meter, SaveTimer
 from .resume import StageStore
 from .seeds import reseed, seed_from, seeded
-from .trackers.tracker import Tracker
-from .validation import Validate, validate_weights
+from .trackers import Tracker
+
+Validate = Callable[[nn.Module], Mapping[str, float]]
 
 
 class Stream(Protocol):
@@ -171,7 +175,12 @@ class _Loop:
     def _checkpoint(self, validating: bool) -> None:
         meter, began = self.meter, self.meter.now()
         self.store.share_buffers()
-        validation = validate_weights(self.engine, self.validate) if validating and self.validate else {}
+        validation = {}
+        if validating and self.validate:
+            engine = self.engine
+            online = validate_module(engine, self.validate, engine.module) if engine.ema else {}
+            validation = {f"online/{name}": value for name, value in online.items()}
+            validation |= validate_module(engine, self.validate, engine.ema_module)
         # The row is written first. If the save is then cut off, resuming removes the row.
         self._log(validation)
         progress = {"seconds": meter.seconds, "samples": meter.samples, "data": self.stream.state_dict()}
@@ -187,3 +196,10 @@ class _Loop:
         row = self.meter.row(self.engine.step, stats)
         row |= {f"validation/{name}": value for name, value in validation.items()}
         self.tracker.log(self.name, self.engine.step, row)
+
+
+def validate_module(engine: Engine, validate: Validate, module: nn.Module) -> dict[str, float]:
+    """Validates in eval mode and with the same noise each time, so that the scores compare."""
+    seed = seed_from("validation", engine.runtime.process_index)
+    with seeded(seed, engine.device), evaluating(module):
+        return {name: float(value) for name, value in validate(module).items()}

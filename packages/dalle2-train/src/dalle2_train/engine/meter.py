@@ -5,8 +5,7 @@ import time
 from collections.abc import Mapping
 
 from . import ranks
-from .checkpoints.config import CheckpointConfig
-from .config import Budget
+from .config import Budget, CheckpointConfig
 
 _MOST_SECONDS_BETWEEN_ROWS = 10
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, 1800

@@ -16,11 +16,19 @@ from diffusion_core.files import PathLike, atomic_path
 
 from . import ranks
 from .checkpoints import remote
-from .checkpoints.config import CheckpointConfig
-from .checkpoints.copier import Copier
-from .checkpoints.file import Checkpoint, Trainable, clip_identity, load_checkpoint, save_checkpoint
+from .checkpoints.file import (
+    SUFFIX,
+    Checkpoint,
+    DamagedCheckpoint,
+    Record,
+    Trainable,
+    clip_identity,
+    load_checkpoint,
+    save_checkpoint,
+)
 from .checkpoints.folder import CheckpointFolder, remove_drafts
-from .checkpoints.record import SUFFIX, DamagedCheckpoint, Record
+from .checkpoints.remote import Copier
+from .config import CheckpointConfig
 from .errors import Diverged
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from diffusion_core.config import Config
 from diffusion_core.files import atomic_path, write_json
 from diffusion_core.versions import stamp
 
-from ..engine.trackers.jsonl import read_metrics
+from ..engine.trackers import read_metrics
 from ..layout import read_record
 from ..pipeline.image_files import to_pil
 

@@ -19,9 +19,9 @@ from dalle2_data.embeddings.writing import write_embeddings
 from diffusion_core.clip import Clip, EmbeddedText
 
 from ..engine import ranks
+from ..engine.bar import Bar
 from ..engine.batches import to_device
 from ..engine.runtime import Runtime
-from ..engine.trackers.bar import Bar
 from ..evaluation.batches import embedded_text
 
 BATCH_SIZE = 128

@@ -11,9 +11,7 @@ from dalle2_data.problems import MAX_BAD_SHARE
 from diffusion_core.config import Config
 from diffusion_core.options import Share
 
-from ..engine.checkpoints.config import CheckpointConfig
-from ..engine.config import Precision
-from ..engine.trackers.config import TrackerConfig
+from ..engine.config import CheckpointConfig, Precision, TrackerConfig
 from ..evaluation.config import EvaluationConfig
 from ..pipeline.config import DALLE2Config
 from .spec import StageSpec, Training

@@ -15,8 +15,7 @@ from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 
 from ..engine.batches import to_device
-from ..engine.checkpoints.file import Checkpoint, clip_identity, load_checkpoint, save_checkpoint
-from ..engine.checkpoints.record import Record
+from ..engine.checkpoints.file import Checkpoint, Record, clip_identity, load_checkpoint, save_checkpoint
 from ..engine.checkpoints.remote import download
 from ..engine.engine import Engine
 from ..engine.seeds import seeded

@@ -14,9 +14,9 @@ from diffusion_core.model_folder import FORMAT_VERSION as MODEL_FORMAT
 from diffusion_core.versions import check_stamp
 
 from .. import layout
+from ..engine.checkpoints.file import FORMAT_VERSION as CHECKPOINT_FORMAT
+from ..engine.checkpoints.file import read_record
 from ..engine.checkpoints.folder import CheckpointFolder
-from ..engine.checkpoints.record import FORMAT_VERSION as CHECKPOINT_FORMAT
-from ..engine.checkpoints.record import read_record
 from ..pipeline.config import FORMAT_VERSION as PIPELINE_FORMAT
 from ..pipeline.config import PIPELINE_FILE
 from .folder import FORMAT_VERSION as RUN_FORMAT

@@ -12,11 +12,10 @@ from diffusion_core.errors import InputError
 
 from .. import layout
 from ..engine import ranks
-from ..engine.checkpoints.copier import Copier
 from ..engine.checkpoints.folder import CheckpointFolder
-from ..engine.checkpoints.remote import check_place
+from ..engine.checkpoints.remote import Copier, check_place
 from ..engine.runtime import make_runtime
-from ..engine.trackers.tracker import open_tracker
+from ..engine.trackers import open_tracker
 from ..evaluation.availability import available_metrics
 from ..evaluation.report.diagnosis import diagnose, summary
 from ..evaluation.report.page import write_report

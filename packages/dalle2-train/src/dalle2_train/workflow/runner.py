@@ -11,7 +11,7 @@ from diffusion_core.errors import CheckpointError
 from ..engine import ranks
 from ..engine.config import Budget
 from ..engine.loop import fit
-from ..engine.trackers.tracker import Tracker
+from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
 from ..evaluation.validation import HeldOut
 from ..stages.session import Session

@@ -1,1 +1,1 @@
-"""Checkpoint files, their folders and their copies. Only `file` imports torch."""
+"""Checkpoint files, their folders and their copies elsewhere."""

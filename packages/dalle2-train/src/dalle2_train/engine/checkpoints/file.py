@@ -2,44 +2,95 @@
 
 The command and the trainers share this one layout. Each engine is a part with a name, such as `unet2`. Its
 tensors are stored as `PART/KIND/NAME`, where the kind is `model`, `ema`, `optimizer` or `counters`.
+The record can be read without importing torch.
 """
 
+from __future__ import annotations
+
+import json
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-from safetensors import safe_open
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path
-from diffusion_core.pretrained import check_fit, write_tensors
-from diffusion_core.versions import stamp
-
-from .record import FORMAT_VERSION, DamagedCheckpoint, Record, current_name, header_of, read_record
+from diffusion_core.versions import check_stamp, stamp
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from ..engine import Engine
+
+FORMAT_VERSION = 2
+SUFFIX = ".safetensors"
+
+Record = dict[str, Any]
+
+
+class DamagedCheckpoint(CheckpointError):
+    """The file is cut short or altered, as opposed to whole but unsuitable."""
+
+    def __init__(self, path: PathLike, cause: str) -> None:
+        super().__init__(f"{path} is damaged, or is not one of our checkpoints: {cause}. Use another copy.")
+        self.path, self.cause = path, cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.cause)
+
+
+def read_record(path: PathLike, check_versions: bool = True) -> Record:
+    """Everything in a checkpoint but its tensors."""
+    if not Path(path).is_file():
+        raise CheckpointError(f"There is no checkpoint file at {path}. Check the path.")
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+    except SafetensorError as error:
+        with Path(path).open("rb") as raw:
+            if raw.read(4) == b"PK\x03\x04":
+                raise CheckpointError(
+                    f"{path} was written by torch.save. Convert it with: dalle2-train import FILE --out DIR"
+                ) from error
+        raise DamagedCheckpoint(path, str(error)) from error
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Check its permissions.") from error
+    text = header.get("record", "")
+    if header.get("record_crc32") != str(zlib.crc32(text.encode())) or not text:
+        raise DamagedCheckpoint(path, "its record is missing or fails its checksum")
+    record = json.loads(text)
+    if check_versions:
+        check_stamp(record, FORMAT_VERSION, path)
+    if _is_version_1_run(record):
+        record["engines"] = {record["stage"]: record.pop("engine")}
+    return record
+
+
+def _is_version_1_run(record: Record) -> bool:
+    """Version 1 had two layouts. That of the trainers is the one that version 2 kept."""
+    return record.get("format_version") == 1 and "stage" in record
 
 
 class Trainable(Protocol):
     """What the loop and the checkpoints need of a trainer."""
 
     model: Any
-    engines: dict[str, "Engine"]
+    engines: dict[str, Engine]
 
 
 def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Record) -> None:
     """Writes all of the file or none of it."""
+    from diffusion_core.pretrained import write_tensors
+
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    header = header_of(
-        {**stamp(FORMAT_VERSION), **record, "tensors_crc32": _checksum(stored, stored.__getitem__)}
-    )
+    checksum = _checksum(stored, stored.__getitem__)
+    text = json.dumps({**stamp(FORMAT_VERSION), **record, "tensors_crc32": checksum})
     try:
         with atomic_path(path) as draft:
-            write_tensors(draft, stored, header)
+            write_tensors(draft, stored, {"record": text, "record_crc32": str(zlib.crc32(text.encode()))})
     except OSError as error:
         megabytes = sum(tensor.nbytes for tensor in stored.values()) / 1e6
         raise CheckpointError(
@@ -48,7 +99,7 @@ def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Reco
         ) from error
 
 
-class Checkpoint(Mapping[str, Tensor]):
+class Checkpoint(Mapping[str, "Tensor"]):
     """A checkpoint whose checksums hold. Its tensors are read one at a time, when asked for."""
 
     def __init__(self, path: PathLike) -> None:
@@ -58,7 +109,9 @@ class Checkpoint(Mapping[str, Tensor]):
         stored = self._file.keys()
         if _checksum(stored, self._file.get_tensor) != self.record["tensors_crc32"]:
             raise DamagedCheckpoint(path, "its tensors fail their checksum")
-        self._names = {current_name(name, self.record): name for name in stored}
+        # In version 1, a run left the stage's own part out of the names.
+        own = f"{self.record['stage']}/" if _is_version_1_run(self.record) else ""
+        self._names = {name if name.startswith("discriminator/") else own + name: name for name in stored}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._file.get_tensor(self._names[name])
@@ -107,15 +160,24 @@ def save_checkpoint(
 
 def load_checkpoint(
     checkpoint: Checkpoint,
-    engines: Mapping[str, "Engine"],
+    engines: Mapping[str, Engine],
     source: object,
     only_model: bool = False,
     strict: bool = True,
 ) -> None:
     """Checks every part before it changes any. `source` names the file in messages."""
+    from diffusion_core.pretrained import check_fit
+
     states = []
     for part, engine in engines.items():
-        stored, wanted = _stored_and_wanted(checkpoint, part, engine, only_model)
+        kinds = {"model": checkpoint.weights(part, ema=False)}
+        if engine.ema:
+            kinds["ema"] = checkpoint.weights(part)
+        if not only_model:
+            kinds |= {kind: checkpoint.under(f"{part}/{kind}/") for kind in ("counters", "optimizer")}
+        stored = {f"{kind}/{name}": tensor for kind, named in kinds.items() for name, tensor in named.items()}
+        own = engine.state_dict(optimizer=bool(kinds.get("optimizer")))
+        wanted = {name: tensor for name, tensor in own.items() if name.partition("/")[0] in kinds}
         try:
             check_fit(stored, wanted, f"The {part} of {source}")
         except CheckpointError as error:
@@ -128,20 +190,9 @@ def load_checkpoint(
         engine.load_state_dict(state)
 
 
-def _stored_and_wanted(
-    checkpoint: Checkpoint, part: str, engine: "Engine", only_model: bool
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    kinds = {"model": checkpoint.weights(part, ema=False)}
-    if engine.ema:
-        kinds["ema"] = checkpoint.weights(part)
-    if not only_model:
-        kinds |= {kind: checkpoint.under(f"{part}/{kind}/") for kind in ("counters", "optimizer")}
-    stored = {f"{kind}/{name}": tensor for kind, named in kinds.items() for name, tensor in named.items()}
-    own = engine.state_dict(optimizer=bool(kinds.get("optimizer")))
-    return stored, {name: tensor for name, tensor in own.items() if name.partition("/")[0] in kinds}
-
-
 def _checksum(names: Iterable[str], read: Callable[[str], Tensor]) -> int:
+    import torch
+
     checksum = 0
     for name in sorted(names):
         tensor = read(name)

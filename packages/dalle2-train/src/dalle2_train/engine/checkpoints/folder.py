@@ -6,15 +6,11 @@ import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike
 
-from .record import SUFFIX, DamagedCheckpoint, read_record
-
-if TYPE_CHECKING:
-    from .file import Checkpoint
+from .file import SUFFIX, Checkpoint, DamagedCheckpoint, read_record
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +36,8 @@ class CheckpointFolder:
         validated = [path for path, loss in self._losses.items() if math.isfinite(loss)]
         return min(reversed(validated), key=self._losses.__getitem__, default=None)
 
-    def newest_whole(self) -> "Checkpoint | None":
+    def newest_whole(self) -> Checkpoint | None:
         """Warns of newer ones that are damaged. It changes nothing, since the run may be training."""
-        from .file import Checkpoint
-
         for path in reversed(self.paths()):
             try:
                 return Checkpoint(path)
@@ -51,7 +45,7 @@ class CheckpointFolder:
                 log.warning("%s is damaged (%s), and is skipped.", path, error.cause)
         return None
 
-    def open_to_resume(self) -> "Checkpoint | None":
+    def open_to_resume(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, never deleted."""
         paths, checkpoint = self.paths(), self.newest_whole()
         if checkpoint is not None:

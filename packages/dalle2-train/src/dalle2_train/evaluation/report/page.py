@@ -14,7 +14,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
 from diffusion_core.versions import installed_version
 
-from ...engine.trackers.jsonl import FILE_NAME as LOG_FILE
+from ...engine.trackers import FILE_NAME as LOG_FILE
 from ...layout import RUN_FILE, SAMPLES, is_run
 from ..record import IMAGE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation
 from . import charts

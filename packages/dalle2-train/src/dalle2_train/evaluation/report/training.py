@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...engine.trackers.jsonl import read_metrics
+from ...engine.trackers import read_metrics
 from ...layout import CLIP, PRIOR
 from .charts import Chart, Point, line_chart
 from .names import METRICS, metric_title, part_title

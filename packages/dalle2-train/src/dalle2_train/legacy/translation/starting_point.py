@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ...engine.checkpoints import remote
-from ...engine.checkpoints.record import SUFFIX
+from ...engine.checkpoints.file import SUFFIX
 from ...layout import CLIP, DECODER, PRIOR
 from ...stages.spec import Settings
 from ...workflow.planning.request import Loaders, Models

@@ -12,7 +12,9 @@ _SECONDS_BETWEEN_LINES = 20
 class Bar:
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        self._progress: Progress | None = None
+        columns = (BarColumn(12), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
+        self._progress = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+        self._task = self._progress.add_task("", total=1)
         self._shown_at = time.monotonic()
 
     def say(self, line: str) -> None:
@@ -27,18 +29,10 @@ class Bar:
             if waited >= _SECONDS_BETWEEN_LINES:
                 self.say(text)
         elif waited >= _SECONDS_BETWEEN_REDRAWS:
-            progress = self._progress = self._progress or self._start()
-            progress.update(progress.task_ids[0], completed=share, description=text, refresh=True)
+            self._progress.update(self._task, completed=share, description=text)
+            self._progress.start()
+            self._progress.refresh()
             self._shown_at = time.monotonic()
 
     def close(self) -> None:
-        if self._progress:
-            self._progress.stop()
-            self._progress = None
-
-    def _start(self) -> Progress:
-        columns = (BarColumn(12), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
-        progress = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
-        progress.add_task("", total=1)
-        progress.start()
-        return progress
+        self._progress.live.stop()  # The next `show` starts it again.

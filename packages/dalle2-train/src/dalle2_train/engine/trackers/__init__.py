@@ -1,1 +1,0 @@
-"""Trackers: the console, a JSONL file, TensorBoard and Weights & Biases."""

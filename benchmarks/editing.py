@@ -18,7 +18,7 @@ from torchvision.transforms.functional import to_tensor
 from dalle2_data.shapes.scenes import BACKGROUNDS, COLOURS, PLACES, SHAPES, SIDE, Scene, draw
 from dalle2_data.shapes.scoring import read_scene
 from dalle2_train import DALLE2
-from dalle2_train.pipeline.grid import image_grid
+from dalle2_train.pipeline.images import image_grid
 
 SCENES = [Scene(*words) for words in product(COLOURS, SHAPES, PLACES, BACKGROUNDS)]
 COLUMNS = 6

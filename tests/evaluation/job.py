@@ -11,10 +11,10 @@ from dalle2_data import open_source
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import validate_module
 from dalle2_train.engine.runtime import make_runtime
-from dalle2_train.evaluation import availability
+from dalle2_train.evaluation import networks
 from dalle2_train.evaluation import run as evaluation
 from dalle2_train.evaluation.batches import at_most
-from dalle2_train.evaluation.metrics.networks import NetworkMetric, frechet_distance
+from dalle2_train.evaluation.networks import NetworkMetric, frechet_distance
 from dalle2_unet import Decoder
 
 from .toy import CONFIG, SIZE, clip_inputs, clip_validator, unet_validator
@@ -42,7 +42,7 @@ def images(batch):
 def measure(run, data, patch=setattr):
     runtime = make_runtime("fp32", "cpu")
     layout = {"rank": runtime.process_index, "world_size": runtime.num_processes}
-    for module in evaluation, availability:
+    for module in evaluation, networks:
         patch(module, "load_metrics", lambda config, _: ([ColourDistance()] if config.fid == {} else [], []))
     clip, results = load_clip(Path(run, "clip")), {}
     for count in 1, 41:  # With one sample, a process has none.

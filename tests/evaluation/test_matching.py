@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dalle2_train.evaluation.metrics.matching import Pairs
+from dalle2_train.evaluation.metrics import Pairs
 
 
 def pairs(image_embed, text_embed, captions=None, keys=None):

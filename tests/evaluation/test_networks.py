@@ -13,10 +13,9 @@ import torch
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import validate_module
 from dalle2_train.engine.trackers import read_metrics
-from dalle2_train.evaluation.availability import available_metrics
 from dalle2_train.evaluation.batches import at_most
 from dalle2_train.evaluation.config import EvaluationConfig
-from dalle2_train.evaluation.metrics.networks import frechet_distance, load_metric
+from dalle2_train.evaluation.networks import available_metrics, frechet_distance, load_metric
 from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
 from diffusion_core import ConfigError

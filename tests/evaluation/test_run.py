@@ -12,7 +12,7 @@ from dalle2_prior import DiffusionPrior
 from dalle2_train import DALLE2
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.evaluation.batches import generators
-from dalle2_train.evaluation.final.decoder import DecoderEvaluator
+from dalle2_train.evaluation.decoder import DecoderEvaluator
 from dalle2_train.evaluation.record import read_evaluation
 from dalle2_train.evaluation.report.diagnosis import diagnose, summary
 from dalle2_train.evaluation.report.page import write_report
@@ -62,7 +62,9 @@ def test_a_sound_run_has_no_weak_stage(run, evaluate):
 def test_the_scored_images_are_those_that_the_pipeline_gives_users(run, splits, monkeypatch, precision):
     write_pipeline(run, read_pipeline(run).replace(prior_num_samples=2, guidance_rescale=0.5))
     compared, scores = [], DecoderEvaluator.scores
-    monkeypatch.setattr(DecoderEvaluator, "scores", lambda *both: compared.append(both[1]) or scores(*both))
+    monkeypatch.setattr(
+        DecoderEvaluator, "scores", lambda *both: compared.append(both[0].comparisons) or scores(*both)
+    )
     evaluate_run(run, splits[1], CONFIG.replace(pictures=3, batch_size=1), make_runtime(precision, "cpu"))
     [(batch, generated)], pipeline = compared, DALLE2.from_pretrained(run)
     for caption, generator, image in zip(

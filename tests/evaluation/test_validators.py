@@ -10,7 +10,7 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import validate_module
 from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.evaluation.batches import at_most, generators
-from dalle2_train.pipeline.image_files import to_pil
+from dalle2_train.pipeline.images import to_pil
 from dalle2_unet import VQGanVAE
 from dalle2_unet.images import resize
 

@@ -15,7 +15,7 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.loop import fit
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers import open_tracker
-from dalle2_train.evaluation import availability
+from dalle2_train.evaluation import networks
 from dalle2_train.evaluation.config import EvaluationConfig
 from dalle2_train.evaluation.validation import HeldOut
 from dalle2_train.pipeline.config import DALLE2Config, write_pipeline
@@ -41,7 +41,7 @@ vqgan_validator = partial(validator, validate_vqgan)
 
 
 def unet_validator(engine, batches, inputs_of, config, decoder, samples=None, clip=None):
-    metrics, _ = availability.load_metrics(config, engine.device)
+    metrics, _ = networks.load_metrics(config, engine.device)
     options = {"decoder": decoder, "samples": samples, "metrics": metrics, "clip": clip}
     return validator(validate_unet, engine, batches, inputs_of, config, **options)
 

@@ -51,7 +51,7 @@ def test_objects_are_left_inert_and_nothing_is_called(tmp_path):
 def test_reads_the_stated_version(tmp_path, version):
     file = save(tmp_path, {"version": version, "model": {"net.query": torch.ones(1)}})
     with open_pickle(file) as stored:
-        assert Contents.of(stored, file).stated_version == "1.1.0"
+        assert Contents(stored, file).stated_version == "1.1.0"
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)

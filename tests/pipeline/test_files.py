@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dalle2_data import read_picture
-from dalle2_train.pipeline.grid import GAP, image_grid
-from dalle2_train.pipeline.image_files import OutputFolder, to_pil
-from dalle2_train.pipeline.writer import read_mask
+from dalle2_train.pipeline.images import GAP, image_grid, to_pil
+from dalle2_train.pipeline.writer import OutputFolder, read_mask
 from diffusion_core import InputError
 
 DOT = Image.new("RGB", (1, 1))

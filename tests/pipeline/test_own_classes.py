@@ -72,7 +72,7 @@ def test_it_loads_and_exports_from_checkpoints_given_the_classes(own, tmp_path):
 
 def test_it_is_evaluated_given_the_classes_and_inspected_and_reported_without(own, tmp_path, capsys):
     write_bars(tmp_path / "data", 8)
-    scores = evaluate(tmp_path / "run", tmp_path / "data", classes=CLASSES, pictures=4)
+    scores = evaluate(tmp_path / "run", data=tmp_path / "data", classes=CLASSES, pictures=4)
     parts = ["prior", "vqgan", "unet1", "unet2", "decoder", "pipeline"]
     assert (list(scores["ema"]), list(scores["online"])) == (["clip", *parts], parts)
     assert scores["ema"]["vqgan"]["picture_match"] == 1  # This autoencoder is exact.

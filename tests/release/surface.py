@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from dalle2_train import cli
-from dalle2_train.pipeline.options import Options
+from dalle2_train.pipeline.sampling import Options
 from dalle2_train.trainers.options import KEYWORDS as TRAINER_KEYWORDS
 from dalle2_train.workflow.config import RunConfig, sections_in
 from diffusion_core.versions import DISTRIBUTIONS

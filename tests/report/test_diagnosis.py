@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dalle2_train.evaluation.metrics.matching import Pairs
-from dalle2_train.evaluation.metrics.pixels import pixel_scores
+from dalle2_train.evaluation.metrics import Pairs, pixel_scores
 from dalle2_train.evaluation.report.diagnosis import Finding, diagnose, summary
 
 WIDTH, TRIALS = 64, 20

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dalle2_train.legacy.importing.unet_keys import arithmetic_options, unet_key, unet_state
+from dalle2_train.legacy.importing.keys import arithmetic_options, unet_key, unet_state
 from dalle2_unet import Decoder, Unet
 from diffusion_core import CheckpointError
 

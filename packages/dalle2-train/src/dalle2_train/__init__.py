@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .legacy.configs.training import TrainDiffusionPriorConfig as TrainDiffusionPriorConfig
     from .legacy.importing.checkpoint import import_checkpoint as import_checkpoint
     from .pipeline.dalle2 import DALLE2 as DALLE2
-    from .pipeline.export.folder import export as export
+    from .pipeline.export import export as export
     from .trainers import ClipTrainer as ClipTrainer
     from .trainers import DecoderTrainer as DecoderTrainer
     from .trainers import DiffusionPriorTrainer as DiffusionPriorTrainer

@@ -10,7 +10,7 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import check, demo, evaluating, generating, models, pack, training
+from . import check, demo, generating, models, pack, training
 from .messages import complain, launcher_folder
 
 _GROUPS = {
@@ -25,7 +25,7 @@ _GROUPS = {
         generating.upscale,
     ),
     "Prepare data": (check.check, pack.pack),
-    "Evaluate": (evaluating.evaluate, evaluating.report, models.inspect),
+    "Evaluate": (models.evaluate, models.report, models.inspect),
     "Move models": (models.import_, models.export),
 }
 # Typer does not export it, and takes it from Click or from its own copy of Click.

@@ -1,12 +1,42 @@
-"""The commands that inspect, import and export stored models."""
+"""The commands that evaluate, report on, inspect, import and export stored models."""
 
 import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
+from .flags import Device, set_flag
 from .messages import say
+
+
+def evaluate(
+    run: Annotated[Path, Argument(help="A run's folder; or, with --data, an export or an import.")],
+    data: Annotated[
+        str | None, Option(help="The run's data if it has moved, or other data to test on.")
+    ] = None,
+    sets: Annotated[list[str] | None, set_flag("evaluation.dinov2=facebook/dinov2-small")] = None,
+    no_online: Annotated[bool, Option("--no-online", help="Score only the EMA weights.")] = False,
+    device: Device = None,
+) -> None:
+    """Score each finished stage on held-out data, say which is weak, and renew the report."""
+    from ..workflow import evaluating
+    from ..workflow.planning.settings import with_assignments
+
+    config = with_assignments(evaluating.stored_config(run), "evaluation", sets or ())
+    evaluating.evaluate(run, data=data, online=not no_online, device=device, **dict(config))
+
+    from ..engine.ranks import on_main
+    from ..evaluation.report.page import REPORT_FILE, describe
+
+    on_main(lambda: echo("\n".join([*describe(run), f"The report is {run / REPORT_FILE}."])))
+
+
+def report(run: Annotated[Path, Argument(help="A run's folder, finished or not.")]) -> None:
+    """Write the run's report, one HTML file, from what the folder holds so far."""
+    from ..evaluation.report.page import write_report
+
+    echo(f"The report is {write_report(run)}.")
 
 
 def inspect(path: Annotated[Path, Argument(help="A run, a model's folder or a checkpoint file.")]) -> None:
@@ -27,7 +57,7 @@ def import_(
     ] = None,
 ) -> None:
     """Convert a checkpoint of dalle2-pytorch, without running anything in it."""
-    from ..legacy.importing.folder import import_into
+    from ..legacy.importing.checkpoint import import_into
     from .next_step import after_import
 
     with warnings.catch_warnings():
@@ -46,8 +76,8 @@ def export(
 ) -> None:
     """Write the EMA weights and a model card, without anything that only training needs."""
     from ..layout import PARTS, holds
-    from ..pipeline.export import folder
+    from ..pipeline.export import export
 
-    for stage, source in folder.export(runs, out).items():
+    for stage, source in export(runs, out).items():
         say(f"{stage}: {source}")
     say(f"Wrote {', '.join(part for part in PARTS if holds(out, part))} and a model card to {out}.")

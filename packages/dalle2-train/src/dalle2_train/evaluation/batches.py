@@ -15,7 +15,10 @@ from diffusion_core.errors import InputError
 from ..engine.ranks import gather
 from ..engine.runtime import Runtime
 from ..engine.seeds import seed_from
+from .metrics import Pairs
 
+# Every sample is compared with every other, so memory grows with the square of this.
+MOST_COMPARED = 2000
 _FIELDS = [field.name for field in fields(Batch)]
 
 
@@ -110,3 +113,13 @@ def gathered(own: Sequence[Results]) -> Results | None:
     order = mixed_order(samples)
     columns = {name: torch.cat([part.columns[name] for part in parts])[order] for name in parts[0].columns}
     return Results(take(samples, order), columns)
+
+
+def pairs_of(samples: Batch) -> Pairs | None:
+    if samples.image_embed is None or samples.text_embed is None or samples.text_embed.ndim != 2:
+        return None
+    return Pairs(samples.image_embed, samples.text_embed, samples.keys, samples.captions)
+
+
+def compared(samples: Batch) -> Batch:
+    return take(samples, range(min(len(samples), MOST_COMPARED)))

@@ -14,7 +14,7 @@ from diffusion_core.versions import stamp
 
 from ..engine.trackers import read_metrics
 from ..layout import read_record
-from ..pipeline.image_files import to_pil
+from ..pipeline.images import to_pil
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,35 +1,59 @@
-"""The final evaluation of a run folder."""
+"""The final evaluation of a run folder, with the scores of its CLIP and its prior."""
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dalle2_data import Source
+from dalle2_data import Batch, Source
+from dalle2_prior import DiffusionPrior
 from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import load_weights
 
 from .. import layout
+from ..engine.batches import to_device
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.ranks import on_main
 from ..engine.runtime import Runtime
+from ..engine.seeds import seed_from, seeded
 from ..pipeline.config import read_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..pipeline.parts import Models, load_models
-from .availability import load_metrics
-from .batches import Results, at_most, identities
+from .batches import (
+    Results,
+    at_most,
+    compared,
+    embedded,
+    embedded_text,
+    gathered,
+    generators,
+    own_scan,
+    own_share,
+    pairs_of,
+)
 from .config import EvaluationConfig
-from .final.decoder import PIPELINE, DecoderEvaluator
-from .final.embeddings import clip_scores, embed_source, prior_notices, prior_scores
-from .record import Comparison, Evaluation, Gallery, Parts, steps_trained, write_evaluation, write_images
+from .decoder import DecoderEvaluator
+from .metrics import non_finite
+from .networks import load_metrics
+from .record import (
+    Evaluation,
+    Gallery,
+    Parts,
+    Scores,
+    steps_trained,
+    write_evaluation,
+    write_images,
+)
 
 FEWEST_HELD_OUT = 4
+PRIOR_STEPS = 64  # As in Ramesh et al. (2022).
 
 
 @torch.no_grad()
@@ -41,7 +65,7 @@ def evaluate_run(
     *,
     train: Source | None = None,
     online: bool = False,
-    clip: Clip | None = None,
+    clip: Clip | PathLike | None = None,
     classes: Sequence[type] = (),
 ) -> Evaluation:
     """Score the finished parts of a run, and write `evaluation.json` with its images.
@@ -65,31 +89,28 @@ def evaluate_run(
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
-    def score(models: Models) -> tuple[Parts, DecoderEvaluator | None, Results | None]:
-        """The scores of prior and decoder, with the decoder's evaluator and the images that it compared."""
+    def score(models: Models) -> tuple[Parts, DecoderEvaluator | None]:
+        """The scores of prior and decoder, and the evaluator that holds the decoder's images."""
         _, prior, decoder = models
         parts = {layout.PRIOR: prior_scores(prior, samples, config, runtime)} if prior else {}
         if decoder is None:
-            return parts, None, None
+            return parts, None
         pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
         evaluator = DecoderEvaluator(pipeline, source, samples, config, runtime)
-        if comparisons := evaluator.comparisons():
-            parts |= evaluator.scores(comparisons)
-            for (part, name), value in evaluator.network_scores(metrics).items():
-                parts[part][name] = value
-        return parts, evaluator, comparisons
+        return parts | evaluator.scores(metrics), evaluator
 
-    parts, evaluator, comparisons = score(models)
+    parts, evaluator = score(models)
     if models.clip:
-        seen = None
-        if train and not stand_in:
-            seen = embed_source(models.clip, at_most(train, config.validation_samples), config, runtime)
-        parts = {layout.CLIP: clip_scores(samples, seen)} | parts
+        parts = {layout.CLIP: clip_scores(samples)} | parts
+    if models.clip and train and not stand_in:
+        seen = embed_source(models.clip, at_most(train, config.validation_samples), config, runtime)
+        if seen and (pairs := pairs_of(compared(seen))):
+            parts[layout.CLIP] |= pairs.match(pairs.image_embed, "training_match")
     if models.prior:
         notices += prior_notices(models.prior, config)
     scores = {"ema": parts}
     if online:
-        latest = _with_online_weights(run, models)
+        latest = Models(*(_with_online_weights(run, *named) for named in models._asdict().items()))
         embedded = latest.clip and embed_source(latest.clip, source, config, runtime)
         if online_parts := ({layout.CLIP: clip_scores(embedded)} if embedded else {}) | score(latest)[0]:
             scores["online"] = online_parts
@@ -109,10 +130,8 @@ def evaluate_run(
             steps=steps_trained(run),
             notices=notices,
             scores={weights: _finite(each) for weights, each in scores.items()},
-            comparisons=_saved(run, comparisons, evaluator.conditional) if comparisons and evaluator else [],
-            galleries=[
-                Gallery(prompt=prompt, pictures=write_images(run, images)) for prompt, images in galleries
-            ],
+            comparisons=evaluator.write_comparisons(run) if evaluator else [],
+            galleries=[Gallery(prompt=text, pictures=write_images(run, row)) for text, row in galleries],
         )
         write_evaluation(run, evaluation)
         return evaluation
@@ -120,41 +139,92 @@ def evaluate_run(
     return on_main(write)
 
 
-def _with_online_weights(run: Path, models: Models) -> Models:
-    """Copies with the online weights of their last checkpoints. A model without a checkpoint is left out.
+def _with_online_weights(run: Path, part: str, model: Any) -> Any:
+    """A copy with the online weights of its last checkpoints, or `None` if one of those is missing.
 
-    The prior and the decoder stay attached to the EMA's CLIP, whose embeddings they learned.
+    A prior or a decoder stays attached to the EMA's CLIP, whose embeddings it learned.
     """
-
-    def restored(model: Any, *stages: str) -> Any:
-        checkpoints = [CheckpointFolder(run / layout.CHECKPOINTS / stage).newest_whole() for stage in stages]
-        if model is None or not all(checkpoints):
+    if not isinstance(model, nn.Module):
+        return None
+    online: Any = copy.deepcopy(model)
+    for number, module in enumerate(online.stages if part == layout.DECODER else [online], start=1):
+        stage = layout.unet_stage(number) if part == layout.DECODER else part
+        if not (checkpoint := CheckpointFolder(run / layout.CHECKPOINTS / stage).newest_whole()):
             return None
-        model = copy.deepcopy(model)
-        for module, checkpoint in zip(
-            getattr(model, "stages", [model]), filter(None, checkpoints), strict=True
-        ):
-            load_weights(module, checkpoint.weights(ema=False), checkpoint.path)
-        return model
-
-    clip, prior, decoder = models
-    unets = [layout.unet_stage(stage.plan.number) for stage in decoder.stages] if decoder else []
-    return Models(restored(clip, layout.CLIP), restored(prior, layout.PRIOR), restored(decoder, *unets))
-
-
-def _saved(run: Path, comparisons: Results, conditional: bool) -> list[Comparison]:
-    samples, generated = comparisons
-    columns = {
-        "real": samples.images,
-        "reconstruction": generated[layout.DECODER] if conditional else None,
-        "drawn": generated.get(PIPELINE),
-    }
-    files = {kind: write_images(run, images) for kind, images in columns.items() if images is not None}
-    return [
-        Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
-        for row, (_, caption) in enumerate(identities(samples))
-    ]
+        load_weights(module, checkpoint.weights(ema=False), checkpoint.path)
+    return online
 
 
 def _finite(parts: Parts) -> Parts:
     return {part: {k: v for k, v in scores.items() if math.isfinite(v)} for part, scores in parts.items()}
+
+
+def embed_source(
+    clip: Clip | None, source: Source, config: EvaluationConfig, runtime: Runtime
+) -> Batch | None:
+    """Give every process all usable samples of `source`, shuffled, with embeddings in place of images."""
+    size = clip.image_size if clip and source.has_images else None
+    channels = clip.image_channels if clip else 3
+    batches = own_scan(source, config.batch_size, runtime, image_size=size, channels=channels)
+    on_device = (replace(batch, images=to_device(batch.images, runtime.device)) for batch in batches)
+    everyone = gathered([Results(embedded(batch, clip), {}) for batch in on_device])
+    return everyone.samples if everyone else None
+
+
+def clip_scores(samples: Batch) -> Scores:
+    pairs = pairs_of(compared(samples))
+    return pairs.match(pairs.image_embed) | pairs.retrieval() if pairs else {}
+
+
+def prior_notices(prior: DiffusionPrior, config: EvaluationConfig) -> Iterator[str]:
+    """Say where `prior_scores` departs from what was asked for."""
+    most = prior.config.timesteps
+    if max(config.prior_timesteps, default=0) > most:
+        yield f"The prior is not scored at more steps than the {most:,} that it has."
+    if steps := _scoring_steps(prior):
+        yield f"The prior sets no sample_timesteps, so it is scored after {steps} steps and not all {most:,}."
+
+
+def _scoring_steps(prior: DiffusionPrior) -> int | None:
+    """`None` means the prior's own number. Taking every timestep for so many samples would be too slow."""
+    config = prior.config
+    return PRIOR_STEPS if config.sample_timesteps is None and config.timesteps > PRIOR_STEPS else None
+
+
+def prior_scores(prior: DiffusionPrior, samples: Batch, config: EvaluationConfig, runtime: Runtime) -> Scores:
+    """Score single unguided samples: guidance, or the best of several, would hide what the prior learned."""
+    samples = compared(samples)
+    if (pairs := pairs_of(samples)) is None:
+        raise InputError("Scoring a prior takes captioned images and its CLIP, or stored embeddings of both.")
+    own_steps = _scoring_steps(prior)
+    other_steps = [steps for steps in config.prior_timesteps if steps <= prior.config.timesteps]
+
+    def results(batch: Batch) -> Results:
+        assert batch.image_embed is not None and batch.text_embed is not None
+        inputs: dict[str, Any] = {"text_embed": batch.text_embed.to(prior.device)}
+        if prior.config.reads_text_encodings:
+            text = embedded_text(batch, prior.clip.embed_text if prior.clip else None)
+            inputs["text_encodings"] = text.text_encodings.to(prior.device)
+
+        def sample(noise: int, steps: int | None) -> Tensor:
+            generator = generators(batch, noise)
+            return prior.sample(**inputs, num_samples_per_batch=1, timesteps=steps, generator=generator)
+
+        with seeded(seed_from("loss", batch.keys[0]), prior.device):
+            loss = prior(image_embed=batch.image_embed.to(prior.device), **inputs).expand(len(batch))
+        columns = {"loss": loss, "first": sample(0, own_steps), "second": sample(1, own_steps)}
+        # These start from the first sample's noise, so that only the number of steps differs.
+        return Results(batch, columns | {steps: sample(0, steps) for steps in other_steps})
+
+    everyone = gathered([results(batch) for batch in own_share(samples, config.batch_size, runtime)])
+    assert everyone
+    columns = everyone.columns
+    first, second = columns["first"], columns["second"]
+    scores = {"loss": columns["loss"].mean().item()} | non_finite(torch.cat([first, second]))
+    scores |= pairs.match(first) | pairs.match(pairs.image_embed, "real_match")
+    scores |= pairs.similarities(first) | pairs.spread(first, second)
+    for steps in other_steps:
+        stepped = pairs.similarities(columns[steps])
+        del stepped["baseline_similarity"]
+        scores |= {f"{name}_in_{steps}_steps": value for name, value in stepped.items()}
+    return scores

@@ -16,12 +16,10 @@ from ..engine.engine import Engine
 from ..engine.ranks import mean_over_samples
 from .batches import Results, cut_up, embedded, gathered, joined, mixed_order, take
 from .config import EvaluationConfig
-from .metrics.matching import Pairs, clip_score
-from .metrics.networks import NetworkMetric, score_features
+from .metrics import Pairs, clip_score
+from .networks import NetworkMetric, score_features
 from .record import Scores, write_preview
 
-Batches = Callable[[], Iterable[Batch]]
-InputsOf = Callable[[Batch], Mapping[str, Any]]
 # Both take the module, a batch and the batch's inputs. `Generate` returns its images and the real ones.
 Generate = Callable[[Any, Batch, dict[str, Any]], tuple[Tensor, Tensor]]
 Embed = Callable[[Any, Batch, dict[str, Any]], dict[str, Tensor]]
@@ -38,8 +36,8 @@ class HeldOut:
     """
 
     engine: Engine
-    batches: Batches
-    inputs_of: InputsOf
+    batches: Callable[[], Iterable[Batch]]
+    inputs_of: Callable[[Batch], Mapping[str, Any]]
     config: EvaluationConfig
 
     def previewed(self, module: nn.Module, generate: Generate, folder: PathLike | None) -> Scores:
@@ -58,7 +56,8 @@ class HeldOut:
     def embedded(self, module: nn.Module, embed: Embed) -> tuple[Scores, Pairs | None, Mapping[str, Tensor]]:
         """The loss, and the rows that `embed` gives, among them `image_embed` and `text_embed`."""
         losses, results = [], []
-        for batch in self._read_mixed():
+        # A batch of sorted data may hold a single caption, which makes a contrastive loss zero.
+        for batch in self._read(mixed=True):
             with self.engine.autocast():
                 inputs = self._inputs(batch)
                 losses.append((module(**inputs), len(batch)))
@@ -87,19 +86,14 @@ class HeldOut:
             scores["CLIP score (this run's CLIP)"] = clip_score(samples.image_embed, samples.text_embed)
         return scores
 
-    @property
-    def _batch_size(self) -> int:
-        return min(self.config.batch_size, self.engine.config.max_batch_size or self.config.batch_size)
-
-    def _read(self) -> Iterator[Batch]:
-        for batch in self.batches():
-            yield from cut_up(batch, self._batch_size)
-
-    def _read_mixed(self) -> Iterator[Batch]:
-        """A batch of sorted data may hold a single caption, which makes a contrastive loss zero."""
-        if batches := list(self.batches()):
+    def _read(self, mixed: bool = False) -> Iterator[Batch]:
+        size = min(self.config.batch_size, self.engine.config.max_batch_size or self.config.batch_size)
+        batches = self.batches()
+        if mixed and (batches := list(batches)):
             own = joined(batches)
-            yield from cut_up(take(own, mixed_order(own)), self._batch_size)
+            batches = [take(own, mixed_order(own))]
+        for batch in batches:
+            yield from cut_up(batch, size)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         return to_device(dict(self.inputs_of(batch)), self.engine.device)

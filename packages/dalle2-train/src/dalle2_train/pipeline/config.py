@@ -39,11 +39,8 @@ class _PipelineRecord(Config):
 
 
 def write_pipeline(folder: PathLike, config: DALLE2Config) -> None:
-    record = stamp(FORMAT_VERSION, "dalle2_train") | {
-        "model": "DALLE2",
-        "config": config.model_dump(mode="json"),
-    }
-    write_json(Path(folder, PIPELINE_FILE), record)
+    record = {"model": "DALLE2", "config": config.model_dump(mode="json")}
+    write_json(Path(folder, PIPELINE_FILE), stamp(FORMAT_VERSION, "dalle2_train") | record)
 
 
 def read_pipeline(folder: PathLike) -> DALLE2Config:

@@ -9,7 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
 
-from .grid import captioned_grid
+from .images import captioned_grid
 
 _MARK_FIELD, _MARK = "Software", "dalle2-train check"
 _COLUMNS, _CAPTION_LINES = 8, 3

@@ -18,7 +18,6 @@ from diffusion_core.files import PathLike
 from diffusion_core.model_folder import locate
 
 from ..layout import DECODER, holds
-from .conditions import ConditionEncoder, DecoderInputs, Prompts
 from .config import (
     EDIT_STRENGTH,
     INTERPOLATION_FRAMES,
@@ -28,10 +27,16 @@ from .config import (
     read_pipeline,
     write_pipeline,
 )
-from .decoding import decode, to_decoder_range
-from .image_files import to_pil
-from .options import Options, resolve, shared
+from .images import to_pil
 from .parts import Models, check_parts, load_models, save_models, why_no_decoder
+from .sampling import (
+    ConditionEncoder,
+    Options,
+    Prompts,
+    decode,
+    invert,
+    resolve,
+)
 
 _INVERSION_STEPS = 50  # For a decoder without sample_timesteps.
 
@@ -130,7 +135,7 @@ class DALLE2(nn.Module):
         if text is None or isinstance(text, str):  # Repeats of an image share one inversion.
             images, rows = images.unique_consecutive(return_inverse=True, dim=0)
         conditions = self._encoder.from_images(images, text)
-        start = conditions | {"noise": self._invert(images, conditions, settings)}
+        start = conditions | {"noise": invert(self.decoder, images, conditions, settings)}
         repeated = {name: value[rows.to(value.device)] for name, value in start.items()}
         return decode(self.decoder, eta=eta, **repeated, **settings)
 
@@ -148,7 +153,7 @@ class DALLE2(nn.Module):
             check_tensor(name, image, (1, self.decoder.config.channels, "height", "width"))
             check_pixel_range(self, name, image)
             conditions = self._encoder.from_images(image, None)
-            ends.append(conditions | {"noise": self._invert(image, conditions, settings)})
+            ends.append(conditions | {"noise": invert(self.decoder, image, conditions, settings)})
         between = {name: slerp(ends[0][name], ends[1][name], shares) for name in ends[0]}
         # The upsamplers get the same noise in every frame, or their detail would flicker.
         seed = settings["generator"][0].initial_seed()
@@ -181,7 +186,7 @@ class DALLE2(nn.Module):
         turned = slerp(before["image_embed"], F.normalize(difference, dim=-1), strength)
         after = self._encoder.encodings(target) | {"image_embed": turned}
         settings = self._ddim(options, len(images), self.edit)
-        noise = self._invert(images, before, settings)
+        noise = invert(self.decoder, images, before, settings)
         return decode(self.decoder, noise=noise, eta=eta, **after, **settings)
 
     @torch.no_grad()
@@ -258,11 +263,6 @@ class DALLE2(nn.Module):
             raise InputError(f"sampler is {sampler!r}, but only 'ddim' or your own can retrace an inversion.")
         steps = [stage.sample_timesteps or min(_INVERSION_STEPS, config.timesteps) for stage in config.stages]
         return {"timesteps": steps} | options
-
-    def _invert(self, images: Tensor, conditions: DecoderInputs, options: dict[str, Any]) -> Tensor:
-        keywords: dict[str, Any] = {**conditions, **shared(options, "inversion")}
-        keywords |= {name: options[name] for name in ("cond_scale", "timesteps")}
-        return self.decoder.invert(to_decoder_range(self.decoder, images), **keywords)
 
 
 def slerp(start: Tensor, end: Tensor, share: float | Tensor) -> Tensor:

@@ -34,9 +34,7 @@ def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
         raise InputError(f"prior is a {type(prior).__name__}, but should be a DiffusionPrior.")
     if decoder.config.unconditional:
         raise InputError("prior is given, but should be None: an unconditional decoder takes no embedding.")
-    check_same_clip(
-        **{"prior's CLIP": prior.config.clip_identity, "decoder's CLIP": decoder.config.clip_identity}
-    )
+    check_same_clip(prior=prior.config.clip_identity, decoder=decoder.config.clip_identity)
     first = decoder.config.unets[0]
     if first.cond_on_image_embeds and first.image_embed_dim != prior.image_embed_dim:
         raise InputError(
@@ -48,14 +46,11 @@ def check_parts(prior: DiffusionPrior | None, decoder: Decoder) -> None:
 def load_models(folder: Path, clip: Clip | PathLike | None = None, classes: Sequence[type] = ()) -> Models:
     """Load whichever parts the folder holds. Prior and decoder get `clip`, or else the folder's own."""
     clip = folder / CLIP if clip is None and holds(folder, CLIP) else clip
-    loaded = load_clip(clip, classes=classes) if isinstance(clip, str | os.PathLike) else clip
-
-    def load(kind: Any, part: str) -> Any:
-        return (
-            kind.from_pretrained(folder / part, clip=loaded, classes=classes) if holds(folder, part) else None
-        )
-
-    return Models(loaded, load(DiffusionPrior, PRIOR), load(Decoder, DECODER))
+    clip = load_clip(clip, classes=classes) if isinstance(clip, str | os.PathLike) else clip
+    given: dict[str, Any] = {"clip": clip, "classes": classes}
+    prior = DiffusionPrior.from_pretrained(folder / PRIOR, **given) if holds(folder, PRIOR) else None
+    decoder = Decoder.from_pretrained(folder / DECODER, **given) if holds(folder, DECODER) else None
+    return Models(clip, prior, decoder)
 
 
 def save_models(folder: Path, models: Models) -> None:

@@ -1,34 +1,71 @@
 """What the generating commands do: they call the pipeline in seeded batches, and write PNG files."""
 
+import json
+import math
+import re
 import secrets
 import sys
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from dalle2_data import read_picture
-from dalle2_data.files.images import Frame, fit, open_image
+from dalle2_data.files.images import EXTENSIONS, Frame, fit, open_image
 from diffusion_core.errors import InputError
+from diffusion_core.files import atomic_path
+from diffusion_core.versions import stamp
 
 from .dalle2 import DALLE2
-from .image_files import OutputFolder, to_pil
+from .images import to_pil
 
+FORMAT_VERSION = 1
+_DIGITS = 5
+_LONGEST_NAME_BYTES = 80
 _LARGEST_BATCH = 64
 _BATCH_PIXELS_CPU, _BATCH_PIXELS_GPU = 2**16, 2**20
-_Sample = Callable[..., Tensor]  # Takes a batch of images or prompts, and the options.
+_Item = tuple[str | None, Path | None]  # The inputs of one image: a prompt and an image file.
 
 
-class _Item(NamedTuple):
-    """The inputs of one image."""
+class OutputFolder:
+    """Numbers PNG files in the order of saving, going on after those that are there already."""
 
-    prompt: str | None = None
-    source: Path | None = None
+    def __init__(self, path: Path, count: int) -> None:
+        """Checks that `count` more images can be saved, before any time is spent on generating them."""
+        self.path = path
+        nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file, but images go into a folder. Name another.")
+        if nearest != path and path.suffix[1:].lower() in EXTENSIONS:
+            raise InputError(f"{path} is an image's name, but images go into a folder. Name a folder.")
+        numbered = (re.match(rf"(\d{{{_DIGITS}}})-", file.name) for file in path.glob("*.png"))
+        self._number = max((int(match[1]) for match in numbered if match), default=0)
+        if self._number + count >= 10**_DIGITS:
+            raise InputError(f"A folder takes images up to number {10**_DIGITS - 1:,}. Use several folders.")
+
+    def save(self, image: Image.Image, title: str, seed: int, settings: Mapping[str, Any]) -> Path:
+        """The prompt and the seed get text fields of their own, and all `settings` one more, as JSON."""
+        fields, given = PngInfo(), {name: value for name, value in settings.items() if value is not None}
+        if "prompt" in given:
+            fields.add_text("prompt", given["prompt"].encode(errors="replace").decode())
+        fields.add_text("seed", str(seed))
+        record = stamp(FORMAT_VERSION, "dalle2_train") | {"seed": seed, **given}
+        fields.add_text("dalle2", json.dumps(record))
+        self._number += 1
+        words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", title).lower())  # Of any script.
+        name = "-".join(words).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore").strip("-") or "picture"
+        # With the seed in the name, commands that share a folder at one time do not meet either.
+        path = self.path / f"{self._number:0{_DIGITS}d}-{name}-seed{seed}.png"
+        with atomic_path(path) as draft:
+            image.save(draft, "PNG", pnginfo=fields)
+        return path
 
 
 class ImageWriter:
@@ -40,20 +77,23 @@ class ImageWriter:
         self.model, self.out = model, out
         self.size = model.decoder.config.stages[-1].size
         self.seed = secrets.randbelow(10**6) if seed is None else seed
-        self.batch_size = batch_size or self._fitting_batch_size()
+        pixels = _BATCH_PIXELS_CPU if model.decoder.device.type == "cpu" else _BATCH_PIXELS_GPU
+        self.batch_size = batch_size or min(max(pixels // math.prod(self.size), 1), _LARGEST_BATCH)
         self.options = {name: value for name, value in options.items() if value is not None}
 
     def generate(self, prompts: Sequence[str], num: int) -> Iterator[Path]:
         def sample(texts: list[str], **options: Any) -> Tensor:
             return self.model(texts if prompts else None, batch_size=len(texts), **options)
 
-        return self._write(sample, [_Item(prompt) for prompt in prompts] or [_Item()], num, self.batch_size)
+        return self._write(
+            sample, [(prompt, None) for prompt in prompts] or [(None, None)], num, self.batch_size
+        )
 
     def variations(self, files: Sequence[Path], num: int) -> Iterator[Path]:
         # The variations of an image come from one call, so that they share its inversion.
         group = min(num, _LARGEST_BATCH)
         per_call = group * max(self.batch_size // group, 1)
-        return self._write(self.model.variations, [_Item(source=file) for file in files], num, per_call)
+        return self._write(self.model.variations, [(None, file) for file in files], num, per_call)
 
     def interpolate(self, start: Path, end: Path, frames: int) -> Iterator[Path]:
         folder = OutputFolder(self.out, frames)
@@ -64,23 +104,21 @@ class ImageWriter:
             yield folder.save(image, f"{start.stem} to {end.stem}", self.seed, record)
 
     def edit(self, file: Path, target: str) -> Iterator[Path]:
-        return self._write(partial(self.model.edit, target_text=target), [_Item(target, file)], 1, 1)
+        return self._write(partial(self.model.edit, target_text=target), [(target, file)], 1, 1)
 
     def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int) -> Iterator[Path]:
         keep = read_mask(mask, file, self.size)
+        self.options = {"mask": mask.name, **self.options}
 
         def sample(images: Tensor, **options: Any) -> Tensor:
-            return self.model.inpaint(images, keep.expand(len(images), -1, -1), prompt, **options)
+            options["mask"] = keep.expand(len(images), -1, -1)  # The files record the mask by its name.
+            return self.model.inpaint(images, text=prompt, **options)
 
-        return self._write(sample, [_Item(prompt, file)], num, self.batch_size, mask=mask.name)
+        return self._write(sample, [(prompt, file)], num, self.batch_size)
 
     def upscale(self, files: Sequence[Path], num: int) -> Iterator[Path]:
-        # One at a time, because each image's own size decides at which stage it enters.
-        return self._write(self.model.upscale, [_Item(source=file) for file in files], num, 1, resize=False)
-
-    def _fitting_batch_size(self) -> int:
-        pixels = _BATCH_PIXELS_CPU if self.model.decoder.device.type == "cpu" else _BATCH_PIXELS_GPU
-        return min(max(pixels // (self.size[0] * self.size[1]), 1), _LARGEST_BATCH)
+        # Each image's own size decides at which stage it enters, so they go unscaled and one at a time.
+        return self._write(self.model.upscale, [(None, file) for file in files], num, 1, resize=False)
 
     def _read(self, files: Sequence[Path], resize: bool = True) -> Tensor:
         size, channels = self.size if resize else None, self.model.decoder.config.channels
@@ -95,27 +133,20 @@ class ImageWriter:
         }
 
     def _write(
-        self,
-        sample: _Sample,
-        items: Sequence[_Item],
-        num: int,
-        per_call: int,
-        resize: bool = True,
-        **notes: Any,
+        self, sample: Callable[..., Tensor], items: list[_Item], num: int, per_call: int, resize: bool = True
     ) -> Iterator[Path]:
-        """`num` images per item. The seeds count up from the writer's, and the files also record `notes`."""
-        for file in [item.source for item in items if item.source]:
+        """`num` images per item, with seeds that count up. `sample` takes images or prompts, and options."""
+        for file in [source for _, source in items if source]:
             self._read([file])  # A bad file is refused before any image is generated.
         folder = OutputFolder(self.out, len(items) * num)
         items = [item for item in items for _ in range(num)]
         for start in range(0, len(items), per_call):
-            batch = items[start : start + per_call]
-            seeds = range(self.seed + start, self.seed + start + len(batch))
-            files = [item.source for item in batch if item.source]
-            inputs = self._read(files, resize) if files else [item.prompt for item in batch]
-            images = sample(inputs, **self._keywords(seeds))
-            for (prompt, source), seed, image in zip(batch, seeds, to_pil(images), strict=True):
-                record = {"prompt": prompt, "picture": source and source.name, **notes, **self.options}
+            prompts, sources = zip(*items[start : start + per_call], strict=True)
+            seeds = range(self.seed + start, self.seed + start + len(prompts))
+            inputs = self._read(sources, resize) if all(sources) else list(prompts)
+            images = to_pil(sample(inputs, **self._keywords(seeds)))
+            for image, prompt, source, seed in zip(images, prompts, sources, seeds, strict=True):
+                record = {"prompt": prompt, "picture": source and source.name, **self.options}
                 yield folder.save(image, prompt or (source.stem if source else ""), seed, record)
 
 

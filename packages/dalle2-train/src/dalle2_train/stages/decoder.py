@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dalle2_data import Batch
     from diffusion_core.clip import Clip
 
-    from ..evaluation.metrics.networks import NetworkMetric
+    from ..evaluation.networks import NetworkMetric
     from ..evaluation.validation import HeldOut
     from .session import Session
 
@@ -117,7 +117,7 @@ class CascadeStages(StageSpec):
             yield "Without a CLIP and a prior, this run generates from image embeddings, not from prompts."
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
-        from ..evaluation.availability import load_metrics
+        from ..evaluation.networks import load_metrics
         from ..trainers import DecoderTrainer
 
         conditions, decoder = session.conditions, self._decoder(session)
@@ -186,7 +186,7 @@ def validate_unet(
 
     from ..evaluation.batches import generators
     from ..evaluation.validation import QUICK_STEPS
-    from ..pipeline.decoding import reconstruct
+    from ..pipeline.sampling import reconstruct
 
     def generate(stage: Any, batch: "Batch", inputs: dict[str, Any]) -> tuple[Any, Any]:
         # Only this stage runs. It takes every place, because the others may lie on another device.

@@ -12,7 +12,7 @@ from dalle2_data.shapes.scoring import score
 from diffusion_core.files import atomic_path, write_json
 
 from ..pipeline.dalle2 import DALLE2
-from ..pipeline.grid import image_grid
+from ..pipeline.images import image_grid
 
 FORMAT_VERSION = 1
 _UNSEEN_REPEATS = 4

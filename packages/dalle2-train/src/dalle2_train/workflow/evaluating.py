@@ -15,6 +15,8 @@ from .data import evaluation_splits
 from .folder import RunFolder
 
 if TYPE_CHECKING:
+    import torch
+
     from diffusion_core.clip import Clip
 
 
@@ -27,18 +29,19 @@ def stored_config(run: Path) -> EvaluationConfig:
 
 def evaluate(
     run: PathLike,
-    data: Any = None,
     *,
+    data: Any = None,
     online: bool = True,
-    device: str | None = None,
-    clip: "Clip | None" = None,
+    device: "torch.device | str | None" = None,
+    clip: "Clip | PathLike | None" = None,
     classes: Sequence[type] = (),
     **options: Any,
 ) -> dict[str, Parts]:
     """Score a run's finished stages, and write its report. Returns the scores by weights, part and metric.
 
-    `data` is the run's own data if that has moved, or a test set. `options` are those of the run's
-    `evaluation` section. `clip` and `classes` are as in `DALLE2.from_pretrained`.
+    `data` is anything that `train` takes: the run's own data if that has moved or came from Python, or a
+    test set. `options` are those of the run's `evaluation` section, and `online` also scores the weights
+    without EMA. `clip` and `classes` are as in `DALLE2.from_pretrained`.
     """
     config = stored_config(Path(run)).replace(**options)
     train, held_out = evaluation_splits(RunFolder(run), data)

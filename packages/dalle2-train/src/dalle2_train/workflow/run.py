@@ -16,7 +16,7 @@ from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.checkpoints.remote import Copier, check_place
 from ..engine.runtime import make_runtime
 from ..engine.trackers import open_tracker
-from ..evaluation.availability import available_metrics
+from ..evaluation.networks import available_metrics
 from ..evaluation.report.diagnosis import diagnose, summary
 from ..evaluation.report.page import write_report
 from ..evaluation.run import evaluate_run

@@ -1,11 +1,10 @@
 """Which stage is weak, in plain words. docs/evaluation.md gives the reasons for the thresholds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
-from ...layout import unet_number
+from ...layout import CLIP, PRIOR, VQGAN, unet_number
 from ..record import Parts, Scores
 from .names import part_title
 
@@ -34,15 +33,30 @@ _ONE_CAPTION = Finding("unclear", "cannot be judged", "That takes at least two d
 
 def diagnose(parts: Parts) -> dict[str, Finding]:
     """The worst finding of each part, by its title and in the order that a prompt passes through them."""
-    judges: dict[str, Callable[[Scores], Iterator[Finding]]]
-    judges = {"clip": _clip, "prior": _prior, "vqgan": _vqgan, "pipeline": _pipeline, "unet1": _unet}
-    findings = {}
-    for name, scores in parts.items():
-        upsampler = partial(_unet, condition="low-resolution image") if unet_number(name) else None
-        if judge := judges.get(name, upsampler):
-            found = [*_non_finite(scores), *judge(scores)]
-            findings[part_title(name)] = min(found, key=lambda finding: LEVELS.index(finding.level))
-    return findings
+    return {
+        part_title(name): min(_findings(name, scores), key=lambda finding: LEVELS.index(finding.level))
+        for name, scores in parts.items()
+        if name in (CLIP, PRIOR, VQGAN, "pipeline") or unet_number(name)
+    }
+
+
+def _findings(part: str, scores: Scores) -> Iterator[Finding]:
+    if share := scores.get("non_finite"):
+        evidence = f"{share:.0%} of its output holds infinities or NaN."
+        remedy = "Train anew in fp32, or with a lower learning rate."
+        yield Finding("weak", "gives non-finite values", evidence, remedy)
+    if part == CLIP:
+        yield from _clip(scores)
+    elif part == PRIOR:
+        yield from _prior(scores)
+    elif part == VQGAN:  # It is judged like a Unet, by its reconstructions of the real images.
+        for finding in _unet(scores, "latents"):
+            yield replace(finding, remedy=NEW_VQGAN) if finding.level in ("weak", "fair") else finding
+    elif number := unet_number(part):
+        yield from _unet(scores, "embedding" if number == 1 else "low-resolution image")
+    else:
+        remedy = "Improve the stages before it, or raise --guidance."
+        yield _follows_captions(scores, "A generated image is", remedy)
 
 
 def summary(findings: dict[str, Finding]) -> tuple[Level, str]:
@@ -89,10 +103,8 @@ def _clip(scores: Scores) -> Iterator[Finding]:
         f"A real image is nearer to its own caption than to another {scores['match']:.0%} of the time; "
         "chance is 50%."
     )
-    if (
-        "training_match" in scores
-        and _bounds(scores, "training_match")[0] > _bounds(scores, "match")[1] + 0.1
-    ):
+    at_best = _bounds(scores, "match")[1]
+    if "training_match" in scores and _bounds(scores, "training_match")[0] > at_best + 0.1:
         yield Finding(
             "fair" if level == "good" else level,
             "knows its training images far better than new ones",
@@ -150,7 +162,7 @@ def _prior(scores: Scores) -> Iterator[Finding]:
         yield Finding("fair", "gives nearly the same embedding for a caption every time", evidence, remedy)
 
 
-def _unet(scores: Scores, condition: str = "embedding") -> Iterator[Finding]:
+def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
     if scores["pictures"] < FEWEST_IMAGES or "real_roughness" not in scores:
         yield Finding("unclear", "cannot be judged", f"That takes at least {FEWEST_IMAGES} real images.")
         return
@@ -175,12 +187,6 @@ def _unet(scores: Scores, condition: str = "embedding") -> Iterator[Finding]:
     yield Finding("good", "generates images with about the texture and variety of real ones", evidence)
 
 
-def _vqgan(scores: Scores) -> Iterator[Finding]:
-    """It is judged like a Unet, by its reconstructions of the real images."""
-    for finding in _unet(scores, "latents"):
-        yield replace(finding, remedy=NEW_VQGAN) if finding.level in ("weak", "fair") else finding
-
-
 def _texture(scores: Scores) -> Iterator[Finding]:
     (low, high), (real_low, real_high) = _bounds(scores, "roughness"), _bounds(scores, "real_roughness")
     evidence = (
@@ -196,16 +202,3 @@ def _texture(scores: Scores) -> Iterator[Finding]:
         yield Finding("weak", "generates nearly blank images", evidence, TRAIN_LONGER)
     elif high < 0.6 * real_low:
         yield Finding("fair", "generates blurred images", evidence, TRAIN_LONGER)
-
-
-def _pipeline(scores: Scores) -> Iterator[Finding]:
-    yield _follows_captions(
-        scores, "A generated image is", "Improve the stages before it, or raise --guidance."
-    )
-
-
-def _non_finite(scores: Scores) -> Iterator[Finding]:
-    if share := scores.get("non_finite"):
-        evidence = f"{share:.0%} of its output holds infinities or NaN."
-        remedy = "Train anew in fp32, or with a lower learning rate."
-        yield Finding("weak", "gives non-finite values", evidence, remedy)

@@ -1,9 +1,10 @@
-"""Gathering what a run folder holds, and filling the template with it."""
+"""A run's report, as an HTML page and as lines for the terminal."""
 
 import base64
 import io
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,16 +17,24 @@ from diffusion_core.versions import installed_version
 
 from ...engine.trackers import FILE_NAME as LOG_FILE
 from ...layout import RUN_FILE, SAMPLES, is_run
-from ..record import IMAGE_FOLDER, PREVIEWS, REAL_PREVIEW, RECORD_FILE, read_evaluation
+from ..record import (
+    IMAGE_FOLDER,
+    PREVIEWS,
+    REAL_PREVIEW,
+    RECORD_FILE,
+    Evaluation,
+    read_evaluation,
+    steps_trained,
+)
 from . import charts
 from .diagnosis import diagnose, summary
-from .names import duration, part_title
-from .text import caveats, tables
+from .names import METRICS, duration, figure, metric_title, part_title
 from .training import read_training
 
 REPORT_FILE = "report.html"
 MOST_PREVIEWS = 8
 SHARP_UP_TO = 128
+FEW_SAMPLES = 30
 
 
 class InlineImage(NamedTuple):
@@ -109,3 +118,47 @@ def _image(path: Path) -> InlineImage | None:
         return None
     url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
     return InlineImage(url, *image.size, sharp=image.height <= SHARP_UP_TO)
+
+
+def describe(run: Path) -> Iterator[str]:
+    """An evaluated run's lines for the terminal: the figures, then the diagnosis."""
+    evaluation = read_evaluation(run)
+    assert evaluation
+    heads = ["EMA" if weights == "ema" else weights for weights in evaluation.scores]
+    for part, rows in tables(evaluation).items():
+        for title, cells in [(part_title(part), heads), *((f"  {title}", cells) for title, cells in rows)]:
+            yield f"{title:<60}" + "".join(f"{cell:>16}" for cell in cells)
+    findings = diagnose(evaluation.scores["ema"])
+    yield ""
+    for title, finding in findings.items():
+        yield f"{title} ({finding.level}): it {finding.verdict}. {finding.remedy}".rstrip()
+    yield from caveats(run, evaluation)
+    yield summary(findings)[1]
+
+
+def caveats(run: Path, evaluation: Evaluation | None) -> list[str]:
+    """What to know before trusting the scores."""
+    if evaluation is None:
+        return ["This run has not been evaluated. Once a stage is finished, run: dalle2-train evaluate RUN"]
+    notes = list(evaluation.notices)
+    if not evaluation.held_out:
+        notes.append(
+            "Too little data was held out, so the scores are of training data, and flatter the models."
+        )
+    if evaluation.samples < FEW_SAMPLES:
+        notes.append(f"The scores rest on few samples ({evaluation.samples}), so trust your eyes over them.")
+    if evaluation.steps != steps_trained(run):
+        notes.append("Training went on after this evaluation. To renew it, run: dalle2-train evaluate RUN")
+    return notes
+
+
+def tables(evaluation: Evaluation) -> dict[str, list[tuple[str, list[str]]]]:
+    """By part, each metric's title and its figure for each kind of weights."""
+    tables, order = {}, list(METRICS)
+    for part, first in evaluation.scores.get("ema", {}).items():
+        names = [name for name in first if not name.endswith("_error")]
+        names.sort(key=lambda name: order.index(name) if name in order else len(order))
+        columns = [parts.get(part, {}) for parts in evaluation.scores.values()]
+        if rows := [(metric_title(name), [figure(name, scores) for scores in columns]) for name in names]:
+            tables[part] = rows
+    return tables

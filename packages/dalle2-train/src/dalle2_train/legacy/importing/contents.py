@@ -1,56 +1,42 @@
 """What one of the predecessor's checkpoints holds, in whichever form it was saved."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from diffusion_core.errors import CheckpointError
 
 from .pickles import Inert, StoredTensor
 
 Tensors = dict[str, StoredTensor]
-Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 OLD, LAST = "1.1.0", "1.15.6"
 
 # What DistributedDataParallel and torch.compile put into names.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
-@dataclass(frozen=True)
 class Contents:
-    kind: Literal["decoder", "prior"]
-    online: Tensors
-    ema_weights: Tensors  # Named as in `online`. A decoder's EMA has only the Unets.
-    ema_steps: Tensors
-    config: Any
-    stated_version: str | None
-
-    @classmethod
-    def of(cls, saved: Any, path: Path) -> "Contents":
+    def __init__(self, saved: Any, path: Path) -> None:
         """From a trainer's save, the tracker's model-only form or a bare state dict."""
         saved = saved if isinstance(saved, dict) else {}
         ema = _tensors(saved.get("ema"))
-        ema_weights = _tensors(saved.get("ema_model")) or under("ema_model.", ema)
+        self.ema_steps = {name: tensor for name, tensor in ema.items() if re.fullmatch(r"(\d+\.)?step", name)}
+        # These are named as the online weights are. A decoder's EMA has only the Unets.
+        self.ema_weights = _tensors(saved.get("ema_model")) or under("ema_model.", ema)
         for name, tensor in ema.items():
             if found := re.fullmatch(r"(\d+)\.ema_model\.(.+)", name):
-                ema_weights[f"unets.{found[1]}.{found[2]}"] = tensor
-        online = _tensors(saved.get("model")) or ema_weights or _tensors(saved)
-        if not under("unets.0.", online) and not under("net.", online):
-            found_names = ", ".join(f"{name!s:.40}" for name in list(online or saved)[:3]) or "no tensors"
+                self.ema_weights[f"unets.{found[1]}.{found[2]}"] = tensor
+        self.online = _tensors(saved.get("model")) or self.ema_weights or _tensors(saved)
+        if not under("unets.0.", self.online) and not under("net.", self.online):
+            names = ", ".join(f"{name!s:.40}" for name in list(self.online or saved)[:3]) or "no tensors"
             raise CheckpointError(
-                f"{path} holds neither a decoder nor a prior of dalle2-pytorch, but {found_names}. "
+                f"{path} holds neither a decoder nor a prior of dalle2-pytorch, but {names}. "
                 "Give a trainer's save, or the state_dict() of a whole Decoder or DiffusionPrior."
             )
-        return cls(
-            kind="prior" if under("net.", online) else "decoder",
-            online=online,
-            ema_weights=ema_weights,
-            ema_steps={name: tensor for name, tensor in ema.items() if re.fullmatch(r"(\d+\.)?step", name)},
-            config=saved.get("config"),
-            stated_version=_version(saved.get("version")),
-        )
+        self.kind = "prior" if under("net.", self.online) else "decoder"
+        self.config = saved.get("config")
+        self.stated_version = _version(saved.get("version"))
 
     @property
     def version(self) -> str:
@@ -72,13 +58,6 @@ class Contents:
 
 def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> Tensors:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def renamed(name: str, renames: Renames) -> str:
-    """Each rule applies to the result of the one before."""
-    for pattern, replacement in renames:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def misfit(name: str, stored: object, needed: object) -> CheckpointError:

@@ -14,18 +14,6 @@ from torch import Tensor
 
 from diffusion_core.errors import CheckpointError
 
-_STORAGE_DTYPES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
 _CHUNK_BYTES = 2**24
 
 
@@ -51,17 +39,12 @@ class Inert:
 
 
 @dataclass(frozen=True)
-class _Storage:
-    archive: zipfile.ZipFile
-    member: zipfile.ZipInfo
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
 class StoredTensor:
     """A tensor that is still on disk."""
 
-    storage: _Storage
+    archive: zipfile.ZipFile
+    member: zipfile.ZipInfo
+    dtype: torch.dtype
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -71,10 +54,10 @@ class StoredTensor:
         return torch.empty(self.shape, device="meta")
 
     def read(self) -> Tensor:
-        archive, member, dtype = self.storage.archive, self.storage.member, self.storage.dtype
-        if 0 in self.shape:
-            return torch.empty(self.shape, dtype=dtype)
+        archive, member, dtype = self.archive, self.member, self.dtype
         with _reporting_damage(archive.filename), archive.open(member) as file:
+            if 0 in self.shape:
+                return torch.empty(self.shape, dtype=dtype)
             # Only the span that this tensor covers is kept: many tensors may share one large storage.
             span = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
             if (self.offset + span) * dtype.itemsize > member.file_size:
@@ -95,23 +78,22 @@ class _Unpickler(pickle.Unpickler):
         """Nothing is imported. Each stand-in is made anew, since a pickle can set attributes on it."""
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        if module == "torch" and name in _STORAGE_DTYPES:
-            return _STORAGE_DTYPES[name]
+        if module == "torch" and name.endswith("Storage"):
+            return torch.serialization.StorageType(name).dtype
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, stride, *_: _stored_tensor(storage, offset, shape, stride)
+            return lambda *arguments: self._tensor(*arguments[:4])
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type(f"{module}.{name}", (Inert,), {})
 
-    def persistent_load(self, identity: Any) -> _Storage:
-        _, dtype, key, *_ = identity
-        return _Storage(self.archive, self.archive.getinfo(f"{self.folder}/data/{key}"), dtype)
+    def persistent_load(self, identity: Any) -> Any:
+        return identity
 
-
-def _stored_tensor(storage: _Storage, offset: int, shape: tuple, stride: tuple) -> StoredTensor | Inert:
-    if not isinstance(storage.dtype, torch.dtype):
-        return Inert()
-    return StoredTensor(storage, int(offset), tuple(map(int, shape)), tuple(map(int, stride)))
+    def _tensor(self, storage: tuple, offset: int, shape: tuple, stride: tuple) -> StoredTensor:
+        _, dtype, key, *_ = storage
+        member = self.archive.getinfo(f"{self.folder}/data/{key}")
+        layout = int(offset), tuple(map(int, shape)), tuple(map(int, stride))
+        return StoredTensor(self.archive, member, dtype, *layout)
 
 
 @contextmanager

@@ -18,8 +18,7 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.scheduler import MAX_BETA, SCHEDULES, NoiseScheduler
 
 from .contents import OLD, Tensors, misfit, under
-from .prior_keys import prior_tensors, with_arithmetic
-from .unet_keys import arithmetic_options, unet_key, unet_state
+from .keys import arithmetic_options, prior_tensors, unet_key, unet_state, with_arithmetic
 
 # Tables that follow from the config: they are computed anew, after a check of the betas.
 _SCHEDULE = r"(noise_scheduler|noise_schedulers\.\d+|lowres_conds\.\d+\.noise_scheduler)\.\w+"
@@ -34,8 +33,7 @@ def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Cl
     if under("vaes.", tensors):
         raise CheckpointError("The decoder works in the latents of a VQGanVAE, which cannot be imported.")
     indices = "|".join(str(index) for index in range(len(unets)))
-    _refuse_others(tensors, rf"unets\.({indices})\..+")
-    _refuse_unfilled(decoder, r"stages\.\d+\.unet\..+")
+    _refuse_others(tensors, rf"unets\.({indices})\..+", decoder, r"stages\.\d+\.unet\..+")
 
     plans = []
     for index, stage in enumerate(decoder.stages):
@@ -66,8 +64,7 @@ def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Cl
 def load_prior(config: PriorConfig, tensors: Tensors, version: str, clip: Clip | None) -> DiffusionPrior:
     with torch.device("meta"):
         prior = DiffusionPrior.from_config(with_arithmetic(config, version), clip=clip)
-    _refuse_others(tensors, r"net\..+")
-    _refuse_unfilled(prior, r"net\..+")
+    _refuse_others(tensors, r"net\..+", prior, r"net\..+")
     stored = {name: x for name, x in under("net.", tensors).items() if not name.endswith(_ROTARY)}
     rotary = any(name.endswith(_ROTARY) for name in tensors)
     if rotary != config.net.rotary_emb:
@@ -124,16 +121,14 @@ def _check_schedule(scheduler: NoiseScheduler, name: str, tensors: Tensors) -> N
         raise misfit(name, f"the {fitting[0] if fitting else 'unknown'} beta_schedule", stated)
 
 
-def _refuse_others(tensors: Tensors, networks: str) -> None:
-    for name, tensor in tensors.items():
-        if not re.fullmatch(rf"{networks}|{_SCHEDULE}|clip\..+", name):
-            raise misfit(name, tensor.shape, "absent")
-
-
-def _refuse_unfilled(model: nn.Module, networks: str) -> None:
-    """Options of our own, such as `standardize_embeds`, add tensors that no such file has."""
+def _refuse_others(tensors: Tensors, theirs: str, model: nn.Module, ours: str) -> None:
+    """`theirs` and `ours` match the names of the networks' tensors, in the file and in the model."""
+    for name, stored in tensors.items():
+        if not re.fullmatch(rf"{theirs}|{_SCHEDULE}|clip\..+", name):
+            raise misfit(name, stored.shape, "absent")
+    # Options of our own, such as `standardize_embeds`, add tensors that no such file has.
     for name, tensor in model.state_dict().items():
-        if not re.fullmatch(networks, name):
+        if not re.fullmatch(ours, name):
             raise misfit(name, "absent", tuple(tensor.shape))
 
 

@@ -1,4 +1,4 @@
-"""Scores of embeddings. Samples that share a caption or an image are never each other's rivals."""
+"""Scores of embeddings and of pixels. Samples that share a caption or an image are never rivals."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..record import Scores
+from .record import Scores
 
 RECALL_AT = (1, 5)
 FEWEST_FOR_AN_ERROR = 4
@@ -127,3 +127,18 @@ def _recall(similarity: Tensor, fits: Tensor, k: int) -> float:
     best = similarity.masked_fill(~fits, -torch.inf).amax(1, keepdim=True)
     # A tie counts against the model, or one that embeds everything alike would be perfect.
     return (((similarity >= best) & ~fits).sum(1) < k).double().mean().item()
+
+
+def pixel_scores(generated: Tensor, real: Tensor) -> Scores:
+    """Both are (images, channels, height, width) in [0, 1], of one size."""
+    scores = {"pictures": len(generated)} | non_finite(generated)
+    generated = generated.nan_to_num().clamp(0, 1)
+    scores |= estimate("roughness", _roughness(generated)) | estimate("real_roughness", _roughness(real))
+    if len(real) > 1 and (real_variance := real.var(dim=0).mean()):
+        scores["variety"] = (generated.var(dim=0).mean() / real_variance).sqrt().item()
+    return scores
+
+
+def _roughness(images: Tensor) -> Tensor:
+    """Each image's mean difference between neighbouring pixels."""
+    return (images.diff(dim=2).abs().mean((1, 2, 3)) + images.diff(dim=3).abs().mean((1, 2, 3))) / 2

@@ -1,18 +1,21 @@
-"""The names and shapes of the predecessor's Unet tensors, translated into ours."""
+"""The names and shapes of the predecessor's tensors, translated into ours."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dalle2_prior.config import PriorConfig
 from dalle2_unet.config import UnetConfig
 from dalle2_unet.unet import Unet
 
-from .contents import OLD, Renames, misfit, renamed
+from .contents import OLD, misfit
 
-_RENAMES: Renames = (
+Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+_UNET_RENAMES: Renames = (
     (r"^init_conv\.", "stem."),
     (r"^init_resnet_block\.", "stem_block."),
     (r"^to_time_hiddens\.1\.", "conditioner.time."),
@@ -75,7 +78,7 @@ def arithmetic_options(version: str, attn_dim_head: int) -> dict[str, Any]:
 
 def unet_key(name: str) -> str:
     """Our name for one of its tensors, in either version."""
-    return renamed(name, _RENAMES)
+    return _renamed(name, _UNET_RENAMES)
 
 
 def unet_state(tensors: Mapping[str, Tensor], config: UnetConfig) -> dict[str, Tensor]:
@@ -114,3 +117,53 @@ def _fits(stored: torch.Size, needed: torch.Size) -> bool:
     # Its 1x1 kernel after a pixel-unshuffle holds our 2x2 kernel, in the same order.
     unshuffled = len(needed) == 4 and needed[2:] == (2, 2) and stored == (needed[0], 4 * needed[1], 1, 1)
     return unshuffled or [n for n in stored if n != 1] == [n for n in needed if n != 1]
+
+
+_PRIOR_RENAMES: Renames = (
+    (r"^learned_query$", "query"),
+    (r"^null_text_embed$", "null_text_encodings"),
+    (r"^null_text_embeds$", "null_text_tokens"),
+    (r"^to_(text|image)_embeds\.0\.", r"to_\1_tokens."),
+    (r"^to_time_embeds\.0\.1\.net\.(\d)\.(?:0\.)?", lambda found: f"to_time_tokens.mlp.{2 * int(found[1])}."),
+    (r"^to_time_embeds\.0\.", "to_time_tokens."),
+    (r"^causal_transformer\.", "transformer."),
+    (r"^transformer\.init_norm\.", "transformer.norm_in."),
+    (r"^transformer\.norm\.", "transformer.norm_out."),
+    (r"\.project_out\.", ".to_out."),
+    (r"\.rel_pos_bias\.relative_attention_bias\.", ".position_bias."),
+    (r"(layers\.\d+)\.0\.", r"\1.attention."),
+    (r"(layers\.\d+)\.1\.", r"\1.feed_forward."),
+    (r"\.to_out\.0\.", ".to_out."),
+    (r"\.to_out\.1\.", ".out_norm."),
+    (r"\.feed_forward\.0\.", ".feed_forward.norm."),
+    (r"\.feed_forward\.3\.", ".feed_forward.hidden_norm."),
+    (r"\.feed_forward\.5\.", ".feed_forward.to_out."),
+    (r"\.g$", ".weight"),
+)
+_JOINT_LAYER = ".feed_forward.1."
+
+
+def with_arithmetic(config: PriorConfig, version: str) -> PriorConfig:
+    """`config` with the options that make our prior compute as that version did."""
+    net = config.net.replace(divide_by_max=config.net.norm_out)
+    if version != OLD:
+        return config.replace(net=net)
+    # Its condition dropout did nothing, whatever the config said.
+    net = net.replace(cosine_sim_attn=False, position_bias_scale=128)
+    return config.replace(net=net, cond_drop_prob=0, text_cond_drop_prob=None)
+
+
+def prior_tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """What one of its network's tensors becomes in ours."""
+    name = _renamed(name, _PRIOR_RENAMES)
+    if _JOINT_LAYER not in name or tensor.ndim != 2 or len(tensor) < 2:
+        return {name: tensor}
+    halves = zip(("to_value", "to_gate"), tensor.chunk(2), strict=True)
+    return {name.replace(_JOINT_LAYER, f".feed_forward.{layer}."): half for layer, half in halves}
+
+
+def _renamed(name: str, renames: Renames) -> str:
+    """Each rule applies to the result of the one before."""
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name

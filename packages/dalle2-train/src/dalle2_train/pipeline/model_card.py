@@ -1,11 +1,11 @@
 """The README of an exported folder, in the form that the Hugging Face Hub shows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from ...layout import CLIP, DECODER, PRIOR
-from ..parts import Models
+from ..layout import CLIP, DECODER, PRIOR
+from .parts import Models
 
 _CARD = """\
 ---
@@ -47,14 +47,25 @@ _LOADING = {
 
 def model_card(models: Models, steps: Mapping[str, int], classes: Sequence[type]) -> str:
     """`steps` are the training steps of the stages for which they are known."""
+    clip, prior, decoder = models
     parts = {name: model for name, model in models._asdict().items() if model is not None}
-    unconditional = bool(models.decoder and models.decoder.config.unconditional)
+    facts = []
+    if decoder:
+        sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
+        facts.append(f"- Images: {sizes} pixels; channels: {decoder.config.channels}.")
+    if steps:
+        facts.append(f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}.")
+    for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
+        facts.append(f"- Identity of the CLIP that the parts need: `{identity}`.")
+    unconditional = decoder and decoder.config.unconditional
+    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if clip is None else "")
+    generates = not classes and (unconditional or (prior and decoder))
     own = f", classes=[{', '.join(each.__name__ for each in classes)}]" if classes else ""
     return _CARD.format(
         task="unconditional-image-generation" if unconditional else "text-to-image",
         parts="\n".join(_table_row(name, model) for name, model in parts.items()),
-        facts="\n".join(_facts(models, steps)),
-        command="" if classes else _command(models, unconditional),
+        facts="\n".join(facts),
+        command=f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n" if generates else "",
         loads="\n\n".join(f'{_LOADING[name]}("FOLDER/{name}"{own})' for name in parts),
     )
 
@@ -62,21 +73,3 @@ def model_card(models: Models, steps: Mapping[str, int], classes: Sequence[type]
 def _table_row(name: str, model: object) -> str:
     count = f"{sum(p.numel() for p in model.parameters()):,}" if isinstance(model, nn.Module) else "unknown"
     return f"| `{name}` | {type(model).__name__} | {count} |"
-
-
-def _facts(models: Models, steps: Mapping[str, int]) -> Iterator[str]:
-    _, prior, decoder = models
-    if decoder:
-        sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
-        yield f"- Images: {sizes} pixels; channels: {decoder.config.channels}."
-    if steps:
-        yield f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}."
-    for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
-        yield f"- Identity of the CLIP that the parts need: `{identity}`."
-
-
-def _command(models: Models, unconditional: bool) -> str:
-    if not (unconditional or (models.prior and models.decoder)):
-        return ""
-    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if models.clip is None else "")
-    return f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n"

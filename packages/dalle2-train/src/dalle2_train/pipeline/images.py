@@ -1,15 +1,16 @@
-"""A grid of images, each above its caption."""
+"""Tensors as PIL images, and grids of images above their captions."""
 
 import math
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .image_files import to_pil
+from diffusion_core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
 GAP = 6
 _SMALLEST_SIDE = 128
 _FONT_SIZE, _LINE_HEIGHT = 13, 16
+_SYSTEM_FONTS = "DejaVuSans.ttf", "Arial.ttf", "arial.ttf"
+
+
+def to_pil(images: "Tensor") -> list[Image.Image]:
+    """(batch, channels, height, width) in [0, 1], as grey, RGB or RGBA images."""
+    channels = images.shape[1]
+    if channels not in (1, 3, 4):
+        raise InputError(f"images has {channels} channels, but an image should have 1, 3 or 4.")
+    pixels = (images.detach().float().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).squeeze(3)
+    return [Image.fromarray(each) for each in pixels.cpu().numpy()]
 
 
 def image_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
@@ -32,10 +43,8 @@ def captioned_grid(
 ) -> Image.Image:
     """Row by row, in cells that fit the largest image. Neighbours with the same caption share one label."""
     cell = max(image.width for image in images), max(image.height for image in images)
-    rows = [
-        _row(images[start : start + columns], captions[start : start + columns], cell, most_lines)
-        for start in range(0, len(images), columns)
-    ]
+    cuts = (slice(start, start + columns) for start in range(0, len(images), columns))
+    rows = [_row(images[cut], captions[cut], cell, most_lines) for cut in cuts]
     grid = Image.new("RGB", (rows[0].width, GAP + sum(row.height for row in rows)), "white")
     top = GAP
     for row in rows:
@@ -86,21 +95,15 @@ def _wrap(caption: str, width: int, most_lines: int) -> list[str]:
 
 
 def _printable(caption: str) -> str:
-    if _system_font() is None:  # Pillow's own has few letters beyond ASCII, so accents are dropped.
+    # Pillow's own font, which is no file, has few letters beyond ASCII, so accents are dropped.
+    if not isinstance(getattr(_font(), "path", None), str):
         caption = "".join(c for c in unicodedata.normalize("NFKD", caption) if not unicodedata.combining(c))
     return " ".join("".join(c if c.isprintable() else " " for c in caption).split())
 
 
 @cache
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return _system_font() or ImageFont.load_default(_FONT_SIZE)
-
-
-@cache
-def _system_font() -> ImageFont.FreeTypeFont | None:
-    for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
-        try:
+    for name in _SYSTEM_FONTS:
+        with suppress(OSError):
             return ImageFont.truetype(name, _FONT_SIZE)
-        except OSError:
-            continue
-    return None
+    return ImageFont.load_default(_FONT_SIZE)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,18 +13,16 @@ from dalle2_data import Batch, Source
 from dalle2_unet.images import resize
 from diffusion_core.clip import EmbeddedText
 
-from ...engine.runtime import Runtime
-from ...layout import DECODER, VQGAN, unet_stage
-from ...pipeline.dalle2 import DALLE2
-from ...pipeline.decoding import reconstruct
-from .. import batches
-from ..batches import Results, gathered, generators, identities, take
-from ..config import EvaluationConfig
-from ..metrics.matching import clip_score, cosines, match_rate, non_finite, numbered
-from ..metrics.networks import NetworkMetric, score_features
-from ..metrics.pixels import pixel_scores
-from ..record import Parts, Scores
-from .embeddings import compared, pairs_of
+from ..engine.runtime import Runtime
+from ..layout import DECODER, VQGAN, unet_stage
+from ..pipeline.dalle2 import DALLE2
+from ..pipeline.sampling import reconstruct
+from . import batches
+from .batches import Results, compared, gathered, generators, identities, pairs_of, take
+from .config import EvaluationConfig
+from .metrics import clip_score, cosines, match_rate, non_finite, numbered, pixel_scores
+from .networks import NetworkMetric, score_features
+from .record import Comparison, Parts, Scores, write_images
 
 IMAGES_PER_PROMPT = 4
 PIPELINE = "pipeline"
@@ -55,11 +55,10 @@ class DecoderEvaluator:
             conditions["image_embed"] = batch.image_embed
         if decoder.condition_on_text_encodings:
             conditions["text_encodings"] = self._text(batch).text_encodings
-        seeds = generators(batch, "reconstruction")
-        return reconstruct(
-            decoder, self.pipeline.config, batch.images, conditions, unet_number, generator=seeds
-        )
+        defaults, seeds = self.pipeline.config, generators(batch, "reconstruction")
+        return reconstruct(decoder, defaults, batch.images, conditions, unet_number, generator=seeds)
 
+    @cached_property
     def comparisons(self) -> Results | None:
         """A few real images, with a column of generated ones for each part that is scored."""
         stages, results = list(self.pipeline.decoder.stages), []
@@ -75,8 +74,10 @@ class DecoderEvaluator:
             results.append(Results(batch, generated))
         return gathered(results)
 
-    def scores(self, comparisons: Results) -> Parts:
-        batch, generated = comparisons
+    def scores(self, metrics: list[NetworkMetric]) -> Parts:
+        if not self.comparisons:
+            return {}
+        batch, generated = self.comparisons
         assert batch.images is not None
         parts: Parts = {}
         for number, stage in enumerate(self.pipeline.decoder.stages, start=1):
@@ -92,9 +93,23 @@ class DecoderEvaluator:
         for name in (DECODER, PIPELINE):
             if name in generated:
                 parts[name] = non_finite(generated[name]) | self._caption_scores(batch, generated[name])
+        for (part, name), value in self._network_scores(metrics).items():
+            parts[part][name] = value
         return parts
 
-    def network_scores(self, metrics: list[NetworkMetric]) -> dict[tuple[str, str], float]:
+    def write_comparisons(self, run: Path) -> list[Comparison]:
+        if not self.comparisons:
+            return []
+        samples, generated = self.comparisons
+        columns = {"real": samples.images, "drawn": generated.get(PIPELINE)}
+        columns["reconstruction"] = generated[DECODER] if self.conditional else None
+        files = {kind: write_images(run, images) for kind, images in columns.items() if images is not None}
+        return [
+            Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
+            for row, (_, caption) in enumerate(identities(samples))
+        ]
+
+    def _network_scores(self, metrics: list[NetworkMetric]) -> dict[tuple[str, str], float]:
         """Scores by part and metric. They take all the samples, of which only the features are kept."""
         chosen = {(DECODER, each.name): each for each in metrics if self.conditional or not each.paired}
         if self.pipeline.prior:

@@ -1,7 +1,6 @@
 """The metrics that need a network with weights from elsewhere: FID, KID, IS, LPIPS and DINOv2's distance."""
 
 import math
-import os
 import socket
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,13 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from dalle2_clip_adapters.images import convert_channels, resize
-from diffusion_core.errors import import_extra
+from diffusion_core.errors import ConfigError, InputError, import_extra
 
-from ...engine.seeds import seeded
-from ..config import EvaluationConfig
+from ..engine.ranks import on_main
+from ..engine.seeds import seeded
+from .config import EvaluationConfig
 
 Key = TypeVar("Key")
 
@@ -163,7 +164,8 @@ def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:
     """The metric that an option of `config` asks for; its weights are downloaded if need be."""
     kinds = {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}
     setting = getattr(config, option)
-    with _cautious_loading(), torch.random.fork_rng(devices=[]):
+    # Left alone, these libraries would unpickle anything, and wait for ever on a silent host.
+    with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD=1), _download_timeout(), torch.random.fork_rng([]):
         metric = Dinov2Distance(setting) if option == "dinov2" else kinds[option](**setting)
     return metric.eval()
 
@@ -176,22 +178,48 @@ def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _cautious_loading() -> Iterator[None]:
-    """These libraries would unpickle anything, and wait for ever on a silent host."""
-    switch, timeout = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", socket.getdefaulttimeout()
-    before = os.environ.get(switch)
-    os.environ[switch] = "1"
+def _download_timeout() -> Iterator[None]:
+    before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
     try:
         yield
     finally:
-        socket.setdefaulttimeout(timeout)
-        if before is None:
-            del os.environ[switch]
-        else:
-            os.environ[switch] = before
+        socket.setdefaulttimeout(before)
 
 
 def _rgb(images: Tensor) -> Tensor:
     # Clamped, because a pixel outside [0, 1] would wrap around as a byte.
     return convert_channels(images.float().nan_to_num().clamp(0, 1), 3)
+
+
+def available_metrics(config: EvaluationConfig) -> tuple[EvaluationConfig, list[str]]:
+    """The config without the metrics whose weights are not available, and a notice for each of those.
+
+    The others' weights are downloaded now. Every process calls this, and gets the same answer.
+    """
+    causes = on_main(lambda: {option: _obstacle(option, config) for option in config.downloaded_metrics})
+    missing = {option: cause for option, cause in causes.items() if cause}
+    notices = [f"The metric {option} is left out. {cause}" for option, cause in missing.items()]
+    return config.replace(**dict.fromkeys(missing)), notices
+
+
+def load_metrics(config: EvaluationConfig, device: torch.device) -> tuple[list[NetworkMetric], list[str]]:
+    """As `available_metrics`, but with the metrics themselves."""
+    config, notices = available_metrics(config)
+    return [load_metric(option, config).to(device) for option in config.downloaded_metrics], notices
+
+
+def _obstacle(option: str, config: EvaluationConfig) -> str | None:
+    try:
+        load_metric(option, config)
+    except InputError as error:
+        return str(error)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"evaluation.{option} cannot be used: {error}. Correct or remove it.") from error
+    except Exception as error:  # Each library has errors of its own for a failed download or a damaged file.
+        cause = str(error).partition("\n")[0][:160]
+        remedy = "Check the connection, or copy torch's hub cache (TORCH_HOME) from a machine that has them."
+        if option == "dinov2":
+            remedy = "Check the name and the connection, or give a folder that holds the model."
+        return f"Its weights are not available ({type(error).__name__}: {cause}). {remedy}"
+    return None

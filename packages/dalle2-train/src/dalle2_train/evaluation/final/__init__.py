@@ -1,1 +1,0 @@
-"""The final evaluation: what the finished models generate, and which metrics are applied to it."""

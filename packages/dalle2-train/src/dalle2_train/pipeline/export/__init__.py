@@ -1,1 +1,0 @@
-"""`dalle2-train export`: an inference-only folder from one run or several, finished or not."""

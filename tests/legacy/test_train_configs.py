@@ -9,10 +9,9 @@ from PIL import Image
 
 from dalle2_train import TrainDecoderConfig, TrainDiffusionPriorConfig, import_checkpoint
 from dalle2_train.legacy.translation.request import translate_file
-from dalle2_train.workflow.config import sections_in
+from dalle2_train.workflow.config import merged, nested, sections_in
 from dalle2_train.workflow.folder import RunFolder
-from dalle2_train.workflow.planning.request import Request
-from dalle2_train.workflow.planning.settings import merged, nested
+from dalle2_train.workflow.request import Request
 from dalle2_unet import Decoder
 from diffusion_core import ConfigError
 

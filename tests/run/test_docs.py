@@ -1,7 +1,7 @@
 import re
 
-from dalle2_train.workflow.planning.request import Request
-from dalle2_train.workflow.planning.settings import parse_assignment, read_settings
+from dalle2_train.workflow.config import parse_assignment, read_settings
+from dalle2_train.workflow.request import Request
 
 from .generated_docs import DOCS, pages
 

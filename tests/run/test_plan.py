@@ -11,17 +11,16 @@ from hypothesis import strategies as st
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
-from dalle2_train.stages.cascade import cascade_sizes
-from dalle2_train.workflow.planning.defaults import NAMES, Hardware, choose_preset, defaults
-from dalle2_train.workflow.planning.request import Request
-from dalle2_train.workflow.planning.resolving import fitted
-from dalle2_train.workflow.planning.settings import parse_assignment
+from dalle2_train.stages.decoder import cascade_sizes
+from dalle2_train.workflow.config import PRESETS, parse_assignment
+from dalle2_train.workflow.request import Request
+from dalle2_train.workflow.resolving import Hardware, choose_preset, defaults, fitted
 from dalle2_train.workflow.runner import stage_budget
 from dalle2_unet import Decoder
 
 from .samples import write_pictures
 
-PRESETS = [name for name in NAMES if name != "finetune"]
+NAMES = [name for name in PRESETS if name != "finetune"]
 LAPTOP = Hardware(processes=1, gpus=0, cores=2)
 
 
@@ -32,7 +31,7 @@ def planned(data, *options, image_size=None, command="run", hardware=LAPTOP):
 
 
 @pytest.mark.parametrize("size", [None, 256])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", NAMES)
 def test_every_preset_builds(pictures, uncaptioned, preset, size):
     config = planned(pictures, f"preset={preset}", image_size=size or (1024 if preset == "paper" else 64))
     bare = planned(uncaptioned, f"preset={preset}", image_size=64, command="vqgan")

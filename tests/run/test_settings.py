@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dalle2_train.workflow.planning.settings import merged, parse_assignment, read_settings
+from dalle2_train.workflow.config import merged, parse_assignment, read_settings
 from diffusion_core import ConfigError
 
 from .commands import refuse

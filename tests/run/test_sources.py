@@ -147,7 +147,7 @@ def test_embed_then_prior_and_decoder_apart_join_into_one_model(pictures, finish
     embeddings, clip = tmp_path / "embeddings", finished / "clip"
     succeed("embed", pictures, "--out", embeddings, "--clip", clip)
     assert "only the prior" in train("run", embeddings, tmp_path / "prior")
-    assert "needs pictures" in refuse("decoder", embeddings, "--out", tmp_path / "no", "--preset", "debug")
+    assert "needs images" in refuse("decoder", embeddings, "--out", tmp_path / "no", "--preset", "debug")
     train(
         "decoder",
         pictures,

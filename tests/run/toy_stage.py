@@ -15,6 +15,8 @@ class ColourStage(StageSpec):
     def recipe(self, stage, session):
         import torch
 
+        from dalle2_train.engine.engine import Engine
+        from dalle2_train.trainers.base import Trainer
         from diffusion_core.pretrained import write_tensors
 
         class MeanColour(torch.nn.Module):
@@ -27,7 +29,7 @@ class ColourStage(StageSpec):
 
         model = MeanColour(self.start)
         return Recipe(
-            trainer=session.trainer(stage, model),
+            trainer=Trainer(model, {stage: Engine(model, self.train, session.runtime)}),
             reading={"image_size": 8},
             inputs_of=lambda batch: {"images": batch.images},
             validate=lambda held_out, module: held_out.previewed(module, None, None),

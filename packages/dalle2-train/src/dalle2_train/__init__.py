@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .trainers import DecoderTrainer as DecoderTrainer
     from .trainers import DiffusionPriorTrainer as DiffusionPriorTrainer
     from .trainers import VQGanVAETrainer as VQGanVAETrainer
-    from .workflow.api import train as train
     from .workflow.evaluating import evaluate as evaluate
+    from .workflow.run import train as train
 
 __version__ = "0.2.0"
 

@@ -59,7 +59,7 @@ def check(
 
 def data_options(captions: str | None, sets: list[str] | None) -> "DataOpening":
     from ..stages.options import DataOpening
-    from ..workflow.planning.settings import with_assignments
+    from ..workflow.config import with_assignments
 
     return with_assignments(DataOpening().replace(captions=captions or "auto"), "data", sets or ())
 

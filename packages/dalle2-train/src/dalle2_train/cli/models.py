@@ -21,7 +21,7 @@ def evaluate(
 ) -> None:
     """Score each finished stage on held-out data, say which is weak, and renew the report."""
     from ..workflow import evaluating
-    from ..workflow.planning.settings import with_assignments
+    from ..workflow.config import with_assignments
 
     config = with_assignments(evaluating.stored_config(run), "evaluation", sets or ())
     evaluating.evaluate(run, data=data, online=not no_online, device=device, **dict(config))

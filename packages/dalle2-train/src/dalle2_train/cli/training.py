@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dalle2_data import Source
 
     from ..workflow.folder import RunFolder
-    from ..workflow.planning.request import Request
+    from ..workflow.request import Request
 
 _DATA = Argument(help="A folder of pictures with captions, a table, shards or embeddings.")
 _OUT = Option(help="The run's folder. The same command again resumes it.")
@@ -64,7 +64,7 @@ class TrainingFlags:
     device: Device = None
 
     def request(self, command: str, data: str | None, **own_flags: Any) -> "Request":
-        from ..workflow.planning.request import make_request
+        from ..workflow.request import make_request
 
         return make_request(command, data or "", **vars(self), **own_flags)
 

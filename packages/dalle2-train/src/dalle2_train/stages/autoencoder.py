@@ -1,5 +1,6 @@
 """The autoencoder stage: a VQGAN, in whose latents some of the decoder's Unets then work."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from dalle2_unet.vqgan.config import VQGanVAEConfig
 from diffusion_core.errors import ConfigError
 
 from ..layout import DECODER, VQGAN
-from .cascade import short_side
 from .options import RunOptions
 from .spec import Recipe, Settings, Situation, StageSpec
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 
 class AutoencoderStage(StageSpec):
-    """The autoencoder of latent diffusion."""
+    """The autoencoder of latent diffusion. Absent unless asked for."""
 
     name = VQGAN
-    needs = "A VQGAN needs pictures."
+    needs = "A VQGAN needs images."
     fixes = ("vqgan.unets", "vqgan.model", "--image-size")
 
     unets: tuple[PositiveInt, ...] = Field((1,), min_length=1)
@@ -48,7 +48,7 @@ class AutoencoderStage(StageSpec):
         """The decoder's `vae` option."""
         return [vae if number in self.unets else None for number in range(1, count + 1)]
 
-    def check(self, config: RunOptions) -> None:
+    def check(self, config: RunOptions, classes: Sequence[type]) -> None:
         count = len(config.specs[DECODER].stages) if DECODER in config.specs else 0
         if max(self.unets) > count:
             raise ConfigError(f"vqgan.unets is {list(self.unets)}, but the decoder has {count} Unets.")
@@ -66,6 +66,12 @@ class AutoencoderStage(StageSpec):
             validate=partial(validate_vqgan, samples=session.samples(stage)),
             save=vae.save_pretrained,
         )
+
+
+def short_side(size: Any) -> int:
+    """Of a side or a [height, width] pair. Anything else gives 0, and is refused with the whole config."""
+    sides = size if isinstance(size, list) else [size]
+    return min(sides, default=0) if all(isinstance(side, int) for side in sides) else 0
 
 
 def validate_vqgan(held_out: "HeldOut", loss: Any, samples: Path | None = None) -> dict[str, float]:

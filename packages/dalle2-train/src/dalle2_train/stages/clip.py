@@ -6,26 +6,22 @@ from pydantic import model_validator
 from typing_extensions import Self
 
 from dalle2_clip_adapters.trainable.config import CLIPConfig
-from dalle2_data import Source
 
 from ..layout import CLIP
-from .spec import Recipe, Settings, Situation, StageSpec, Training, Widths
+from .spec import Recipe, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
-    from diffusion_core.clip import Clip
 
     from ..evaluation.validation import HeldOut
     from .session import Session
 
 
 class ClipStage(StageSpec):
-    """The CLIP. Give either `pretrained` or `model`."""
+    """The CLIP, either `pretrained` or a `model`. Absent without captions, or with stored embeddings."""
 
     name = CLIP
-    presence = "Absent when the data has no captions to train one on, or brings its own embeddings."
-    needs = "A CLIP trains on pictures with captions, and not with --clip or --from."
-    replaced_by = "--clip NAME"
+    needs = "A CLIP trains on images with captions, and not with --clip or --from."
 
     pretrained: str | None = None
     """A name, Hub id or folder to load the CLIP from, which skips its training."""
@@ -81,20 +77,6 @@ def validate_clip(held_out: "HeldOut", clip: Any) -> dict[str, float]:
 
     loss, pairs, _ = held_out.embedded(clip, embed)
     return (loss | pairs.retrieval() | pairs.match(pairs.image_embed)) if pairs else {}
-
-
-def input_widths(section: ClipStage | None, pretrained: "Clip | None", source: Source) -> Widths:
-    """The widths that later stages are given: those of the run's CLIP, or of the stored embeddings."""
-    if section and section.model:
-        return Widths(section.model.dim_latent, section.model.dim_text)
-    stored = Widths()
-    if (source.has_image_embed or source.has_text_embed) and (batch := next(source.scan(8), None)):
-        stored = Widths(*(None if x is None else x.shape[-1] for x in (batch.image_embed, batch.text_embed)))
-    if pretrained is None:
-        return stored
-    if stored.encodings and not source.has_captions:
-        return Widths(pretrained.dim_latent, stored.encodings)
-    return Widths(pretrained.dim_latent, pretrained.embed_text(["a"])[1].shape[-1])
 
 
 SPEC = ClipStage

@@ -1,7 +1,9 @@
 """The decoder's stages: one for each Unet of the cascade."""
 
 import copy
+import math
 import shutil
+import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from pydantic import model_validator
 from typing_extensions import Self
 
 import dalle2_unet
+from dalle2_data.stats import collect_stats
 from dalle2_unet.config import DecoderConfig
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
@@ -18,10 +21,9 @@ from diffusion_core.model_folder import WEIGHTS_FILE
 
 from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, VQGAN, holds, unet_stage
 from ..pipeline.config import DALLE2Config
-from .autoencoder import AutoencoderStage
-from .cascade import choose_sizes, with_sizes
+from .autoencoder import AutoencoderStage, short_side
 from .options import RunOptions
-from .spec import Recipe, Settings, Situation, StageSpec, Training, Widths
+from .spec import Recipe, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -33,14 +35,16 @@ if TYPE_CHECKING:
 
 # A cascade waits in this folder of the run until each of its Unets has been trained once.
 _UNFINISHED = Path(CHECKPOINTS, DECODER)
+_MAX_UPSAMPLING = 4
+_SIZE_STEP = 16
+_PER_UNET = ("unets", "sample_timesteps", "beta_schedule", "use_noise_for_lowres_cond", "random_crop_sizes")
 
 
 class CascadeStages(StageSpec):
-    """The cascade."""
+    """The cascade. Absent without images."""
 
     name = DECODER
-    presence = "Absent without pictures."
-    needs = "The decoder needs pictures."
+    needs = "The decoder needs images."
     built_on = (CLIP, VQGAN)
     fixes = ("decoder.model", *AutoencoderStage.fixes)
 
@@ -71,17 +75,9 @@ class CascadeStages(StageSpec):
                 own["model"] |= {"unconditional": True, "standardize_embeds": False}
                 preset["drawing"] = {}
 
-    @classmethod
-    def load(cls, folder: Path, classes: Sequence[type]) -> "dalle2_unet.Decoder":
-        return dalle2_unet.Decoder.from_pretrained(folder, classes=classes)
-
     @property
     def stages(self) -> dict[str, Training]:
         return {unet_stage(number): training for number, training in enumerate(self.train, start=1)}
-
-    @property
-    def image_size(self) -> Any:
-        return self.model.image_sizes[-1] if self.model.image_sizes else None
 
     @property
     def inputs(self) -> set[str]:
@@ -89,10 +85,7 @@ class CascadeStages(StageSpec):
         wanted = {"images": True, "image_embeds": not self.model.unconditional, "text": reads_text}
         return {name for name in wanted if wanted[name]}
 
-    def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
-        return self.replace(model=self.model.resolved(classes).fitted(*widths))
-
-    def check(self, config: RunOptions) -> None:
+    def check(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_unet.Decoder":
         model = self.model
         scales = per_unet("drawing.cond_scale", config.drawing.cond_scale, len(model.unets))
         drops_text = model.unets[0].cond_on_text_encodings and model.text_cond_drop_prob
@@ -100,16 +93,13 @@ class CascadeStages(StageSpec):
             raise ConfigError(
                 "drawing.cond_scale should be 1, or decoder.model.image_cond_drop_prob above 0."
             )
-
-    def outline(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_unet.Decoder":
-        model = self.model
-        if vqgan := AutoencoderStage.of(config):
+        if vqgan := getattr(config, VQGAN):
             model = model.replace(vae=vqgan.for_each_unet(vqgan.model, len(model.unets)))
         return dalle2_unet.Decoder.from_config(model, classes=classes)
 
     def notes(self, session: "Session") -> Iterator[str]:
         specs = session.config.specs
-        yield f"Pictures: {' to '.join('{}x{}'.format(*stage.size) for stage in self.model.stages)}."
+        yield f"Images: {' to '.join('{}x{}'.format(*stage.size) for stage in self.model.stages)}."
         if self.model.unconditional:
             cause = "The" if session.train.has_captions else "There are no captions, so the"
             yield f"{cause} decoder is unconditional: it generates without prompts."
@@ -120,8 +110,7 @@ class CascadeStages(StageSpec):
         from ..evaluation.networks import load_metrics
         from ..trainers import DecoderTrainer
 
-        conditions, decoder = session.conditions, self._decoder(session)
-        index = list(self.stages).index(stage)
+        decoder, index = self._decoder(session), list(self.stages).index(stage)
         unet = decoder.config.unets[index]
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
@@ -129,9 +118,9 @@ class CascadeStages(StageSpec):
             if not decoder.config.auto_normalize_img and batch.images is not None:
                 inputs["images"] = batch.images * 2 - 1
             if unet.cond_on_image_embeds:
-                inputs["image_embed"] = conditions.image_embed(batch)
+                inputs["image_embed"] = session.image_embed(batch)
             if unet.cond_on_text_encodings:
-                inputs["text_encodings"] = conditions.text(batch).text_encodings
+                inputs["text_encodings"] = session.text(batch).text_encodings
             return inputs
 
         def save(folder: Path) -> None:
@@ -142,10 +131,10 @@ class CascadeStages(StageSpec):
                 shutil.rmtree(session.folder / _UNFINISHED, ignore_errors=True)
 
         metrics, _ = load_metrics(session.config.evaluation, session.runtime.device)
-        judges: dict[str, Any] = {"metrics": metrics, "clip": conditions.clip}
+        judges: dict[str, Any] = {"metrics": metrics, "clip": session.embedder and session.embedder.clip}
         return Recipe(
             trainer=DecoderTrainer(decoder, setup=session.setup(stage, unet_number=index + 1)),
-            reading=conditions.reading(self.model.stages[index].size) | {"channels": self.model.channels},
+            reading=session.reading(self.model.stages[index].size) | {"channels": self.model.channels},
             inputs_of=inputs_of,
             validate=partial(validate_unet, decoder=decoder, samples=session.samples(stage), **judges),
             save=save,
@@ -157,7 +146,7 @@ class CascadeStages(StageSpec):
 
         run, parts = session.folder, {}
         config = self.model if self.model.unconditional else session.bound_to_clip(self.model)
-        if vqgan := AutoencoderStage.of(session.config):
+        if vqgan := getattr(session.config, VQGAN):
             vae = dalle2_unet.VQGanVAE.from_pretrained(run / VQGAN)
             parts["vae"] = vqgan.for_each_unet(vae, len(config.unets))
         places = Path(DECODER), _UNFINISHED
@@ -165,9 +154,47 @@ class CascadeStages(StageSpec):
         saved = run / found[0] if found else None
         decoder = session.build(dalle2_unet.Decoder, config, saved, classes=session.classes, **parts)
         if config.standardize_embeds and not saved:
-            conditions = session.conditions
-            decoder.fit_embed_statistics(*conditions.sample(session.train, conditions.image_embed))
+            decoder.fit_embed_statistics(*session.some_of(session.image_embed))
         return decoder
+
+
+def choose_sizes(preset_sizes: list[int], situation: Situation) -> list[Any]:
+    if sizes := situation.option("decoder.model.image_sizes"):
+        if situation.image_size or not isinstance(sizes, list):
+            raise ConfigError("Give either --image-size, or a list in decoder.model.image_sizes.")
+        return sizes
+    if situation.image_size:
+        return cascade_sizes(preset_sizes[0], situation.image_size)
+    # A model that is larger than its data would only learn the blur of upscaling.
+    sides = [min(size) for size in collect_stats(situation.source, 64).sizes]
+    side = statistics.median(sides or preset_sizes)
+    return cascade_sizes(preset_sizes[0], min(preset_sizes[-1], math.ceil(side / _SIZE_STEP) * _SIZE_STEP))
+
+
+def cascade_sizes(first: int, size: int) -> list[int]:
+    """The sizes that lead to `size`, when the first Unet is made for about `first`."""
+    sizes = [size if size <= 1.5 * first else first]
+    while sizes[-1] < size:
+        sizes.append(min(size, sizes[-1] * _MAX_UPSAMPLING))
+    return sizes
+
+
+def with_sizes(decoder: Settings, sizes: list[Any]) -> Settings:
+    """A preset's decoder with one Unet per size. Its last upsampler serves for any beyond its own."""
+
+    def one_per_size(entries: list[Any]) -> list[Any]:
+        return [copy.deepcopy(entries[min(i, len(entries) - 1)]) for i in range(len(sizes))]
+
+    model = decoder["model"] | {"image_sizes": sizes}
+    for name in _PER_UNET:
+        if isinstance(model.get(name), list):
+            model[name] = one_per_size(model[name])
+    if crops := model.get("random_crop_sizes"):
+        model["random_crop_sizes"] = [
+            crop if crop and crop < short_side(size) else None
+            for crop, size in zip(crops, sizes, strict=True)
+        ]
+    return {"model": model, "train": one_per_size(decoder["train"])}
 
 
 def validate_unet(

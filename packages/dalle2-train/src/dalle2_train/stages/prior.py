@@ -1,10 +1,7 @@
 """The prior stage: from text embeddings to image embeddings."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-from typing_extensions import Self
 
 import dalle2_prior
 from dalle2_prior.config import PriorConfig
@@ -12,7 +9,7 @@ from diffusion_core.errors import ConfigError
 
 from ..layout import CLIP, PRIOR
 from .options import RunOptions
-from .spec import Recipe, Settings, Situation, StageSpec, Widths
+from .spec import Recipe, Settings, Situation, StageSpec
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -22,10 +19,9 @@ if TYPE_CHECKING:
 
 
 class PriorStage(StageSpec):
-    """The prior."""
+    """The prior. Absent without text."""
 
     name = PRIOR
-    presence = "Absent without text."
     needs = "The prior needs stored text embeddings, or captions and a CLIP (--clip)."
     built_on = (CLIP,)
     fixes = ("prior.model",)
@@ -42,52 +38,38 @@ class PriorStage(StageSpec):
         elif not situation.has_tokens:
             preset[PRIOR]["model"]["net"]["max_text_len"] = 0  # Every kind of network has this option.
 
-    @classmethod
-    def load(cls, folder: Path, classes: Sequence[type]) -> "dalle2_prior.DiffusionPrior":
-        return dalle2_prior.DiffusionPrior.from_pretrained(folder, classes=classes)
-
     @property
     def inputs(self) -> set[str]:
         return {"image_embeds", "text"}
 
-    def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
-        return self.replace(model=self.model.resolved(classes).fitted(*widths))
-
-    def check(self, config: RunOptions) -> None:
+    def check(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_prior.DiffusionPrior":
         timesteps = self.model.timesteps
         if max(config.evaluation.prior_timesteps, default=0) > timesteps:
             raise ConfigError(f"evaluation.prior_timesteps should be at most the prior's {timesteps}.")
         if config.drawing.prior_cond_scale != 1 and not self.model.drop_prob:
             raise ConfigError("drawing.prior_cond_scale should be 1, or prior.model.cond_drop_prob above 0.")
-
-    def outline(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_prior.DiffusionPrior":
         return dalle2_prior.DiffusionPrior.from_config(self.model, classes=classes)
-
-    def notes(self, session: "Session") -> Iterator[str]:
-        if not session.train.has_images:
-            yield "There are no pictures, so only the prior is trained."
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
         from ..trainers import DiffusionPriorTrainer
 
-        conditions, config = session.conditions, session.bound_to_clip(self.model)
+        config = session.bound_to_clip(self.model)
         inherited = session.folder / PRIOR if session.config.init_from else None
         prior = session.build(dalle2_prior.DiffusionPrior, config, inherited, classes=session.classes)
         if config.standardize_embeds and not inherited:
-            embeds = conditions.sample(session.train, conditions.image_embed, conditions.text_embed)
-            prior.fit_embed_statistics(*embeds)
+            prior.fit_embed_statistics(*session.some_of(session.image_embed, session.text_embed))
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
-            inputs = {"image_embed": conditions.image_embed(batch)}
+            inputs = {"image_embed": session.image_embed(batch)}
             if config.reads_text_encodings:
-                inputs["text_embed"], inputs["text_encodings"] = conditions.text(batch)
+                inputs["text_embed"], inputs["text_encodings"] = session.text(batch)
             else:
-                inputs["text_embed"] = conditions.text_embed(batch)
+                inputs["text_embed"] = session.text_embed(batch)
             return inputs
 
         return Recipe(
             trainer=DiffusionPriorTrainer(prior, setup=session.setup(stage)),
-            reading=conditions.reading(),
+            reading=session.reading(),
             inputs_of=inputs_of,
             validate=validate_prior,
             save=prior.save_pretrained,

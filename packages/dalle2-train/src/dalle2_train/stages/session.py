@@ -1,29 +1,102 @@
-"""What the stages of one command share."""
+"""What the stages of one command share, and where a batch's embeddings come from."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from dalle2_clip_adapters import load_clip
-from dalle2_data import Source
-from diffusion_core.clip import Clip
+from dalle2_data import Batch, Source
+from dalle2_data.embeddings.writing import write_embeddings
+from diffusion_core.clip import Clip, EmbeddedText
 from diffusion_core.model_folder import WEIGHTS_FILE
 from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
 
-from ..engine.engine import Engine
+from ..engine import ranks
+from ..engine.batches import to_device
 from ..engine.runtime import Runtime
 from ..engine.seeds import seeded
+from ..engine.trackers import Bar
+from ..evaluation.batches import embedded_text
 from ..layout import CLIP, EMBEDDINGS, SAMPLES
-from ..trainers.base import Trainer
 from ..trainers.options import Setup
-from .conditions import Conditions, Embedder
 from .options import RunOptions
 
 Model = TypeVar("Model", bound=Pretrained)
+
+BATCH_SIZE = 128
+_STATISTICS_BATCHES = 64
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """Whatever the precision of the CLIP's layers, its results are fp32 and of unit length."""
+
+    clip: Clip
+    runtime: Runtime
+
+    def __post_init__(self) -> None:
+        if isinstance(self.clip, nn.Module):
+            self.clip.to(self.runtime.device).eval()
+
+    def images(self, batch: Batch) -> Tensor:
+        with torch.no_grad(), self.runtime.autocast():
+            embed, _ = self.clip.embed_image(to_device(batch.images, self.runtime.device))
+        return F.normalize(embed.float(), dim=-1)
+
+    def text(self, captions: Sequence[str]) -> EmbeddedText:
+        with torch.no_grad(), self.runtime.autocast():
+            embed, encodings = self.clip.embed_text(captions)
+        return EmbeddedText(F.normalize(embed.float(), dim=-1), encodings.float())
+
+    def write(self, source: Source, folder: Path, workers: int, console: bool = True) -> None:
+        """Writes the embeddings that `folder` lacks, shared out among the processes."""
+        runtime = self.runtime
+
+        def embed(batch: Batch) -> tuple[Tensor, Tensor | None]:
+            return self.images(batch), self.text(batch.captions).text_embed if batch.captions else None
+
+        ranks.wait()  # The first wait sets up the connections, and must not be the long one.
+        with closing(Bar()) as bar:
+            write_embeddings(
+                source,
+                folder,
+                embed,
+                self.clip.identity,
+                image_size=self.clip.image_size,
+                batch_size=BATCH_SIZE,
+                rank=runtime.process_index,
+                world_size=runtime.num_processes,
+                workers=workers,
+                progress=_shown_on(bar) if console and runtime.is_main_process else None,
+            )
+        ranks.wait()
+        ranks.see_files(folder, folder.glob("*/[!.]*") if runtime.is_local_main_process else [])
+
+
+def _shown_on(bar: Bar) -> Callable[[int, int], None]:
+    began_at, began_with = 0.0, 0
+
+    def progress(done: int, total: int) -> None:
+        nonlocal began_at, began_with
+        # The first count includes what earlier commands did, so the pace is measured from there.
+        if done <= began_with or not began_with:
+            began_at, began_with = time.monotonic(), done
+            return
+        left = (time.monotonic() - began_at) / (done - began_with) * (total - done)
+        bar.show(done / total, f"embed: {done:,} of {total:,} images, {timedelta(seconds=round(left))} left")
+
+    return progress
 
 
 @dataclass
@@ -37,24 +110,49 @@ class Session:
     clip: Clip | None = None  # The user's own object, which serves in place of the run's copy.
 
     @cached_property
-    def conditions(self) -> Conditions:
-        """Where embeddings come from. The data is embedded when the first stage asks for this."""
-        data = self.config.data
+    def embedder(self) -> Embedder | None:
+        """The run's CLIP, if it has one. The data is embedded when the first stage asks for this."""
         if CLIP not in self.config.specs:
-            return Conditions()
+            return None
         embedder = Embedder(self.clip or load_clip(self.folder / CLIP, classes=self.classes), self.runtime)
-        if data.embeddings != "once":
-            return Conditions(embedder, on_the_fly=data.embeddings == "on_the_fly")
-        embedder.write(self.train, self.folder / EMBEDDINGS, data.workers, self.config.tracker.console)
-        return Conditions(embedder, self.folder / EMBEDDINGS)
+        if (data := self.config.data).embeddings == "once":
+            embedder.write(self.train, self.folder / EMBEDDINGS, data.workers, self.config.tracker.console)
+        return embedder
+
+    @property
+    def _on_the_fly(self) -> Embedder | None:
+        return self.embedder if self.config.data.embeddings == "on_the_fly" else None
+
+    def reading(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
+        """Keywords for the data's readers, when the model itself needs images of `size`, or none."""
+        if self._on_the_fly:
+            height, width = size or (1, 1)
+            scale = max(self._on_the_fly.clip.image_size / min(height, width), 1)
+            size = round(height * scale), round(width * scale)
+        has_own = self.embedder and self.config.data.embeddings == "once"
+        return {"image_size": size, "embeddings": self.folder / EMBEDDINGS if has_own else None}
+
+    def image_embed(self, batch: Batch) -> Tensor | None:
+        return self._on_the_fly.images(batch) if self._on_the_fly else batch.image_embed
+
+    def text_embed(self, batch: Batch) -> Tensor:
+        if batch.text_embed is not None and not self._on_the_fly:
+            return batch.text_embed
+        return self.text(batch).text_embed
+
+    def text(self, batch: Batch) -> EmbeddedText:
+        return embedded_text(batch, self.embedder.text if self.embedder else None)
+
+    def some_of(self, *parts: Callable[[Batch], Any]) -> list[Tensor]:
+        """Each part of a seeded sample of the data, the same in every process, for statistics."""
+        count = min(_STATISTICS_BATCHES, math.ceil(self.train.count / BATCH_SIZE))
+        batches = islice(self.train.stream(BATCH_SIZE, **self.reading()), count)
+        rows = [[part(batch) for part in parts] for batch in batches]
+        return [torch.cat(column) for column in zip(*rows, strict=True)]
 
     def setup(self, stage: str, **options: Any) -> Setup:
         """What a public trainer takes in place of keywords."""
         return Setup(self.runtime, self.config.stages[stage], **options)
-
-    def trainer(self, stage: str, loss: nn.Module) -> Trainer:
-        """A trainer for a module whose call returns the loss, where no public trainer fits."""
-        return Trainer(loss, {stage: Engine(loss, self.config.stages[stage], self.runtime)})
 
     def samples(self, stage: str) -> Path:
         """The folder for the stage's preview images."""
@@ -62,8 +160,7 @@ class Session:
 
     def bound_to_clip(self, config: Any) -> Any:
         """A prior's or decoder's config, with the identity of the CLIP that makes its embeddings."""
-        clip = self.conditions.clip
-        identity = clip.identity if clip else self.train.clip_identity
+        identity = self.embedder.clip.identity if self.embedder else self.train.clip_identity
         return config.replace(clip_identity=identity or config.clip_identity)
 
     def build(self, model_class: type[Model], config: Any, saved: Path | None = None, **parts: Any) -> Model:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
-from typing_extensions import Self
 
 from dalle2_data import Source
 from diffusion_core.config import Config
@@ -15,7 +14,6 @@ from ..engine.config import EngineConfig
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
-    from diffusion_core.pretrained import Pretrained
 
     from ..evaluation.validation import HeldOut
     from ..trainers.base import Trainer
@@ -40,13 +38,6 @@ class Training(EngineConfig):
     """The same, in passes over the training data. With both, the first reached ends the stage."""
 
 
-class Widths(NamedTuple):
-    """The widths of the embeddings and of the token encodings that a run's models are given, if any."""
-
-    embed: int | None = None
-    encodings: int | None = None
-
-
 class Recipe(NamedTuple):
     """All that the workflow needs to train one stage."""
 
@@ -57,7 +48,7 @@ class Recipe(NamedTuple):
     save: Callable[[Path], None]  # Takes the model's folder. The model has its EMA weights by then.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Situation:
     """What a preset is fitted to: the data, and what the user asked for."""
 
@@ -67,33 +58,16 @@ class Situation:
     image_size: int | None
     origin: Settings  # With --from, the options of each model that is fine-tuned, by its section.
 
-    @property
-    def trains_clip(self) -> bool:
-        if self.origin or self.option("clip.pretrained"):
-            return False
-        if not (self.source.has_images and self.source.has_captions):
-            return False
-        if not self.source.has_image_embed:
-            return True
+    def __post_init__(self) -> None:
+        source, pretrained = self.source, bool(self.option("clip.pretrained"))
+        could_train = source.has_images and source.has_captions and not (self.origin or pretrained)
         # Prompts need a CLIP, so `run` trains one even for data that brings embeddings.
-        wanted = self.option("data.embeddings")
-        return wanted != "stored" if wanted else self.command in ("run", "clip")
-
-    @property
-    def has_clip(self) -> bool:
-        return self.trains_clip or bool(self.option("clip.pretrained"))
-
-    @property
-    def uses_stored_embeddings(self) -> bool:
-        return self.source.has_image_embed and not self.trains_clip
-
-    @property
-    def has_tokens(self) -> bool:
-        return self.source.has_captions and self.has_clip
-
-    @property
-    def has_text(self) -> bool:
-        return self.has_tokens or (self.source.has_text_embed and self.uses_stored_embeddings)
+        mode = self.option("data.embeddings") or ("once" if self.command in ("run", "clip") else "stored")
+        self.trains_clip = could_train and not (source.has_image_embed and mode == "stored")
+        self.has_clip = self.trains_clip or pretrained
+        self.uses_stored_embeddings = source.has_image_embed and not self.trains_clip
+        self.has_tokens = source.has_captions and self.has_clip
+        self.has_text = self.has_tokens or (source.has_text_embed and self.uses_stored_embeddings)
 
     def asks_for(self, section: str) -> bool:
         return self.command == section or bool(self.option(section))
@@ -103,22 +77,17 @@ class StageSpec(Config):
     """A stage's section of the run's config. Its fields are the options, and its methods do the work.
 
     A subclass needs a `name` and `recipe`. Its module must import without torch, so that mistakes in the
-    options are reported at once; import models and trainers inside the methods.
+    options are reported at once; import models and trainers inside the methods. If its `model` option has
+    a `fitted` method, planning calls that with the widths of the CLIP.
     """
 
     name: ClassVar[str]  # Of the section, and of the model's folder in a run.
-    presence: ClassVar[str] = "Absent unless asked for."  # For the list of options.
-    needs: ClassVar[str] = "It needs pictures."  # Shown when the data cannot train it.
+    needs: ClassVar[str] = "It needs images."  # Shown when the data cannot train it.
     built_on: ClassVar[tuple[str, ...]] = ()  # Sections that train before it, and never again after it.
     fixes: ClassVar[tuple[str, ...]] = ()  # Options that cannot change once it has a checkpoint.
-    replaced_by: ClassVar[str | None] = None  # A flag that supplies the model, so that it needs no training.
 
     train: Training = Training()
     """How to train it."""
-
-    @classmethod
-    def of(cls, config: "RunOptions") -> Self | None:
-        return getattr(config, cls.name)
 
     @classmethod
     def fit_preset(cls, preset: Settings, situation: Situation) -> None:
@@ -126,36 +95,18 @@ class StageSpec(Config):
         asked = situation.asks_for(cls.name)
         preset[cls.name] = {"train": {}} | preset.get(cls.name, {}) if asked else None
 
-    @classmethod
-    def load(cls, folder: Path, classes: Sequence[type]) -> "Pretrained | None":
-        """The model in `folder`, if --from should fine-tune it."""
-        return None
-
     @property
     def stages(self) -> dict[str, Training]:
         """The stages that this section trains, by the names that their checkpoints and metrics carry."""
         return {self.name: self.train}
 
     @property
-    def image_size(self) -> Any:
-        """The size that --image-size stands for, if it shapes this section."""
-        return None
-
-    @property
     def inputs(self) -> set[str]:
         """What it needs of the data: any of images, captions, image_embeds and text (in either form)."""
         return {"images"}
 
-    def fitted(self, widths: Widths, classes: Sequence[type]) -> Self:
-        """The section with the widths of its model's inputs filled in."""
-        return self
-
-    def check(self, config: "RunOptions") -> None:
-        """Raises `ConfigError` if another section does not agree with this one."""
-
-    def outline(self, config: "RunOptions", classes: Sequence[type]) -> "Pretrained | None":
-        """The untrained model. Planning builds it, so that a fault shows before earlier stages train."""
-        return None
+    def check(self, config: "RunOptions", classes: Sequence[type]) -> Any:
+        """Raises `ConfigError` before anything trains. It returns the model, if it builds one to try it."""
 
     def notes(self, session: "Session") -> Iterable[str]:
         """What to tell the user before training starts."""

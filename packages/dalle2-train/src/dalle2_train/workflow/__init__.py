@@ -1,1 +1,1 @@
-"""From data to a run folder: `planning` resolves the config, and `run` executes it."""
+"""From data to a run folder: a `request` is resolved into a config and a `plan`, which `run` executes."""

@@ -50,7 +50,7 @@ def evaluate(
     from ..engine.ranks import on_main
     from ..engine.runtime import make_runtime
     from ..evaluation.run import evaluate_run
-    from .machine_errors import explained
+    from .runner import explained
 
     runtime = make_runtime("fp32", device)
     if train is None:

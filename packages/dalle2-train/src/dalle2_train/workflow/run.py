@@ -1,35 +1,87 @@
-"""The work of the commands that train and embed. Under a launcher, every process calls these."""
+"""`train`, and the work of the commands that train and embed. Under a launcher, every process calls these."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dalle2_clip_adapters import load_clip, save_clip
 from dalle2_data import Source
-from diffusion_core.errors import InputError
+from diffusion_core.clip import Clip
+from diffusion_core.errors import ConfigError, InputError, unknown_name
+from diffusion_core.files import PathLike
 
-from .. import layout
 from ..engine import ranks
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.checkpoints.remote import Copier, check_place
 from ..engine.runtime import make_runtime
+from ..engine.seeds import seeded
 from ..engine.trackers import open_tracker
 from ..evaluation.networks import available_metrics
 from ..evaluation.report.diagnosis import diagnose, summary
 from ..evaluation.report.page import write_report
 from ..evaluation.run import evaluate_run
+from ..layout import CLIP, DECODER, holds, parts_in
 from ..pipeline.config import PIPELINE_FILE, write_pipeline
-from ..stages.conditions import Embedder
-from ..stages.session import Session
+from ..pipeline.dalle2 import DALLE2
+from ..stages.session import Embedder, Session
 from .data import check_same_data, splits
 from .folder import RunFolder
-from .machine_errors import explained
-from .planning.defaults import Hardware
-from .planning.plan import Plan, make_plan
-from .planning.request import Models, Request
-from .runner import Runner
+from .plan import Plan, make_plan
+from .request import Models, Overrides, Request, make_request
+from .resolving import Hardware
+from .runner import Runner, explained
+
+
+def train(
+    data: Any,
+    out: PathLike,
+    *,
+    minutes: float | None = None,
+    steps: int | None = None,
+    preset: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    set: Overrides | None = None,
+    seed: int | None = None,
+    image_size: int | None = None,
+    clip: PathLike | Clip | None = None,
+    from_: PathLike | None = None,
+    unet: int | Sequence[int] | None = None,
+    captions: str | None = None,
+    precision: str | None = None,
+    compile: bool | None = None,
+    device: torch.device | str | None = None,
+    classes: Sequence[type] = (),
+    **unknown: Any,
+) -> DALLE2 | None:
+    """Trains into the folder `out` as `dalle2-train run` does. The same call again resumes.
+
+    `data` is a path or URL, a map-style data set of (image, caption), a Hugging Face data set or a
+    webdataset pipeline. The keywords are the command's flags, and `from_` is `--from`. `config` may also be
+    a mapping, `set` is a mapping with dotted keys or KEY=VALUE strings, and `clip` may also be an adapter.
+    `classes` holds your own networks, which an option then selects by its `kind`:
+
+        train(data, out="run", classes=[DiT], set={"decoder.model.unets.kind": "dit"})
+
+    Returns the trained pipeline on the training device, or None if the run has no finished decoder.
+    """
+    given, keywords = dict(locals()), train.__kwdefaults__ or {}
+    if unknown:
+        raise ConfigError(f"train got an {unknown_name('option', min(unknown), keywords)}")
+    if not (isinstance(classes, Sequence) and all(isinstance(each, type) for each in classes)):
+        raise ConfigError("classes should be a list of the classes themselves, as in classes=[MyNetwork].")
+    request = make_request("run", data, **{name: given[name] for name in keywords})
+    folder, device = RunFolder(out), make_runtime(device=device).device
+    folder.check_usable()
+    # A user's data set or network may draw random numbers. The caller's generators must not move.
+    with seeded(0, device):
+        execute(request, request.open_data(folder), folder)
+        if not ranks.on_main(lambda: holds(folder.path, DECODER)):
+            return None
+        return DALLE2.from_pretrained(folder.path, clip=request.clip, classes=classes).to(device)
 
 
 def execute(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
@@ -41,7 +93,11 @@ def execute(request: Request, source: Source, folder: RunFolder, notices: Sequen
             runner.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")
         _evaluate_and_report(runner)
         if is_main := runner.session.runtime.is_main_process:
-            _copy_what_is_missing(runner)
+            # A stage's last upload may have failed or been cut off, or `copy_to` may be new.
+            copier = Copier(runner.plan.config.checkpoints.copy_to)
+            for stage in runner.session.finished:
+                copier.send(stage, CheckpointFolder(folder.checkpoints / stage))
+            copier.wait()
     runner.say(f"\nThe report is {folder.path / 'report.html'}.")
     return is_main
 
@@ -51,7 +107,7 @@ def embed(request: Request, source: Source, folder: RunFolder, workers: int | No
     clip, precision, place = request.get("clip.pretrained"), request.get("precision"), folder.path
     if folder.exists:
         check_same_data(folder, source, request.place)
-        if not layout.holds(folder.path, layout.CLIP):
+        if not holds(folder.path, CLIP):
             raise InputError(
                 f"{folder.path} has no finished CLIP to embed with. Train one with `dalle2-train clip`, "
                 "or give --clip and a new folder."
@@ -71,8 +127,8 @@ def embed(request: Request, source: Source, folder: RunFolder, workers: int | No
 def _evaluate_and_report(runner: Runner) -> None:
     session = runner.session
     run, config = session.folder, session.config
-    parts = ranks.on_main(lambda: layout.parts_in(run))
-    if parts - {layout.CLIP}:
+    parts = ranks.on_main(lambda: parts_in(run))
+    if parts - {CLIP}:
         ranks.on_main(lambda: write_pipeline(run, config.drawing))
         ranks.see_files(run, [run / PIPELINE_FILE])
     runner.say("Evaluating, and writing the report.")
@@ -82,14 +138,6 @@ def _evaluate_and_report(runner: Runner) -> None:
             evaluation = evaluate_run(run, runner.held_out, config.evaluation, session.runtime, **own)
         runner.say(summary(diagnose(evaluation.scores["ema"]))[1])
     ranks.on_main(lambda: write_report(run))
-
-
-def _copy_what_is_missing(runner: Runner) -> None:
-    """A stage's last upload may have failed or been cut off, or `copy_to` may be new."""
-    copier = Copier(runner.plan.config.checkpoints.copy_to)
-    for stage in runner.session.finished:
-        copier.send(stage, CheckpointFolder(runner.folder.checkpoints / stage))
-    copier.wait()
 
 
 def _start(
@@ -118,8 +166,8 @@ def _start(
                 if folder.config.init_from or copy == folder.clip:
                     shutil.rmtree(copy)
         folder.write(plan.config, request.place, source.fingerprint)
-        if layout.CLIP in inherited:
-            save_clip(inherited.pop(layout.CLIP), folder.clip)
+        if CLIP in inherited:
+            save_clip(inherited.pop(CLIP), folder.clip)
         for name, model in inherited.items():
             model.save_pretrained(folder.path / name)
 
@@ -157,5 +205,7 @@ def _introduction(runner: Runner, source: Source) -> Iterator[str]:
     )
     if source.has_image_embed and config.data.embeddings != "stored":
         yield "The data's own embeddings are not used. To use them, give --clip the CLIP that made them."
+    if not source.has_images:
+        yield "There are no images, so only the prior is trained."
     for spec in config.specs.values():
         yield from spec.notes(runner.session)

@@ -1,12 +1,13 @@
 """Training a plan's stages in order. What differs between them comes from each one's `Recipe`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from dalle2_data import Source
-from diffusion_core.errors import CheckpointError
+from diffusion_core.errors import CheckpointError, InputError
 
 from ..engine import ranks
 from ..engine.config import Budget
@@ -18,11 +19,12 @@ from ..stages.session import Session
 from ..stages.spec import Recipe
 from .config import RunConfig
 from .folder import Progress, RunFolder
-from .machine_errors import explained
-from .planning.plan import Plan
+from .plan import Plan
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300
+# Only CUDA's allocator has an error class of its own.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 @dataclass
@@ -137,3 +139,24 @@ def stage_budget(
     share = own.share / sum(config.stages[name].share for name in stages[place:])
     # The minimum gives even a stage with no time left one step, so that the run has all its models.
     return Budget(steps=steps, seconds=max(left * share, 1e-3))
+
+
+@contextmanager
+def explained(work: str, batch_option: str, batch_size: int) -> Iterator[None]:
+    """Reports running out of memory, or a failed compiler, with the option that avoids it.
+
+    `batch_option` sets how many samples `work` takes at once, which is now `batch_size`.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        if any(words in str(error) for words in _OUT_OF_MEMORY):
+            remedy = f"add --set {batch_option}={batch_size // 2}" if batch_size > 1 else "use smaller models"
+            raise InputError(f"{work} ran out of memory. Free some, or {remedy}. ({cause})") from error
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            raise InputError(
+                f"torch.compile failed on {work}; it needs a C++ compiler, and on a GPU Triton. "
+                f"Go on with --no-compile. ({cause})"
+            ) from error
+        raise

@@ -14,7 +14,7 @@ from diffusion_core.files import PathLike
 from diffusion_core.options import Share
 
 from ...evaluation.config import Keywords
-from ...workflow.planning.settings import read_settings
+from ...workflow.config import read_settings
 from .models import DecoderSection, PriorSection, with_nested_unets
 from .tracker import TrackerSection, with_nested_tracker
 

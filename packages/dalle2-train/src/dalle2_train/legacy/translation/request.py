@@ -14,9 +14,8 @@ from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 
 from ...engine.runtime import half_precision
-from ...workflow.planning.defaults import NO_PRESET
-from ...workflow.planning.request import Request
-from ...workflow.planning.settings import merged
+from ...workflow.config import NO_PRESET, merged
+from ...workflow.request import Request
 from ..configs.models import DecoderSection, PriorSection
 from ..configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
 from .notices import keys_without_effect, no_effect

@@ -10,7 +10,7 @@ from ...engine.checkpoints import remote
 from ...engine.checkpoints.file import SUFFIX
 from ...layout import CLIP, DECODER, PRIOR
 from ...stages.spec import Settings
-from ...workflow.planning.request import Loaders, Models
+from ...workflow.request import Loaders, Models
 from ..configs.models import ClipSection, DecoderSection, PriorSection
 from ..importing.checkpoint import import_checkpoint
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,23 +14,23 @@ from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError, unknown_name
 from diffusion_core.files import PathLike
 
-from ...layout import CLIP, unet_number
-from ...stages.options import DataSection
-from ...stages.spec import Settings
-from ..config import RunConfig, sections_in
-from ..data import open_data
-from ..folder import RunFolder
-from .defaults import load_preset
-from .settings import (
+from ..stages.options import DataSection
+from ..stages.spec import Settings
+from .config import (
+    RunConfig,
     from_paths,
+    load_preset,
     lookup,
     merged,
     nested,
     parse_assignment,
     read_settings,
+    sections_in,
     trainings,
     without_replaced,
 )
+from .data import open_data
+from .folder import RunFolder
 
 if TYPE_CHECKING:
     from diffusion_core.clip import Clip
@@ -87,9 +87,9 @@ class Request:
         values = (lookup(layer, path) for layer in reversed(self.options))
         return next((value for value in values if value is not None), None)
 
-    def covers(self, section: str, stage: str) -> bool:
-        chosen = not self.unets or unet_number(stage) in (None, *self.unets)
-        return chosen and self.command in ("run", section)
+    def over(self, layer: Settings) -> "Request":
+        """The same request, with `layer` beneath the user's options."""
+        return replace(self, options=(layer, *self.options))
 
     def laid_on(self, base: Settings) -> RunConfig:
         """Merges the user's options onto a preset or a stored config, and validates the result."""
@@ -141,10 +141,9 @@ def make_request(
     else:
         overrides = [parse_assignment(text) for text in ([set] if isinstance(set, str) else set or ())]
     layers = _config_layer(config), from_paths(_plain(options | {"clip.pretrained": name})), *overrides
-    loaders = {str(name): lambda: {CLIP: adapter}} if adapter else {}
     data = as_url(data) if isinstance(data, os.PathLike) else data
     unets = (unet,) if isinstance(unet, int) else tuple(unet or ())
-    return Request(command, data, layers, image_size, unets, device, loaders, classes, adapter)
+    return Request(command, data, layers, image_size, unets, device, classes=classes, clip=adapter)
 
 
 def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:

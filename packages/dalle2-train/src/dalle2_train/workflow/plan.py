@@ -9,18 +9,16 @@ import torch
 import torch.nn.functional as F
 
 from dalle2_data import Source
-from diffusion_core.clip import Clip, check_same_clip
+from diffusion_core.clip import check_same_clip
 from diffusion_core.errors import ConfigError, InputError
 
-from ...layout import CLIP, EMBEDDINGS, unet_number
-from ...stages import SPECS
-from ..config import RunConfig
-from ..data import check_same_data
-from ..folder import Progress, RunFolder
-from .defaults import Hardware
+from ..layout import CLIP, EMBEDDINGS, unet_number
+from ..stages import SPECS
+from .config import RunConfig, differences
+from .data import check_same_data
+from .folder import Progress, RunFolder
 from .request import Models, Request
-from .resolving import new_config, resumed_config
-from .settings import differences
+from .resolving import Hardware, new_config, resumed_config
 
 # Resizing by another library moves an embedding a little; another CLIP gives a cosine near 0.
 _SAME_CLIP_COSINE = 0.7
@@ -61,9 +59,10 @@ def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:
     if unknown := [number for number in request.unets if number not in numbers]:
         remedy = "Give --unet one of those." if numbers else "Leave out --unet."
         raise InputError(f"There is no Unet {unknown[-1]!r}: the cascade has {len(numbers)}. {remedy}")
-    stages = [stage for stage in config.stages if request.covers(config.spec_of(stage).name, stage)]
+    stages = [stage for stage in config.stages if request.command in ("run", config.spec_of(stage).name)]
+    stages = [stage for stage in stages if unet_number(stage) in (None, *(request.unets or numbers))]
     if not stages:
-        remedy = "Give pictures; or embeddings with text embeddings, or with captions and --clip."
+        remedy = "Give images; or embeddings with text embeddings, or with captions and --clip."
         needs = SPECS[request.command].needs if request.command in SPECS else remedy
         raise InputError(f"Nothing to train on {source}. {needs}")
     return stages
@@ -74,23 +73,20 @@ def _check_order(request: Request, config: RunConfig, folder: RunFolder) -> None
     for name in SPECS[request.command].built_on if request.command in SPECS else ():
         if (needed := config.specs.get(name)) and needed.stages.keys() - folder.finished.keys():
             command = shlex.join(["dalle2-train", name, request.data, "--out", str(folder.path)])
-            choice = f"Give {needed.replaced_by}, or first train" if needed.replaced_by else "First train"
+            choice = "Give --clip NAME, or first train" if name == CLIP else "First train"
             raise InputError(f"The {request.command} needs a {name.upper()}. {choice} one with: {command}")
 
 
 def _check_clip(config: RunConfig, source: Source, inherited: Models) -> None:
     """The pretrained CLIP, the stored embeddings and the models to fine-tune must belong together."""
-    clip, stored = inherited.get(CLIP), config.data.embeddings == "stored"
-    identity = clip.identity if clip else source.clip_identity if stored else None
+    clip, uses_stored = inherited.get(CLIP), config.data.embeddings == "stored"
+    identity = clip.identity if clip else source.clip_identity if uses_stored else None
     for name in inherited.keys() - {CLIP}:
         check_same_clip(clip=identity, **{f"the {name}'s CLIP": inherited[name].config.clip_identity})
-    if clip and stored and source.has_image_embed:
-        _check_stored_embeddings(source, clip)
-
-
-def _check_stored_embeddings(source: Source, clip: Clip) -> None:
-    """Refuse embeddings that `clip` did not make. Outside files do not say which did, so compare a few."""
+    if not (clip and uses_stored and source.has_image_embed):
+        return
     check_same_clip(**{"--clip": clip.identity, "the data's embeddings": source.clip_identity})
+    # Outside files do not say which CLIP made them, so a few samples are compared.
     batch = next(source.scan(8, image_size=clip.image_size if source.has_images else None))
     stored, fresh = batch.image_embed, None
     if batch.images is not None:
@@ -118,7 +114,7 @@ def _what_the_data_lacks(config: RunConfig, source: Source) -> str | None:
     if mode == "stored" and (CLIP in config.stages or not source.has_image_embed):
         return "data.embeddings is stored, which takes data with image embeddings, and no new CLIP."
     if "image_embeds" in inputs and not (mode == "stored" or (has_clip and source.has_images)):
-        return "Nothing makes the image embeddings. Give pictures and --clip NAME, or stored embeddings."
+        return "Nothing makes the image embeddings. Give images and --clip NAME, or stored embeddings."
     has_text = (has_clip and source.has_captions) or (source.has_text_embed and mode != "once")
     if "text" in inputs and not has_text:
         return "The models read text. Give captions and --clip NAME, or stored text embeddings."
@@ -127,10 +123,9 @@ def _what_the_data_lacks(config: RunConfig, source: Source) -> str | None:
 
 def _check_models(config: RunConfig, inherited: Models, classes: Sequence[type]) -> None:
     for name, spec in config.specs.items():
-        spec.check(config)
         # The meta device takes no memory, but a user's constructor may read the values of a tensor.
         with torch.device("cpu" if classes else "meta"):
-            built = spec.outline(config, classes)
+            built = spec.check(config, classes)
         if built is None or name not in inherited:
             continue
         for tensor, was, now in differences(_shapes(inherited[name]), _shapes(built)):

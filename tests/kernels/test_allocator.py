@@ -13,7 +13,7 @@ for _ in range(6):
     bytearray(64 << 20)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
-COMMAND = "from dalle2_train.cli.allocator import keep_freed_memory; keep_freed_memory()"
+COMMAND = "from dalle2_train.cli.training import keep_freed_memory; keep_freed_memory()"
 LIBRARY = """
 import torch, dalle2_train, dalle2_unet
 unet = dalle2_unet.Unet(8, dim_mults=(1,))

@@ -9,7 +9,7 @@ import sys
 import pytest
 from PIL import Image
 
-from dalle2_train.cli import demo
+from dalle2_train.cli import training
 from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.workflow.folder import RunFolder
 
@@ -167,7 +167,7 @@ def test_a_latent_stage_works_in_the_trained_vqgan(uncaptioned, tmp_path):
 
 
 def test_the_demo_leaves_scores_and_a_grid(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "IMAGES", 40)
+    monkeypatch.setattr(training, "DEMO_IMAGES", 40)
     out = tmp_path / "demo"
     printed = succeed(
         "demo", "--out", out, "--preset", "debug", "--steps", 2, "--set", "decoder.model.image_sizes=[32]"

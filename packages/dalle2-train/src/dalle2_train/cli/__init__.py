@@ -10,11 +10,11 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import check, demo, generating, models, pack, training
+from . import check, generating, models, pack, training
 from .messages import complain, launcher_folder
 
 _GROUPS = {
-    "Train": (demo.demo, training.run),
+    "Train": (training.demo, training.run),
     "Train one stage": (training.clip, training.embed, training.prior, training.vqgan, training.decoder),
     "Generate": (
         generating.generate,
@@ -32,8 +32,8 @@ _GROUPS = {
 _UsageError = typer.BadParameter.__bases__[0]
 
 app = typer.Typer(
-    help="DALL-E 2 (unCLIP): from captioned pictures to a text-to-image model.",
-    epilog="With a folder of your own pictures, start with check, then run, then generate.",
+    help="DALL-E 2 (unCLIP): from captioned images to a text-to-image model.",
+    epilog="With a folder of your own images, start with check, then run, then generate.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -25,7 +25,7 @@ def after_training(folder: RunFolder, source: Source, data: str) -> str:
     elif parts == set(PARTS):
         shortest = min(collect_stats(source, 8).captions, key=len, default="")
         prompt = "".join(c if c.isprintable() else " " for c in shortest).lstrip("- ")
-        command = _generate(run, prompt or "a picture")
+        command = _generate(run, prompt or "an image")
     else:
         command = _command("inspect", run)
     return f"Next, type:\n  {command}"

@@ -1,5 +1,9 @@
-"""The commands that train: `run`, and one stage at a time."""
+"""The commands that train: `demo`, `run`, and one stage at a time."""
 
+import ctypes
+import os
+import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,8 +12,8 @@ from typer import Argument, Option, echo
 
 from diffusion_core.errors import InputError
 
-from .allocator import keep_freed_memory
 from .flags import Captions, Device, set_flag, with_flags
+from .next_step import after_training
 
 if TYPE_CHECKING:
     from dalle2_data import Source
@@ -17,7 +21,11 @@ if TYPE_CHECKING:
     from ..workflow.folder import RunFolder
     from ..workflow.request import Request
 
-_DATA = Argument(help="A folder of pictures with captions, a table, shards or embeddings.")
+DEMO_IMAGES, DEMO_SIDE = 12_000, 32
+DEMO_DEFAULTS = {"preset": "tiny", "minutes": 5.5}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # Options of glibc's mallopt.
+
+_DATA = Argument(help="A folder of images with captions, a table, shards or embeddings.")
 _OUT = Option(help="The run's folder. The same command again resumes it.")
 
 Data = Annotated[str, _DATA]
@@ -38,35 +46,65 @@ Clip = Annotated[
 ]
 Origin = Annotated[Path | None, Option("--from", help="A finished run or imported folder to fine-tune.")]
 Unets = Annotated[list[int] | None, Option("--unet", min=1, help="Of the cascade, train only this Unet.")]
-Minutes = Annotated[float | None, Option(help="Total training time, including the time already spent.")]
-Steps = Annotated[
-    int | None, Option(min=1, help="Steps per stage instead, which makes the run reproducible.")
-]
-Preset = Annotated[
-    str | None, Option(help="debug, tiny, small, base or paper; by default the one that fits.")
-]
-Sets = Annotated[list[str] | None, set_flag("prior.train.lr=1e-3")]
-Seed = Annotated[int | None, Option(min=0, help="Seeds weights, data order and noise.")]
 Precision = Annotated[str | None, Option(help="auto, fp32, bf16 or fp16.")]
 
 
 @dataclass(kw_only=True)
-class TrainingFlags:
-    minutes: Minutes = None
-    steps: Steps = None
-    preset: Preset = None
-    config: Annotated[Path | None, Option(help="A YAML or JSON file of options.")] = None
-    set: Sets = None
-    seed: Seed = None
-    captions: Captions = None
-    precision: Precision = None
-    compile: Annotated[bool | None, Option(help="Put each loss through torch.compile.")] = None
+class BasicFlags:
+    minutes: Annotated[float | None, Option(help="Total training time, with the time already spent.")] = None
+    steps: Annotated[int | None, Option(min=1, help="Steps per stage instead; this is reproducible.")] = None
+    preset: Annotated[str | None, Option(help="debug, tiny, small, base or paper; else the best fit.")] = None
+    set: Annotated[list[str] | None, set_flag("prior.train.lr=1e-3")] = None
+    seed: Annotated[int | None, Option(min=0, help="Seeds weights, data order and noise.")] = None
     device: Device = None
 
     def request(self, command: str, data: str | None, **own_flags: Any) -> "Request":
         from ..workflow.request import make_request
 
         return make_request(command, data or "", **vars(self), **own_flags)
+
+
+@dataclass(kw_only=True)
+class TrainingFlags(BasicFlags):
+    config: Annotated[Path | None, Option(help="A YAML or JSON file of options.")] = None
+    captions: Captions = None
+    precision: Precision = None
+    compile: Annotated[bool | None, Option(help="Put each loss through torch.compile.")] = None
+
+
+@with_flags
+def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: ImageSize = None) -> None:
+    """Train on built-in shapes, and score the generated images against their prompts."""
+    from ..workflow.folder import RunFolder
+
+    folder, data = RunFolder(out), out / "shapes"
+    folder.check_usable(beside=data.name)
+    if folder.exists and not data.exists():
+        raise InputError(f"{out} holds a run on other data. Give --out a new folder.")
+    request = flags.request("run", str(data), image_size=image_size)
+    if not folder.begun:
+        request = request.over(DEMO_DEFAULTS)
+
+    from dalle2_data import write_shapes
+
+    from ..engine import ranks
+    from ..engine.runtime import make_runtime
+    from ..pipeline.dalle2 import DALLE2
+    from ..workflow.demo import score_run
+
+    runtime = make_runtime(device=flags.device)
+    ranks.on_main(lambda: None if data.exists() else write_shapes(data, DEMO_IMAGES, image_size or DEMO_SIDE))
+    source = request.open_data(folder)
+    if _execute(request, source, folder):
+        echo("Generating an image for every prompt, and scoring the pixels.")
+        scores = score_run(out, source, DALLE2.from_pretrained(out).to(runtime.device))
+        echo(
+            f"\nImages with the prompted colour, shape and place: {scores['seen']:.1%}\n"
+            f"For combinations never trained on: {scores['unseen']:.1%}\n"
+            f"The same rule gives training images {scores['training']:.1%}, "
+            f"and shuffled prompts {scores['shuffled']:.1%}.\nSee {out / 'grid.png'}."
+        )
+        echo(after_training(folder, source, str(data)))
 
 
 @with_flags
@@ -79,7 +117,7 @@ def run(
     origin: Origin = None,
     unets: Unets = None,
 ) -> None:
-    """Train everything, from captioned pictures to a text-to-image model and a report."""
+    """Train everything, from captioned images to a text-to-image model and a report."""
     _train(flags.request("run", data, image_size=image_size, clip=clip, from_=origin, unet=unets), out)
 
 
@@ -135,7 +173,7 @@ def embed(
     precision: Precision = None,
     device: Device = None,
 ) -> None:
-    """Embed pictures and captions once, in clip-retrieval's layout."""
+    """Embed images and captions once, in clip-retrieval's layout."""
     from ..workflow.folder import RunFolder
 
     folder = RunFolder(out)
@@ -143,8 +181,8 @@ def embed(
         raise InputError(
             "Give either a run's folder as --out, to embed with its CLIP, or --clip and a new folder."
         )
-    request = TrainingFlags(captions=captions, precision=precision, device=device).request(
-        "embed", data, clip=clip
+    request = BasicFlags(device=device).request(
+        "embed", data, clip=clip, captions=captions, precision=precision
     )
     source = request.open_data(folder)
 
@@ -169,14 +207,11 @@ def _train(request: "Request", out: Path | None, config_file: Path | None = None
     folder.check_usable()
     # Before torch is imported, so that a wrong path is named at once.
     source = request.open_data(folder)
-
-    from .next_step import after_training
-
-    if execute(request, source, folder, notices):
+    if _execute(request, source, folder, notices):
         echo(after_training(folder, source, request.data))
 
 
-def execute(request: "Request", source: "Source", folder: "RunFolder", notices: list[str]) -> bool:
+def _execute(request: "Request", source: "Source", folder: "RunFolder", notices: Sequence[str] = ()) -> bool:
     """What `train` does too, but with the allocator setting that only a command may make."""
     from ..engine.runtime import make_runtime
     from ..workflow import run as workflow
@@ -184,3 +219,14 @@ def execute(request: "Request", source: "Source", folder: "RunFolder", notices: 
     if make_runtime(device=request.device).device.type == "cpu":
         keep_freed_memory()
     return workflow.execute(request, source, folder, notices)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep the memory that a CPU step frees, or the next step pays a fault for every page.
+
+    This does nothing if the user has set one of glibc's `MALLOC_` variables.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -26,7 +26,7 @@ from ..engine import ranks
 from ..engine.batches import to_device
 from ..engine.runtime import Runtime
 from ..engine.seeds import seeded
-from ..engine.trackers import Bar
+from ..engine.bar import Bar
 from ..evaluation.batches import embedded_text
 from ..layout import CLIP, EMBEDDINGS, SAMPLES
 from ..trainers.options import Setup

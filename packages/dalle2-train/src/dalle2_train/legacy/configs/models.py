@@ -20,6 +20,15 @@ if TYPE_CHECKING:
     from dalle2_clip_adapters.base import ClipModel
 
 
+def notice(message: str) -> None:
+    """Says that a key does not work as it is written. The command collects these, and prints them first."""
+    warnings.warn(message, stacklevel=2)
+
+
+def no_effect(path: str, reason: str) -> None:
+    notice(f"{path} has no effect: {reason}.")
+
+
 class ClipSection(Config):
     make: Literal["openai", "open_clip", "x-clip", "coca"] = "openai"
     """The library that the CLIP comes from."""
@@ -45,10 +54,9 @@ class ClipSection(Config):
             tags = open_clip.list_pretrained_tags_by_model(architecture_name(self.model))
             if not tags:
                 return load_clip(self.model)
-            warnings.warn(
+            notice(
                 f"clip.model names no weights. dalle2-pytorch took the last that open_clip lists, today "
-                f"{tags[-1]}, and so do we. To choose, write {self.model}/TAG.",
-                stacklevel=2,
+                f"{tags[-1]}, and so do we. To choose, write {self.model}/TAG."
             )
             return load_clip(f"{self.model}/{tags[-1]}")
         if self.make == "x-clip":
@@ -63,7 +71,7 @@ class ClipSection(Config):
     @model_validator(mode="after")
     def _check(self) -> "ClipSection":
         if self.is_pretrained and self.base_model_kwargs:
-            warnings.warn(f"clip.base_model_kwargs has no effect with make={self.make!r}.", stacklevel=1)
+            no_effect("clip.base_model_kwargs", f"make is {self.make!r}")
         return self
 
 
@@ -127,9 +135,7 @@ class PriorSection(PriorConfig):
             return section
         section = without_nulls(section)
         if section.pop("image_cond_drop_prob", None):
-            warnings.warn(
-                "image_cond_drop_prob has no effect: the noisy input is never dropped.", stacklevel=1
-            )
+            no_effect("image_cond_drop_prob", "the noisy input is never dropped")
         return section
 
 
@@ -159,14 +165,11 @@ def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, A
         actual["cond_on_text_encodings"] = False
     for name, value in actual.items():
         if (given := unet.pop(name, value)) != value:
-            warnings.warn(
-                f"unets.{index}.{name} is {given!r}, but has no effect: dalle2-pytorch used {value}.",
-                stacklevel=1,
-            )
+            no_effect(f"unets.{index}.{name}", f"it is {given!r}, but dalle2-pytorch used {value}")
     derived = {"channels_out": "learned_variance", "lowres_noise_cond": "use_noise_for_lowres_cond"}
     for name, source in derived.items():
         if unet.pop(name, None):
-            warnings.warn(f"unets.{index}.{name} has no effect: it follows from {source}.", stacklevel=1)
+            no_effect(f"unets.{index}.{name}", f"it follows from {source}")
     return unet
 
 

@@ -9,8 +9,8 @@ from diffusion_core.errors import ConfigError
 
 from ...engine.checkpoints import remote
 from ...stages.spec import Settings
-from ..configs.tracker import LogSection, SaveSection, TrackerSection
-from .notices import no_effect
+from ..configs.models import no_effect, notice
+from ..configs.training import LogSection, SaveSection, TrackerSection
 
 _WANDB_KEYS = {
     "wandb_project": "project",
@@ -22,21 +22,21 @@ _LOAD_KEYS = ("file_path", "url", "wandb_file_path", "wandb_run_path", "only_aut
 _SERVICE_KEYS = {"huggingface": "huggingface_repo", "wandb": "wandb_run_path"}
 
 
-def tracker_settings(tracker: TrackerSection, notices: list[str]) -> Settings:
+def tracker_settings(tracker: TrackerSection) -> Settings:
     log = tracker.log
     trackers: Settings = {"console": log.log_type != "dummy"}
     if log.log_type == "wandb":
         trackers["wandb"] = {ours: getattr(log, key) or None for key, ours in _WANDB_KEYS.items()}
     else:
-        notices += _unused(log, "tracker.log", _WANDB_KEYS, f"log_type is {log.log_type}")
-    places = [place for save in tracker.save for place in _places(save, log, notices)]
+        _unused(log, "tracker.log", _WANDB_KEYS, f"log_type is {log.log_type}")
+    places = [place for save in tracker.save for place in _places(save, log)]
     checkpoints: Settings = {"copy_to": list(dict.fromkeys(places))}
     if any(save.save_all for save in tracker.save):
         checkpoints["keep_last"] = None
     return {"tracker": trackers, "checkpoints": checkpoints}
 
 
-def file_to_load(tracker: TrackerSection, notices: list[str]) -> str | None:
+def file_to_load(tracker: TrackerSection) -> str | None:
     load = tracker.load
     used = {load.place_key}
     if load.load_from:
@@ -44,12 +44,12 @@ def file_to_load(tracker: TrackerSection, notices: list[str]) -> str | None:
     if load.load_from == "wandb":
         used.add("wandb_run_path")
     unused = [key for key in _LOAD_KEYS if key not in used]
-    notices += _unused(load, "tracker.load", unused, f"load_from is {load.load_from or 'null'}")
+    _unused(load, "tracker.load", unused, f"load_from is {load.load_from or 'null'}")
     if load.place_key is None:
         return None
     if load.only_auto_resume:
         reason = "a run resumes from its own folder; to start from that file, turn off only_auto_resume"
-        notices.append(no_effect(f"tracker.load.{load.place_key}", reason))
+        no_effect(f"tracker.load.{load.place_key}", reason)
         return None
     if load.load_from != "wandb":
         return as_url(getattr(load, load.place_key))
@@ -57,21 +57,17 @@ def file_to_load(tracker: TrackerSection, notices: list[str]) -> str | None:
     return f"wandb://{entity}/{project}/runs/{run}/{load.wandb_file_path}"
 
 
-def _places(save: SaveSection, log: LogSection, notices: list[str]) -> list[str]:
+def _places(save: SaveSection, log: LogSection) -> list[str]:
     unused = [key for service, key in _SERVICE_KEYS.items() if service != save.save_to]
     paths = {key: path for key in ("save_latest_to", "save_best_to") if (path := getattr(save, key))}
-    notices += _unused(save, "tracker.save", unused, f"save_to is {save.save_to}")
+    _unused(save, "tracker.save", unused, f"save_to is {save.save_to}")
     if not paths and save.save_to != "local":
-        notices.append(
-            no_effect(f"tracker.save.save_to {save.save_to}", "save_latest_to and save_best_to are unset")
-        )
+        no_effect(f"tracker.save.save_to {save.save_to}", "save_latest_to and save_best_to are unset")
     places = []
     for key, path in paths.items():
         place = _place(path, save, log)
         label = key.split("_")[1]
-        notices.append(
-            f"tracker.save.{key} is {path}; here that file is {remote.address(place, 'STAGE', label)}."
-        )
+        notice(f"tracker.save.{key} is {path}; here that file is {remote.address(place, 'STAGE', label)}.")
         places.append(place)
     return places
 
@@ -95,5 +91,7 @@ def _run_path(given: str | None, log: LogSection, section: str, parts: int) -> l
     return path[:parts]
 
 
-def _unused(section: Config, path: str, keys: Iterable[str], reason: str) -> list[str]:
-    return [no_effect(f"{path}.{key}", reason) for key in keys if getattr(section, key)]
+def _unused(section: Config, path: str, keys: Iterable[str], reason: str) -> None:
+    for key in keys:
+        if getattr(section, key):
+            no_effect(f"{path}.{key}", reason)

@@ -1,21 +1,25 @@
 """From the predecessor's `data`, `train` and `evaluate` sections to our options."""
 
+import glob
 import math
+import re
 
+from dalle2_data.files.names import as_url, is_local, is_pipe, is_web
+from dalle2_data.files.storage import find
+from dalle2_data.shards.finding import MAX_SHARDS
 from dalle2_unet.config.decoder import per_unet
+from diffusion_core.errors import ConfigError
 
 from ...stages.spec import Settings
+from ..configs.models import no_effect, notice
 from ..configs.training import DecoderData, Splits, TrainDecoderConfig, TrainDiffusionPriorConfig
-from .notices import no_effect
 
 _EMA_KEYS = ("use_ema", "ema_beta", "ema_update_after_step", "ema_update_every")
 _ENGINE_KEYS = ("lr", "wd", "max_grad_norm", "warmup_steps", *_EMA_KEYS)
 _METRICS = {"FID": "fid", "IS": "inception_score", "KID": "kid", "LPIPS": "lpips"}
 
 
-def decoder_settings(
-    config: TrainDecoderConfig, has_clip: bool, processes: int, notices: list[str]
-) -> Settings:
+def decoder_settings(config: TrainDecoderConfig, has_clip: bool, processes: int) -> Settings:
     data, train, count = config.data, config.train, len(config.decoder.unets)
     per_step = data.batch_size * processes
     shared = {"batch_size": data.batch_size}
@@ -32,7 +36,7 @@ def decoder_settings(
         evaluation["validation_samples"] = train.validation_samples
     return {
         "seed": config.seed,
-        "data": _reading(data, has_clip, notices),
+        "data": _reading(data, has_clip),
         "decoder": {"train": [training | shared for training in trainings]},
         "drawing": {"cond_scale": train.cond_scale},
         "evaluation": evaluation | {"batch_size": data.batch_size},
@@ -40,7 +44,7 @@ def decoder_settings(
     }
 
 
-def prior_settings(config: TrainDiffusionPriorConfig, notices: list[str]) -> Settings:
+def prior_settings(config: TrainDiffusionPriorConfig) -> Settings:
     data, train = config.data, config.train
     training = _training({key: getattr(train, key) for key in _ENGINE_KEYS})
     steps = train.eval_timesteps
@@ -51,7 +55,7 @@ def prior_settings(config: TrainDiffusionPriorConfig, notices: list[str]) -> Set
         "data": {
             "metadata": data.meta_url or None,
             "max_samples": data.num_data_points,
-            "held_out": _held_out(data.splits, notices),
+            "held_out": _held_out(data.splits),
         },
         "prior": {"train": training | {"epochs": train.epochs, "batch_size": data.batch_size}},
         "evaluation": {"prior_timesteps": steps, "batch_size": data.batch_size},
@@ -60,22 +64,22 @@ def prior_settings(config: TrainDiffusionPriorConfig, notices: list[str]) -> Set
     }
 
 
-def _reading(data: DecoderData, has_clip: bool, notices: list[str]) -> Settings:
+def _reading(data: DecoderData, has_clip: bool) -> Settings:
     reading: Settings = {
         "image_embeddings": data.img_embeddings_url or None,
         "text_embeddings": data.text_embeddings_url or None,
         "workers": data.num_workers,
-        "held_out": _held_out(data.splits, notices),
+        "held_out": _held_out(data.splits),
         "augmentation": _augmentation(data),
     }
     if data.img_embeddings_url or data.text_embeddings_url:
         reading["index_width"] = data.index_width
     elif "index_width" in data.model_fields_set:
-        notices.append(no_effect("data.index_width", "it finds rows in embedding files, and none are named"))
+        no_effect("data.index_width", "it finds rows in embedding files, and none are named")
     if has_clip and not data.img_embeddings_url:
         reading["embeddings"] = "on_the_fly"
     if has_clip and data.text_embeddings_url:
-        notices.append("data.text_embeddings_url serves only where the shards have no captions for the CLIP.")
+        notice("data.text_embeddings_url serves only where the shards have no captions for the CLIP.")
     return reading
 
 
@@ -97,9 +101,57 @@ def _training(options: Settings) -> Settings:
     }
 
 
-def _held_out(splits: Splits, notices: list[str]) -> float:
+def _held_out(splits: Splits) -> float:
     if splits.val and splits.test:
-        notices.append(
-            "data.splits.val and data.splits.test are held out as one split, which is never trained on."
-        )
+        notice("data.splits.val and data.splits.test are held out as one split, which is never trained on.")
     return round(splits.val + splits.test, 9) or 0
+
+
+def shard_pattern(data: DecoderData) -> str:
+    """Where the shards can be listed, only those that exist: `end_shard` is often just a large number."""
+    url, numbers = as_url(data.webdataset_base_url), range(data.start_shard, data.end_shard + 1)
+    if len(around := re.split(r"\{0?\}", url)) != 2:
+        raise ConfigError(
+            f"data.webdataset_base_url is {url}, but should have one {{}} for the shard's number."
+        )
+    before, after = around
+    if is_pipe(url) or is_web(url):
+        if len(numbers) > MAX_SHARDS:
+            raise ConfigError(
+                f"The shards at {url} cannot be listed. Set data.end_shard to the last one's number."
+            )
+        present = list(numbers)
+    else:
+        present = sorted(number for number in _listed(before, after, data) if number in numbers)
+        if not present:
+            raise ConfigError(
+                f"There is no shard from {before}{_label(numbers[0], data)}{after} on. "
+                "Check data.webdataset_base_url, start_shard and shard_width."
+            )
+        if len(present) < len(numbers) and "end_shard" in data.model_fields_set:
+            notice(f"Of the {len(numbers):,} shards up to data.end_shard, {len(present):,} exist.")
+    return before + _braces([_label(number, data) for number in present]) + after
+
+
+def _listed(before: str, after: str, data: DecoderData) -> set[int]:
+    """The numbers of the shards that exist, and are padded as the config says."""
+    pattern = f"{glob.escape(before)}*{glob.escape(after)}" if is_local(before) else f"{before}*{after}"
+    prefix = before.rpartition("/")[2]
+    labels = (name.removesuffix(after).rpartition("/")[2].removeprefix(prefix) for name in find(pattern))
+    return {int(label) for label in labels if label.isdecimal() and label == _label(int(label), data)}
+
+
+def _label(number: int, data: DecoderData) -> str:
+    return str(number).zfill(data.shard_width)
+
+
+def _braces(labels: list[str]) -> str:
+    """Consecutive numbers of one width become a range."""
+    runs: list[list[str]] = []
+    for label in labels:
+        if runs and int(label) == int(runs[-1][-1]) + 1 and len(label) == len(runs[-1][-1]):
+            runs[-1].append(label)
+        else:
+            runs.append([label])
+    parts = [f"{{{run[0]}..{run[-1]}}}" if len(run) > 1 else run[0] for run in runs]
+    return "{" + ",".join(parts) + "}" if len(parts) > 1 else parts[0]

@@ -140,7 +140,7 @@ def test_a_log_file_gets_lines_of_embedding_progress(finished, tmp_path, monkeyp
     monkeypatch.setattr(bar, "_SECONDS_BETWEEN_LINES", 0)
     data = write_pictures(tmp_path / "data", 130)
     printed = command("embed", data, "--clip", finished / "clip", "--out", tmp_path / "new").error
-    assert printed == "embed: 130 of 130 pictures, 0:00:00 left\n"
+    assert printed == "embed: 130 of 130 images, 0:00:00 left\n"
 
 
 def test_a_stage_frees_its_memory_before_the_next_begins(pictures, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dalle2_train import DALLE2, train
+from dalle2_train.engine.engine import Engine
 from dalle2_train.workflow.folder import RunFolder
 from dalle2_unet import AutoencoderConfig
 from diffusion_core import ConfigError, InputError
@@ -64,7 +65,7 @@ def test_train_is_the_run_command_and_leaves_the_process_as_it_was(
 
 
 def test_each_keyword_reaches_its_option(pictures, tmp_path):
-    flags = {"seed": 3, "precision": "bf16", "compile": False, "captions": "none", "device": "cpu"}
+    flags = {"seed": np.int64(3), "precision": "bf16", "compile": False, "captions": "none", "device": "cpu"}
     config = {"decoder": {"train": {"lr": 0.5, "betas": (0.5, 0.6)}}, "seed": 9}
     options = {"config": config, "set": ["decoder.train.1.lr=0.25"], "image_size": 32, "unet": 2}
     assert train(str(pictures), out=tmp_path, **QUICK, **flags, **options) is None
@@ -82,6 +83,9 @@ def test_each_keyword_reaches_its_option(pictures, tmp_path):
     [
         ({"minuts": 1}, "Did you mean 'minutes'?"),
         ({"set": {"prior.trian.lr": 1}}, "Did you mean 'train'?"),
+        ({"batch_size": 4}, "go in set"),
+        ({"from_": DiT()}, "from_ by its folder"),
+        ({"clip": HomemadeClip}, "Clip protocol"),
         ({"set": "seed"}, "KEY=VALUE"),
         ({"set": {"decoder.model.unets.kind": DiT}}, "Name a network by its kind"),
         ({"set": OWN_NETWORKS}, r"pass classes=\["),
@@ -97,6 +101,27 @@ def test_a_mistake_is_named_before_a_folder_is_made(pictures, tmp_path, options,
     with pytest.raises(InputError, match=message):
         train(pictures, out=tmp_path / "run", **QUICK, **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_tilde_is_the_home_folder(uncaptioned, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("seed: 5")
+    train(uncaptioned, out="~/run", config="~/mine.yaml", **QUICK)
+    assert RunFolder(tmp_path / "run").config.seed == 5
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_ends_the_callers_program(uncaptioned, tmp_path, monkeypatch, number, ending):
+    update, before = Engine.update, process_state()
+    with monkeypatch.context() as patch, pytest.raises(ending, match="unet1 is saved at step 1"):
+        patch.setattr(Engine, "update", lambda *args: (update(*args), signal.raise_signal(number)))
+        train(uncaptioned, out=tmp_path, **QUICK)
+    assert process_state() == before
+    train(uncaptioned, out=tmp_path)
+    assert steps_of(tmp_path) == {"unet1": 2}
 
 
 def test_a_run_on_a_data_set_resumes_in_python_and_serves_the_commands(pictures, tmp_path):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dalle2_data import Source
     from dalle2_data.stats import Stats
 
-    from ..stages.options import DataOpening
+    from ..stages.spec import DataOpening
 
 WORKERS = 4
 
@@ -58,7 +58,7 @@ def check(
 
 
 def data_options(captions: str | None, sets: list[str] | None) -> "DataOpening":
-    from ..stages.options import DataOpening
+    from ..stages.spec import DataOpening
     from ..workflow.config import with_assignments
 
     return with_assignments(DataOpening().replace(captions=captions or "auto"), "data", sets or ())

@@ -15,9 +15,7 @@ from ..workflow.folder import RunFolder
 
 def after_training(folder: RunFolder, source: Source, data: str) -> str:
     run, parts = folder.path, parts_in(folder.path)
-    untrained = [
-        folder.config.spec_of(stage).name for stage in folder.config.stages if stage not in folder.finished
-    ]
+    untrained = [name for name, spec in folder.config.specs.items() if spec.stages.keys() - folder.finished]
     if waiting := [part for part in untrained if part not in parts]:
         command = _command(waiting[0], data, "--out", run)
     elif _is_unconditional(run):

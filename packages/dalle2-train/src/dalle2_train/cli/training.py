@@ -13,7 +13,6 @@ from typer import Argument, Option, echo
 from diffusion_core.errors import InputError
 
 from .flags import Captions, Device, set_flag, with_flags
-from .next_step import after_training
 
 if TYPE_CHECKING:
     from dalle2_data import Source
@@ -32,7 +31,7 @@ Data = Annotated[str, _DATA]
 Out = Annotated[Path, _OUT]
 OptionalData = Annotated[str | None, _DATA]
 OptionalOut = Annotated[Path | None, _OUT]
-PredecessorConfig = Annotated[
+OldConfig = Annotated[
     Path | None,
     Option(
         "--config_file", "--config_path", help="A JSON config of dalle2-pytorch; it gives DATA and --out."
@@ -44,8 +43,6 @@ ImageSize = Annotated[
 Clip = Annotated[
     str | None, Option(help="A pretrained CLIP (open_clip name, Hub id or folder) in place of our own.")
 ]
-Origin = Annotated[Path | None, Option("--from", help="A finished run or imported folder to fine-tune.")]
-Unets = Annotated[list[int] | None, Option("--unet", min=1, help="Of the cascade, train only this Unet.")]
 Precision = Annotated[str | None, Option(help="auto, fp32, bf16 or fp16.")]
 
 
@@ -72,6 +69,18 @@ class TrainingFlags(BasicFlags):
     compile: Annotated[bool | None, Option(help="Put each loss through torch.compile.")] = None
 
 
+@dataclass(kw_only=True)
+class PriorFlags(TrainingFlags):
+    clip: Clip = None
+    from_: Annotated[Path | None, Option("--from", help="A finished or imported run to fine-tune.")] = None
+
+
+@dataclass(kw_only=True)
+class DecoderFlags(PriorFlags):
+    image_size: ImageSize = None
+    unet: Annotated[list[int] | None, Option(min=1, help="Of the cascade, train only this Unet.")] = None
+
+
 @with_flags
 def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: ImageSize = None) -> None:
     """Train on built-in shapes, and score the generated images against their prompts."""
@@ -91,6 +100,7 @@ def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: ImageSize 
     from ..engine.runtime import make_runtime
     from ..pipeline.dalle2 import DALLE2
     from ..workflow.demo import score_run
+    from .next_step import after_training
 
     runtime = make_runtime(device=flags.device)
     ranks.on_main(lambda: None if data.exists() else write_shapes(data, DEMO_IMAGES, image_size or DEMO_SIDE))
@@ -108,17 +118,9 @@ def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: ImageSize 
 
 
 @with_flags
-def run(
-    data: Data,
-    out: Out,
-    flags: TrainingFlags,
-    image_size: ImageSize = None,
-    clip: Clip = None,
-    origin: Origin = None,
-    unets: Unets = None,
-) -> None:
+def run(data: Data, out: Out, flags: DecoderFlags) -> None:
     """Train everything, from captioned images to a text-to-image model and a report."""
-    _train(flags.request("run", data, image_size=image_size, clip=clip, from_=origin, unet=unets), out)
+    _train(flags.request("run", data), out)
 
 
 @with_flags
@@ -129,15 +131,10 @@ def clip(data: Data, out: Out, flags: TrainingFlags) -> None:
 
 @with_flags
 def prior(
-    flags: TrainingFlags,
-    data: OptionalData = None,
-    out: OptionalOut = None,
-    config_file: PredecessorConfig = None,
-    clip: Clip = None,
-    origin: Origin = None,
+    flags: PriorFlags, data: OptionalData = None, out: OptionalOut = None, config_file: OldConfig = None
 ) -> None:
     """Train only the prior."""
-    _train(flags.request("prior", data, clip=clip, from_=origin), out, config_file)
+    _train(flags.request("prior", data), out, config_file)
 
 
 @with_flags
@@ -150,18 +147,10 @@ def vqgan(
 
 @with_flags
 def decoder(
-    flags: TrainingFlags,
-    data: OptionalData = None,
-    out: OptionalOut = None,
-    config_file: PredecessorConfig = None,
-    image_size: ImageSize = None,
-    clip: Clip = None,
-    origin: Origin = None,
-    unets: Unets = None,
+    flags: DecoderFlags, data: OptionalData = None, out: OptionalOut = None, config_file: OldConfig = None
 ) -> None:
     """Train only the decoder's Unets."""
-    request = flags.request("decoder", data, image_size=image_size, clip=clip, from_=origin, unet=unets)
-    _train(request, out, config_file)
+    _train(flags.request("decoder", data), out, config_file)
 
 
 def embed(
@@ -194,6 +183,7 @@ def embed(
 
 def _train(request: "Request", out: Path | None, config_file: Path | None = None) -> None:
     from ..workflow.folder import RunFolder
+    from .next_step import after_training
 
     notices: list[str] = []
     if config_file:

@@ -10,9 +10,8 @@ from pydantic import Field, PositiveInt
 from dalle2_unet.vqgan.config import VQGanVAEConfig
 from diffusion_core.errors import ConfigError
 
-from ..layout import DECODER, VQGAN
-from .options import RunOptions
-from .spec import Recipe, Settings, Situation, StageSpec
+from ..layout import DECODER, SAMPLES, VQGAN
+from .spec import Recipe, RunOptions, Settings, Situation, StageSpec
 
 if TYPE_CHECKING:
     from ..evaluation.validation import HeldOut
@@ -63,7 +62,7 @@ class AutoencoderStage(StageSpec):
             trainer=VQGanVAETrainer(vae, setup=session.setup(stage)),
             reading={"image_size": vae.image_size, "channels": vae.channels},
             inputs_of=lambda batch: {"images": batch.images},
-            validate=partial(validate_vqgan, samples=session.samples(stage)),
+            validate=partial(validate_vqgan, samples=session.folder / SAMPLES / stage),
             save=vae.save_pretrained,
         )
 

@@ -19,11 +19,10 @@ from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
 from diffusion_core.model_folder import WEIGHTS_FILE
 
-from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, VQGAN, holds, unet_stage
+from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, SAMPLES, VQGAN, holds, unet_stage
 from ..pipeline.config import DALLE2Config
 from .autoencoder import AutoencoderStage, short_side
-from .options import RunOptions
-from .spec import Recipe, Settings, Situation, StageSpec, Training
+from .spec import Recipe, RunOptions, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -131,12 +130,12 @@ class CascadeStages(StageSpec):
                 shutil.rmtree(session.folder / _UNFINISHED, ignore_errors=True)
 
         metrics, _ = load_metrics(session.config.evaluation, session.runtime.device)
-        judges: dict[str, Any] = {"metrics": metrics, "clip": session.embedder and session.embedder.clip}
+        samples, clip = session.folder / SAMPLES / stage, session.embedder.clip if session.embedder else None
         return Recipe(
             trainer=DecoderTrainer(decoder, setup=session.setup(stage, unet_number=index + 1)),
             reading=session.reading(self.model.stages[index].size) | {"channels": self.model.channels},
             inputs_of=inputs_of,
-            validate=partial(validate_unet, decoder=decoder, samples=session.samples(stage), **judges),
+            validate=partial(validate_unet, decoder=decoder, samples=samples, metrics=metrics, clip=clip),
             save=save,
         )
 

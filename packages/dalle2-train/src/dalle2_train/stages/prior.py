@@ -8,8 +8,7 @@ from dalle2_prior.config import PriorConfig
 from diffusion_core.errors import ConfigError
 
 from ..layout import CLIP, PRIOR
-from .options import RunOptions
-from .spec import Recipe, Settings, Situation, StageSpec
+from .spec import Recipe, RunOptions, Settings, Situation, StageSpec
 
 if TYPE_CHECKING:
     from dalle2_data import Batch

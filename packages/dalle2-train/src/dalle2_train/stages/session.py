@@ -23,14 +23,14 @@ from diffusion_core.model_folder import WEIGHTS_FILE
 from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
 
 from ..engine import ranks
+from ..engine.bar import Bar
 from ..engine.batches import to_device
 from ..engine.runtime import Runtime
 from ..engine.seeds import seeded
-from ..engine.bar import Bar
 from ..evaluation.batches import embedded_text
-from ..layout import CLIP, EMBEDDINGS, SAMPLES
+from ..layout import CLIP, EMBEDDINGS
 from ..trainers.options import Setup
-from .options import RunOptions
+from .spec import RunOptions
 
 Model = TypeVar("Model", bound=Pretrained)
 
@@ -153,10 +153,6 @@ class Session:
     def setup(self, stage: str, **options: Any) -> Setup:
         """What a public trainer takes in place of keywords."""
         return Setup(self.runtime, self.config.stages[stage], **options)
-
-    def samples(self, stage: str) -> Path:
-        """The folder for the stage's preview images."""
-        return self.folder / SAMPLES / stage
 
     def bound_to_clip(self, config: Any) -> Any:
         """A prior's or decoder's config, with the identity of the CLIP that makes its embeddings."""

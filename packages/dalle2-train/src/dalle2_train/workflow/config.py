@@ -13,10 +13,10 @@ from pydantic import Field, create_model
 from dalle2_data.files.text import decode_text
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError, unknown_name
+from diffusion_core.files import PathLike
 
 from ..stages import SPECS
-from ..stages.options import RunOptions
-from ..stages.spec import Settings
+from ..stages.spec import RunOptions, Settings
 
 Section = TypeVar("Section", bound=Config)
 
@@ -70,8 +70,9 @@ class _Loader(yaml.SafeLoader):
         return super().resolve(kind, value, implicit)
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(file: PathLike) -> Settings:
     """A YAML or JSON file of options."""
+    path = Path(file).expanduser()
     if not path.is_file():
         raise ConfigError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > MAX_FILE_BYTES:

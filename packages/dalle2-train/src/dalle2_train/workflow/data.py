@@ -6,7 +6,7 @@ from dalle2_data import Source, open_source
 from dalle2_data.files.names import is_pipe
 from diffusion_core.errors import InputError
 
-from ..stages.options import DataOpening, DataSection
+from ..stages.spec import DataOpening, DataSection
 from .folder import RunFolder
 
 
@@ -41,6 +41,8 @@ def check_same_data(folder: RunFolder, source: Source, place: str | None) -> Non
 
 def reopen(folder: RunFolder) -> tuple[Source, Source]:
     """The training and held-out splits of a run's own data."""
+    if not folder.exists:
+        raise InputError(f"{folder.path} does not record its data.")
     if folder.data is None:
         raise InputError(f"The data of {folder.path} came from Python, and has no path.")
     if is_pipe(folder.data):
@@ -59,9 +61,8 @@ def evaluation_splits(folder: RunFolder, data: Any) -> tuple[Source | None, Sour
         if folder.exists and source.fingerprint == folder.record.data_fingerprint:
             return splits(source, folder.config.data)
         return None, source
-    if not folder.exists:
-        raise InputError(f"{folder.path} does not record its data. Give some with --data.")
     try:
         return reopen(folder)
     except InputError as error:
-        raise InputError(f"Cannot reopen the run's data. Give some with --data. ({error})") from error
+        remedy = "Give some with --data (in Python, data=)."
+        raise InputError(f"Cannot reopen the run's data. {remedy} ({error})") from error

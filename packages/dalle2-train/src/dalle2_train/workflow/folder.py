@@ -96,9 +96,8 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system frees the lock when its process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(blocking=False)
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise InputError(
                 f"Another run is using {self.path}. Wait for it, or give another --out."
@@ -107,12 +106,13 @@ class RunFolder:
             raise InputError(
                 f"The file system of {self.path} has no locks. Mount it with flock, or give another --out."
             ) from None
-        try:
+        with held:
             vars(self).pop("record", None)
-            self._remove_drafts()
+            remove_drafts(self.path)
+            # Deeper only in the run's own folders: the data may lie here too.
+            for name in *SPECS, layout.EMBEDDINGS, layout.CHECKPOINTS, layout.SAMPLES:
+                remove_drafts(self.path / name, deep=True)
             yield
-        finally:
-            lock.release()
 
     def write(self, config: RunConfig, data: str | None, fingerprint: str) -> None:
         if data and is_local(as_url(data)):
@@ -126,9 +126,3 @@ class RunFolder:
     def _save(self, record: RunRecord) -> None:
         write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))
         self.record = record
-
-    def _remove_drafts(self) -> None:
-        """Only in the run's own folders: the data may lie here too."""
-        remove_drafts(self.path)
-        for name in *SPECS, layout.EMBEDDINGS, layout.CHECKPOINTS, layout.SAMPLES:
-            remove_drafts(self.path / name, deep=True)

@@ -31,7 +31,6 @@ class Plan(NamedTuple):
     stages: list[str]  # Those of the config's stages that the command covers.
     frozen: set[str]  # Sections that must not train on, because something has been built on them.
     finished: dict[str, Progress]
-    data_fingerprint: str
 
 
 def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Hardware) -> tuple[Plan, Models]:
@@ -51,7 +50,7 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     _check_order(request, config, folder)
     frozen = {name for spec in config.specs.values() if begun & spec.stages.keys() for name in spec.built_on}
     frozen |= {CLIP} if EMBEDDINGS in begun else set()
-    return Plan(config, stages, frozen, folder.finished, source.fingerprint), inherited
+    return Plan(config, stages, frozen, folder.finished), inherited
 
 
 def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:

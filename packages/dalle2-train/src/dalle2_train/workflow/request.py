@@ -3,19 +3,18 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from dalle2_data import Source
 from dalle2_data.files.names import as_url
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError, unknown_name
 from diffusion_core.files import PathLike
+from diffusion_core.options import checked_classes
 
-from ..stages.options import DataSection
-from ..stages.spec import Settings
+from ..stages.spec import DataSection, Settings
 from .config import (
     RunConfig,
     from_paths,
@@ -129,11 +128,9 @@ def make_request(
     """The layers are the config file, then the flags, then each --set. Each of `flags` sets one option."""
     options = {_FLAG_OPTIONS.get(name, name): value for name, value in flags.items()}
     adapter = None if isinstance(clip, str | os.PathLike) else clip
-    if adapter is not None and not hasattr(adapter, "identity"):
-        raise ConfigError(
-            f"clip is a {type(adapter).__name__} without an identity. Give a name, a folder, or an adapter "
-            "that meets the diffusion_core.Clip protocol."
-        )
+    if adapter is not None and (isinstance(adapter, type) or not hasattr(adapter, "identity")):
+        wanted = "a name, a folder, or an object that meets the diffusion_core.Clip protocol"
+        raise ConfigError(f"clip is {adapter!r:.60}, but should be {wanted}.")
     # The identity is in the name, so that a run refuses to resume with another CLIP.
     name = f"{type(adapter).__name__} {adapter.identity}" if adapter else clip
     if isinstance(set, Mapping):
@@ -143,11 +140,13 @@ def make_request(
     layers = _config_layer(config), from_paths(_plain(options | {"clip.pretrained": name})), *overrides
     data = as_url(data) if isinstance(data, os.PathLike) else data
     unets = (unet,) if isinstance(unet, int) else tuple(unet or ())
-    return Request(command, data, layers, image_size, unets, device, classes=classes, clip=adapter)
+    return Request(
+        command, data, layers, image_size, unets, device, classes=checked_classes(classes), clip=adapter
+    )
 
 
 def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:
-    settings = _plain(config or {}) if isinstance(config, Mapping | None) else read_settings(Path(config))
+    settings = _plain(config or {}) if isinstance(config, Mapping | None) else read_settings(config)
     if any(lookup(settings, path) for path in ("unets", "decoder.unets", "prior.net")):
         raise ConfigError(
             "The config is laid out as one of dalle2-pytorch. Give such a file to `decoder` or `prior` as "
@@ -159,10 +158,12 @@ def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:
 def _plain(options: Mapping[str, Any]) -> Settings:
     """Tuples, paths and config objects become what a file would hold."""
     try:
-        return to_jsonable_python(dict(options))
-    except PydanticSerializationError as error:
+        # NumPy's and torch's numbers have `item`.
+        return to_jsonable_python(dict(options), fallback=lambda value: value.item())
+    except (AttributeError, ValueError, RuntimeError) as error:
         raise ConfigError(
-            f"Options must be plain data ({error}). Name a network by its kind, and pass it in classes."
+            f"Options must be plain data ({error}). Name a model for from_ by its folder. "
+            "Name a network by its kind, and pass it in classes."
         ) from None
 
 

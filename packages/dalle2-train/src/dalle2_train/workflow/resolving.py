@@ -17,7 +17,6 @@ from ..engine.runtime import Runtime
 from ..layout import CLIP, DECODER, PRIOR, parts_in
 from ..pipeline.config import read_pipeline
 from ..stages import SPECS
-from ..stages.options import FIXED_FROM_THE_START
 from ..stages.spec import Settings, Situation, Training
 from .config import FINETUNE, NO_PRESET, RunConfig, differences, from_paths, load_preset, lookup, trainings
 from .data import used_part
@@ -28,6 +27,11 @@ _MOST_WORKERS = 8
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
 _CORES_PER_GPU = 200
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 1000, 100
+# These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
+_FIXED_FROM_THE_START = (
+    *("preset", "seed", "init_from", "clip.pretrained", "clip.model"),
+    *("data.held_out", "data.max_samples", "data.embeddings"),
+)
 # What `defaults` must be told again, to plan as it did at first.
 _FIRST_CHOICES = ("preset", "data.embeddings", "data.max_samples", "clip.pretrained")
 _FINE_TUNED: dict[str, Any] = {PRIOR: DiffusionPrior, DECODER: Decoder}  # What --from trains further.
@@ -167,7 +171,12 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
     if resized := request.image_size not in (None, *sizes.values()):
         _check_change(folder, "--image-size", next(iter(sizes.values()), None), request.image_size)
         renewed += sizes
-    preset = _preset_again(old, request, source, hardware) if renewed or resized else {}
+    preset = {}
+    if renewed or resized:
+        if old["init_from"]:
+            raise ConfigError("A run that fine-tunes keeps the models and the image size that it began with.")
+        first_choices = from_paths({path: lookup(old, path) for path in _FIRST_CHOICES})
+        preset = defaults(replace(request, options=(*request.options, first_choices)), source, hardware, {})
     config = request.laid_on(old | {name: preset.get(name) for name in renewed})
 
     clip = request.clip
@@ -181,17 +190,10 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
     return config
 
 
-def _preset_again(old: Settings, request: Request, source: Source, hardware: Hardware) -> Settings:
-    if old["init_from"]:
-        raise ConfigError("A run that fine-tunes keeps the models and the image size that it began with.")
-    first_choices = from_paths({path: lookup(old, path) for path in _FIRST_CHOICES})
-    return defaults(replace(request, options=(*request.options, first_choices)), source, hardware, {})
-
-
 def _check_change(folder: RunFolder, path: str, was: object, now: object) -> None:
     """Refuses a change to a fixed option, to something inside one, or to a section that holds one."""
     begun = [folder.config.spec_of(stage) for stage in folder.begun & folder.config.stages.keys()]
-    for fixed in *FIXED_FROM_THE_START, *(option for spec in begun for option in spec.fixes):
+    for fixed in *_FIXED_FROM_THE_START, *(option for spec in begun for option in spec.fixes):
         if f"{path}.".startswith(f"{fixed}.") or fixed.startswith(f"{path}."):
             raise ConfigError(
                 f"{folder.path} was begun with {_told(path, was)}, and cannot go on with {_told(path, now)}. "

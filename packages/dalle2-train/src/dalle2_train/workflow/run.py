@@ -1,6 +1,7 @@
 """`train`, and the work of the commands that train and embed. Under a launcher, every process calls these."""
 
 import shutil
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ from diffusion_core.files import PathLike
 from ..engine import ranks
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.checkpoints.remote import Copier, check_place
+from ..engine.errors import Interrupted
 from ..engine.runtime import make_runtime
 from ..engine.seeds import seeded
 from ..engine.trackers import open_tracker
@@ -70,15 +72,19 @@ def train(
     """
     given, keywords = dict(locals()), train.__kwdefaults__ or {}
     if unknown:
-        raise ConfigError(f"train got an {unknown_name('option', min(unknown), keywords)}")
-    if not (isinstance(classes, Sequence) and all(isinstance(each, type) for each in classes)):
-        raise ConfigError("classes should be a list of the classes themselves, as in classes=[MyNetwork].")
+        hint = 'Options without a flag go in set, as in set={"decoder.train.batch_size": 16}.'
+        raise ConfigError(f"train got an {unknown_name('option', min(unknown), keywords)} {hint}")
     request = make_request("run", data, **{name: given[name] for name in keywords})
-    folder, device = RunFolder(out), make_runtime(device=device).device
+    folder, device = RunFolder(Path(out).expanduser()), make_runtime(device=device).device
     folder.check_usable()
     # A user's data set or network may draw random numbers. The caller's generators must not move.
     with seeded(0, device):
-        execute(request, request.open_data(folder), folder)
+        try:
+            execute(request, request.open_data(folder), folder)
+        except Interrupted as stop:
+            # Neither is an `Exception`, so a loop over runs that catches those stops too.
+            ending = KeyboardInterrupt if stop.exit_status == 128 + signal.SIGINT else SystemExit
+            raise ending(str(stop)) from None
         if not ranks.on_main(lambda: holds(folder.path, DECODER)):
             return None
         return DALLE2.from_pretrained(folder.path, clip=request.clip, classes=classes).to(device)
@@ -173,7 +179,7 @@ def _start(
 
     plan = ranks.on_main(plan_for_all)
     config = plan.config
-    if any(ranks.gather([source.fingerprint != plan.data_fingerprint])):
+    if len({*ranks.gather([source.fingerprint])}) > 1:
         raise InputError("The data differs between the processes. Give all of them the same data.")
     train, held_out = splits(source, config.data)
     _, metrics_left_out = available_metrics(config.evaluation)

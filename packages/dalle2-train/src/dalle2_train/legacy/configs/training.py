@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
@@ -227,17 +226,14 @@ class TrackerSection(Config):
 
 
 class TrainConfig(Config):
-    _kind: ClassVar[str]
     tracker: TrackerSection = TrackerSection()
 
     @classmethod
     def from_json_path(cls, json_path: PathLike) -> Self:
-        file = read_settings(Path(json_path).expanduser())
-        other = "prior" if cls._kind == "decoder" else "decoder"
-        if other in file and cls._kind not in file:
-            raise ConfigError(
-                f"{json_path} is for a {other}, not a {cls._kind}. Train it with `dalle2-train {other}`."
-            )
+        file = read_settings(json_path)
+        own, other = ("prior", "decoder") if "prior" in cls.model_fields else ("decoder", "prior")
+        if other in file and own not in file:
+            raise ConfigError(f"{json_path} is for a {other}, not a {own}. Use `dalle2-train {other}`.")
         return cls.model_validate(file)
 
     @model_validator(mode="before")
@@ -249,7 +245,6 @@ class TrainConfig(Config):
 class TrainDecoderConfig(TrainConfig):
     """A config for training a decoder. `decoder.create()` builds the model."""
 
-    _kind: ClassVar[str] = "decoder"
     decoder: DecoderSection
     data: DecoderData
     train: DecoderTraining = DecoderTraining()
@@ -260,7 +255,6 @@ class TrainDecoderConfig(TrainConfig):
 class TrainDiffusionPriorConfig(TrainConfig):
     """A config for training a prior. `prior.create()` builds the model."""
 
-    _kind: ClassVar[str] = "prior"
     prior: PriorSection
     data: PriorData
     train: PriorTraining = PriorTraining()

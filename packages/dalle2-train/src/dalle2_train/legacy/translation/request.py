@@ -25,8 +25,7 @@ from ...workflow.request import Loaders, Models, Request
 from ..configs.models import DecoderSection, PriorSection, no_effect, notice
 from ..configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
 from ..importing.checkpoint import import_checkpoint
-from .tracker import file_to_load, tracker_settings
-from .training import decoder_settings, prior_settings, shard_pattern
+from .sections import decoder_settings, file_to_load, prior_settings, shard_pattern, tracker_settings
 
 _RESUMES = "the same command again always resumes, and goes on in the same W&B run"
 _KEEPS_BOTH = "the latest and the best checkpoint are always kept"

@@ -1,22 +1,36 @@
-"""From the predecessor's `data`, `train` and `evaluate` sections to our options."""
+"""From the predecessor's `data`, `train`, `evaluate` and `tracker` sections to our options."""
 
 import glob
 import math
 import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from dalle2_data.files.names import as_url, is_local, is_pipe, is_web
 from dalle2_data.files.storage import find
 from dalle2_data.shards.finding import MAX_SHARDS
 from dalle2_unet.config.decoder import per_unet
+from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
+from ...engine.checkpoints import remote
 from ...stages.spec import Settings
 from ..configs.models import no_effect, notice
-from ..configs.training import DecoderData, Splits, TrainDecoderConfig, TrainDiffusionPriorConfig
+from ..configs.training import (
+    DecoderData,
+    LogSection,
+    SaveSection,
+    Splits,
+    TrackerSection,
+    TrainDecoderConfig,
+    TrainDiffusionPriorConfig,
+)
 
 _EMA_KEYS = ("use_ema", "ema_beta", "ema_update_after_step", "ema_update_every")
 _ENGINE_KEYS = ("lr", "wd", "max_grad_norm", "warmup_steps", *_EMA_KEYS)
 _METRICS = {"FID": "fid", "IS": "inception_score", "KID": "kid", "LPIPS": "lpips"}
+_WANDB_KEYS = {"project": "project", "entity": "entity", "name": "run_name", "id": "run_id"}  # Ours: theirs.
+_SERVICE_OF_KEY = {"file_path": "local", "url": "url", "huggingface_repo": "huggingface"}
 
 
 def decoder_settings(config: TrainDecoderConfig, has_clip: bool, processes: int) -> Settings:
@@ -65,12 +79,17 @@ def prior_settings(config: TrainDiffusionPriorConfig) -> Settings:
 
 
 def _reading(data: DecoderData, has_clip: bool) -> Settings:
+    augmentation: Settings = {}
+    if crop := data.transforms.RandomResizedCrop:
+        augmentation |= {"crop_scale": crop.scale, "crop_ratio": crop.ratio}
+    if flip := data.transforms.RandomHorizontalFlip:
+        augmentation["flip_prob"] = flip.p
     reading: Settings = {
         "image_embeddings": data.img_embeddings_url or None,
         "text_embeddings": data.text_embeddings_url or None,
         "workers": data.num_workers,
         "held_out": _held_out(data.splits),
-        "augmentation": _augmentation(data),
+        "augmentation": augmentation or None,
     }
     if data.img_embeddings_url or data.text_embeddings_url:
         reading["index_width"] = data.index_width
@@ -81,15 +100,6 @@ def _reading(data: DecoderData, has_clip: bool) -> Settings:
     if has_clip and data.text_embeddings_url:
         notice("data.text_embeddings_url serves only where the shards have no captions for the CLIP.")
     return reading
-
-
-def _augmentation(data: DecoderData) -> Settings | None:
-    augmentation: Settings = {}
-    if crop := data.transforms.RandomResizedCrop:
-        augmentation |= {"crop_scale": crop.scale, "crop_ratio": crop.ratio}
-    if flip := data.transforms.RandomHorizontalFlip:
-        augmentation["flip_prob"] = flip.p
-    return augmentation or None
 
 
 def _training(options: Settings) -> Settings:
@@ -155,3 +165,70 @@ def _braces(labels: list[str]) -> str:
             runs.append([label])
     parts = [f"{{{run[0]}..{run[-1]}}}" if len(run) > 1 else run[0] for run in runs]
     return "{" + ",".join(parts) + "}" if len(parts) > 1 else parts[0]
+
+
+def tracker_settings(tracker: TrackerSection) -> Settings:
+    log = tracker.log
+    trackers: Settings = {"console": log.log_type != "dummy"}
+    if log.log_type == "wandb":
+        trackers["wandb"] = {ours: getattr(log, f"wandb_{key}") or None for ours, key in _WANDB_KEYS.items()}
+    _name_unused(log, "tracker.log", "log_type")
+    places = [place for save in tracker.save for place in _places(save, log)]
+    checkpoints: Settings = {"copy_to": list(dict.fromkeys(places))}
+    if any(save.save_all for save in tracker.save):
+        checkpoints["keep_last"] = None
+    return {"tracker": trackers, "checkpoints": checkpoints}
+
+
+def file_to_load(tracker: TrackerSection) -> str | None:
+    load = tracker.load
+    _name_unused(load, "tracker.load", "load_from")
+    if load.only_auto_resume:
+        reason = "a run resumes from its own folder; to start from a file, turn off only_auto_resume"
+        no_effect(f"tracker.load.{load.place_key or 'only_auto_resume'}", reason)
+    if load.only_auto_resume or load.place_key is None:
+        return None
+    if load.load_from != "wandb":
+        return as_url(getattr(load, load.place_key))
+    entity, project, run = _run_path(load.wandb_run_path, tracker.log, "load", parts=3)
+    return f"wandb://{entity}/{project}/runs/{run}/{load.wandb_file_path}"
+
+
+def _places(save: SaveSection, log: LogSection) -> Iterator[str]:
+    _name_unused(save, "tracker.save", "save_to")
+    if not (save.save_latest_to or save.save_best_to) and save.save_to != "local":
+        no_effect(f"tracker.save.save_to {save.save_to}", "save_latest_to and save_best_to are unset")
+    for label, path in ("latest", save.save_latest_to), ("best", save.save_best_to):
+        if path:
+            place = _place(path, save, log)
+            file = remote.address(place, "STAGE", label)
+            notice(f"tracker.save.save_{label}_to is {path}; here that file is {file}.")
+            yield place
+
+
+def _place(path: str, save: SaveSection, log: LogSection) -> str:
+    """Our files are named by stage, so of a path only the folder before any {field} can be kept."""
+    fixed = path.replace("\\", "/").partition("{")[0]
+    folder = PurePosixPath(fixed) if fixed.endswith("/") else PurePosixPath(fixed).parent
+    if save.save_to == "local":
+        return as_url(str(folder if folder.name == "checkpoints" else folder / "checkpoints"))
+    if save.save_to == "huggingface":
+        return f"hf://{PurePosixPath(save.huggingface_repo or '', str(folder).lstrip('/'))}"
+    return "wandb://" + "/".join(_run_path(save.wandb_run_path, log, "save", parts=2))
+
+
+def _run_path(given: str | None, log: LogSection, section: str, parts: int) -> list[str]:
+    logged = [log.wandb_entity or "", log.wandb_project or "", log.wandb_run_id or ""]
+    path = given.split("/") if given else logged
+    if len(path) < parts or not all(path[:parts]):
+        raise ConfigError(f"tracker.{section} names no W&B run. Give wandb_run_path as entity/project/run.")
+    return path[:parts]
+
+
+def _name_unused(section: Config, path: str, choice: str) -> None:
+    """The key `choice` picks a service, and the keys of the other services have no effect."""
+    chosen = getattr(section, choice)
+    for key, value in section:
+        service = "wandb" if key.startswith("wandb_") else _SERVICE_OF_KEY.get(key, chosen)
+        if value and service != chosen:
+            no_effect(f"{path}.{key}", f"{choice} is {chosen or 'null'}")

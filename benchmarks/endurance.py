@@ -21,7 +21,7 @@ import torch
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.config import Budget, EngineConfig, TrackerConfig
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.loop import fit
+from dalle2_train.engine.loop import Loop
 from dalle2_train.engine.resume import StageStore
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers import Sink, open_tracker
@@ -107,7 +107,7 @@ def main() -> None:
         tracker.sinks.append(memory)
         batches, budget = RandomBatches(options.batch_size, options.image_size), Budget(steps=options.steps)
         began = time.perf_counter()
-        fit(trainer, batches, dict, budget=budget, folder=Path(folder), tracker=tracker)
+        Loop(trainer, batches, dict, budget, Path(folder), tracker).fit()
         seconds = time.perf_counter() - began
         megabytes = CheckpointFolder(folder).paths()[-1].stat().st_size / 1e6
 

@@ -134,6 +134,27 @@ def test_a_users_accelerator_is_followed_and_does_not_leak_into_another_trainer(
     assert json.loads(printed) == [{"given": True, "own": False}, ["eager", "aot_eager"]]
 
 
+OWN_THEN_USERS = """
+import json, sys, torch
+from accelerate import Accelerator
+from dalle2_train import DiffusionPriorTrainer
+from tests.trainers.models import prior
+
+trainer = DiffusionPriorTrainer(prior(), accelerator_mixed_precision="bf16")
+trainer(text_embed=torch.eye(8), image_embed=torch.eye(8))
+trainer.update()
+imported = ["torch._dynamo" in sys.modules]
+torch.optim.AdamW(trainer.parameters())
+imported.append("torch._dynamo" in sys.modules)
+print(json.dumps([Accelerator(mixed_precision="no").mixed_precision, imported]))
+"""
+
+
+def test_a_trainer_leaves_the_precision_of_the_process_alone_and_unlike_torchs_adamw_imports_no_compiler():
+    printed = subprocess.check_output([sys.executable, "-c", OWN_THEN_USERS], cwd=Path(__file__).parents[2])
+    assert json.loads(printed) == ["no", [False, True]]
+
+
 def test_shortfall_the_first_accelerator_fixes_precision_and_compiler_for_the_process():
     first = Accelerator()
     with pytest.raises(ValueError, match="already been initialized"):

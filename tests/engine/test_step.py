@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from dalle2_train.engine.config import EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged
-from dalle2_train.engine.optimizers import Muon, make_optimizers, orthogonalise
+from dalle2_train.engine.optimizers import Optimizer, orthogonalise
 from dalle2_train.engine.runtime import make_runtime
 from diffusion_core.errors import InputError
 from tests.trainers.models import cascade, clip, prior
@@ -226,10 +226,12 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape, dtype
 def test_muon_takes_hidden_kernels_as_one_batch_and_leaves_the_rest_to_adamw():
     model = toy()
     names = {parameter: name for name, parameter in model.named_parameters()}
-    muon, adamw = make_optimizers(model, EngineConfig(optimizer="muon"))
-    assert (type(muon), type(adamw)) == (Muon, torch.optim.AdamW)
-    groups = [[names[p] for p in group["params"]] for group in muon.param_groups + adamw.param_groups]
-    assert groups[: len(muon.param_groups)] == [["hidden.0.weight", "hidden.1.weight"]]
+    optimizer = Optimizer(model, EngineConfig(optimizer="muon"))
+    groups = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
+    hidden = ["hidden.0.weight", "hidden.1.weight"]
+    assert hidden in groups
+    for parameter, name in names.items():
+        assert ("momentum" if name in hidden else "exp_avg") in optimizer.state[parameter]
     assert sorted(name for group in groups for name in group) == sorted(names.values())
 
 

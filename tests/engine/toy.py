@@ -10,7 +10,7 @@ from dalle2_train.engine.checkpoints.file import read_record
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.config import Budget, EngineConfig
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.loop import fit
+from dalle2_train.engine.loop import Loop
 from dalle2_train.engine.trackers import Sink, Tracker
 from diffusion_core.config import Config
 
@@ -98,7 +98,7 @@ def train(
     trainer = SimpleNamespace(model=model, engines={name: engine, **dict(partners)})
     options = {"budget": Budget(steps=steps), "tracker": Tracker(), **options}
     stream = stream or Stream()
-    steps, seconds = fit(trainer, stream, lambda batch: {"images": batch}, folder=folder, **options)
+    steps, seconds = Loop(trainer, stream, lambda batch: {"images": batch}, folder=folder, **options).fit()
     record = read_record(CheckpointFolder(folder).latest())
     stored = {name: record[name] for name in ("samples", "validation")}
     return engine, SimpleNamespace(steps=steps, seconds=seconds, trained=stream.batches > 0, **stored)

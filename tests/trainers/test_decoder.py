@@ -4,7 +4,7 @@ import torch
 
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.config import Budget, EngineConfig
-from dalle2_train.engine.loop import fit
+from dalle2_train.engine.loop import Loop
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers import Tracker
 from dalle2_train.trainers import DecoderTrainer
@@ -194,7 +194,7 @@ def test_the_workflow_trains_one_unet_alone_and_any_trainer_loads_its_checkpoint
     trainer, first = DecoderTrainer(decoder, setup=setup), snapshot(decoder.stages[0])
     assert list(trainer.engines) == ["unet2"]
     stream = Stream(on_batch=lambda *_: IMAGES)
-    fit(trainer, stream, lambda x: {"images": x}, budget=Budget(steps=3), folder=tmp_path, tracker=Tracker())
+    Loop(trainer, stream, lambda x: {"images": x}, Budget(steps=3), tmp_path, Tracker()).fit()
     assert_same(decoder.stages[0].state_dict(), first)
     other = DecoderTrainer(cascade())
     assert other.load(CheckpointFolder(tmp_path).latest()) == {}

@@ -91,6 +91,26 @@ def test_each_trainer_has_a_precision_of_its_own(options, dtype):
     assert dtype in seen and seen <= {dtype, torch.float32}
 
 
+@pytest.mark.parametrize(
+    ("mixed", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16), ("no", torch.float32)]
+)
+def test_a_trainers_accelerator_has_its_device_and_precision_and_passes_them_on(mixed, dtype):
+    accelerator = DiffusionPriorTrainer(prior(), device="cpu", accelerator_mixed_precision=mixed).accelerator
+    assert isinstance(accelerator, Accelerator) and accelerator.mixed_precision == mixed
+    with accelerator.autocast():
+        assert (torch.eye(2) @ torch.eye(2)).dtype == dtype
+    second = DiffusionPriorTrainer(prior(), accelerator)
+    assert second.accelerator is accelerator
+    with second.engine.autocast():
+        assert (torch.eye(2) @ torch.eye(2)).dtype == dtype
+    assert DiffusionPriorTrainer(prior(), device="meta").accelerator.device.type == "meta"
+
+
+def test_the_workflows_setup_is_no_option_for_users():
+    with pytest.raises(InputError, match="unknown option 'setup'"):
+        DiffusionPriorTrainer(prior(), setup={"lr": 1e-3})
+
+
 def test_accumulation_through_accelerate_is_refused_rather_than_ignored():
     with pytest.raises(InputError, match="max_batch_size"):
         DiffusionPriorTrainer(prior(), accelerator_gradient_accumulation_steps=2)

@@ -45,13 +45,9 @@ def chunks(
         return to_device(value[start : start + limit] if _is_batch(value) else value, device)
 
     for start in range(0, size, limit):
+        inputs = [cut(value, start) for value in args]
         named = {name: cut(value, start) for name, value in kwargs.items()}
-        yield (
-            [cut(value, start) for value in args],
-            named,
-            min(limit, size - start) / size,
-            start + limit >= size,
-        )
+        yield inputs, named, min(limit, size - start) / size, start + limit >= size
 
 
 def _is_batch(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """One model's training step: accumulation, precision, clipping, schedule, optimizer and EMA."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -9,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_, get_total_norm
-from torch.optim import Optimizer
 
 from .batches import chunks
 from .config import EngineConfig
 from .ema import EMA, buffer_getters
 from .errors import Diverged
-from .optimizers import make_optimizers
+from .optimizers import Optimizer
 from .parallelize import parallelize
 from .runtime import Runtime, make_runtime
 from .schedule import learning_rate
-from .stats import StepStats
 
 MOST_SKIPPED_IN_A_ROW = 50
 _HEAP_BLOCK_BYTES = 24 * 2**20  # Larger than most gaps in the heap, and below glibc's 32 MiB limit for it.
@@ -51,8 +50,7 @@ class Engine:
         self._buffers = list(buffer_getters(module).values())
         self._buffers_before: list[Tensor] = []
         self._step_loss = torch.zeros((), device=self.device)
-        self._scaler = self.runtime.grad_scaler()
-        self._stats = StepStats(self.device)
+        self._make_counters()
 
     @property
     def device(self) -> torch.device:
@@ -116,11 +114,18 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         """This rank's mean loss and gradient norm since the last call, and more. Waits for the device."""
-        return self._stats.read() | {"lr": self.lr} | ({"ema_decay": self.ema.decay} if self.ema else {})
+        loss, norm, taken = self._sums.tolist()
+        self._sums.zero_()
+        return {
+            "loss": loss / taken if taken else math.nan,
+            "grad_norm": norm / taken if taken else math.nan,
+            "skipped_steps": int(self._skipped),
+            "lr": self.lr,
+        } | ({"ema_decay": self.ema.decay} if self.ema else {})
 
     def check_health(self, finished: bool = False) -> bool:
         """Whether the last step was taken; raises after too many that were not. Waits for the device."""
-        skipped = int(self._stats.skipped_in_a_row)
+        skipped = int(self._skipped_in_a_row)
         # In fp16 the first few steps are meant to overflow, while the loss scale settles.
         learned_nothing = finished and skipped == self.step and not self._scaler.is_enabled()
         if skipped >= MOST_SKIPPED_IN_A_ROW or learned_nothing:
@@ -141,15 +146,14 @@ class Engine:
             "taken_in_a_row": scaler.get("_growth_tracker", 0),
         }
         counters = {name: torch.tensor(number) for name, number in numbers.items()}
-        counters |= {"skipped": self._stats.skipped, "skipped_in_a_row": self._stats.skipped_in_a_row}
+        counters |= {"skipped": self._skipped, "skipped_in_a_row": self._skipped_in_a_row}
         parts: dict[str, Mapping[str, Tensor]] = {"model": self.module.state_dict(), "counters": counters}
         if self.ema:
             parts["ema"] = self.ema_module.state_dict()
         if optimizer:
             parts["optimizer"] = {
                 f"{self._parameters[parameter]}.{kind}": tensor
-                for each in self._optimizers
-                for parameter, state in each.state.items()
+                for parameter, state in self._optimizer.state.items()
                 for kind, tensor in state.items()
             }
         return {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
@@ -162,10 +166,10 @@ class Engine:
     def follow_module(self) -> None:
         """Brings all state along after the module was moved or cast, even in the middle of a step."""
         state = self.state_dict(optimizer=self.step > 0)
-        self._forget("_parameters", "_optimizers", "_forward")
+        self._forget("_parameters", "_optimizer", "_forward")
         self.runtime = replace(self.runtime, device=next(self.module.parameters()).device)
         self.ema = EMA(self.module, self.config) if self.ema else None
-        self._scaler, self._stats = self.runtime.grad_scaler(), StepStats(self.device)
+        self._make_counters()
         self._copy_in(state)
         if self.accumulating:
             self._step_loss = self._step_loss.to(self.device)
@@ -176,7 +180,7 @@ class Engine:
     def _copy_in(self, state: Mapping[str, Tensor]) -> None:
         has_optimizer = any(name.startswith("optimizer/") for name in state)
         if "counters/step" in state and not has_optimizer:
-            self._forget("_optimizers")  # The state is of a model that has taken no step.
+            self._forget("_optimizer")  # The state is of a model that has taken no step.
         own = self.state_dict(optimizer=has_optimizer)
         for name, tensor in own.items():
             if name in state:
@@ -197,12 +201,19 @@ class Engine:
         return {parameter: name for name, parameter in self.module.named_parameters()}
 
     @cached_property
-    def _optimizers(self) -> list[Optimizer]:
-        return make_optimizers(self.module, self.config)
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self.module, self.config)
 
     @cached_property
     def _forward(self) -> Callable[..., Tensor]:
         return parallelize(self.module, self.loss_fn, self.runtime)
+
+    def _make_counters(self) -> None:
+        """They stay on the device, so that counting causes no host sync."""
+        self._scaler = self.runtime.grad_scaler()
+        self._sums = torch.zeros(3, device=self.device)  # Of the loss, the gradient norm and the steps taken.
+        self._skipped = torch.zeros((), dtype=torch.long, device=self.device)
+        self._skipped_in_a_row = torch.zeros_like(self._skipped)
 
     def _forget(self, *cached: str) -> None:
         for name in cached:
@@ -215,25 +226,19 @@ class Engine:
 
     def _optimize(self) -> None:
         self._scaler.scale(self._step_loss)  # After a move, the scaler has no scale until it is used.
-        for optimizer in self._optimizers:
-            self._scaler.unscale_(optimizer)
+        self._scaler.unscale_(self._optimizer)  # type: ignore[arg-type]
         if self.config.max_grad_norm is None:
             norm = get_total_norm([p.grad for p in self._parameters if p.grad is not None]).float()
         else:
             norm = clip_grad_norm_(self._parameters, self.config.max_grad_norm).float()
         finite = norm.isfinite()
-        # GradScaler.step skips only in fp16, and for each optimizer apart, so we set its flag ourselves.
-        # Apple's kernel cannot be relied on to read that flag, so there the host waits for the answer.
-        if self.device.type != "mps" or finite:
-            for optimizer in self._optimizers:
-                optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
-                for group in optimizer.param_groups:
-                    group["lr"] = self.lr
-                optimizer.step()
+        self._optimizer.step(self.lr, finite)  # GradScaler.step would skip a step only in fp16.
         if self.accumulating:
             for get, before in zip(self._buffers, self._buffers_before, strict=True):
                 torch.where(finite, get(), before, out=get())
-        self._stats.count(finite, self._step_loss, norm)
+        self._sums += torch.stack([self._step_loss, norm, torch.ones_like(norm)]).where(finite, 0)
+        self._skipped.add_(~finite)
+        self._skipped_in_a_row.add_(1).mul_(~finite)
         if self._scaler.is_enabled():
             self._scaler.update()
             # GradScaler has no lower limit, so occasional bad batches would halve the scale down to zero.

@@ -4,7 +4,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
@@ -43,21 +44,13 @@ class FitResult(NamedTuple):
     seconds: float
 
 
-def fit(
-    trainer: Trainable,
-    stream: Stream,
-    inputs_of: Callable[[Any], Mapping[str, Any]],
-    *,
-    budget: Budget,
-    folder: PathLike,
-    tracker: Tracker,
-    seed: int = 0,
-    validate: Validate | None = None,
-    checkpoints: CheckpointConfig | None = None,
-    must_match: Mapping[str, Any] | None = None,
-    extends: tuple[int, float] | None = None,
-) -> FitResult:
-    """Trains until `budget` is spent, resuming from the latest checkpoint in `folder`.
+def fit(*args: Any, **kwargs: Any) -> FitResult:
+    return FitResult(*Loop(*args, **kwargs).fit())
+
+
+@dataclass
+class Loop:
+    """`fit` trains until `budget` is spent, resuming from the latest checkpoint in `folder`.
 
     The trainer's first engine is the stage's own and gives the stage its name. Any others, such as a GAN's
     discriminator, take their step after it. `inputs_of` turns a batch into the keywords of their losses.
@@ -68,68 +61,42 @@ def fit(
 
     SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`.
     """
-    fixed = {"seed": seed, **(must_match or {})}
-    store = StageStore(trainer, folder, checkpoints or CheckpointConfig(), fixed)
-    name, engine = store.name, store.engine
-    ended = (extends[0], budget.spent(*extends)) if extends else None
-    stage_seed = seed_from(seed, name)
-    # The caller's generators are restored, so later stages are the same whether or not this one trained.
-    with seeded(seed_from(seed, name, engine.runtime.process_index), engine.device):
-        record = store.restore() or {"seconds": 0.0, "samples": 0}
-        if "data" in record:
-            stream.load_state_dict(record["data"])
-        meter = Meter(budget, engine.step, record["seconds"], record["samples"])
-        if budget.spent(engine.step, meter.seconds) < 1:
-            _Loop(store, meter, stream, inputs_of, tracker, validate, stage_seed, ended).run()
-    return FitResult(engine.step, meter.seconds)
 
-
-@contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Yields a list that ends with the last signal to stop, or with 0. A second Ctrl-C does not wait."""
-    caught = [0]
-
-    def catch(number: int, _frame: object) -> None:
-        if number == caught[-1] == signal.SIGINT:
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    # Windows has no SIGHUP, and under nohup a closed terminal is no reason to stop.
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    with ExitStack() as stack:
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, catch) or signal.SIG_DFL)
-        yield caught
-
-
-@dataclass
-class _Loop:
-    store: StageStore
-    meter: Meter
+    trainer: Trainable
     stream: Stream
     inputs_of: Callable[[Any], Mapping[str, Any]]
+    budget: Budget
+    folder: PathLike
     tracker: Tracker
-    validate: Validate | None
-    seed: int
-    ended: tuple[int, float] | None
+    seed: int = 0
+    validate: Validate | None = None
+    checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
+    must_match: Mapping[str, Any] = field(default_factory=dict)
+    extends: tuple[int, float] | None = None
 
-    def __post_init__(self) -> None:
-        self.name, self.engine, self.engines = self.store.name, self.store.engine, self.store.engines
-        self.budget = self.meter.budget
-        self.timer = SaveTimer(self.store.config, self.budget, self.meter.seconds)
-
-    def run(self) -> None:
-        self.tracker.begin(self.name, self.engine.step)
-        patience = PATIENCE_AFTER_SIGNAL
-        try:
-            with _caught_signals() as signals:
-                self._train(signals)
-            patience = PATIENCE
-        finally:
-            self.tracker.end(self.name)
-            self.store.copier.wait(patience)
+    def fit(self) -> tuple[int, float]:
+        """Returns the stage's steps and seconds, over all resumptions."""
+        must_match = {"seed": self.seed, **self.must_match}
+        self.store = StageStore(self.trainer, self.folder, self.checkpoints, must_match)
+        self.name, self.engine, self.engines = self.store.name, self.store.engine, self.trainer.engines
+        # The caller's generators are restored, so later stages are the same whether or not this one trained.
+        with seeded(seed_from(self.seed, self.name, self.engine.runtime.process_index), self.engine.device):
+            record = self.store.restore() or {"seconds": 0.0, "samples": 0}
+            if "data" in record:
+                self.stream.load_state_dict(record["data"])
+            self.meter = Meter(self.budget, self.engine.step, record["seconds"], record["samples"])
+            self.timer = SaveTimer(self.checkpoints, self.budget, self.meter.seconds)
+            if self.budget.spent(self.engine.step, self.meter.seconds) < 1:
+                self.tracker.begin(self.name, self.engine.step)
+                patience = PATIENCE_AFTER_SIGNAL
+                try:
+                    with _caught_signals() as signals:
+                        self._train(signals)
+                    patience = PATIENCE
+                finally:
+                    self.tracker.end(self.name)
+                    self.store.copier.wait(patience)
+        return self.engine.step, self.meter.seconds
 
     def _train(self, signals: list[int]) -> None:
         for engine in self.engines.values():
@@ -158,14 +125,16 @@ class _Loop:
         try:
             batch = next(batches)
         except StopIteration:
-            raise InputError(f"The data of {self.name} ran out. Give `fit` an endless stream.") from None
+            raise InputError(f"The data of {self.name} ran out. Give the loop an endless stream.") from None
         step, runtime = self.engine.step, self.engine.runtime
-        reseed(self.seed + step * runtime.num_processes + runtime.process_index, self.engine.device)
+        seed = seed_from(self.seed, self.name) + step * runtime.num_processes + runtime.process_index
+        reseed(seed, self.engine.device)
         inputs = to_device(dict(self.inputs_of(batch)), self.engine.device)
         spent = self.budget.spent(step + 0.5, self.meter.seconds)
+        ended = (self.extends[0], self.budget.spent(*self.extends)) if self.extends else None
         for engine in self.engines.values():
             engine.backward(**inputs)
-            engine.update(spent, self.ended)
+            engine.update(spent, ended)
         self.meter.count(self.engine.step, batch_size(inputs.values()))
 
     def _check_health(self, finished: bool = False) -> bool:
@@ -174,17 +143,20 @@ class _Loop:
 
     def _checkpoint(self, validating: bool) -> None:
         meter, began = self.meter, self.meter.now()
-        self.store.share_buffers()
+        # Each rank's batch-norm statistics follow its own batches; the main rank's are the ones kept.
+        for engine in self.engines.values():
+            ranks.copy_from_main([*engine.module.buffers(), *engine.ema_module.buffers()], engine.device)
         validation = {}
         if validating and self.validate:
-            engine = self.engine
-            online = validate_module(engine, self.validate, engine.module) if engine.ema else {}
+            scores = partial(validate_module, self.engine, self.validate)
+            online = scores(self.engine.module) if self.engine.ema else {}
             validation = {f"online/{name}": value for name, value in online.items()}
-            validation |= validate_module(engine, self.validate, engine.ema_module)
+            validation |= scores(self.engine.ema_module)
         # The row is written first. If the save is then cut off, resuming removes the row.
         self._log(validation)
         progress = {"seconds": meter.seconds, "samples": meter.samples, "data": self.stream.state_dict()}
-        self.store.save(progress | {"budget": self.budget.model_dump(), "validation": validation})
+        progress |= {"budget": self.budget.model_dump(), "validation": validation}
+        ranks.on_main(lambda: self.store.save(progress))
         self.timer.saved(*ranks.largest(meter.now(), meter.now() - began))
 
     def _log(self, validation: dict[str, float]) -> None:
@@ -203,3 +175,23 @@ def validate_module(engine: Engine, validate: Validate, module: nn.Module) -> di
     seed = seed_from("validation", engine.runtime.process_index)
     with seeded(seed, engine.device), evaluating(module):
         return {name: float(value) for name, value in validate(module).items()}
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Yields a list that ends with the last signal to stop, or with 0. A second Ctrl-C does not wait."""
+    caught = [0]
+
+    def catch(number: int, _frame: object) -> None:
+        if number == caught[-1] == signal.SIGINT:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and under nohup a closed terminal is no reason to stop.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, catch) or signal.SIG_DFL)
+        yield caught

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,27 +33,22 @@ from .errors import Diverged
 log = logging.getLogger(__name__)
 
 
-@dataclass
 class StageStore:
-    """The checkpoints of one stage. Only the main process touches the disk; every rank makes each call."""
+    """The checkpoints of one stage. One that differs in `must_match` is refused."""
 
-    trainer: Trainable
-    path: PathLike
-    config: CheckpointConfig
-    must_match: dict[str, Any]
-    """A checkpoint that differs in one of these is refused."""
-
-    def __post_init__(self) -> None:
-        self.folder = CheckpointFolder(self.path)
-        self.engines = self.trainer.engines
+    def __init__(
+        self, trainer: Trainable, path: PathLike, config: CheckpointConfig, must_match: dict[str, Any]
+    ) -> None:
+        self.trainer, self.engines, self.config = trainer, trainer.engines, config
+        self.folder = CheckpointFolder(path)
         self.name, self.engine = next(iter(self.engines.items()))
         own = self.engine.config.model_dump(include={"optimizer", "use_ema"})
-        own["clip_identity"] = clip_identity(self.trainer)
-        self.must_match = json.loads(json.dumps(own | self.must_match))  # Tuples become lists, as in a file.
-        self.copier = Copier(self.config.copy_to)
+        own["clip_identity"] = clip_identity(trainer)
+        self.must_match = json.loads(json.dumps(own | must_match))  # Tuples become lists, as in a file.
+        self.copier = Copier(config.copy_to)
 
     def restore(self) -> Record | None:
-        """Loads the latest checkpoint, if there is one, and returns its record."""
+        """Every rank gets the latest checkpoint, if there is one, and its record. The main one reads it."""
         record = ranks.on_main(self._load)
         if record:
             for engine in self.engines.values():
@@ -63,15 +57,8 @@ class StageStore:
                 engine.load_state_dict(state)
         return record
 
-    def share_buffers(self) -> None:
-        """Each rank's batch-norm statistics follow its own batches; the main rank's are the ones kept."""
-        for engine in self.engines.values():
-            ranks.copy_from_main(chain(engine.module.buffers(), engine.ema_module.buffers()), engine.device)
-
     def save(self, progress: Record) -> None:
-        ranks.on_main(lambda: self._write(progress))
-
-    def _write(self, progress: Record) -> None:
+        """Only the main process calls this."""
         weights = chain.from_iterable(engine.module.parameters() for engine in self.engines.values())
         if not all(weight.isfinite().all() for weight in weights):
             raise Diverged(

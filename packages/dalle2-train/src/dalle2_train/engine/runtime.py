@@ -52,10 +52,6 @@ class Runtime:
         return cls(accelerator, device, precision, accelerator.state.dynamo_plugin)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
-
-    @property
     def compiles(self) -> bool:
         return self.dynamo.backend != DynamoBackend.NO
 
@@ -63,7 +59,8 @@ class Runtime:
         if self.precision == "fp32":
             return nullcontext()
         handler = self.accelerator.autocast_handler
-        return torch.autocast(self.device.type, self.dtype, **(handler.to_kwargs() if handler else {}))
+        options = handler.to_kwargs() if handler else {}
+        return torch.autocast(self.device.type, _DTYPES[self.precision], **options)
 
     def grad_scaler(self) -> torch.amp.GradScaler:
         """A new one for each model, because the Accelerator's own is shared by all and absent on a CPU."""
@@ -71,6 +68,23 @@ class Runtime:
         options = handler.to_kwargs() if handler else {}
         options["enabled"] = self.precision == "fp16" and options.get("enabled", True)
         return torch.amp.GradScaler(self.device.type, **options)
+
+
+class _OwnAccelerator(Accelerator):
+    """What scripts get as `trainer.accelerator`: it has its runtime's device and precision."""
+
+    runtime: Runtime | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.runtime.device if self.runtime else _plain(self.state.device)
+
+    @property
+    def mixed_precision(self) -> str:
+        return self.runtime.precision if self.runtime and self.runtime.precision != "fp32" else "no"
+
+    def autocast(self, autocast_handler: Any = None) -> AbstractContextManager[Any]:
+        return self.runtime.autocast() if self.runtime else nullcontext()
 
 
 def make_runtime(
@@ -89,20 +103,21 @@ def make_runtime(
         # Without this flag, each CPU process believes that it is the only one.
         gpus = torch.cuda.is_available() or torch.xpu.is_available()
         options.setdefault("cpu", wanted.type == "cpu" if wanted else not gpus)
-    accelerator = Accelerator(**options)
+    accelerator = _OwnAccelerator(**options)
     if launched() and accelerator.num_processes == 1:
         raise InputError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has joined no others. "
             "Start it with torchrun, which also sets LOCAL_RANK, or unset WORLD_SIZE."
         )
-    device = _choose_device(wanted, _plain(accelerator.device))
+    device = _choose_device(wanted, accelerator.device)
     if precision == "auto":
         precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "auto")
     # A new plugin reads the launcher's settings.
     dynamo = options.get("dynamo_plugin") or TorchDynamoPlugin(backend=options.get("dynamo_backend"))
     if compile is not None and compile == (dynamo.backend == DynamoBackend.NO):
         dynamo = replace(dynamo, backend=DynamoBackend.INDUCTOR if compile else DynamoBackend.NO)
-    return Runtime(accelerator, device, _resolve(precision, device), dynamo)
+    accelerator.runtime = Runtime(accelerator, device, _resolve(precision, device), dynamo)
+    return accelerator.runtime
 
 
 def launched() -> bool:

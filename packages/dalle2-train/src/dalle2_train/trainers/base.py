@@ -1,12 +1,15 @@
 """What all trainers share: a model, its engines by name, and the calls that scripts make on them."""
 
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 from typing_extensions import Self
 
@@ -20,7 +23,6 @@ from ..engine.checkpoints.remote import download
 from ..engine.engine import Engine
 from ..engine.seeds import seeded
 from ..layout import unet_number
-from .extras import pack, unpack
 
 
 class EMAModel(nn.Module):
@@ -69,7 +71,7 @@ class Trainer(nn.Module):
         if not overwrite and Path(path).exists():
             raise CheckpointError(f"{path} exists. Choose another path, or pass overwrite=True.")
         tensors: dict[str, Tensor] = {}
-        packed = {name: pack(value, tensors, name) for name, value in extra.items()}
+        packed = {name: _pack(value, tensors, name) for name, value in extra.items()}
         save_checkpoint(path, self, {"extra": packed}, tensors)
 
     def load(self, path: PathLike, only_model: bool = False, strict: bool = True) -> dict[str, Any]:
@@ -92,7 +94,7 @@ class Trainer(nn.Module):
             load_checkpoint(checkpoint, engines, path, only_model, strict)
             for engine in engines.values():  # A file from a run that diverged gets a fresh chance.
                 engine.load_state_dict({"counters/skipped_in_a_row": torch.tensor(0)})
-            extra = {name: unpack(value, checkpoint) for name, value in record.get("extra", {}).items()}
+            extra = {name: _unpack(value, checkpoint) for name, value in record.get("extra", {}).items()}
         return record | {"extra": extra}
 
     def _loss(self, engine: Engine, /, *args: Any, **kwargs: Any) -> float:
@@ -105,12 +107,10 @@ class Trainer(nn.Module):
         engine.check_health()  # This costs nothing more, since the loss has waited for the device.
         return loss
 
+    @torch.no_grad()
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` without gradients, with its arguments on the trainer's device."""
-        args = tuple(to_device(value, self.device) for value in args)
-        kwargs = {name: to_device(value, self.device) for name, value in kwargs.items()}
-        with torch.no_grad():
-            return function(*args, **kwargs)
+        return function(*(to_device(each, self.device) for each in args), **to_device(kwargs, self.device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -132,3 +132,40 @@ class EmbeddingTrainer(Trainer):
         if self.model.clip is None:
             raise InputError(f"This {type(self.model).__name__} has no CLIP to embed with. Give it clip=.")
         return self.model.clip
+
+
+def _pack(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
+    """An extra of `save` as JSON, so that nothing is pickled. The tensors in it are added to `tensors`."""
+    if isinstance(value, BaseModel):
+        value = value.model_dump(mode="json")
+    elif isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Tensor):
+        key = f"extra/{len(tensors)}"
+        tensors[key] = value
+        return {"tensor": key}
+    if isinstance(value, Mapping):
+        return {"dict": [_pack(pair, tensors, name)["tuple"] for pair in value.items()]}
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {kind: [_pack(item, tensors, name) for item in value]}
+    raise InputError(
+        f"{name} holds a {type(value).__name__}, which cannot be saved. "
+        "Give numbers, strings, tensors, configs, or lists and dicts of them."
+    )
+
+
+def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "tensor":
+        return tensors[content].clone()
+    if kind == "dict":
+        return {_unpack(key, tensors): _unpack(item, tensors) for key, item in content}
+    items = [_unpack(item, tensors) for item in content]
+    return items if kind == "list" else tuple(items)

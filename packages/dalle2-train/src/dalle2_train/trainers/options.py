@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.state import is_initialized
 
 from diffusion_core.errors import ConfigError, unknown_name
 
@@ -33,7 +32,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class Setup(NamedTuple):
-    """A trainer's options in typed form. The workflow passes one as `setup=`, in place of all keywords."""
+    """A trainer's options in typed form. It is not public: only the workflow passes one, as `setup=`."""
 
     runtime: Runtime
     config: EngineConfig | Sequence[EngineConfig]
@@ -56,7 +55,7 @@ def read_options(
 
     `placed` is where the model is now. It stays there, unless that is the CPU or another device is named.
     """
-    if options.keys() == {"setup"} and accelerator is None:
+    if isinstance(options.get("setup"), Setup):
         return options["setup"]
     known = KEYWORDS | {_ACCELERATOR + name for name in inspect.signature(Accelerator).parameters}
     if unknown := options.keys() - known:
@@ -72,9 +71,7 @@ def read_options(
     ]
     if accelerator is None:
         stays = device is None and placed.type != "cpu" and not own.get("cpu") and not launched()
-        mixed = own.get("mixed_precision") or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
-        if is_initialized() or mixed not in ("fp16", "bf16"):
-            own.pop("mixed_precision", None)  # Accelerate takes it only from a process's first Accelerator.
+        mixed = own.pop("mixed_precision", None) or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
         runtime = make_runtime(str(mixed), placed if stays else device, **own)
     elif own or (device is not None and torch.device(device).type != accelerator.device.type):
         raise ConfigError("Give either accelerator, or device and accelerator_* options, not both.")

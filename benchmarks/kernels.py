@@ -30,7 +30,7 @@ def _unpacked(kernel: Tensor, bias: Tensor, shape: Any, padding: Any, stride: An
 
 
 OFF = {
-    "linear": partial(patch, "diffusion_core._kernels.linear._MOST_ROWS", 0),
+    "linear": partial(patch, "diffusion_core._kernels._MOST_ROWS", 0),
     "packing": partial(patch, "dalle2_unet._kernels.convolution.packed", _unpacked),
     "winograd_sampling": partial(patch, "dalle2_unet._kernels.winograd.tile_side", lambda *_: None),
     "winograd_training": partial(patch, "dalle2_unet._kernels.winograd._TRAINING_GAINS", False),

@@ -20,7 +20,7 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
-from diffusion_core._kernels.linear import linear
+from diffusion_core._kernels import linear
 
 Ask = Callable[[str], dict[str, float]]
 # Timed rounds, and rounds before them that warm caches up. The predecessor's sampling is too slow to need it.

@@ -5,7 +5,7 @@ import torch
 
 from diffusion_core import Cancelled, Diffusion, Inpainting, InputError, NoiseScheduler, sample
 from diffusion_core.diffusion import OBJECTIVES, warn_if_unstable
-from diffusion_core.sampling import SAMPLERS, _strides, added_variance, in_chunks, invert
+from diffusion_core.sampling import SAMPLERS, added_variance, even_strides, in_chunks, invert
 from diffusion_core.scheduler import SCHEDULES
 from diffusion_core.seeds import item_generators
 
@@ -79,7 +79,7 @@ def test_resampling_makes_a_hole_agree_with_its_surroundings():
 
 
 def test_renoising_adds_the_forward_variance():
-    now, to = _strides(NoiseScheduler(), None)[499]
+    now, to = even_strides(NoiseScheduler(), None)[499]
     assert (to.t, now.t) == (499, 500)
     assert math.sqrt(added_variance(to, now)) == pytest.approx(0.0562, abs=1e-4)
 
@@ -138,7 +138,7 @@ def test_inversion_then_sampling_returns_the_sample():
 
 def test_an_item_depends_on_its_seed_alone():
     def generate(generator, batch, max_batch_size=None):
-        def run(generator):
+        def run(items, generator):
             return sample(*exact(), (len(generator), 5), sampler="ddpm", timesteps=5, generator=generator)
 
         per_item = item_generators(generator, batch, torch.device("cpu"))

@@ -5,13 +5,13 @@ import torch
 @pytest.fixture(autouse=True)
 def kernels_on_any_processor(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr("diffusion_core._kernels.linear._MOST_ROWS", 10_000)
+    monkeypatch.setattr("diffusion_core._kernels._MOST_ROWS", 10_000)
     monkeypatch.setattr("dalle2_unet._kernels.winograd._TRAINING_GAINS", True)
 
 
 @pytest.fixture
 def kernels_at_any_size(monkeypatch):
     """Lets tiny models take every kernel that large ones take."""
-    monkeypatch.setattr("diffusion_core._kernels.linear._SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr("diffusion_core._kernels._SMALLEST_PRODUCT", 1)
     for limit in ("_NARROWEST", "_TILES_AT_ONCE", "_TILES_IN_ALL", "_FEWEST_TRAINING_TILES"):
         monkeypatch.setattr(f"dalle2_unet._kernels.winograd.{limit}", 1)

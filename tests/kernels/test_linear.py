@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from diffusion_core._kernels.linear import linear
+from diffusion_core._kernels import linear
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -8,10 +8,13 @@ from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from dalle2_prior import DiffusionPrior
+from dalle2_unet import Decoder
 from dalle2_unet._kernels.convolution import fixed_kernels
+from diffusion_core import InputError
 
 from ..prior.fakes import make_prior, texts
-from ..unet.tiny import decoder, embeds, encodings, seed
+from ..unet.tiny import decoder, embeds, encodings, seed, unet
 from ..vqgan.models import pictures, tiny_vae
 from .networks import UNETS, assert_agree, build, plain
 
@@ -112,3 +115,26 @@ def test_a_vqgan_trains_its_adapters_against_the_discriminator():
     vae(pictures(), return_loss=True).backward()
     gradients = [layer.lora_B["default"].weight.grad for layer in adapters(vae)]
     assert all(gradient.any() and gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize("name", ["decoder", "prior"])
+def test_a_peft_model_is_taken_as_a_backbone_and_is_saved_once_merged(name, tmp_path):
+    network = unet() if name == "decoder" else make_prior().net
+    wrapper = as_if_trained(get_peft_model(network, LoraConfig(r=2, target_modules=["to_q"])))
+    if name == "decoder":
+        model = Decoder(wrapper, image_size=8, timesteps=4)
+        model(torch.rand(2, 3, 8, 8), image_embed=embeds(), text_encodings=encodings()).backward()
+    else:
+        model = DiffusionPrior(wrapper, timesteps=4)
+        model(image_embed=torch.randn(3, 16), **texts()).backward()
+    assert adapters(model) == adapters(wrapper)
+    assert all(layer.lora_B["default"].weight.grad is not None for layer in adapters(model))
+
+    for unmerged in (model, network):
+        with pytest.raises(InputError, match="merge_and_unload"):
+            unmerged.save_pretrained(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+    wrapper.save_pretrained(tmp_path / "adapters")
+    wrapper.merge_and_unload()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())

@@ -277,3 +277,17 @@ def test_completing_a_unet_never_loses_what_wraps_its_layers():
     with pytest.raises(ConfigError, match="Build the Decoder first"):
         Decoder(net, image_size=8)
     assert not net.config.cond_on_image_embeds
+
+
+@pytest.mark.parametrize(
+    "options", [{"unets": [{"dim": 8, "dimm": 8}]}, {"unets": [{"dim": 8}], "vae": {"dimm": 8}}]
+)
+def test_a_typo_in_a_part_gets_one_message(options):
+    with pytest.raises(ConfigError, match=r"unknown option 'dimm'. Did you mean 'dim'\?$"):
+        DecoderConfig(**options)
+
+
+@pytest.mark.parametrize("classes", [DiT, ["dit"]])
+def test_classes_must_be_a_list_of_classes(classes):
+    with pytest.raises(ConfigError, match="the classes themselves"):
+        Decoder.from_config(DecoderConfig(unets=[{"kind": "dit"}], image_size=8), classes=classes)

@@ -43,8 +43,22 @@ def save_clip(clip: Clip, folder: PathLike) -> None:
     """
     if isinstance(clip, ClipModel):
         clip.save_pretrained(folder)
-    else:
-        save_homemade(clip, Path(folder))
+        return
+    name, config = type(clip).__name__, getattr(clip, "config", None)
+    options: Any = dict(config) if isinstance(config, Mapping) else {}
+    try:
+        inspect.signature(type(clip)).bind(**json.loads(json.dumps(options)))
+    except TypeError:
+        options = None
+        warnings.warn(
+            f"{name} has no config, a dict of its constructor's keywords that JSON can hold, so it cannot be "
+            f"rebuilt from {folder}. On loading, {_PASS_CLIP}.",
+            stacklevel=2,
+        )
+    record = {"model": HOMEMADE, "kind": name, "config": options, "identity": getattr(clip, "identity", None)}
+    with atomic_path(Path(folder, WEIGHTS_FILE)) as draft:
+        write_tensors(draft, clip.state_dict() if isinstance(clip, nn.Module) else {})
+        write_json(Path(folder, CONFIG_FILE), stamp(FORMAT_VERSION, "dalle2_clip_adapters") | record)
 
 
 def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
@@ -83,7 +97,7 @@ def _from_folder(folder: Path, classes: Sequence[type]) -> Any:
         return OpenClipAdapter(folder)
     record = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     if record.get("model") == HOMEMADE:
-        return load_homemade(folder, classes)
+        return _load_homemade(folder, classes)
     for model in (*classes, CLIP, OpenClipAdapter, XClipAdapter, CoCaAdapter):
         if issubclass(model, ClipModel) and record.get("model") == model._model_name():
             return model.from_pretrained(folder)
@@ -93,25 +107,7 @@ def _from_folder(folder: Path, classes: Sequence[type]) -> Any:
     )
 
 
-def save_homemade(clip: Clip, folder: Path) -> None:
-    name, config = type(clip).__name__, getattr(clip, "config", None)
-    options: Any = dict(config) if isinstance(config, Mapping) else {}
-    try:
-        inspect.signature(type(clip)).bind(**json.loads(json.dumps(options)))
-    except TypeError:
-        options = None
-        warnings.warn(
-            f"{name} has no config, a dict of its constructor's keywords that JSON can hold, so it cannot be "
-            f"rebuilt from {folder}. On loading, {_PASS_CLIP}.",
-            stacklevel=3,
-        )
-    record = {"model": HOMEMADE, "kind": name, "config": options, "identity": getattr(clip, "identity", None)}
-    with atomic_path(folder / WEIGHTS_FILE) as draft:
-        write_tensors(draft, clip.state_dict() if isinstance(clip, nn.Module) else {})
-        write_json(folder / CONFIG_FILE, stamp(FORMAT_VERSION, "dalle2_clip_adapters") | record)
-
-
-def load_homemade(folder: Path, classes: Sequence[type]) -> Any:
+def _load_homemade(folder: Path, classes: Sequence[type]) -> Any:
     record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
     name, options = record.get("kind"), record.get("config")
     cls = next((each for each in classes if each.__name__ == name), None)
@@ -124,7 +120,6 @@ def load_homemade(folder: Path, classes: Sequence[type]) -> Any:
         clip = cls(**options)
     if isinstance(clip, nn.Module):
         load_weights(clip.eval(), read_tensors(folder / WEIGHTS_FILE), folder)
-    check_same_clip(
-        **{f"the saved {name}": record.get("identity"), "the rebuilt one": getattr(clip, "identity", None)}
-    )
+    rebuilt = getattr(clip, "identity", None)
+    check_same_clip(**{f"the saved {name}": record.get("identity"), "the rebuilt one": rebuilt})
     return clip

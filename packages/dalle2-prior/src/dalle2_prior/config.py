@@ -11,9 +11,7 @@ from diffusion_core.options import (
     ClipConditionedConfig,
     KindConfig,
     Kinds,
-    LossType,
     ObjectiveName,
-    SamplerName,
     Schedule,
     Share,
     objective_name,
@@ -126,20 +124,12 @@ class PriorConfig(ClipConditionedConfig):
     """Picture size of the intended CLIP; attaching one of another size warns."""
     image_channels: PositiveInt | None = None
     """Channels of the intended CLIP; attaching one with others warns."""
-    timesteps: PositiveInt = 1000
-    """Length of the noise schedule."""
     sample_timesteps: PositiveInt | None = None
     """Steps when sampling; all of `timesteps` if unset."""
-    sampler: SamplerName | None = None
-    """If unset, `ddpm` with all the steps and `ddim` with fewer."""
     cond_drop_prob: Share = 0.0
     """Share of training items whose text is dropped, which guidance needs."""
     text_cond_drop_prob: Share | None = None
     """Takes the place of `cond_drop_prob` when set."""
-    loss_type: LossType = "l2"
-    """Distance between the network's output and its target."""
-    min_snr_gamma: PositiveFloat | None = None
-    """Cap on the signal-to-noise ratio that weights the loss; if unset, all timesteps weigh the same."""
     predict_x_start: bool = True
     """Predict the clean embedding; if off, the noise."""
     predict_v: bool = False

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from diffusion_core.backbone import Condition, drop
 from diffusion_core.checks import check_pixel_range, check_tensor, check_text_length, warn_once
-from diffusion_core.clip import Clip, ClipConditioned, Text
+from diffusion_core.clip import ClipConditioned, Text
 from diffusion_core.errors import InputError
 from diffusion_core.layers import Standardizer
 
@@ -25,10 +25,9 @@ def embed_text(
     reads_encodings = prior.config.reads_text_encodings
     if encodings is not None and not reads_encodings:
         warn_once(prior, f"{role}_encodings is not read: this prior has only the text embedding.")
-    _check_either(role, text, embed)
-    if text is not None:
+    if (clip := _clip_for(prior, role, text, embed)) is not None:
         with torch.no_grad():
-            embed, embedded = _clip_for(prior, role).embed_text(text)
+            embed, embedded = clip.embed_text(text)
         encodings = embedded if encodings is None else encodings
     if reads_encodings and encodings is None:
         raise InputError(
@@ -40,25 +39,22 @@ def embed_text(
 
 
 def embed_image(prior: ClipConditioned, batch: int, image: Tensor | None, embed: Tensor | None) -> Tensor:
-    _check_either("image", image, embed)
-    if image is not None:
-        check_tensor("image", image, (batch, "channels", "height", "width"))
+    if (clip := _clip_for(prior, "image", image, embed)) is not None:
+        image = check_tensor("image", image, (batch, "channels", "height", "width"))
         check_pixel_range(prior, "image", image)
         with torch.no_grad():
-            embed, _ = _clip_for(prior, "image").embed_image(image)
+            embed, _ = clip.embed_image(image)
     return check_tensor("image_embed", embed, (batch, prior.config.net.embed_dim))
 
 
-def _clip_for(prior: ClipConditioned, name: str) -> Clip:
-    if (clip := prior.clip) is None:
-        raise InputError(f"{name} was given, but the prior has no CLIP. Pass clip=, or give {name}_embed.")
-    return clip
-
-
-def _check_either(name: str, raw: object, embed: object) -> None:
+def _clip_for(prior: ClipConditioned, name: str, raw: object, embed: object) -> Any:
+    """The CLIP that must embed `raw`, or `None` if `embed` is given in its place."""
     if (raw is None) == (embed is None):
         found = "neither was" if raw is None else "both were"
         raise InputError(f"Give either {name} or {name}_embed: {found} given.")
+    if raw is not None and prior.clip is None:
+        raise InputError(f"{name} was given, but the prior has no CLIP. Pass clip=, or give {name}_embed.")
+    return None if raw is None else prior.clip
 
 
 def checked_text(
@@ -119,6 +115,3 @@ class EmbeddingScaling(nn.Module):
     def to_unit_length(self, scaled: Tensor) -> Tensor:
         """The scaled form of the unit vector in the same direction, as CLIP sees directions."""
         return self(F.normalize(self.undo(scaled), dim=-1))
-
-    def condition(self, text_embed: Tensor) -> Tensor:
-        return self.text(text_embed) if self.text else text_embed

@@ -98,8 +98,6 @@ class DiffusionPriorNetwork(Pretrained):
         self._check_inputs(image_embed, diffusion_timesteps, self_cond)
         if condition is None:
             text = checked_text(self, self.config, len(image_embed), text_embed, text_encodings)
-            if not 0 <= text_cond_drop_prob <= 1:
-                raise InputError(f"text_cond_drop_prob is {text_cond_drop_prob}, but should be from 0 to 1.")
             condition = self.prepare(text_condition(*text, text_cond_drop_prob))
         elif text_embed is not None or text_encodings is not None or text_cond_drop_prob:
             raise InputError("condition is given, and so is a text or its dropout. Pass only one of them.")

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from diffusion_core import sampling
-from diffusion_core.backbone import Backbone, Condition, check_backbone, conditioned, join
+from diffusion_core.backbone import Backbone, Condition, checked_backbone, conditioned, join
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.config import stated
@@ -38,19 +38,18 @@ class DiffusionPrior(ClipConditioned):
 
     def __init__(self, net: Backbone, *, clip: Clip | None = None, **options: Any) -> None:
         super().__init__()
-        check_backbone("net", net, BACKBONES)
+        self.net = checked_backbone("net", net, BACKBONES)
         if options.pop("image_cond_drop_prob", None):
             warnings.warn(
                 "image_cond_drop_prob has no effect: the noisy input is never dropped.", stacklevel=2
             )
-        self.config = config = PriorConfig(net=net.config, **options)
+        self.config = config = PriorConfig(net=self.net.config, **options)
         check_embed_dim(config, "image_embed_dim", config.image_embed_dim)
-        self.net = cast(Any, net)
         self.scaling = EmbeddingScaling(config)
         scheduler = NoiseScheduler(
             config.beta_schedule, config.timesteps, config.loss_type, min_snr_gamma=config.min_snr_gamma
         )
-        self.diffusion = Diffusion(scheduler, config.objective, self_cond=net.config.self_cond)
+        self.diffusion = Diffusion(scheduler, config.objective, self_cond=config.net.self_cond)
         for part in (self.scaling, self.diffusion):
             part.to(device_of(self.net))
         self.attach_clip(clip)
@@ -81,12 +80,8 @@ class DiffusionPrior(ClipConditioned):
         """Measure each feature's mean and spread on training embeddings. Call it before training."""
         if not (self.scaling.image and self.scaling.text):
             raise InputError("This prior keeps no statistics. Build it with standardize_embeds=True.")
-        for name, embed in (("image_embed", image_embed), ("text_embed", text_embed)):
-            check_tensor(name, embed, ("count", self.image_embed_dim))
-            if not len(embed) or not embed.isfinite().all():
-                raise InputError(f"{name} is empty or not finite, but should hold CLIP's embeddings.")
-        self.scaling.image.fit(image_embed)
-        self.scaling.text.fit(text_embed)
+        self.scaling.image.fit(image_embed, "image_embed")
+        self.scaling.text.fit(text_embed, "text_embed")
 
     def forward(
         self,
@@ -157,9 +152,9 @@ class DiffusionPrior(ClipConditioned):
             progress=progress,
             callback=callback,
         )
-        per_item = {"items": range(batch), "generators": item_generators(generator, batch, self.device)}
+        generators = item_generators(generator, batch, self.device)
         with evaluating(self):
-            return in_chunks(run, batch, max_batch_size, text_embed=text_embed, **per_item)
+            return in_chunks(run, batch, max_batch_size, text_embed=text_embed, generators=generators)
 
     def p_sample_loop(self, shape: Sequence[int], text_cond: Mapping[str, Tensor], **options: Any) -> Tensor:
         """One sample per item of `text_cond`, without ranking. `options` are those of `sample`."""
@@ -205,7 +200,7 @@ class DiffusionPrior(ClipConditioned):
         return candidates.take_along_dim(nearest[:, None, None], dim=1)[:, 0].to(self.dtype)
 
     def _condition(self, embed: Tensor, encodings: Tensor | None, drop_prob: float = 0.0) -> Condition:
-        return text_condition(self.scaling.condition(embed), encodings, drop_prob)
+        return text_condition(self.scaling.text(embed) if self.scaling.text else embed, encodings, drop_prob)
 
     def _predict_unit_length(
         self, network: Network, noisy: Tensor, t: Tensor, previous: Tensor | None

@@ -83,7 +83,7 @@ class NormAct(nn.GroupNorm):
         if modulation is not None:
             scale, shift = modulation.chunk(2, dim=1)
             gain, bias = torch.addcmul(gain, gain, scale), torch.addcmul(bias + shift, bias, scale)
-        gain, bias = (x.to(input.dtype)[..., None, None] for x in (gain, bias))
+        gain, bias = gain.to(input.dtype)[..., None, None], bias.to(input.dtype)[..., None, None]
         return norm_act(input, gain, bias, self.num_groups, self.eps)
 
 
@@ -108,7 +108,7 @@ class ResidualBlock(nn.Module):
             nn.init.zeros_(self.norm.weight)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if context.recompute:
+        if context.recompute and torch.is_grad_enabled():
             return checkpoint(self._run, x, context.modulation, context.tokens, use_reentrant=False)
         return self._run(x, context.modulation, context.tokens)
 

@@ -1,15 +1,13 @@
-"""Fitting each backbone's options to its place in a cascade, and building the parts from a config."""
+"""Fitting each backbone's options to its place in a cascade."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
-from diffusion_core.backbone import check_autoencoder
 from diffusion_core.clip import Clip
 from diffusion_core.errors import ConfigError
 from diffusion_core.options import clip_size
 
-from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, StagePlan
+from .config.decoder import DecoderConfig, StagePlan
 from .config.unet import DecoderBackboneConfig
 
 
@@ -20,15 +18,6 @@ def completed(config: DecoderConfig, clip: Clip | None) -> DecoderConfig:
     clip_dim = clip_size(config, clip, "dim_latent")
     pairs = zip(config.unets, config.stages, strict=True)
     return config.replace(unets=[_completed(unet, config, plan, clip_dim) for unet, plan in pairs])
-
-
-def build_backbones(config: DecoderConfig, clip: Clip | None, classes: Sequence[type]) -> list[Any]:
-    """A backbone that has `configure` is built as stated, so that a seed gives it the same weights here
-    as when a script builds it. Any other is built with its completed options."""
-    return [
-        BACKBONES.build(own if hasattr(BACKBONES.find(own.kind, classes), "configure") else whole, classes)
-        for own, whole in zip(config.unets, completed(config, clip).unets, strict=True)
-    ]
 
 
 def configure(nets: Sequence[Any], config: DecoderConfig) -> None:
@@ -47,14 +36,6 @@ def configure(nets: Sequence[Any], config: DecoderConfig) -> None:
             net.configure(whole)
 
 
-def frozen_copy(vae: Any) -> Any:
-    """The autoencoder that a Decoder keeps. `copy_for_eval` may leave out what only training needs."""
-    if vae is None:
-        return None
-    check_autoencoder("vae", vae, AUTOENCODERS)
-    return vae.copy_for_eval() if hasattr(vae, "copy_for_eval") else copy.deepcopy(vae)
-
-
 def _completed(
     unet: DecoderBackboneConfig, config: DecoderConfig, plan: StagePlan, clip_dim: int | None
 ) -> DecoderBackboneConfig:
@@ -68,9 +49,7 @@ def _completed(
         "lowres_noise_cond": (plan.noise_lowres, "use_noise_for_lowres_cond"),
     }
     if config.unconditional:
-        needs |= dict.fromkeys(
-            ("cond_on_image_embeds", "cond_on_text_encodings"), (False, "unconditional=True")
-        )
+        needs["cond_on_image_embeds"] = needs["cond_on_text_encodings"] = (False, "unconditional=True")
     elif plan.number == 1 or unet.cond_on_image_embeds:
         needs["cond_on_image_embeds"] = (True, "unconditional=False")
         if clip_dim:

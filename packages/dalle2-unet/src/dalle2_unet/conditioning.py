@@ -1,6 +1,6 @@
 """A Unet's conditioning: the part that is prepared once, and the timestep that joins it at each step."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,6 @@ from diffusion_core.checks import check_tensor, check_text_length
 from diffusion_core.layers import sinusoidal_features
 
 from .config.unet import UnetConfig
-from .prompt import condition_for
 
 
 class Prepared(NamedTuple):
@@ -45,9 +44,8 @@ class ImageConditioner(nn.Module):
             self.to_modulation = nn.Sequential(nn.Linear(embed_dim, width), nn.GELU())
             if config.image_embed_mlp:
                 self.to_modulation.append(nn.Linear(width, width))
-            self.null_modulation = nn.Parameter(
-                (torch.zeros if config.image_embed_mlp else torch.randn)(width)
-            )
+            initial = torch.zeros if config.image_embed_mlp else torch.randn
+            self.null_modulation = nn.Parameter(initial(width))
 
     def forward(self, embed: Tensor, keep: Tensor) -> tuple[Tensor | None, Tensor | None]:
         tokens = modulation = None
@@ -99,10 +97,6 @@ class Conditioner(nn.Module):
         if config.lowres_noise_cond:
             self.noise_level = nn.Sequential(nn.Linear(config.dim, width), nn.GELU(), nn.Linear(width, width))
 
-    def prepare(self, batch: int, **conditions: Any) -> Prepared:
-        """From the keywords of `Unet.forward`."""
-        return self.encode(condition_for(self.config, batch, **conditions))
-
     def encode(self, condition: Condition) -> Prepared:
         condition = cast(condition, self.time.weight.dtype)
         image_tokens = text_tokens = modulation = None
@@ -112,14 +106,9 @@ class Conditioner(nn.Module):
             text_tokens = self.text(condition.text_encodings)
         if self.noise_level:
             level = self._features("lowres_noise_level", condition.lowres_noise_level, condition.batch)
-            modulation = (
-                self.noise_level(level) if modulation is None else modulation + self.noise_level(level)
-            )
-        lowres = condition.lowres_image
-        middle_tokens = _join([image_tokens, text_tokens])
-        return Prepared(
-            modulation, _normed(self.norm, image_tokens), _normed(self.middle_norm, middle_tokens), lowres
-        )
+            modulation = self.noise_level(level) + (0 if modulation is None else modulation)
+        middle_tokens = _normed(self.middle_norm, _join([image_tokens, text_tokens]))
+        return Prepared(modulation, _normed(self.norm, image_tokens), middle_tokens, condition.lowres_image)
 
     def forward(
         self, time: Tensor, batch: int, condition: Prepared, recompute: bool
@@ -131,12 +120,9 @@ class Conditioner(nn.Module):
         tokens = None
         if self.time_to_tokens:
             tokens = self.time_to_tokens(hidden).unflatten(1, (self.config.num_time_tokens, -1))
-        return (
-            Context(modulation, _join([_normed(self.norm, tokens), condition.tokens]), recompute),
-            Context(
-                modulation, _join([_normed(self.middle_norm, tokens), condition.middle_tokens]), recompute
-            ),
-        )
+        level_tokens = _join([_normed(self.norm, tokens), condition.tokens])
+        middle_tokens = _join([_normed(self.middle_norm, tokens), condition.middle_tokens])
+        return Context(modulation, level_tokens, recompute), Context(modulation, middle_tokens, recompute)
 
     def _features(self, name: str, times: Tensor | None, batch: int) -> Tensor:
         kind = "float" if isinstance(times, Tensor) and times.is_floating_point() else "integer"

@@ -1,7 +1,8 @@
 """The cascade: from a CLIP image embedding to an image, with one backbone per resolution."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -9,20 +10,20 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from diffusion_core.backbone import Autoencoder, Backbone, check_backbone
+from diffusion_core.backbone import Autoencoder, Backbone, check_autoencoder, checked_backbone
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
-from diffusion_core.pretrained import evaluating
+from diffusion_core.pretrained import device_of, evaluating
 from diffusion_core.sampling import Callback, Sampler, in_chunks
 from diffusion_core.seeds import Generators, item_generators
 
 from ._kernels.convolution import fixed_kernels
-from .completion import build_backbones, completed, configure, frozen_copy
+from .completion import completed, configure
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
-from .prompt import batch_of, encodings_for, prompt_for
+from .prompt import Prompt, batch_of, encodings_for, prompt_for
 from .stage import DecoderStage
 
 
@@ -41,12 +42,10 @@ class Decoder(ClipConditioned):
         **options: Any,
     ) -> None:
         super().__init__()
-        unets: list[Any] = list(unet) if isinstance(unet, Sequence | nn.ModuleList) else [unet]
-        for net in unets:
-            check_backbone("unet", net, BACKBONES)
+        unets = [checked_backbone("unet", net, BACKBONES) for net in _listed(unet)]
         if len(set(unets)) < len(unets):
             raise ConfigError("unet holds one network twice, but should be a tuple of different Unets.")
-        vaes = [frozen_copy(part) for part in _listed(vae)]
+        vaes = [None if part is None else _frozen_copy(part) for part in _listed(vae)]
         vae_configs = tuple(part and part.config for part in vaes)
         self.config = DecoderConfig(unets=tuple(net.config for net in unets), vae=vae_configs, **options)
         self.config = self.config.resolved()
@@ -58,9 +57,8 @@ class Decoder(ClipConditioned):
         self.config = completed(self.config, clip)
         configure(unets, self.config)
         parts = zip(self.config.stages, unets, vaes + [None] * len(unets), strict=False)
-        self.stages = cast(
-            Sequence[DecoderStage], nn.ModuleList(DecoderStage(self.config, *part) for part in parts)
-        )
+        stages = nn.ModuleList(DecoderStage(self.config, *part) for part in parts)
+        self.stages = cast(Sequence[DecoderStage], stages)
 
     @classmethod
     def from_config(cls, config: DecoderConfig, *, classes: Sequence[type] = (), **parts: Any) -> Self:
@@ -70,7 +68,12 @@ class Decoder(ClipConditioned):
         config = config.resolved(classes)
         if "vae" not in parts:
             parts["vae"] = [vae and AUTOENCODERS.build(vae, classes) for vae in _listed(config.vae)]
-        unets = build_backbones(config, parts.get("clip"), classes)
+        # A backbone that has `configure` is built as stated, so that a seed gives it the same weights here
+        # as when a script builds it. Any other is built with its completed options.
+        unets = []
+        for own, whole in zip(config.unets, completed(config, parts.get("clip")).unets, strict=True):
+            configurable = hasattr(BACKBONES.find(own.kind, classes), "configure")
+            unets.append(BACKBONES.build(own if configurable else whole, classes))
         return cls(unets, **stated(config, without=("unets", "vae")), **parts)
 
     @property
@@ -87,7 +90,7 @@ class Decoder(ClipConditioned):
         if not standardizers:
             raise InputError("fit_embed_statistics needs a conditional Decoder with standardize_embeds=True.")
         for standardizer in standardizers:
-            standardizer.fit(check_tensor("image_embed", image_embed, ("count", len(standardizer.mean))))
+            standardizer.fit(image_embed, "image_embed")
 
     def forward(
         self,
@@ -156,14 +159,11 @@ class Decoder(ClipConditioned):
         steps = per_unet("timesteps", timesteps, len(self.stages))
         guidances = [Guidance(scales[stage.plan.number - 1], guidance_rescale) for stage in stages]
         unets = [stage.unet.config for stage in stages]
-        negative_text_encodings = encodings_for(
-            self, unets, "negative_text", negative_text, negative_text_encodings
-        )
+        negative = encodings_for(self, unets, "negative_text", negative_text, negative_text_encodings)
         prompt = prompt_for(self, unets, image_embed, text, text_encodings)
         batch = batch_of(batch_size, *prompt, image, inpaint_image, noise)
-        prompt = prompt._replace(
-            negative_image_embed=negative_image_embed, negative_text_encodings=negative_text_encodings
-        ).checked(unets, batch)
+        prompt = Prompt(prompt.image_embed, prompt.text_encodings, negative_image_embed, negative)
+        prompt = prompt.checked(unets, batch)
         prompt.warn_if_unused(self, any(guidance.active for guidance in guidances), guidance_rescale)
         if image is not None:
             self._check_images("image", image, batch)
@@ -192,9 +192,7 @@ class Decoder(ClipConditioned):
                 tensors = _moved(given | {"lowres": image, "noise": noise}, device)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
                 with alone, fixed_kernels(stage.unet, count):
-                    images = in_chunks(
-                        run, batch, max_batch_size, items=range(batch), generators=generators, **tensors
-                    )
+                    images = in_chunks(run, batch, max_batch_size, generators=generators, **tensors)
                 image, noise = images, None
         return images
 
@@ -225,23 +223,18 @@ class Decoder(ClipConditioned):
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
         run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress, callback=callback)
         with evaluating(self), fixed_kernels(stage.unet, steps):
-            return in_chunks(
-                run, len(images), max_batch_size, items=range(len(images)), images=images, **tensors
-            )
+            return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
 
     @contextmanager
     def one_unet_in_gpu(self, unet_number: int) -> Iterator[None]:
         """Keep all other Unets in host memory for a while."""
         busy = self.stages[self._index("unet_number", unet_number)]
-        idle = [stage for stage in self.stages if stage is not busy and stage.device.type != "meta"]
-        homes = [(stage, stage.device) for stage in idle]
-        try:
-            for stage in idle:
-                stage.to("cpu")
+        with ExitStack() as returns:
+            for stage in self.stages:
+                if stage is not busy and device_of(stage).type != "meta":
+                    returns.callback(stage.to, device_of(stage))
+                    stage.to("cpu")
             yield
-        finally:
-            for stage, device in homes:
-                stage.to(device)
 
     def _check_images(self, name: str, images: object, batch: int | str = "batch") -> Tensor:
         return check_tensor(name, images, (batch, self.config.channels, "height", "width"))
@@ -267,8 +260,14 @@ class Decoder(ClipConditioned):
         return list(self.stages)[first : last + 1]
 
 
+def _frozen_copy(vae: Any) -> Any:
+    """The autoencoder that a Decoder keeps. `copy_for_eval` may leave out what only training needs."""
+    check_autoencoder("vae", vae, AUTOENCODERS)
+    return vae.copy_for_eval() if hasattr(vae, "copy_for_eval") else copy.deepcopy(vae)
+
+
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Sequence) else [value]
+    return list(value) if isinstance(value, Sequence | nn.ModuleList) else [value]
 
 
 def _moved(tensors: dict[str, Tensor | None], device: torch.device) -> dict[str, Tensor | None]:

@@ -108,9 +108,6 @@ def condition_for(
 ) -> Condition:
     """A backbone's checked condition. It leaves out what only other stages of a cascade take."""
     refuse_unknown(unknown, condition_for)
-    for name, chance in (("image", image_cond_drop_prob), ("text", text_cond_drop_prob)):
-        if not 0 <= chance <= 1:
-            raise InputError(f"{name}_cond_drop_prob is {chance}, but should be from 0 to 1.")
     prompt = Prompt(image_embed, text_encodings).checked([config], batch)
     if config.lowres_cond:
         check_tensor("lowres_cond_img", lowres_cond_img, (batch, config.channels, "height", "width"))

@@ -42,7 +42,8 @@ class DecoderStage(nn.Module):
     def __init__(self, config: DecoderConfig, plan: StagePlan, unet: Any, vae: Any) -> None:
         super().__init__()
         self.config, self.plan, self.unet = config, plan, unet
-        self.vae: Any = vae.to(self.device).requires_grad_(False).eval() if vae is not None else None
+        device = device_of(unet)
+        self.vae: Any = vae.to(device).requires_grad_(False).eval() if vae is not None else None
         scheduler = NoiseScheduler(
             plan.beta_schedule,
             config.timesteps,
@@ -60,15 +61,11 @@ class DecoderStage(nn.Module):
             constrain_variance=config.learned_variance_constrain_frac,
             vb_loss_weight=config.vb_loss_weight,
             pixels=vae is None,
-        ).to(self.device)
-        self.lowres_scheduler = NoiseScheduler("linear").to(self.device) if plan.noise_lowres else None
+        ).to(device)
+        self.lowres_scheduler = NoiseScheduler("linear").to(device) if plan.noise_lowres else None
         self.standardizer = None
         if config.standardize_embeds and unet.config.cond_on_image_embeds and unet.config.image_embed_dim:
-            self.standardizer = Standardizer(unet.config.image_embed_dim).to(self.device)
-
-    @property
-    def device(self) -> torch.device:
-        return device_of(self)
+            self.standardizer = Standardizer(unet.config.image_embed_dim).to(device)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -140,9 +137,8 @@ class DecoderStage(nn.Module):
                 steps = self.lowres_scheduler.num_timesteps
                 step = min(int(self.config.lowres_noise_sample_level * steps), steps - 1)
                 level = torch.full((batch,), step, device=lowres.device)
-                lowres = self.lowres_scheduler.q_sample(
-                    lowres, level, randn(lowres.shape, generators, level.device)
-                )
+                lowres_noise = randn(lowres.shape, generators, level.device)
+                lowres = self.lowres_scheduler.q_sample(lowres, level, lowres_noise)
         inpainting = None
         if inpaint_image is not None and inpaint_mask is not None:
             inpaint_image = resize(inpaint_image, self.plan.size)
@@ -152,11 +148,8 @@ class DecoderStage(nn.Module):
 
         if not self._threshold:
             warn_if_unstable(self.diffusion, timesteps)
-        sampler = (
-            sampler
-            or self.config.sampler
-            or (default_sampler(scheduler, timesteps) if eta is None else "ddim")
-        )
+        fallback = default_sampler(scheduler, timesteps) if eta is None else "ddim"
+        sampler = sampler or self.config.sampler or fallback
         clean = sample(
             self._denoiser(batch, Prompt(**prompt), guidance, lowres, level),
             scheduler,
@@ -261,9 +254,8 @@ class DecoderStage(nn.Module):
     def _standardize(self, image_embed: Tensor | None, batch: int) -> Tensor | None:
         if not self.standardizer:
             return image_embed
-        return self.standardizer(
-            check_tensor("image_embed", image_embed, (batch, len(self.standardizer.mean)))
-        )
+        width = len(self.standardizer.mean)
+        return self.standardizer(check_tensor("image_embed", image_embed, (batch, width)))
 
     def _encode(self, images: Tensor) -> Tensor:
         unit_range = self.config.auto_normalize_img

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .checks import check_tensor
 from .diffusion import Network
-from .errors import ConfigError
+from .errors import ConfigError, InputError
 from .options import KindConfig, Kinds
 from .pretrained import dtype_of
 
@@ -38,8 +38,8 @@ class Condition(NamedTuple):
 def drop(condition: Condition, image_prob: float = 0.0, text_prob: float = 0.0) -> Condition:
     """Drop each item's image embedding and text with these probabilities, and add the masks."""
     image, embed, encodings = condition.image_embed, condition.text_embed, condition.text_encodings
-    keep_image = _keep_mask(image, image_prob)
-    keep_text = _keep_mask(encodings if embed is None else embed, text_prob)
+    keep_image = _keep_mask("image", image, image_prob)
+    keep_text = _keep_mask("text", encodings if embed is None else embed, text_prob)
     return condition._replace(
         image_embed=_zero_dropped(image, keep_image),
         text_embed=_zero_dropped(embed, keep_text),
@@ -76,7 +76,9 @@ def cast(condition: Condition, dtype: torch.dtype) -> Condition:
     return condition._replace(**changes, passes=tuple(cast(each, dtype) for each in condition.passes))
 
 
-def _keep_mask(x: Tensor | None, drop_prob: float) -> Tensor | None:
+def _keep_mask(name: str, x: Tensor | None, drop_prob: float) -> Tensor | None:
+    if not 0 <= drop_prob <= 1:
+        raise InputError(f"{name}_cond_drop_prob is {drop_prob}, but should be from 0 to 1.")
     if x is None:
         return None
     if drop_prob in (0, 1):  # A certain outcome draws no random number.
@@ -122,9 +124,13 @@ class Autoencoder(Protocol):
         """Latents to images in [0, 1]."""
 
 
-def check_backbone(name: str, net: Any, kinds: Kinds) -> None:
+def checked_backbone(name: str, net: Any, kinds: Kinds) -> Any:
+    """The network itself. peft adapts a network in place, so its wrapper is not needed."""
+    if hasattr(type(net), "get_base_model") and not kinds.kind_of(type(net)):
+        net = net.get_base_model()
     keywords = ["condition", *["self_cond"] * getattr(getattr(net, "config", None), "self_cond", False)]
     _check_protocol(name, net, kinds, prepare=(["condition"], []), forward=(["x", "times"], keywords))
+    return net
 
 
 def check_autoencoder(name: str, vae: Any, kinds: Kinds) -> None:
@@ -157,7 +163,8 @@ def _check_protocol(
     missing = []
     cls, config = type(part), getattr(part, "config", None)
     if not kinds.kind_of(cls):
-        missing.append(f'config_class, a subclass of {kinds.base.__name__} with a new kind: str = "a-name"')
+        base = f"{kinds.base.__module__.partition('.')[0]}.{kinds.base.__name__}"
+        missing.append(f'config_class, a subclass of {base} with a new kind: str = "a-name"')
     if not isinstance(config, KindConfig) or type(config) is not getattr(cls, "config_class", type(config)):
         missing.append("self.config, an instance of its config_class")
     elif not hasattr(cls, "from_config") and not _accepts(cls, [], dict(config)):

@@ -21,9 +21,10 @@ def check_tensor(name: str, value: object, shape: Sequence[int | str], kind: str
     """
     if not isinstance(value, Tensor):
         found = "missing" if value is None else f"a {type(value).__name__}"
-    elif _kind(value) == kind and _has_shape(value, shape):
-        return value
     else:
+        fits = (isinstance(want, str) or want == have for want, have in zip(shape, value.shape, strict=True))
+        if _kind(value) == kind and value.ndim == len(shape) and all(fits):
+            return value
         found = f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
     axes = ", ".join(map(str, shape))
     article = "an" if kind == "integer" else "a"
@@ -34,11 +35,6 @@ def _kind(tensor: Tensor) -> str:
     if tensor.is_floating_point():
         return "float"
     return "bool" if tensor.dtype == torch.bool else "complex" if tensor.is_complex() else "integer"
-
-
-def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
-    pairs = zip(shape, tensor.shape, strict=False)
-    return tensor.ndim == len(shape) and all(isinstance(want, str) or want == have for want, have in pairs)
 
 
 def warn_once(owner: object, message: str) -> None:

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
 from .errors import InputError
-from .pretrained import Pretrained
+from .pretrained import Borrowed, Pretrained
 
 Text = Tensor | str | Sequence[str]
 
@@ -63,45 +63,31 @@ def check_same_clip(**identities: str | None) -> None:
         )
 
 
-class FrozenClip:
-    """Holds a frozen CLIP. It is not a module, so the CLIP stays out of state dicts, EMAs and optimizers."""
-
-    def __init__(self, clip: Clip) -> None:
-        for method in ("embed_text", "embed_image"):
-            if not hasattr(clip, method):
-                raise InputError(
-                    f"clip is a {type(clip).__name__} without {method}. Wrap an outside model in an adapter "
-                    "from dalle2_clip_adapters, such as OpenClipAdapter, XClipAdapter or CoCaAdapter."
-                )
-        self._clip = clip
-        if isinstance(clip, nn.Module):
-            clip.eval().requires_grad_(False)
-
-    def get(self) -> Clip:
-        if isinstance(self._clip, nn.Module) and self._clip.training:
-            self._clip.eval()
-        return self._clip
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
 class ClipConditioned(Pretrained):
     """A model that may carry a frozen CLIP, which moves with it but is never trained or saved with it."""
 
-    _frozen: FrozenClip | None = None
+    _frozen = Borrowed(None)
 
     @property
     def clip(self) -> Clip | None:
-        return self._frozen.get() if self._frozen else None
+        if isinstance(clip := self._frozen.module, nn.Module) and clip.training:
+            clip.eval()
+        return self._frozen.module
 
     def attach_clip(self, clip: Clip | None) -> None:
         """Use `clip` from now on, unless the model was trained with another."""
         if clip is not None:
+            if missing := [method for method in ("embed_text", "embed_image") if not hasattr(clip, method)]:
+                raise InputError(
+                    f"clip is a {type(clip).__name__} without {missing[0]}. Wrap an outside model in an "
+                    "adapter from dalle2_clip_adapters, such as OpenClipAdapter, XClipAdapter or CoCaAdapter."
+                )
             identity = getattr(clip, "identity", None)
             check_same_clip(clip=identity, **{f"the {self._model_name()}'s CLIP": self.config.clip_identity})
             self.config = self.config.replace(clip_identity=identity or self.config.clip_identity)
-        self._frozen = None if clip is None else FrozenClip(clip)
+        self._frozen = Borrowed(clip)
+        if isinstance(clip, nn.Module):
+            clip.eval().requires_grad_(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if isinstance(clip := self.clip, nn.Module):

@@ -47,6 +47,10 @@ class Config(BaseModel):
         """A checked copy with some options changed. Options that were never set stay unset."""
         return type(self)(**stated(self) | changes)
 
+    def to_dict(self) -> dict[str, Any]:
+        """peft reads a model's config through this method when it merges or saves adapters."""
+        return self.model_dump(mode="json")
+
 
 def stated(config: Config, *, without: Collection[str] = ()) -> dict[str, Any]:
     """The options that were set, as keywords for a constructor."""
@@ -58,7 +62,9 @@ def _explained(config: type[Config]) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(problem) for problem in error.errors())
+        # An item that fails also leaves its tuple too short, or is tried as the tuple that a union allows.
+        causes = [problem for problem in error.errors() if problem["type"] not in ("too_short", "tuple_type")]
+        problems = dict.fromkeys(map(_explain, causes or error.errors()))
         raise ConfigError(f"{config.__name__}: {'; '.join(problems)}") from None
 
 

@@ -12,8 +12,15 @@ from .checks import warn_once
 from .guidance import UNGUIDED, Guidance
 from .layers import widen
 from .options import ObjectiveName
-from .sampling import Denoiser, noise_error_gain
+from .sampling import Denoiser, even_strides
 from .scheduler import NoiseScheduler, at
+
+# (noisy, timesteps, self-conditioning estimate or None) -> output, closed over its prepared condition.
+# Inputs arrive in fp32 or better; the network casts them to its own dtype.
+Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+# Above this gain, an error of 1% in the predicted noise moves the sample by a standard deviation.
+MAX_NOISE_ERROR_GAIN = 100
 
 
 class Objective(NamedTuple):
@@ -53,14 +60,6 @@ def pixel_nll(x: Tensor, mean: Tensor, log_variance: Tensor) -> Tensor:
     return -(above - below).clamp_min(1e-12).log()
 
 
-# (noisy, timesteps, self-conditioning estimate or None) -> output, closed over its prepared condition.
-# Inputs arrive in fp32 or better; the network casts them to its own dtype.
-Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-# Above this gain, an error of 1% in the predicted noise moves the sample by a standard deviation.
-MAX_NOISE_ERROR_GAIN = 100
-
-
 class Diffusion(nn.Module):
     """The loss and denoiser for a network. With `learned_variance`, half of axis 1 is the variance."""
 
@@ -87,7 +86,7 @@ class Diffusion(nn.Module):
     def loss(
         self, network: Network, clean: Tensor, *, times: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
-        scheduler = self.scheduler
+        scheduler, objective = self.scheduler, OBJECTIVES[self.objective]
         clean = widen(clean)
         t = scheduler.sample_random_times(len(clean)) if times is None else times
         noise = torch.randn_like(clean) if noise is None else noise
@@ -101,12 +100,12 @@ class Diffusion(nn.Module):
             torch.clear_autocast_cache()  # Else the weights cast without gradients would be used again.
 
         prediction, variance_mix = self._split(network(noisy, t, previous))
-        target = OBJECTIVES[self.objective].target(scheduler, clean, t, noise)
+        target = objective.target(scheduler, clean, t, noise)
         errors = LOSSES[scheduler.config.loss_type](prediction, target, reduction="none")
         loss = (errors.flatten(1).mean(1) * self._weights(t)).mean()
         if variance_mix is None:
             return loss
-        estimate = self._to_clean(noisy, t, prediction.detach())
+        estimate = objective.to_clean(scheduler, noisy, t, prediction.detach())
         return loss + self.vb_loss_weight * self._variational_bits(clean, noisy, t, estimate, variance_mix)
 
     def denoiser(
@@ -116,21 +115,19 @@ class Diffusion(nn.Module):
         threshold: Callable[[Tensor], Tensor] | None = None,
     ) -> Denoiser:
         """The callable that the sampler loop takes. Under guidance, `network` gets the batch twice."""
+        to_clean = OBJECTIVES[self.objective].to_clean
 
         def denoise(noisy: Tensor, t: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor | None]:
             batch = len(noisy)
             noisy, t = guidance.repeat(noisy), guidance.repeat(t)
             previous = guidance.repeat(previous) if self.self_cond and previous is not None else None
             prediction, variance_mix = self._split(network(noisy, t, previous))
-            clean = guidance.combine(self._to_clean(noisy, t, prediction))
+            clean = guidance.combine(to_clean(self.scheduler, noisy, t, prediction))
             # A variance cannot be extrapolated: it comes from the conditional pass.
             variance_mix = None if variance_mix is None else variance_mix[:batch]
             return threshold(clean) if threshold else clean, variance_mix
 
         return denoise
-
-    def _to_clean(self, noisy: Tensor, t: Tensor, prediction: Tensor) -> Tensor:
-        return OBJECTIVES[self.objective].to_clean(self.scheduler, noisy, t, prediction)
 
     def _split(self, output: Tensor) -> tuple[Tensor, Tensor | None]:
         output = widen(output)
@@ -164,7 +161,8 @@ class Diffusion(nn.Module):
 
 def warn_if_unstable(diffusion: Diffusion, timesteps: int | None) -> None:
     """For sampling without a threshold, where nothing bounds the estimate made from pure noise."""
-    gain = noise_error_gain(diffusion.scheduler, timesteps)
+    now, to = even_strides(diffusion.scheduler, timesteps)[0]
+    gain = to.alpha * now.sigma / now.alpha - to.sigma  # How far the first step magnifies an error.
     if diffusion.objective == "noise" and gain > MAX_NOISE_ERROR_GAIN:
         warn_once(
             diffusion,

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.linear import linear
+from ._kernels import linear
+from .checks import check_tensor
+from .errors import InputError
+
+COSINE_SCALE = 16.0
+
+# Applies rotary positions to (batch, tokens, heads, dim_head).
+Rotate = Callable[[Tensor], Tensor]
 
 
 class GainNorm(nn.LayerNorm):
@@ -45,8 +52,10 @@ class Standardizer(nn.Module):
         self.register_buffer("deviation", torch.full((dim,), dim**-0.5))
 
     @torch.no_grad()
-    def fit(self, embeddings: Tensor) -> None:
-        embeddings = embeddings.float()
+    def fit(self, embeddings: Tensor, name: str = "embeddings") -> None:
+        embeddings = check_tensor(name, embeddings, ("count", len(self.mean))).float()
+        if not len(embeddings) or not embeddings.isfinite().all():
+            raise InputError(f"{name} is empty or not finite, but should hold CLIP's embeddings.")
         # A feature that never varied in training must not explode when a new prompt moves it.
         floor = 0.05 * embeddings.square().mean().sqrt().clamp_min(1e-6)
         self.mean.copy_(embeddings.mean(0))
@@ -64,12 +73,6 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
-
-
-COSINE_SCALE = 16.0
-
-# Applies rotary positions to (batch, tokens, heads, dim_head).
-Rotate = Callable[[Tensor], Tensor]
 
 
 class SelfAttention(nn.Module):

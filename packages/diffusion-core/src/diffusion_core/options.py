@@ -4,7 +4,15 @@ from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, WrapValidator, model_serializer
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    WrapValidator,
+    model_serializer,
+)
 
 from .config import Config, stated
 from .errors import ConfigError, unknown_name
@@ -33,6 +41,16 @@ def objective_name(predict_x_start: bool, predict_v: bool) -> ObjectiveName:
 
 
 class ClipConditionedConfig(Config):
+    """The options that the prior and the decoder share."""
+
+    timesteps: PositiveInt = 1000
+    """Length of the noise schedule."""
+    loss_type: LossType = "l2"
+    """The distance between the network's prediction and its target."""
+    min_snr_gamma: PositiveFloat | None = None
+    """Weigh the clean sample's error by the signal-to-noise ratio (SNR), but by at most this."""
+    sampler: SamplerName | None = None
+    """By default `ddpm` with all the timesteps, and `ddim` with fewer."""
     clip_identity: str | None = None
     """Fingerprint of the CLIP whose embeddings the model is trained on; recorded when one is attached."""
     clip_adapter_overrides: dict[ClipSize, int] = {}  # noqa: RUF012
@@ -86,11 +104,7 @@ class Kinds:
 
     def __init__(self, base: type[KindConfig], default: type[KindConfig], ours: Mapping[str, str]) -> None:
         self.base, self.default, self.ours = base, default, ours
-
-    @property
-    def validator(self) -> WrapValidator:
-        """Lets a field that is annotated with the default config hold one of any kind."""
-        return WrapValidator(self._parse)
+        self.validator = WrapValidator(self._parse)  # Lets a field of the default config hold any kind.
 
     def find(self, kind: str, classes: Sequence[type] = ()) -> Any:
         """The class of that kind. A user's comes before ours, and a file never names what is imported."""

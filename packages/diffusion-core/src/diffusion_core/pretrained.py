@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from .config import Config, stated
-from .errors import CheckpointError
+from .errors import CheckpointError, InputError
 from .files import PathLike, atomic_path, write_json
 from .model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
 from .versions import read_stamped, stamp
@@ -34,29 +34,41 @@ class Pretrained(nn.Module):
         return cls(**stated(config), **parts)
 
     def save_pretrained(self, folder: PathLike) -> None:
-        packages = {base.__module__.partition(".")[0] for base in type(self).__mro__}
-        record = stamp(FORMAT_VERSION, *packages) | {
-            "model": self._model_name(),
-            "config": self.config.model_dump(mode="json"),
-        }
+        tensors = self.state_dict()
+        adapted = (hasattr(net, "peft_config") for net in self.modules() if hasattr(net, "config_class"))
+        if any(adapted) and any(".base_layer." in name for name in tensors):
+            raise InputError(
+                f"This {self._model_name()} has peft adapters, with which it would not load. On the result "
+                "of get_peft_model, call merge_and_unload() first, or save_pretrained() for them alone."
+            )
         with atomic_path(Path(folder, WEIGHTS_FILE)) as draft:
-            write_tensors(draft, self.state_dict())
-            write_json(Path(folder, CONFIG_FILE), record)
+            write_tensors(draft, tensors)
+            self._write_record(folder)
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "", **parts: Any) -> Self:
         """Load from a folder or a Hugging Face Hub id. The model arrives in eval mode."""
         folder = locate(source, subfolder)
+        config = cls.config_class.model_validate(cls._read_record(folder).get("config"))
+        # Loading must not move the caller's random stream by drawing weights that it then overwrites.
+        with torch.random.fork_rng(devices=[]):
+            model = cls.from_config(config, **parts)
+        load_weights(model, read_tensors(folder / WEIGHTS_FILE), folder)
+        return model.eval()
+
+    def _write_record(self, folder: PathLike, **extra: object) -> None:
+        packages = {base.__module__.partition(".")[0] for base in type(self).__mro__}
+        record = {"model": self._model_name(), "config": self.config.to_dict(), **extra}
+        write_json(Path(folder, CONFIG_FILE), stamp(FORMAT_VERSION, *packages) | record)
+
+    @classmethod
+    def _read_record(cls, folder: Path) -> dict[str, Any]:
         record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
         if record.get("model") != cls._model_name():
             raise CheckpointError(
                 f"{folder} holds a {record.get('model')}, not a {cls._model_name()}. Load it with that class."
             )
-        # Loading must not move the caller's random stream by drawing weights that it then overwrites.
-        with torch.random.fork_rng(devices=[]):
-            model = cls.from_config(cls.config_class.model_validate(record.get("config")), **parts)
-        load_weights(model, read_tensors(folder / WEIGHTS_FILE), folder)
-        return model.eval()
+        return record
 
     @classmethod
     def _model_name(cls) -> str:
@@ -70,6 +82,15 @@ class Pretrained(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return dtype_of(self)
+
+
+class Borrowed(NamedTuple):
+    """Holds a module that is used, but stays out of its user's state dict, optimizer and copies."""
+
+    module: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Borrowed":
+        return self
 
 
 def device_of(module: nn.Module) -> torch.device:

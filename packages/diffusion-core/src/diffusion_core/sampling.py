@@ -166,7 +166,7 @@ def sample(
     x = widen(start) if isinstance(start, Tensor) else noise()
     clean: Any = None
     before = None
-    strides = _strides(scheduler, timesteps)
+    strides = even_strides(scheduler, timesteps)
     for step, (now, to) in enumerate(tqdm(strides, "sampling", leave=False, disable=not progress), start=1):
         for repeat in range(1 if to == CLEAN else repeats):
             if repeat:
@@ -174,7 +174,7 @@ def sample(
                 before = None
             if inpainting:
                 x = torch.where(inpainting.keep, now.alpha * inpainting.known + now.sigma * noise(), x)
-            clean, variance_mix = denoise(x, _times(x, now), clean)
+            clean, variance_mix = denoise(x, torch.full((len(x),), now.t, device=x.device), clean)
             moved = rule(Step(now, to, x, clean, variance_mix, before, noise, eta))
             x, before = check_tensor("The sampler's result", moved, x.shape), (now, clean)
         _report(callback, step, len(strides), now, x, clean)
@@ -196,20 +196,14 @@ def invert(
 
     Each step is solved by fixed-point iteration; the usual inversion stops after the first.
     """
-    x, strides = widen(clean), _strides(scheduler, timesteps)[::-1]
+    x, strides = widen(clean), even_strides(scheduler, timesteps)[::-1]
     for step, (now, to) in enumerate(tqdm(strides, "inverting", leave=False, disable=not progress), start=1):
         goal = x
         for _ in range(iterations):
-            clean, _ = denoise(x, _times(x, now), clean)
+            clean, _ = denoise(x, torch.full((len(x),), now.t, device=x.device), clean)
             x = x + goal - ddim(Step(now, to, x, clean, None, None, partial(torch.zeros_like, x)))
         _report(callback, step, len(strides), now, x, clean)
     return x
-
-
-def noise_error_gain(scheduler: NoiseScheduler, timesteps: int | None) -> float:
-    """The factor by which the first step magnifies an error in predicted noise."""
-    now, to = _strides(scheduler, timesteps)[0]
-    return to.alpha * now.sigma / now.alpha - to.sigma
 
 
 def _report(callback: Callback | None, step: int, steps: int, now: Level, x: Tensor, clean: Tensor) -> None:
@@ -231,7 +225,7 @@ def _step_rule(sampler: Sampler, eta: float | None) -> Callable[[Step], Tensor]:
     return SAMPLERS[sampler] if eta is None else partial(SAMPLERS[sampler], eta=eta)
 
 
-def _strides(scheduler: NoiseScheduler, count: int | None) -> list[tuple[Level, Level]]:
+def even_strides(scheduler: NoiseScheduler, count: int | None) -> list[tuple[Level, Level]]:
     """`count` even strides from the last timestep to the clean sample."""
     total = scheduler.num_timesteps
     count = total if count is None else count
@@ -242,20 +236,16 @@ def _strides(scheduler: NoiseScheduler, count: int | None) -> list[tuple[Level, 
     return list(pairwise([*(Level(t, float(alpha[t]), float(sigma[t])) for t in times), CLEAN]))
 
 
-def _times(x: Tensor, level: Level) -> Tensor:
-    return torch.full((len(x),), level.t, device=x.device)
-
-
 def in_chunks(run: Callable[..., Tensor], batch: int, max_batch_size: int | None, **per_item: Any) -> Tensor:
-    """Join `run(**slices)` over slices of the `per_item` tensors and lists; `None` passes through."""
+    """Join `run(items, **slices)` over slices of the `per_item` tensors and lists; `None` passes through."""
     if batch < 1:
         raise InputError("The batch is empty, but should hold at least one item.")
     size = batch if max_batch_size is None else max_batch_size
     if size < 1:
         raise InputError(f"max_batch_size is {size}, but should be at least 1.")
-    return torch.cat(
-        [
-            run(**{name: None if x is None else x[start : start + size] for name, x in per_item.items()})
-            for start in range(0, batch, size)
-        ]
-    )
+    results = []
+    for start in range(0, batch, size):
+        rows = slice(start, start + size)
+        slices = {name: None if x is None else x[rows] for name, x in per_item.items()}
+        results.append(run(items=range(batch)[rows], **slices))
+    return torch.cat(results)

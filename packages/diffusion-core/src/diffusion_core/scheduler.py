@@ -38,10 +38,6 @@ SCHEDULES: dict[str, Callable[[int], np.ndarray]] = {
 }
 
 
-def beta_schedule(name: Schedule, timesteps: int) -> np.ndarray:
-    return np.minimum(SCHEDULES[name](timesteps), MAX_BETA)
-
-
 class NoiseSchedulerConfig(Config):
     beta_schedule: Schedule = "cosine"
     timesteps: int = Field(1000, ge=1, le=1_000_000)
@@ -133,7 +129,7 @@ class NoiseScheduler(nn.Module):
 
 
 def _tables(config: NoiseSchedulerConfig) -> dict[str, np.ndarray]:
-    betas = beta_schedule(config.beta_schedule, config.timesteps)
+    betas = np.minimum(SCHEDULES[config.beta_schedule](config.timesteps), MAX_BETA)
     signal = np.cumprod(1 - betas)
     signal_before = np.append(1.0, signal[:-1])
     variance = betas * (1 - signal_before) / (1 - signal)

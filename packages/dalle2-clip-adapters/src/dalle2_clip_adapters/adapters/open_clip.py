@@ -16,12 +16,10 @@ from diffusion_core.errors import CheckpointError, InputError, import_extra, unk
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.model_folder import CONFIG_FILE, locate
 from diffusion_core.pretrained import write_tensors
-from diffusion_core.versions import read_stamped, stamp
 
 from ..base import ClipModel
 from ..tokenizer import between, frame, unpadded
 
-FORMAT_VERSION = 1
 DEFAULT_WEIGHTS = "laion400m_e32"
 HUB, LOCAL = "hf-hub:", "local-dir:"
 OPEN_CLIP_CONFIG = "open_clip_config.json"
@@ -89,17 +87,14 @@ class OpenClipAdapter(ClipModel):
                 self._tokenizer.save_pretrained(drafts)
                 for file in Path(drafts).iterdir():
                     file.replace(target / file.name)
-        record = {"model": self._model_name(), "config": self.config.model_dump(), "identity": self.identity}
-        write_json(Path(folder, CONFIG_FILE), stamp(FORMAT_VERSION, "dalle2_clip_adapters") | record)
+        self._write_record(folder, identity=self.identity)
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
         folder = locate(source, subfolder)
-        record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
-        if record.get("model") != cls._model_name() or not isinstance(record.get("identity"), str):
-            raise CheckpointError(
-                f"{folder} holds a {record.get('model')}, not a whole {cls._model_name()}. Try load_clip."
-            )
+        record = cls._read_record(folder)
+        if not isinstance(record.get("identity"), str):
+            raise CheckpointError(f"{folder / CONFIG_FILE} has lost the CLIP's identity. Copy it again.")
         adapter = cls.__new__(cls)
         OpenClipAdapter.__init__(adapter, f"{LOCAL}{folder / SUBFOLDER}")
         adapter.config = OpenClipConfig.model_validate(record.get("config"))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from diffusion_core.layers import Linear
 
+from .config import CLIPConfig
+
 INIT_STD = 0.02
 
 
@@ -54,11 +56,13 @@ class TextEncoder(nn.Module):
 
     seen: Tensor
 
-    def __init__(self, dim: int, num_tokens: int, length: int, depth: int, heads: int, dim_head: int) -> None:
+    def __init__(self, config: CLIPConfig) -> None:
         super().__init__()
+        dim, num_tokens = config.dim_text, config.num_text_tokens
         self.tokens = nn.Embedding(num_tokens, dim)
         nn.init.normal_(self.tokens.weight, std=INIT_STD)
-        self.transformer = Transformer(dim, length, depth, heads, dim_head, position_std=INIT_STD / 4)
+        sizes = config.text_seq_len, config.text_enc_depth, config.text_heads, config.text_dim_head
+        self.transformer = Transformer(dim, *sizes, position_std=INIT_STD / 4)
         # Above zero for tokens met in training. A float, because an EMA skips buffers of other types.
         self.register_buffer("seen", torch.zeros(num_tokens))
 
@@ -80,17 +84,15 @@ class TextEncoder(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    def __init__(
-        self, dim: int, image_size: int, channels: int, depth: int, patch_size: int, heads: int, dim_head: int
-    ) -> None:
+    def __init__(self, config: CLIPConfig) -> None:
         super().__init__()
-        self.patch_size = patch_size
-        self.from_colour = Linear(channels, dim)
-        self.from_texture = Linear(channels * patch_size**2, dim, bias=False)
+        dim, self.patch_size = config.dim_image, config.visual_patch_size
+        self.from_colour = Linear(config.channels, dim)
+        self.from_texture = Linear(config.channels * self.patch_size**2, dim, bias=False)
+        patches = (config.visual_image_size // self.patch_size) ** 2
+        sizes = patches, config.visual_enc_depth, config.visual_heads, config.visual_dim_head
         # Positions start as strong as the patches: the mean would otherwise forget where things are.
-        self.transformer = Transformer(
-            dim, (image_size // patch_size) ** 2, depth, heads, dim_head, position_std=0.3
-        )
+        self.transformer = Transformer(dim, *sizes, position_std=0.3)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         side = self.patch_size
@@ -117,9 +119,10 @@ class ConvEncoder(nn.Module):
     map of all the cells, which says where.
     """
 
-    def __init__(self, dim: int, image_size: int, channels: int, depth: int) -> None:
+    def __init__(self, config: CLIPConfig) -> None:
         super().__init__()
-        halvings = max(1, math.ceil(math.log2(image_size / 4)))
+        dim, channels, depth = config.dim_image, config.channels, config.visual_enc_depth
+        halvings = max(1, math.ceil(math.log2(config.visual_image_size / 4)))
         widths = [channels, *(max(dim >> level, min(dim, 16)) for level in reversed(range(halvings)))]
         self.early = nn.Sequential(*(conv_layer(widths[i], widths[i + 1], 2) for i in range(halvings - 1)))
         # A picture too small to halve twice has its residual layers after one layer at full size.
@@ -128,7 +131,7 @@ class ConvEncoder(nn.Module):
             widths[0] = dim
         self.residuals = nn.ModuleList(conv_layer(widths[-2], widths[-2], 1) for _ in range(depth))
         self.last = conv_layer(widths[-2], dim, 2)
-        cells = math.ceil(image_size / 2**halvings) ** 2
+        cells = math.ceil(config.visual_image_size / 2**halvings) ** 2
         self.positions = nn.Embedding(cells, dim)
         nn.init.normal_(self.positions.weight, std=INIT_STD)
         self.layout = Linear(cells * dim, dim)

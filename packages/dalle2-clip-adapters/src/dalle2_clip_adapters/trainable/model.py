@@ -52,15 +52,8 @@ class CLIP(ClipModel):
         self.max_text_len = config.text_seq_len
         self._vocabulary_size = config.num_text_tokens
 
-        self.text_encoder = TextEncoder(
-            config.dim_text,
-            config.num_text_tokens,
-            config.text_seq_len,
-            config.text_enc_depth,
-            config.text_heads,
-            config.text_dim_head,
-        )
-        self.image_encoder = _image_encoder(config)
+        self.text_encoder = TextEncoder(config)
+        self.image_encoder = (ConvEncoder if config.visual_type == "conv" else VisionTransformer)(config)
         self.text_projections = _projections(config.dim_text, config)
         self.image_projections = _projections(config.dim_image, config)
         self.log_logit_scale = nn.Parameter(torch.tensor(-math.log(INITIAL_TEMPERATURE)))
@@ -181,13 +174,6 @@ class CLIP(ClipModel):
 
     def _logit_scale(self) -> Tensor:
         return self.log_logit_scale.exp().clamp(max=MAX_LOGIT_SCALE)
-
-
-def _image_encoder(config: CLIPConfig) -> nn.Module:
-    shape = config.dim_image, config.visual_image_size, config.channels, config.visual_enc_depth
-    if config.visual_type == "conv":
-        return ConvEncoder(*shape)
-    return VisionTransformer(*shape, config.visual_patch_size, config.visual_heads, config.visual_dim_head)
 
 
 def _projections(dim: int, config: CLIPConfig) -> nn.ModuleList:

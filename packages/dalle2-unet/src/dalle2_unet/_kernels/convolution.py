@@ -12,6 +12,7 @@ from diffusion_core._kernels import onednn_applies
 
 from . import TensorMap, packed, winograd
 
+_STANDARD = 1, (1, 1), "zeros", tuple  # Groups, dilation, and padding by numbers and not by name.
 # Within `fixed_kernels`: the passes to expect, and each layer's prepared form with what it was prepared for.
 _fixed: ContextVar[tuple[int, dict[nn.Module, Any]]] = ContextVar("fixed_kernels")
 
@@ -34,21 +35,18 @@ def fixed_kernels(module: nn.Module, passes: int) -> Iterator[None]:
 def convolve(layer: nn.Conv2d, x: Tensor, to_kernel: TensorMap) -> Tensor:
     """What `layer` would give if its weight were `to_kernel(layer.weight)`, up to rounding."""
     weight, bias = layer.weight, layer.bias
-    if onednn_applies(x, weight, bias) and bias is not None and x.ndim == 4 and _is_standard(layer):
+    standard = (layer.groups, layer.dilation, layer.padding_mode, type(layer.padding)) == _STANDARD
+    if standard and bias is not None and onednn_applies(x, weight, bias) and x.ndim == 4:
         passes, prepared = _fixed.get((0, {}))
-        if layer in prepared and not torch.is_grad_enabled() and isinstance(weight, nn.Parameter):
-            state = x.shape, *((id(p), p.is_inference() or p._version) for p in (weight, bias))
-            if prepared[layer][0] != state:
+        if layer in prepared and not torch.is_grad_enabled() and type(weight) is nn.Parameter:
+            # Tensors made in inference mode have no version.
+            versions = weight.is_inference() or weight._version, bias.is_inference() or bias._version
+            if prepared[layer][0] != (state := (x.shape, id(weight), id(bias), versions)):
                 prepared[layer] = state, _prepare(layer, to_kernel(weight), bias, x, passes)
             return prepared[layer][1](x)
         if winograd.pays_in_one_pass(layer, x):
             return winograd.WinogradConvolution.apply(x, to_kernel(weight), bias)
     return layer._conv_forward(x, to_kernel(weight), bias)
-
-
-def _is_standard(layer: nn.Conv2d) -> bool:
-    plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-    return plain and not isinstance(layer.padding, str)
 
 
 def _prepare(layer: nn.Conv2d, kernel: Tensor, bias: Tensor, x: Tensor, passes: int) -> TensorMap:

@@ -10,10 +10,8 @@ from diffusion_core.errors import ConfigError
 from diffusion_core.options import (
     ClipConditionedConfig,
     Kinds,
-    LossType,
     ObjectiveName,
     OddSize,
-    SamplerName,
     Schedule,
     Share,
     objective_name,
@@ -77,8 +75,6 @@ class DecoderConfig(ClipConditionedConfig):
     text_cond_drop_prob: Share = 0.5
     """How often training drops the text."""
 
-    timesteps: PositiveInt = 1000
-    """Length of the noise schedule."""
     beta_schedule: Schedule | tuple[Schedule, ...] | None = None
     """One, or one per Unet; by default cosine, and linear for the last Unet of a cascade."""
     predict_x_start: Flags = False
@@ -87,16 +83,12 @@ class DecoderConfig(ClipConditionedConfig):
     """Predict v, which wins over `predict_x_start`: one value, or one per Unet."""
     predict_x_start_for_latent_diffusion: bool = False
     """`predict_x_start` for every Unet that has a `vae`."""
-    loss_type: LossType = "l2"
-    """The distance between prediction and target."""
     p2_loss_weight_gamma: NonNegativeFloat | tuple[NonNegativeFloat, ...] = 0.0
     """Weigh the loss by (k + SNR) to the minus gamma: one value, or one per Unet."""
     p2_loss_weight_k: NonNegativeFloat = 1.0
     """That k."""
-    min_snr_gamma: PositiveFloat | None = None
-    """Weigh the clean picture's error by the SNR, but by at most this."""
     min_snr_offset: NonNegativeFloat = 0.0
-    """Added to that SNR first. At 1, the noisiest steps, which follow the prompt, count as under v."""
+    """Added to the SNR before `min_snr_gamma` caps it. At 1, the noisiest steps count as under v."""
     learned_variance: Flags = True
     """Predict each step's variance too, per Unet. A lone value is the first Unet's. For another kind of
     network, the default is whether its `channels_out` leaves room for the variance."""
@@ -122,8 +114,6 @@ class DecoderConfig(ClipConditionedConfig):
     lowres_noise_sample_level: Share = 0.2
     """That level when sampling."""
 
-    sampler: SamplerName | None = None
-    """By default ddpm with all timesteps, and ddim with fewer."""
     sample_timesteps: Counts = None
     """Sampling steps: one number, or one per Unet; by default `timesteps`."""
     ddim_sampling_eta: Share = 0.0
@@ -187,17 +177,12 @@ class DecoderConfig(ClipConditionedConfig):
 
     def fitted(self, embed_dim: int | None, encodings_dim: int | None) -> Self:
         """A copy whose networks take a CLIP's embeddings and token encodings. `None` is an unknown width."""
-        return self.replace(
-            unets=[
-                with_widths(
-                    unet,
-                    f"unets.{index}",
-                    image_embed_dim=embed_dim if index == 0 or unet.cond_on_image_embeds else None,
-                    text_embed_dim=encodings_dim if unet.cond_on_text_encodings else None,
-                )
-                for index, unet in enumerate(self.unets)
-            ]
-        )
+        unets = []
+        for index, unet in enumerate(self.unets):
+            image = embed_dim if index == 0 or unet.cond_on_image_embeds else None
+            text = encodings_dim if unet.cond_on_text_encodings else None
+            unets.append(with_widths(unet, f"unets.{index}", image_embed_dim=image, text_embed_dim=text))
+        return self.replace(unets=unets)
 
     def _each(self, name: str) -> list[Any]:
         return per_unet(name, getattr(self, name), len(self.unets))
@@ -211,10 +196,8 @@ class DecoderConfig(ClipConditionedConfig):
         value, count = getattr(self, name), len(self.unets)
         values = value if isinstance(value, tuple) else (value,) * (count - 1)
         values = (off, *values) if len(values) == count - 1 else values
-        unused = (
-            count == 1 and not isinstance(value, tuple) and value != type(self).model_fields[name].default
-        )
-        if (values and values[0]) or (unused and value):
+        chosen = not isinstance(value, tuple) and value != DecoderConfig.model_fields[name].default
+        if (values and values[0]) or (count == 1 and chosen and value):
             raise ConfigError(f"{name} is {value}, but is for upsamplers, and should be {off} for Unet 1.")
         return per_unet(name, values, count)
 

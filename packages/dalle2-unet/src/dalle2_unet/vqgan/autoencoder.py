@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from diffusion_core.errors import import_extra
+from diffusion_core.checks import check_tensor
+from diffusion_core.errors import InputError, import_extra
+from diffusion_core.pretrained import dtype_of
 
 from .._kernels import channels_last
 from .config import VQGanVAEConfig
@@ -20,7 +22,7 @@ class QuantizedAutoencoder(nn.Module):
 
     def __init__(self, config: VQGanVAEConfig) -> None:
         super().__init__()
-        self.kmeans_init = config.vq_kmeans_init
+        self.config = config
         self.encoder, self.decoder = (vit_body if config.vae_type == "vit" else resnet_body)(config)
         self.quantizer = import_extra("vector_quantize_pytorch", "dalle2-unet", "vqgan").VectorQuantize(
             dim=config.latent_dim,
@@ -36,29 +38,36 @@ class QuantizedAutoencoder(nn.Module):
         # Also keeps the encoder from meeting the commitment loss by sending every picture to one code.
         self.standardize = nn.BatchNorm2d(config.latent_dim, momentum=0.03, affine=False)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+    def checked(self, images: Tensor) -> Tensor:
+        """`images` in this autoencoder's dtype, if it can take them."""
+        check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
+        if any(side % self.config.downscale for side in images.shape[-2:]):
+            raise InputError(
+                f"images has size {tuple(images.shape[-2:])}, but its sides should be multiples of "
+                f"{self.config.downscale}, the factor by which the VAE shrinks them."
+            )
+        return images.to(dtype_of(self))
 
     def encode(self, images: Tensor) -> Tensor:
         return self._by_kept_statistics(self._features(images))
 
     def decode(self, latents: Tensor, learn: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Unclamped pictures, the codes' indices, and the commitment loss."""
+        dtype = dtype_of(self)
         # Half precision cannot tell neighbouring codes apart.
         with torch.autocast(latents.device.type, enabled=False):
-            codes, indices, commitment = self.quantizer(latents.to(self.dtype), freeze_codebook=not learn)
-        images = self.decoder(channels_last(codes, self.dtype))
+            codes, indices, commitment = self.quantizer(latents.to(dtype), freeze_codebook=not learn)
+        images = self.decoder(channels_last(codes, dtype))
         return (images + 1) / 2, indices, commitment.sum()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `decode(encode(images))`; in training mode the codes and the latents' statistics also learn."""
-        # If the quantizer were built with k-means on, it would run on the first batch of any kind, and
-        # would overwrite the codes of an EMA copy or a frozen copy.
-        if self.training and self.kmeans_init and self.standardize.num_batches_tracked == 0:
-            self.quantizer._codebook.initted.fill_(False)
         if not self.training:
             return self.decode(self.encode(images))
+        # If the quantizer were built with k-means on, it would run on the first batch of any kind, and
+        # would overwrite the codes of an EMA copy or a frozen copy.
+        if self.config.vq_kmeans_init and self.standardize.num_batches_tracked == 0:
+            self.quantizer._codebook.initted.fill_(False)
         # Batch renormalisation (Ioffe, 2017): batch norm's gradients, but values by the kept statistics.
         # With a batch's own statistics, every colour would depend on the other images in the batch.
         features = self._features(images)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from diffusion_core.errors import InputError
 from diffusion_core.options import KindConfig, OddSize
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -110,6 +111,14 @@ class VQGanVAEConfig(KindConfig):
         """Pixels per latent, along one side."""
         return self.patch_size if self.vae_type == "vit" else 2**self.layers
 
+    def latent_size(self, image_size: int) -> int:
+        if image_size % self.downscale:
+            raise InputError(
+                f"image_size is {image_size}, but should be a multiple of {self.downscale}, "
+                "the factor by which the VAE shrinks it."
+            )
+        return image_size // self.downscale
+
     @model_validator(mode="after")
     def _check(self) -> "VQGanVAEConfig":
         for body, names in _BODY_OPTIONS.items():
@@ -119,9 +128,5 @@ class VQGanVAEConfig(KindConfig):
                     raise ValueError(f"{name} belongs to vae_type={body!r}, not {self.vae_type!r}: remove it")
                 if isinstance(value, tuple) and len(value) != self.layers:
                     raise ValueError(f"{name} has {len(value)} values, expected one per layer: {self.layers}")
-        if self.image_size % self.downscale:
-            raise ValueError(
-                f"image_size is {self.image_size}, expected a multiple of {self.downscale}, "
-                "the factor by which the encoder shrinks it"
-            )
+        self.latent_size(self.image_size)
         return self

@@ -4,7 +4,7 @@ Each can therefore have an optimizer, an EMA and a DistributedDataParallel wrapp
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from typing_extensions import Self
 
-from diffusion_core.checks import check_pixel_range, check_tensor
-from diffusion_core.errors import CheckpointError, InputError, import_extra
-from diffusion_core.pretrained import evaluating
+from diffusion_core.checks import check_pixel_range
+from diffusion_core.errors import CheckpointError, import_extra
+from diffusion_core.pretrained import Borrowed, evaluating
 
 from .autoencoder import QuantizedAutoencoder
 from .config import VQGanVAEConfig
@@ -35,21 +35,18 @@ class PerceptualDistance:
         self.network, self.model_name = network, model_name
 
     def __call__(self, images: Tensor, targets: Tensor) -> Tensor:
-        network = self._network_for(targets)
+        # Weights that were made or moved in inference mode, as in a first validation, cannot serve training.
+        with torch.inference_mode(False):
+            if self.network is None:
+                with torch.random.fork_rng(devices=[]):
+                    self.network = TimmFeatures(self.model_name)
+            network = self.network.eval().requires_grad_(False).to(targets.device, targets.dtype)
         distances = [
             F.mse_loss(features.float(), wanted.float())
             for views in zip(_as_rgb(images.to(targets.dtype)), _as_rgb(targets), strict=True)
             for features, wanted in zip(*(_as_list(network(view)) for view in views), strict=True)
         ]
         return torch.stack(distances).mean()
-
-    def _network_for(self, like: Tensor) -> nn.Module:
-        # Weights that were made or moved in inference mode, as in a first validation, cannot serve training.
-        with torch.inference_mode(False):
-            if self.network is None:
-                with torch.random.fork_rng(devices=[]):
-                    self.network = TimmFeatures(self.model_name)
-            return self.network.eval().requires_grad_(False).to(like.device, like.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -72,10 +69,8 @@ class TimmFeatures(nn.Module):
                 f"Cannot load perceptual_model {name!r} ({error!s:.200}). Give the Hub id or the folder "
                 "of a timm model, pass a module as vgg=, or set perceptual_loss_weight=0."
             ) from error
-        for statistic in ("mean", "std"):
-            self.register_buffer(
-                statistic, torch.tensor(self.network.pretrained_cfg[statistic]).view(-1, 1, 1)
-            )
+        for key in ("mean", "std"):
+            self.register_buffer(key, torch.tensor(self.network.pretrained_cfg[key]).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> list[Tensor]:
         stages = self.network((images - self.mean) / self.std)
@@ -91,15 +86,6 @@ def _as_rgb(images: Tensor) -> list[Tensor]:
 
 def _as_list(features: Tensor | list[Tensor]) -> list[Tensor]:
     return [features] if isinstance(features, Tensor) else features
-
-
-class Borrowed(NamedTuple):
-    """Holds the other network, so that it is used but is not trained, stored or copied."""
-
-    module: Any
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Borrowed":
-        return self
 
 
 class AutoencoderLoss(nn.Module):
@@ -122,7 +108,7 @@ class AutoencoderLoss(nn.Module):
 
     def with_reconstructions(self, images: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
-        images = check_images(images, config, self.autoencoder)
+        images = self.autoencoder.checked(images)
         check_pixel_range(self.autoencoder, "images", images)
         decoded, _, commitment = self.autoencoder(images)
         loss = (F.mse_loss if config.l2_recon_loss else F.l1_loss)(decoded.float(), images.float())
@@ -157,7 +143,7 @@ class DiscriminatorLoss(nn.Module):
 
     def with_reconstructions(self, images: Tensor, add_gradient_penalty: bool) -> tuple[Tensor, Tensor]:
         autoencoder = self.opponent.module
-        images = check_images(images, self.config, autoencoder)
+        images = autoencoder.checked(images)
         with evaluating(autoencoder):
             decoded = autoencoder(images)[0]
 
@@ -181,14 +167,3 @@ def adaptive_weight(reconstruction: Tensor, adversarial: Tensor, last_layer: Ten
         for loss in (reconstruction, adversarial)
     )
     return (wanted / (found + 1e-6)).clamp(max=MAX_ADAPTIVE_WEIGHT)
-
-
-def check_images(images: Tensor, config: VQGanVAEConfig, autoencoder: QuantizedAutoencoder) -> Tensor:
-    """`images` in the autoencoder's dtype, if it can take them."""
-    check_tensor("images", images, ("batch", config.channels, "height", "width"))
-    if any(side % config.downscale for side in images.shape[-2:]):
-        raise InputError(
-            f"images has size {tuple(images.shape[-2:])}, but its sides should be multiples of "
-            f"{config.downscale}, the factor by which the VAE shrinks them."
-        )
-    return images.to(autoencoder.dtype)

@@ -12,7 +12,7 @@ from diffusion_core.pretrained import Pretrained
 
 from .autoencoder import QuantizedAutoencoder, patch_discriminator
 from .config import VQGanVAEConfig
-from .losses import AutoencoderLoss, DiscriminatorLoss, PerceptualDistance, check_images
+from .losses import AutoencoderLoss, DiscriminatorLoss, PerceptualDistance
 
 
 class VQGanVAE(Pretrained):
@@ -29,11 +29,8 @@ class VQGanVAE(Pretrained):
         self.config = config = VQGanVAEConfig(**{k.removeprefix("encdec_"): v for k, v in options.items()})
         if vgg is not None and not config.use_vgg_and_gan:
             raise InputError("vgg is given, but use_vgg_and_gan is off. Turn it on, or leave vgg out.")
-        self.image_size, self.channels, self.encoded_dim = (
-            config.image_size,
-            config.channels,
-            config.latent_dim,
-        )
+        self.image_size, self.channels = config.image_size, config.channels
+        self.encoded_dim = config.latent_dim
         self.autoencoder = QuantizedAutoencoder(config)
         self.discriminator = patch_discriminator(config) if config.use_vgg_and_gan else None
         self._perceptual = PerceptualDistance(vgg, config.perceptual_model)
@@ -43,16 +40,11 @@ class VQGanVAE(Pretrained):
         return self.autoencoder.quantizer.codebook
 
     def get_encoded_fmap_size(self, image_size: int) -> int:
-        if image_size % self.config.downscale:
-            raise InputError(
-                f"The image size is {image_size}, but should be a multiple of {self.config.downscale}, "
-                "the factor by which the VAE shrinks it."
-            )
-        return image_size // self.config.downscale
+        return self.config.latent_size(image_size)
 
     def encode(self, images: Tensor) -> Tensor:
         """Pictures in [0, 1] to latents with about zero mean and unit variance in each channel."""
-        return self.autoencoder.encode(check_images(images, self.config, self.autoencoder))
+        return self.autoencoder.encode(self.autoencoder.checked(images))
 
     @overload
     def decode(self, latents: Tensor, return_indices_and_loss: Literal[False] = False) -> Tensor: ...

@@ -289,10 +289,7 @@ def test_short_captions_that_statistical_detectors_misread(encoding):
     assert decode_text("\ufeff猫 cat".encode("utf-16-be")) == "猫 cat"
 
 
-@pytest.mark.parametrize(
-    "content",
-    ["собака".encode("utf-16-le"), "€5".encode("utf-16-be"), "é\n".encode() + "é".encode("cp1252")],
-)
+@pytest.mark.parametrize("content", ["собака".encode("utf-16-le"), "€5".encode("utf-16-be")])
 def test_text_that_would_be_garbled_is_refused(content):
     with pytest.raises(ValueError, match="as UTF-8"):
         decode_text(content)
@@ -308,6 +305,20 @@ def test_a_stray_quote_is_named_and_costs_no_row(tmp_path, delimiter, caption):
     assert (
         len(source.problems) == 1 and "stray quote" in source.problems[0] and "line 2" in source.problems[0]
     )
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_stray_quote_leaves_the_quoting_of_other_rows_alone(tmp_path, delimiter):
+    content = 'file|text\n0.png|"a ""big"" dog"\n1.png|"Sunset" at sea\n2.png|"two\nlines"\n'
+    files = {f"{n}.png": encoded_image(n) for n in range(3)} | {"x.csv": content.replace("|", delimiter)}
+    captions = dict(pairs(open_source(write_files(tmp_path, files))))
+    assert (captions[0], captions[2]) == ('a "big" dog', "two lines")
+
+
+def test_a_table_joined_from_files_in_two_encodings_keeps_every_row(tmp_path):
+    content = "file,text\n0.png,café 猫\n".encode("utf-8-sig") + "1.png,café €5\r\n".encode("cp1252")
+    files = {"0.png": encoded_image(0), "1.png": encoded_image(1), "metadata.csv": content}
+    assert dict(pairs(open_source(write_files(tmp_path, files)))) == {0: "café 猫", 1: "café €5"}
 
 
 def test_a_very_long_cell_is_read_without_changing_the_limit_of_the_csv_module(tmp_path):

@@ -18,16 +18,12 @@ def decode_text(data: bytes) -> str:
     # It tries the encodings in order. Statistical detectors misread text as short as a caption.
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
     text, is_unicode = decoded.unicode_markup or "", str(decoded.original_encoding).startswith("utf")
+    if not is_unicode and len(lines := data.splitlines(keepends=True)) > 1:
+        return "".join(map(decode_text, lines))  # A table may have been joined from files in two encodings.
     is_garbled = 8 * len(CONTROL_CHARACTER.findall(text[:4096])) > len(text[:4096])
     if is_garbled or (not is_unicode and OTHER_CODE_PAGE.search(data)):
         raise ValueError("its encoding is not recognised; save it as UTF-8")
-    if not is_unicode and any(map(_is_utf8, data.splitlines())):
-        raise ValueError("some of its lines are UTF-8 and some are not; save it all as UTF-8")
     return text
-
-
-def _is_utf8(line: bytes) -> bool:
-    return not line.isascii() and line.decode(errors="ignore").encode() == line
 
 
 def tidy_caption(text: str) -> str:

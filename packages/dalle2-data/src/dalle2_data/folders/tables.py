@@ -5,7 +5,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ CAPTION_COLUMNS = (
 DELIMITERS = ",\t;|"
 MAX_TITLE_ROWS, MAX_HEADER_LENGTH = 30, 1 << 16
 MAX_TABLE_BYTES = 4 << 30
+
+Cells = dict[int, list[str]]
+"""The cells of each row, by its line number."""
 
 
 class Row(NamedTuple):
@@ -128,41 +132,41 @@ def _delimited_cells(text: str, path: Path, problems: Problems) -> Iterator[tupl
         for delimiter in DELIMITERS:
             header = next(csv.reader([line[:MAX_HEADER_LENGTH]], delimiter=delimiter, skipinitialspace=True))
             if columns := _find_columns(header):
-                try:
-                    rows = _csv_rows(lines, number, delimiter, strict=True)
-                except ValueError as error:
-                    rows = _csv_rows(lines, number, delimiter, strict=False)
-                    problems.note(path.name, f"has a stray quote, which may change a caption ({error})")
+                rows = _csv_rows(lines, number, delimiter, partial(problems.note, path.name))
                 return _body_cells(rows, header, columns, delimiter)
     raise _no_columns(path, re.split(f"[{DELIMITERS}]", text.lstrip()[:1000].partition("\n")[0].strip()))
 
 
-def _csv_rows(lines: list[str], start: int, delimiter: str, strict: bool) -> dict[int, list[str]]:
-    """The cells of each row by its line number. A stray quote never swallows the rows below it."""
-    # Tab-separated files are often written with no quoting at all.
-    quote = None if delimiter == "\t" and not strict else '"'
-    reader = csv.reader(
-        lines[start:], delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict
-    )
-    file_name = re.compile(rf"(?im)\.({'|'.join(IMAGE_EXTENSIONS)}) *({re.escape(delimiter)}|$)")
-    rows, number = {}, start + 1
-    usual_limit = csv.field_size_limit(MAX_CAPTION_BYTES)
+def _csv_rows(lines: list[str], start: int, delimiter: str, note: Callable[[str], object]) -> Cells:
+    """A row with a stray quote is read on its own, so that it never changes or swallows other rows."""
+    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    rows, usual_limit = {}, csv.field_size_limit(MAX_CAPTION_BYTES)
     try:
-        for cells in reader:
-            spans_lines = start + reader.line_num > number
-            if spans_lines and (not strict or any("\n" in cell and file_name.search(cell) for cell in cells)):
-                raise csv.Error("a quote is never closed")
-            rows[number], number = cells, start + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {number}: {error}; check its quotes") from None
+        while start < len(lines):
+            reader = read((lines[i] for i in range(start, len(lines))), strict=True)
+            try:
+                cells, used = next(reader), reader.line_num
+                if used > 1 and any(_holds_rows(cell, delimiter) for cell in cells):
+                    raise csv.Error("a quote is never closed")
+            except csv.Error as error:
+                if reader.line_num > 1 and delimiter != "\t":
+                    raise ValueError(f"line {start + 1}: {error}; check its quotes") from None
+                note(f"line {start + 1} has a stray quote, which may change its caption")
+                # Tab-separated files are often written with no quoting at all.
+                line = lines[start].rstrip("\n")
+                cells, used = line.split("\t") if delimiter == "\t" else next(read([line])), 1
+            rows[start + 1], start = cells, start + used
     finally:
         csv.field_size_limit(usual_limit)  # The limit belongs to the whole process.
     return rows
 
 
-def _body_cells(
-    rows: dict[int, list[str]], header: list[str], columns: tuple[int, int], delimiter: str
-) -> Iterator[tuple[str, str]]:
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    file_name = rf"(?im)\.({'|'.join(IMAGE_EXTENSIONS)}) *({re.escape(delimiter)}|$)"
+    return "\n" in cell and re.search(file_name, cell) is not None
+
+
+def _body_cells(rows: Cells, header: list[str], columns: tuple[int, int], delimiter: str) -> Iterator[tuple]:
     width = max(i + 1 for i, name in enumerate(header) if name.strip())
     for number, cells in rows.items():
         while cells and not cells[-1].strip():

@@ -1,17 +1,19 @@
 """An index of the samples in one shard, which lets a stream resume at any sample.
 
-webdataset groups the members. Its tar reader cannot list them for us: it reads every byte, reports no
-offsets, and ends silently at a cut.
+webdataset groups the members, and `tarfile`, which webdataset reads with, lists them. webdataset's own loop
+over a tar cannot serve: it reads every byte, reports no offsets, and ends silently at a cut.
 """
 
 import gzip
 import io
-import math
-import re
+import tarfile
 import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from functools import cache
+from typing import IO, Any, NamedTuple
 
 from diffusion_core.errors import InputError
 
@@ -21,12 +23,7 @@ from ..files.storage import Blob
 from ..problems import BadSample
 
 MAX_MEMBER_BYTES = 512 << 20
-BLOCK, MAX_NAME_BYTES, MAX_PADDING = 512, 1 << 16, 1 << 20
-# The fields of a header, and the kinds of member.
-NAME, SIZE, CHECKSUM, KIND = slice(0, 100), slice(124, 136), slice(148, 156), slice(156, 157)
-MAGIC, PREFIX = slice(257, 263), slice(345, 500)
-PLAIN_FILES, GNU_LONG_NAME, PAX_HEADER = b"07\0", b"L", b"x"
-PAX_PATH = re.compile(rb"^\d+ path=(.*)$", re.MULTILINE)
+MAX_PADDING = 1 << 20
 
 
 class Member(NamedTuple):
@@ -46,7 +43,7 @@ class Entry:
     image: Member
     fields: dict[str, Member]
     """By what follows the key in a member's name, such as "txt" or "jpg"."""
-    is_ambiguous: bool
+    is_ambiguous: bool = False
 
     def read(self, file: IO[bytes], name: str) -> bytes:
         if name not in self.fields:
@@ -85,87 +82,59 @@ class Tar:
                 f"Cannot unpack {self.blob.url}: {error}. Set TMPDIR to a larger disk."
             ) from error
 
-    def _list(self, file: IO[bytes]) -> list[tuple[str, Member]]:
-        members: list[tuple[str, Member]] = []
-        try:
-            for member in _members(file):
-                members.append(member)
-        except ValueError:
-            if not self.damage:
-                self.damage = "is cut short or damaged" if members else "is not a readable tar file"
-        return members
-
-
-def _members(file: IO[bytes]) -> Iterator[tuple[str, Member]]:
-    """The plain files of a ustar, pax or GNU archive. Raises ValueError if it is cut or damaged."""
-    total, offset, long_name = file.seek(0, io.SEEK_END), 0, b""
-    while True:
-        file.seek(offset)
-        header = file.read(BLOCK)
-        if header == bytes(BLOCK):
-            # An unfinished download may be all zeros from some point on, or have a hole.
-            if total - offset > MAX_PADDING or file.read().strip(b"\0"):
-                raise ValueError("early end")
-            return
-        checksum = sum(header) - sum(header[CHECKSUM]) + sum(b" " * 8)
-        if len(header) < BLOCK or _number(header[CHECKSUM]) != checksum:
-            raise ValueError("bad header")
-        start, size, kind = offset + BLOCK, _number(header[SIZE]), header[KIND]
-        if not 0 <= size <= total - start:
-            raise ValueError("cut member")
-        offset = start + math.ceil(size / BLOCK) * BLOCK
-        if kind == GNU_LONG_NAME:
-            long_name = file.read(min(size, MAX_NAME_BYTES)).rstrip(b"\0")
-        elif kind == PAX_HEADER:
-            path = PAX_PATH.search(file.read(min(size, MAX_NAME_BYTES)))
-            long_name = path[1] if path else b""
-        else:
-            if kind in PLAIN_FILES:
-                yield (long_name or _name(header)).decode(errors="surrogateescape"), Member(start, size)
-            long_name = b""
-
-
-def _name(header: bytes) -> bytes:
-    prefix, name = header[PREFIX].partition(b"\0")[0], header[NAME].partition(b"\0")[0]
-    return prefix + b"/" + name if prefix and header[MAGIC] == b"ustar\0" else name
-
-
-def _number(digits: bytes) -> int:
-    if digits[0] == 0x80:  # GNU's form for sizes of 8 GiB and more
-        return int.from_bytes(digits[1:], "big")
-    return int(digits.strip(b"\0 ") or b"0", 8)
+    def _list(self, file: IO[bytes]) -> Iterator[tuple[str, Member]]:
+        """The plain files that precede any cut or damage."""
+        total, is_tar = file.seek(0, io.SEEK_END), False
+        file.seek(0)
+        damaged = suppress(tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError)
+        with damaged, tarfile.TarFile(fileobj=file, encoding="utf-8") as archive:
+            for info in archive:
+                if not 0 <= info.size <= total - info.offset_data:
+                    break
+                if info.isreg() and not info.issparse():
+                    is_tar = True
+                    yield info.name.removeprefix("./"), Member(info.offset_data, info.size)
+            else:
+                # tarfile stops silently at a bad header, and at the zeros in an unfinished download.
+                padding = total - file.seek(archive.offset)
+                if tarfile.BLOCKSIZE <= padding <= MAX_PADDING and not file.read().strip(b"\0"):
+                    return
+        self.damage = self.damage or ("is cut short or damaged" if is_tar else "is not a readable tar file")
 
 
 def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
-    """Each image is a sample. webdataset joins only neighbours, so its members are first put beside it."""
+    """Each image is a sample, and other members join it by name."""
     from webdataset.tariterators import group_by_keys
 
-    named = [(name.removeprefix("./"), member) for name, member in members]
-    images: dict[str, Member] = {}
-    files: dict[tuple[str, str], Member] = {}
-    repeated = set()
-    for name, member in sorted(named, key=lambda each: not is_image_name(each[0])):
-        if any(map(is_litter, name.split("/"))):
-            continue
-        key, suffix = _split_name(name, images)
-        is_second_image = is_image_name(name) and images.setdefault(key, member) != member
-        if is_second_image or (key, suffix) in files:
-            repeated.add(key)
-        if key in images and not is_second_image:
-            files[key, suffix] = member
-    names = sorted(files, key=lambda name: images[name[0]])
-    entries = []
-    for sample in group_by_keys(({"fname": n, "data": files[n], "__url__": ""} for n in names), keys=tuple):
-        key, fields = sample["__key__"], {name[1:]: sample[name] for name in sample if name[0] == "."}
-        entries.append(Entry(key, images[key], fields, key in repeated))
-    return entries
+    copies, images = defaultdict(list), dict[str, Member]()  # webdataset refuses a name that is repeated.
+    for name, member in members:
+        if not any(map(is_litter, name.split("/"))):
+            copies[name].append(member)
+            if is_image_name(name):
+                images.setdefault(without_suffix(name), member)
+
+    @cache
+    def split(name: str) -> tuple[str, str]:
+        """(key, suffix). webdataset's own rule would give img.v1.jpg and img.v2.jpg one key."""
+        key = without_suffix(name)
+        while key and key not in images:
+            key = without_suffix(key)
+        return key, name[len(key) :]
+
+    # webdataset groups only neighbours, so the members are put in the order of their images.
+    names = [name for name in copies if split(name)[0]]
+    names.sort(key=lambda name: (images[split(name)[0]], not is_image_name(name)))
+    files = ({"fname": name, "data": copies[name], "__url__": ""} for name in names)
+    return list(map(_entry, group_by_keys(files, keys=split, lcase=False)))
 
 
-def _split_name(name: str, keys: Container[str]) -> tuple[str, str]:
-    """(key, suffix with its dot). webdataset's own rule would give img.v1.jpg and img.v2.jpg one key."""
-    key = without_suffix(name)
-    while key and key not in keys and not is_image_name(name):
-        key = without_suffix(key)
-    suffix = name[len(key) :].lower()
-    extension, _, rest = suffix[1:].partition(".")
-    return key, f".{rest}" if rest and extension in EXTENSIONS else suffix  # As in dog.jpg.txt
+def _entry(sample: dict[str, Any]) -> Entry:
+    files = [(name[1:].lower(), member) for name in sample if name[0] == "." for member in sample[name]]
+    entry = Entry(sample["__key__"], files[0][1], dict(files[:1]))
+    for suffix, member in files[1:]:
+        extension, _, rest = suffix.partition(".")
+        field = rest if rest and extension in EXTENSIONS else suffix  # As in dog.jpg.txt
+        entry.is_ambiguous |= suffix in EXTENSIONS or field in entry.fields
+        if suffix not in EXTENSIONS:
+            entry.fields[field] = max(member, entry.fields.get(field, member))  # The last that was stored.
+    return entry

@@ -15,7 +15,7 @@ from dalle2_data import (
     get_reader,
     make_splits,
 )
-from dalle2_data.datasets import readers as reading
+from dalle2_data.datasets import prior as reading
 from diffusion_core import InputError
 
 from . import numbered

@@ -6,10 +6,11 @@ import pickle
 import numpy as np
 import pytest
 import webdataset as wds
+from embedding_reader import EmbeddingReader
 from webdataset.tariterators import tar_file_iterator
 
 from dalle2_data import open_source
-from dalle2_data.files import arrays
+from dalle2_data.embeddings import arrays
 from dalle2_data.files.storage import find_in
 
 from .numbered import embeddings, members, npy, scanned, write_files, write_tar
@@ -81,7 +82,7 @@ def test_embedding_reader_is_used_only_where_it_gives_the_right_rows(
 ):
     folder = str(write_files(tmp_path, {name: npy(array) for name, array in files.items()}))
     read_rows, calls = arrays.read_rows, []
-    assert (read_rows(arrays.open_reader(folder), 0, 8)[0][:, 0].tolist() == list(range(8))) == is_read_right
+    assert (read_rows(EmbeddingReader(folder), 0, 8)[0][:, 0].tolist() == list(range(8))) == is_read_right
     monkeypatch.setattr(arrays, "read_rows", lambda *arguments: calls.append(1) or read_rows(*arguments))
     rows = arrays.ArrayFiles(find_in(folder, "*.npy"), capacity=2).read_all()
     assert rows[:, 0].tolist() == list(range(8)) and rows.dtype == np.float32 and bool(calls) == is_read_right

@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 
 from dalle2_data import open_source
 from dalle2_data.embeddings.writing import write_embeddings
-from dalle2_data.objects import stores
+from dalle2_data.objects import store
 from dalle2_data.stats import collect_stats
 from diffusion_core import CheckpointError, InputError
 
@@ -222,7 +222,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("kind", REFUSED)
 def test_what_cannot_be_read_safely_is_refused_with_its_cause(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(stores, "MAX_REPEATS", 50)
+    monkeypatch.setattr(store, "MAX_REPEATS", 50)
     make, message = REFUSED[kind]
     with pytest.raises(InputError, match=message):
         open_source(make(tmp_path))

@@ -7,7 +7,7 @@ import webdataset as wds
 from PIL import Image
 
 from dalle2_data import open_source, write_shards
-from dalle2_train.cli.pack import pack
+from dalle2_train.cli.check import pack
 from diffusion_core import CheckpointError, InputError
 
 from . import numbered

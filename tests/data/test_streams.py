@@ -12,8 +12,7 @@ from PIL import Image
 
 from dalle2_data import Augmentation, open_source
 from dalle2_data.batches import loading
-from dalle2_data.batches.order import Order, Share, cut
-from dalle2_data.batches.splits import hold_out
+from dalle2_data.batches.order import Order, Share, cut, hold_out
 from dalle2_data.stats import collect_stats
 from diffusion_core import CheckpointError, ConfigError, InputError
 

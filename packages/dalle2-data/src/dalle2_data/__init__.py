@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .datasets.images import ImageEmbeddingDataset as ImageEmbeddingDataset
     from .datasets.images import create_image_embedding_dataloader as create_image_embedding_dataloader
     from .datasets.prior import PriorEmbeddingDataset as PriorEmbeddingDataset
+    from .datasets.prior import get_reader as get_reader
     from .datasets.prior import make_splits as make_splits
-    from .datasets.readers import get_reader as get_reader
     from .files.images import read_picture as read_picture
     from .opening import open_source as open_source
     from .shapes.scenes import write_shapes as write_shapes

@@ -10,16 +10,14 @@ from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
 from .embeddings.joins import open_join
-from .embeddings.layout import IMAGES, TEXTS, find_files_apart, keyed_root, read_manifest
 from .embeddings.metadata import KEY_COLUMN
-from .embeddings.store import StoredEmbeddings
+from .embeddings.store import IMAGES, TEXTS, StoredEmbeddings, find_files_apart, keyed_root, read_manifest
 from .files.names import as_url, is_local, natural_order
 from .files.storage import find_in
 from .folders import tables
 from .folders.captions import find_captions, from_folder_names
-from .folders.listing import list_folder
 from .folders.matching import from_tables
-from .folders.store import Folder
+from .folders.store import Folder, list_folder
 from .problems import MAX_BAD_SHARE, Problems
 from .shards.arrays import ShardArrays
 from .shards.finding import Data, find_shards, names_shards, shards_in
@@ -54,12 +52,13 @@ def open_source(
         raise InputError(unknown_name("captions mode", captions, get_args(Captions)))
     if not 0 <= max_bad_share <= 1:
         raise InputError(f"max_bad_share is {max_bad_share}, but must be from 0 to 1.")
-    problems, place = Problems(max_bad_share), _folder_or_table(data)
-    images, texts, records = (
-        as_url(each) if each else None for each in (image_embeddings, text_embeddings, metadata)
-    )
+    # `place` is a folder or a table. It is None if `data` names shards outright, or is a Python object.
+    place = as_url(data) if isinstance(data, str | os.PathLike) and not names_shards(as_url(data)) else None
+    problems = Problems(max_bad_share)
+    folders = image_embeddings, text_embeddings, metadata
+    images, texts, records = (as_url(folder) if folder else None for folder in folders)
 
-    if records or (texts and not images and place and _holds_only_arrays(place)):
+    if records or (texts and not images and place and find_in(place, "*.npy") and not shards_in(place, "*")):
         if not place or images or index_width is not None or captions != "auto":
             raise InputError(
                 "Stored embeddings are a folder of .npy files, and take only metadata and text_embeddings. "
@@ -88,13 +87,6 @@ def open_source(
     return Source(found, open_join(found, keyed) if keyed else None)
 
 
-def _folder_or_table(data: object) -> str | None:
-    """None if `data` names shards outright, or is a Python object."""
-    if isinstance(data, str | os.PathLike) and not names_shards(as_url(data)):
-        return as_url(data)
-    return None
-
-
 def _open_other(data: Any, captions: Captions, problems: Problems) -> Store | list[str]:
     """The shards that `data` names, or else a store of the Python object that it is."""
     first = [data]
@@ -106,7 +98,7 @@ def _open_other(data: Any, captions: Captions, problems: Problems) -> Store | li
         return find_shards(data)
     if captions == "folders":
         raise InputError("A Python data set has no folder names for captions. Leave that option out.")
-    from .objects.opening import open_object  # It imports torch.
+    from .objects.store import open_object  # It imports torch.
 
     return open_object(data, captions == "auto", problems)
 
@@ -158,7 +150,3 @@ def _embeddings_beside(folder: str) -> tuple[str | None, str | None]:
         return folder if any(find_in(folder, f"{name}.npy") for name in loose_names) else None
 
     return holding(IMAGES, f"{IMAGES}_*", "[0-9]*"), holding(TEXTS, f"{TEXTS}_*")
-
-
-def _holds_only_arrays(folder: str) -> bool:
-    return bool(find_in(folder, "*.npy")) and not shards_in(folder, "*")

@@ -11,8 +11,7 @@ from diffusion_core.files import PathLike
 
 from .batches.augmentation import Augmentation
 from .batches.loading import Batch, Loader, PixelCache, collate
-from .batches.order import Order, Share
-from .batches.splits import hold_out, hold_out_images
+from .batches.order import Order, Share, hold_out, hold_out_images
 from .batches.stream import Stream
 from .embeddings.joins import CheckedJoin, Join, open_join
 from .files.images import Frame, ImageSize

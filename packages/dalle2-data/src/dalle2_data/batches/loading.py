@@ -101,22 +101,16 @@ class Loader:
         return list(self.prepare_each(rows, prepare, with_images=self._frame is not None))
 
     def _augmented(self, sample: Sample, frame: Frame, random: np.random.Generator | None) -> np.ndarray:
-        if self._pixels is None:
-            pixels = load_pixels(sample.image, frame, _draw_crop(self._augmentation, random))
-        elif sample.key in self._pixels:
-            pixels = self._pixels[sample.key]
-        else:
-            pixels = self._pixels[sample.key] = load_pixels(sample.image, frame)
-        flip_prob = self._augmentation.flip_prob
-        return pixels[..., ::-1] if random and flip_prob and random.random() < flip_prob else pixels
-
-
-def _draw_crop(augmentation: Augmentation, random: np.random.Generator | None) -> Crop:
-    """torchvision's random crop uses the global random state, so a run could not resume exactly with it."""
-    if random is None or augmentation.crop_scale is None:
-        return CENTRE
-    ratio = np.exp(random.uniform(*np.log(augmentation.crop_ratio)))
-    return Crop(random.uniform(*augmentation.crop_scale), ratio, x=random.random(), y=random.random())
+        """torchvision's transforms use the global random state, so a run could not resume exactly."""
+        options, crop = self._augmentation, CENTRE
+        if random and options.crop_scale:
+            ratio = np.exp(random.uniform(*np.log(options.crop_ratio)))
+            crop = Crop(random.uniform(*options.crop_scale), ratio, x=random.random(), y=random.random())
+        cache = {} if self._pixels is None else self._pixels
+        if sample.key not in cache:
+            cache[sample.key] = load_pixels(sample.image, frame, crop)
+        is_flipped = random and options.flip_prob and random.random() < options.flip_prob
+        return cache[sample.key][..., ::-1] if is_flipped else cache[sample.key]
 
 
 def collate(samples: Sequence[Sample]) -> Batch:

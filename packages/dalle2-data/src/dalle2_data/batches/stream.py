@@ -35,13 +35,6 @@ class Position:
     """The number of batches read since the start of training."""
 
 
-@dataclass(frozen=True)
-class PendingBatch:
-    rows: np.ndarray
-    neighbours: Sequence[Block]
-    after: Position
-
-
 class Stream:
     """What `Source.stream` returns: full batches without end. Each rank reads its own stretch of an epoch.
 
@@ -61,9 +54,8 @@ class Stream:
         return self._epoch_length // self._share.step_size
 
     def __iter__(self) -> Iterator[Batch]:
-        with closing(
-            map_ahead(self._load, self._pending_batches(self._position), self._share.workers)
-        ) as loaded:
+        loads = self._loads(self._position)
+        with closing(map_ahead(lambda load: load(), loads, self._share.workers)) as loaded:
             for batch, position in loaded:
                 self._position = position
                 yield batch
@@ -105,7 +97,8 @@ class Stream:
         """How many of these positions each rank reads. All ranks read the same number of full batches."""
         return length(spans) // self._share.step_size * self._share.batch_size
 
-    def _pending_batches(self, position: Position) -> Iterator[PendingBatch]:
+    def _loads(self, position: Position) -> Iterator[Callable[[], tuple[Batch, Position]]]:
+        """For each batch after `position`, a function that loads it."""
         size, rank = self._share.batch_size, self._share.rank
         while True:
             order = Order(self._blocks, (self._share.seed, position.epoch), laps=self._laps)
@@ -114,12 +107,12 @@ class Stream:
             last_window = -1
             for step in range(position.steps, stretch // size):
                 spans = cut(mine, step * size, (step + 1) * size)
-                window = order.window_at(_last(spans))
-                if self._share.workers and window != last_window and window < order.window_at(_last(mine)):
+                window = order.window_at(spans[-1][1] - 1)
+                if self._share.workers and window != last_window and order.starts[window + 1] < mine[-1][1]:
                     self._fetch_ahead(order.windows[window + 1])
                 last_window = window
                 position = replace(position, steps=step + 1, batches=position.batches + 1)
-                yield PendingBatch(order.rows(spans), order.windows[window], position)
+                yield partial(self._load, order.rows(spans), order.windows[window], position)
             position = Position(position.epoch + 1, [(0, self._epoch_length)], batches=position.batches)
 
     def _fetch_ahead(self, blocks: Sequence[Block]) -> None:
@@ -130,13 +123,11 @@ class Stream:
         if len(self._blocks) > len(blocks):
             threading.Thread(target=fetch, daemon=True).start()
 
-    def _load(self, pending: PendingBatch) -> tuple[Batch, Position]:
-        random = np.random.default_rng([self._share.seed, pending.after.batches, 2, self._share.rank])
+    def _load(self, rows: np.ndarray, nearby: Sequence[Block], after: Position) -> tuple[Batch, Position]:
+        random = np.random.default_rng([self._share.seed, after.batches, 2, self._share.rank])
         load = partial(self._loader.load, random=random)
-        samples = with_stand_ins(
-            self._loader.store, load, pending.rows, pending.neighbours, self._blocks, random
-        )
-        return collate(list(samples)), pending.after
+        samples = with_stand_ins(self._loader.store, load, rows, nearby, self._blocks, random)
+        return collate(list(samples)), after
 
 
 def with_stand_ins(
@@ -157,15 +148,7 @@ def with_stand_ins(
             return
         # The nearby blocks are open already. The others are used when those hold nothing usable.
         choices = nearby if attempt < NEARBY_REDRAWS else [blocks[int(random.integers(len(blocks)))]]
-        rows = _draw_rows(choices, missing, random)
+        sizes = np.array([len(block) for block in choices])
+        chosen = random.choice(len(choices), missing, p=sizes / sizes.sum())
+        rows = np.array([choices[i][random.integers(sizes[i])] for i in chosen])
     raise store.nothing_usable()
-
-
-def _last(spans: Spans) -> int:
-    return spans[-1][1] - 1
-
-
-def _draw_rows(blocks: Sequence[Block], count: int, random: np.random.Generator) -> np.ndarray:
-    sizes = np.array([len(block) for block in blocks])
-    chosen = random.choice(len(blocks), count, p=sizes / sizes.sum())
-    return np.array([blocks[i][random.integers(sizes[i])] for i in chosen])

@@ -1,6 +1,7 @@
 """Shards and their embeddings as a torch data set, for training loops of one's own."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,18 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from PIL import Image
 from torch.utils.data import DataLoader, default_collate
 from webdataset import DataPipeline, FluidInterface
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
+from diffusion_core.ranks import distributed
 
 from ..batches.loading import Loader
 from ..batches.order import MIXED_BLOCKS, Order, Share, cut
+from ..embeddings.arrays import read_header
 from ..embeddings.joins import open_join
-from ..embeddings.layout import keyed_root
-from ..files.arrays import read_header
+from ..embeddings.store import keyed_root
 from ..files.images import channels_first, decode
 from ..files.names import as_url
 from ..problems import Problems
@@ -29,7 +32,7 @@ from ..shards.finding import Data, find_shards
 from ..shards.members import decode_member
 from ..shards.store import Shards
 from ..store import Sample
-from .passes import EpochCounter, read_spans, this_rank, worker_share
+from .passes import Passes, worker_share
 
 Item = tuple[Any, ...]
 Handler = Callable[[Exception], bool]
@@ -41,7 +44,7 @@ class _Stop(Exception):
     """The handler asked for the pass to end."""
 
 
-class ImageEmbeddingDataset(DataPipeline, FluidInterface):
+class ImageEmbeddingDataset(DataPipeline, FluidInterface, Passes):
     """A webdataset pipeline of (image, {"img": ..., "text": ...}, *extras), shared among ranks and workers.
 
     Each sample comes once in a pass, and `resample` repeats passes without end. The dictionary holds the
@@ -71,15 +74,15 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        super().__init__(self._laps)
+        DataPipeline.__init__(self, self._laps)
         if embedding_folder_url and img_embedding_folder_url:
             raise InputError("The folder of image embeddings is given under two names. Keep one.")
-        found_rank, found_size = this_rank()
-        rank, world_size = (
-            found_rank if rank is None else rank,
-            found_size if world_size is None else world_size,
-        )
-        self._share, self._epochs = Share(1, rank, world_size, seed=seed), EpochCounter()
+        if rank is None:
+            rank = dist.get_rank() if distributed() else int(os.environ.get("RANK", 0))
+        if world_size is None:
+            launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+            world_size = dist.get_world_size() if distributed() else launched
+        Passes.__init__(self, Share(1, rank, world_size, seed=seed))
         self._preprocess, self._extra_keys, self._handler = img_preproc, list(extra_keys), handler
         self._resample, self._shuffle_shards = resample, shuffle_shards
 
@@ -105,12 +108,8 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface):
         """The problems found in this process. DataLoader workers log their own."""
         return self._store.problems.lines
 
-    def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass, for example when resuming. Otherwise it goes up by itself."""
-        self._epochs.set(epoch)
-
     def _laps(self) -> Iterator[Item]:
-        epoch = self._epochs.next()
+        epoch = self._next_epoch()
         with suppress(_Stop):
             for lap in count() if self._resample else [0]:
                 item = None
@@ -120,32 +119,24 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface):
                     return
 
     def _lap(self, epoch: int, lap: int) -> Iterator[Item]:
-        total, ranks, seed = self._store.count, self._share.world_size, (self._share.seed, epoch, lap)
+        total, seed = self._store.count, (self._share.seed, epoch, lap)
+        rank, ranks = self._share.rank, self._share.world_size
         order = Order(self._store.blocks(), seed, self._mix, shuffle_blocks=self._shuffle_shards)
         # Each pass starts further on, so that different samples are left over even without shuffling.
         turn = (epoch + lap) * (total % ranks) % total
-        turned, mine = [(turn, total), (0, turn)], self._positions()
+        turned, each, size = [(turn, total), (0, turn)], total // ranks, self._share.batch_size
+        batches = worker_share(math.ceil(each / size))  # Each worker reads a whole number of batches.
+        mine = range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
         for start in mine[::READ_TOGETHER]:
             spans = cut(turned, start, min(start + READ_TOGETHER, mine.stop))
-            yield from read_spans(self._loader, self._item, order, spans, seed if ranks > 1 else None)
-
-    def _positions(self) -> range:
-        """The positions that this worker reads: a whole number of this rank's batches."""
-        size, rank = self._share.batch_size, self._share.rank
-        each = self._store.count // self._share.world_size
-        batches = worker_share(math.ceil(each / size))
-        return range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
+            yield from self._read(self._item, order, spans, seed)
 
     def _item(self, sample: Sample) -> Item:
         image = decode(sample.image)
         extras = {key: decode_member(key, data) for key, data in sample.extras.items()}
         extras |= {"__key__": sample.key, "__url__": sample.shard}
-        stored = {"img": sample.image_embed, "text": sample.text_embed}
-        embeds = {
-            name: torch.from_numpy(embed.astype(np.float32))
-            for name, embed in stored.items()
-            if embed is not None
-        }
+        rows = ("img", sample.image_embed), ("text", sample.text_embed)
+        embeds = {name: torch.from_numpy(row.astype(np.float32)) for name, row in rows if row is not None}
         prepared = self._preprocess(image) if self._preprocess else image
         return (prepared, embeds, *(extras[key] for key in self._extra_keys))
 

@@ -1,17 +1,25 @@
-"""Stored embeddings through embedding-reader, for training a prior in a loop of one's own."""
+"""Stored embeddings for training a prior in a loop of one's own, read with a guarded embedding-reader."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike
 
 from ..batches.loading import Loader, collate
-from ..batches.order import Order, Share
-from .passes import EpochCounter, read_spans, worker_share
-from .readers import ReaderRows
+from ..batches.order import MIXED_BLOCKS, Order, Share, in_pieces
+from ..embeddings.arrays import ArrayFiles, check_aligned, open_reader, pair_rows, read_rows
+from ..embeddings.metadata import CAPTION_COLUMN, MetadataFiles
+from ..files.names import as_url
+from ..files.storage import find_in
+from ..problems import Problems
+from ..store import Sample, Store
+from ..threads import OpenParts
+from .passes import Passes, worker_share
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
@@ -19,9 +27,10 @@ if TYPE_CHECKING:
 Tokenizer = Callable[[list[str]], torch.Tensor]
 
 ROUNDING = 1e-6
+RUN_ROWS = 8192
 
 
-class PriorEmbeddingDataset(IterableDataset):
+class PriorEmbeddingDataset(Passes, IterableDataset):
     """Batches of (image embeddings, text) from rows `start` to `stop`, shared among ranks and workers.
 
     With `shuffle`, each pass has a new order and ranks get equally many rows, so a remainder of fewer than
@@ -43,35 +52,28 @@ class PriorEmbeddingDataset(IterableDataset):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self._share = Share(batch_size, rank, world_size, seed=seed)
+        super().__init__(Share(batch_size, rank, world_size, seed=seed))
         if not text_conditioned and (text_reader is None or text_reader.count != image_reader.count):
             raise InputError("text_conditioned=False needs a text_reader with one row for each image.")
         if tokenizer is not None and not text_conditioned:
             raise InputError("A tokenizer needs captions. Set text_conditioned=True, or leave it out.")
         if not 0 <= start <= stop <= image_reader.count:
             raise InputError(f"Rows {start} to {stop} are not among the {image_reader.count} that there are.")
-        self._loader = Loader(
-            ReaderRows(image_reader, None if text_conditioned else text_reader, start, stop)
-        )
+        rows = ReaderRows(image_reader, None if text_conditioned else text_reader, start, stop)
+        self._loader, self._shuffle = Loader(rows), shuffle
         self._tokenize = getattr(tokenizer, "tokenize", tokenizer)
-        self._shuffle, self._epochs = shuffle, EpochCounter()
 
     def __len__(self) -> int:
         """The number of rows, of all ranks together."""
         return self._loader.store.count
 
-    def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass, for example when resuming. Otherwise it goes up by itself."""
-        self._epochs.set(epoch)
-
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        share, count, epoch = self._share, len(self), self._epochs.next()
+        share, count, epoch = self._share, len(self), self._next_epoch()
         seed = (share.seed, epoch) if self._shuffle else None
         order = Order(self._loader.store.blocks(), seed)
         spans = share.batches(count - count % share.world_size if self._shuffle else count)
-        stand_in_seed = seed if share.world_size > 1 else None
         for span in spans[worker_share(len(spans))]:
-            if samples := list(read_spans(self._loader, lambda each: each, order, [span], stand_in_seed)):
+            if samples := list(self._read(lambda sample: sample, order, [span], seed)):
                 batch = collate(samples)
                 text: Any = batch.text_embed if batch.captions is None else batch.captions
                 yield batch.image_embed, self._tokenize(text) if self._tokenize else text
@@ -107,24 +109,103 @@ def make_splits(
     if not 0 <= start <= train_stop:
         raise InputError(f"start is {start}, but the training split has rows 0 to {train_stop}.")
 
-    def loader(first: int, stop: int, shuffle: bool) -> DataLoader:
+    options: dict[str, Any] = {"tokenizer": tokenizer, "seed": seed, "rank": rank, "world_size": world_size}
+
+    def loader(first: int, stop: int, shuffle: bool = False) -> DataLoader:
         dataset = PriorEmbeddingDataset(
-            text_conditioned,
-            batch_size,
-            first,
-            stop,
-            image_reader,
-            text_reader,
-            tokenizer=tokenizer,
-            shuffle=shuffle,
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
+            text_conditioned, batch_size, first, stop, image_reader, text_reader, shuffle=shuffle, **options
         )
         return DataLoader(dataset, batch_size=None)
 
-    return (
-        loader(start, train_stop, True),
-        loader(train_stop, eval_stop, False),
-        loader(eval_stop, total, False),
-    )
+    return loader(start, train_stop, shuffle=True), loader(train_stop, eval_stop), loader(eval_stop, total)
+
+
+def get_reader(
+    text_conditioned: bool,
+    img_url: PathLike,
+    meta_url: PathLike | None = None,
+    txt_url: PathLike | None = None,
+) -> "EmbeddingReader | tuple[EmbeddingReader, EmbeddingReader]":
+    """One reader of image embeddings with captions if `text_conditioned`, else (image reader, text reader).
+
+    The files are checked first, because embedding-reader turns their faults into wrong rows.
+    """
+    needed, other_url = ("meta_url", meta_url) if text_conditioned else ("txt_url", txt_url)
+    if other_url is None:
+        raise InputError(f"text_conditioned={text_conditioned} needs {needed}. Give that folder.")
+    folder, other = as_url(img_url), as_url(other_url)
+    images = _checked_arrays(folder)
+    count = sum(images.row_counts)
+    if text_conditioned:
+        _check_captions(other, images)
+        captions = {"file_format": "parquet_npy", "meta_columns": [CAPTION_COLUMN], "metadata_folder": other}
+        return open_reader(folder, count, **captions)
+    check_aligned(images, _checked_arrays(other))
+    return open_reader(folder, count), open_reader(other, count)
+
+
+class ReaderRows(Store):
+    """Rows `start` to `stop` of an image reader, with its captions or with the rows of a text reader."""
+
+    def __init__(
+        self, images: "EmbeddingReader", texts: "EmbeddingReader | None", start: int, stop: int
+    ) -> None:
+        self.location, self.problems = str(images.embeddings_folder), Problems()
+        self._images, self._texts, self._runs = images, texts, in_pieces([range(start, stop)], RUN_ROWS)
+        self.part_sizes = list(map(len, self._runs))
+        self._open_runs: OpenParts[tuple[np.ndarray, np.ndarray | None, list[Any]]] = OpenParts(MIXED_BLOCKS)
+
+    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+        return self.by_part(rows, self._read_part)
+
+    def _read_part(self, part: int, rows: np.ndarray) -> Iterator[Sample | None]:
+        images, texts, captions = self._open_runs.get(part, self._read_run)
+        embeds = pair_rows(images[rows], None if texts is None else texts[rows])
+        for row, pair in zip(rows.tolist(), embeds, strict=True):
+            if pair and (texts is not None or isinstance(captions[row], str)):
+                yield Sample("", "", captions[row], image_embed=pair.image, text_embed=pair.text)
+            else:
+                yield None
+
+    def _read_run(self, part: int) -> tuple[np.ndarray, np.ndarray | None, list[Any]]:
+        """Consecutive image embeddings, text embeddings and captions."""
+        start, count = int(self._runs[part][0]), self.part_sizes[part]
+        images, metadata = read_rows(self._images, start, count)
+        if self._texts:
+            return images, read_rows(self._texts, start, count)[0], [None] * count
+        if CAPTION_COLUMN not in metadata:
+            raise InputError("The image reader has no captions. Make it with get_reader(True, img, meta).")
+        return images, None, metadata[CAPTION_COLUMN].tolist()
+
+
+def _find(folder: str, suffix: str) -> list[str]:
+    """As embedding-reader finds and sorts them."""
+    return sorted(find_in(folder, f"**/*{suffix}"))
+
+
+def _checked_arrays(folder: str) -> ArrayFiles:
+    files = ArrayFiles(_find(folder, ".npy"), capacity=0)
+    filled = [header for header in files.headers if header.rows]
+    if not filled:
+        raise InputError(f"Found no embeddings in {folder}. Give the folder that holds the .npy files.")
+    for header in filled:
+        if header.url.rpartition("/")[0] != filled[0].url.rpartition("/")[0]:
+            raise InputError(f"{folder} has .npy files in several folders. Give one, such as img_emb.")
+        if header.dtype != filled[0].dtype or len(header.row_shape) != 1:
+            raise InputError(
+                f"{header.url} holds {header.dtype} rows of shape {header.row_shape}, but all must hold "
+                f"{filled[0].dtype} vectors like {filled[0].url}. Convert it, or use open_source."
+            )
+    return files
+
+
+def _check_captions(folder: str, images: ArrayFiles) -> None:
+    metadata = MetadataFiles(_find(folder, ".parquet"), capacity=0)
+    if not metadata.urls:
+        raise InputError(f"Found no .parquet files in {folder}. Give the folder that holds the captions.")
+    check_aligned(images, metadata)
+    for array_url, url, count in zip(images.urls, metadata.urls, metadata.row_counts, strict=True):
+        if count == 0:
+            raise InputError(f"{array_url} is empty, which shifts the captions. Remove it and {url}.")
+    if CAPTION_COLUMN not in metadata.columns:
+        raise InputError(f"{metadata.urls[0]} has no {CAPTION_COLUMN} column. Use text embeddings instead.")

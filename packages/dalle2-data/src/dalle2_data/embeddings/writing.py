@@ -20,8 +20,8 @@ from ..files.names import is_litter
 from ..source import Progress, Source
 from ..store import Block, Sample, Store
 from ..threads import map_ahead
-from .layout import IMAGES, MAX_FILE_ROWS, METADATA, TEXTS, Manifest, path_of, read_manifest, write_manifest
 from .metadata import Record, write_metadata
+from .store import IMAGES, MAX_FILE_ROWS, METADATA, SUFFIXES, TEXTS, Manifest, read_manifest, write_manifest
 
 Embed = Callable[[Batch], tuple[Tensor, Tensor | None]]
 
@@ -64,7 +64,8 @@ def write_embeddings(
     done, total = 0, sum(len(files[number]) for number in numbers)
     for number in numbers:
         rows, label = files[number], str(number).zfill(len(str(len(files))))
-        if _is_written(root, label):
+        paths = {kind: root / kind / f"{kind}_{label}{suffix}" for kind, suffix in SUFFIXES.items()}
+        if all(path.exists() for kind, path in paths.items() if kind != TEXTS or path.parent.exists()):
             done += len(rows)
             continue
         arrays: dict[str, np.ndarray] = {}
@@ -80,19 +81,15 @@ def write_embeddings(
             if progress:
                 progress(done, total)
         for kind, array in (arrays or _zeros_like(example(), len(rows))).items():
-            with atomic_path(path_of(root, kind, label)) as draft:
+            with atomic_path(paths[kind]) as draft:
                 np.save(draft, array)
-        write_metadata(path_of(root, METADATA, label), records, store.has_captions)  # Last: it marks the end.
+        write_metadata(paths[METADATA], records, store.has_captions)  # Last: it marks the end.
 
 
 def _file_rows(store: Store) -> list[Block]:
     """The rows of each file. They depend on the data alone, so any number of processes can resume."""
-    size = (
-        max(MIN_FILE_ROWS, math.ceil(store.count / FILES_PER_FOLDER))
-        if store.is_random_access
-        else MAX_FILE_ROWS
-    )
-    return in_pieces(store.blocks(), min(size, MAX_FILE_ROWS))
+    size = math.ceil(store.count / FILES_PER_FOLDER) if store.is_random_access else MAX_FILE_ROWS
+    return in_pieces(store.blocks(), min(max(size, MIN_FILE_ROWS), MAX_FILE_ROWS))
 
 
 def _claim(root: Path, manifest: Manifest, data: str) -> None:
@@ -112,11 +109,6 @@ def _claim(root: Path, manifest: Manifest, data: str) -> None:
         )
     elif found.data_fingerprint != manifest.data_fingerprint:
         raise InputError(f"{root} holds embeddings of other data than {data} now holds. Choose a new folder.")
-
-
-def _is_written(root: Path, label: str) -> bool:
-    kinds = (IMAGES, TEXTS, METADATA) if (root / TEXTS).exists() else (IMAGES, METADATA)
-    return all(path_of(root, kind, label).exists() for kind in kinds)
 
 
 def _embed(embed: Embed, samples: Sequence[Sample]) -> dict[str, np.ndarray]:

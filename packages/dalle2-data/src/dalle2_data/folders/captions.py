@@ -1,17 +1,20 @@
-"""Finding the captions of the images in a folder."""
+"""Finding the captions of the images in a folder: in tables, in sidecar files or in folder names."""
 
 import posixpath
 import re
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from diffusion_core.errors import InputError
 
 from ..files.names import without_suffix
-from ..files.text import tidy_caption
+from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 from ..problems import Problems
-from .listing import Captioned, Listing
-from .matching import from_tables
-from .sidecars import from_sidecars, note_strays
+from ..threads import in_parallel
+from .matching import fold, from_tables, unique
+from .store import Captioned, Listing
 from .tables import NotATable, Row, read_table
 
 # Names that say nothing of what an image shows: numbers, dates, camera folders, splits.
@@ -19,6 +22,8 @@ PLAIN_FOLDER = re.compile(
     r"[\d\W_]*|\d{3}[A-Z_][A-Z_\d]{4}|(?i:(dcim|camera|images?|imgs?|photos?|pictures?|data|train|training"
     r"|test|testing|val|valid|validation|part|batch|shard|folder|new folder)[\d\W_]*)"
 )
+FILES_PER_TASK = 4096
+USUAL_BYTES = 4096
 
 
 def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
@@ -27,14 +32,14 @@ def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
         if tables := _metadata_tables(listing, problems):
             return from_tables(listing, tables, problems)
     except NotATable:  # Metadata of another kind is an error only if nothing else has the captions.
-        if captioned := from_sidecars(listing, problems):
+        if captioned := _from_sidecars(listing, problems):
             return captioned
         raise
-    if captioned := from_sidecars(listing, problems):
+    if captioned := _from_sidecars(listing, problems):
         return captioned
     if tables := _other_tables(listing, problems):
         return from_tables(listing, tables, problems)
-    note_strays(listing.sidecars, problems)
+    _note_strays(listing.sidecars, problems)
     names = set(map(_folder_name, listing.images))
     have_meaning = len(names) > 1 and not any(map(PLAIN_FOLDER.fullmatch, names))
     return from_folder_names(listing) if have_meaning else None
@@ -90,3 +95,62 @@ def _folder_name(image: str) -> str:
 
 def _is_json(name: str) -> bool:
     return name.lower().endswith(".json")
+
+
+def _from_sidecars(listing: Listing, problems: Problems) -> Captioned | None:
+    sidecars = _sidecar_of_each(listing)
+    if not any(sidecars):
+        return None
+    owners, pairs = Counter(sidecars), []
+    captions = _read_captions(listing.root, [name for name in owners if name])
+    for image, sidecar in zip(listing.images, sidecars, strict=True):
+        if sidecar is None:
+            problems.skip(image, "has no caption file beside it")
+        elif owners[sidecar] > 1:
+            problems.skip(image, f"shares {sidecar} with another picture; name its caption {image}.txt")
+        elif isinstance(caption := captions[sidecar], str):
+            pairs.append((image, caption))
+        else:
+            problems.skip(image, f"its caption file {sidecar} is unusable ({caption})")
+    _note_strays((sidecar for sidecar in listing.sidecars if sidecar not in owners), problems)
+    return Captioned(pairs, "the text files beside them", len(listing.images))
+
+
+def _note_strays(sidecars: Iterable[str], problems: Problems) -> None:
+    for sidecar in sidecars:
+        if not Path(sidecar).name.lower().startswith(("readme", "licen")):
+            problems.note(sidecar, "is the caption of no picture beside it")
+
+
+def _sidecar_of_each(listing: Listing) -> list[str | None]:
+    exact = {without_suffix(name): name for name in listing.sidecars}
+    loose = unique((fold(stem), name) for stem, name in exact.items())
+    stems = set(map(without_suffix, listing.images))
+
+    def sidecar_of(image: str) -> str | None:
+        stem = without_suffix(image)
+        found = exact.get(image) or exact.get(stem) or loose.get(fold(image)) or loose.get(fold(stem))
+        belongs_to_another = found and without_suffix(found) != stem and without_suffix(found) in stems
+        return None if belongs_to_another else found
+
+    return list(map(sidecar_of, listing.images))
+
+
+def _read_captions(root: Path, names: list[str]) -> dict[str, str | Exception]:
+    """Read in threads, because a cold disk serves many requests almost as fast as one."""
+    chunks = [names[start : start + FILES_PER_TASK] for start in range(0, len(names), FILES_PER_TASK)]
+    results = in_parallel(lambda chunk: [_read_caption(f"{root}/{name}") for name in chunk], chunks, 8)
+    return dict(zip(names, chain.from_iterable(results), strict=True))
+
+
+def _read_caption(path: str) -> str | Exception:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib doubles the time to open a large folder)
+            data = file.read(USUAL_BYTES)  # Asking for the limit at once would allocate it for each file.
+            if len(data) == USUAL_BYTES:
+                data += file.read(MAX_CAPTION_BYTES)
+        if len(data) > MAX_CAPTION_BYTES:
+            return ValueError("it is larger than 1 MiB")
+        return tidy_caption(decode_text(data)) or ValueError("it is empty")
+    except (OSError, ValueError) as error:
+        return error

@@ -9,7 +9,7 @@ from diffusion_core.errors import InputError
 
 from ..files.names import without_suffix
 from ..problems import Problems
-from .listing import Captioned, Listing
+from .store import Captioned, Listing
 from .tables import Row
 
 MAX_UNCLEAR_SHARE = 0.1

@@ -23,6 +23,7 @@ OVERSHOOT = 0.2  # Bicubic resizing leaves values a little outside the range.
 NOT_CAPTIONS = {*FILE_COLUMNS, "filename", "id", "key", "url", "__key__", "__url__", "__local_path__"}
 NO_CAPTIONS = 'or pass captions="none" to use the images alone'
 
+Array = np.ndarray | torch.Tensor
 ClassNames = Mapping[str | int, Sequence[str]]
 """The names of the classes, for each column or tuple position that holds class numbers."""
 
@@ -31,6 +32,8 @@ class ItemReader:
     """Reads tuples, dictionaries or bare images that are laid out like the `examples`."""
 
     def __init__(self, examples: Sequence[Any], class_names: ClassNames, with_captions: bool) -> None:
+        if not examples:
+            raise InputError("Found no readable items in the data set. Check it.")
         rows = list(map(_fields, examples))
         # A missing value says nothing about its column, so each column is judged by one that is present.
         columns = {name: value for row in rows[::-1] for name, value in row.items() if value is not None}
@@ -41,8 +44,8 @@ class ItemReader:
         self._class_names = class_names.get(self._caption_field) if self._caption_field else None
         self.has_caption_lists = isinstance(columns.get(self._caption_field), list | tuple)
         # The range belongs to the data set: one bright image in [-1, 1] looks like an image in [0, 1].
-        images: list[Any] = [row.get(self._image_field) for row in rows]
-        self._range = _range_of([_array(image) for image in images if _is_array(image)], FLOAT_RANGES)
+        images = [row.get(self._image_field) for row in rows]
+        self._range = _range_of([_array(image) for image in images if isinstance(image, Array)], FLOAT_RANGES)
 
     def read(self, item: Any) -> tuple[bytes | Image.Image, list[str]]:
         """The image, still encoded if it came so, and its captions."""
@@ -59,7 +62,7 @@ class ItemReader:
             return Path(value).read_bytes()
         if isinstance(value, Image.Image):
             return decode(value, channels=4 if value.has_transparency_data else 3)
-        if _is_array(value):
+        if isinstance(value, Array):
             return self._from_array(_array(value))
         if not isinstance(value, bytes):
             raise BadSample("has no image")
@@ -99,7 +102,7 @@ def _fields(item: Any) -> dict[Any, Any]:
 def _image_field(columns: Mapping[Any, Any]) -> str | int:
     def is_image(value: Any) -> bool:
         is_encoded = isinstance(value, Mapping) and set(value) == {"bytes", "path"}
-        return is_encoded or isinstance(value, Image.Image) or (_is_array(value) and value.ndim > 1)
+        return is_encoded or isinstance(value, Image.Image) or (isinstance(value, Array) and value.ndim > 1)
 
     named = [name for name in columns if name in (0, "image", "img") or str(name).lower() in EXTENSIONS]
     found = named or [name for name, value in columns.items() if is_image(value)]
@@ -108,16 +111,13 @@ def _image_field(columns: Mapping[Any, Any]) -> str | int:
             f"Cannot tell which of the data set's columns {list(columns)} holds the image. Name it 'image'."
         )
     value = columns[found[0]]
-    if not (is_image(value) or isinstance(value, bytes | os.PathLike) or _is_image_path(value)):
+    is_path = isinstance(value, str) and "://" not in value and is_image_name(value)
+    if not (is_image(value) or is_path or isinstance(value, bytes | os.PathLike)):
         raise InputError(
             f"The data set gives {value!r:.60} where an image should be. Each item must be one "
             "(image, caption) pair with a PIL image, a tensor or a local file, and not a batch."
         )
     return found[0]
-
-
-def _is_image_path(value: Any) -> bool:
-    return isinstance(value, str) and "://" not in value and is_image_name(value)
 
 
 def _caption_field(columns: Mapping[Any, Any], class_names: ClassNames) -> str | int | None:
@@ -142,11 +142,7 @@ def _caption_field(columns: Mapping[Any, Any], class_names: ClassNames) -> str |
     return labels[0] if labels else None
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | torch.Tensor)
-
-
-def _array(image: np.ndarray | torch.Tensor) -> np.ndarray:
+def _array(image: Array) -> np.ndarray:
     """(height, width, channels). Where the shape allows both, a tensor's channels come first."""
     if isinstance(image, torch.Tensor):
         array = (image.float() if image.is_floating_point() else image).numpy(force=True)

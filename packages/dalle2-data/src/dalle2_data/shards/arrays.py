@@ -9,7 +9,7 @@ import numpy as np
 from diffusion_core.errors import InputError
 
 from ..batches.order import OPEN_PARTS
-from ..embeddings.pairs import Embeds, PairedFiles, gaps
+from ..embeddings.arrays import Embeds, PairedFiles, gaps
 from ..files.names import base_name, file_number
 from ..files.storage import find_in
 from ..store import spread

@@ -8,8 +8,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from diffusion_core.errors import InputError
-
 from ..files.images import EXTENSIONS as IMAGE_EXTENSIONS
 from ..files.images import decode
 from ..files.text import decode_text, tidy_caption
@@ -17,8 +15,6 @@ from ..problems import BadSample
 from .tars import Entry, Tar
 
 CAPTION_FIELDS = ("txt", "caption", "text")
-IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
-TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
 JSON_SAMPLES_TRIED = 16
 
 
@@ -71,25 +67,9 @@ def read_caption(file: IO[bytes], entry: Entry, field: str) -> str:
     raise BadSample(f"has no caption in its .{field} member")
 
 
-class EmbeddingField:
-    """A member that holds an embedding, of one shape in every sample."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-        self._first: tuple[tuple[int, ...], str] | None = None
-
-    def read(self, file: IO[bytes], entry: Entry, name: str) -> np.ndarray:
-        array = decode_member(self._field, entry.read(file, self._field))
-        if array.dtype.kind != "f" or array.ndim == 0:
-            raise BadSample(
-                f"its .{self._field} holds {array.dtype} of shape {array.shape}, not an embedding"
-            )
-        if array.ndim == 2 and len(array) == 1:  # Saved as a batch of one.
-            array = array[0]
-        shape, example = self._first = self._first or (array.shape, name)
-        if array.shape != shape:
-            raise InputError(
-                f"Embeddings have mixed widths: {array.shape} in {name}, but {shape} in {example}. "
-                "Embed all the data with one CLIP."
-            )
-        return array
+def read_embedding(file: IO[bytes], entry: Entry, field: str) -> np.ndarray:
+    array = decode_member(field, entry.read(file, field))
+    if array.dtype.kind != "f" or array.ndim == 0:
+        raise BadSample(f"its .{field} holds {array.dtype} of shape {array.shape}, not an embedding")
+    is_batch_of_one = array.ndim == 2 and len(array) == 1
+    return array[0] if is_batch_of_one else array

@@ -1,36 +1,40 @@
-"""Shards as numbered samples."""
+"""Shards as numbered samples. They are counted on opening, so that the ranks can share them out."""
 
-from collections.abc import Sequence
+import json
+import zlib
+from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import repeat
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from diffusion_core.errors import InputError, unknown_name
+from diffusion_core.versions import check_stamp
 
 from ..batches.order import OPEN_PARTS
-from ..embeddings.pairs import Embeds, gaps
-from ..files.names import base_name
+from ..embeddings.arrays import Embeds, gaps
+from ..files.names import base_name, is_pipe
+from ..files.storage import Denied, Missing, read_bytes
 from ..problems import BadSample, Problems
 from ..store import Sample, Store, fingerprint_of, spread
 from ..threads import OpenParts, in_parallel
 from .arrays import ShardArrays
-from .counts import ShardCount, count_from_index, count_from_stats
-from .members import (
-    IMAGE_EMBED_FIELDS,
-    TEXT_EMBED_FIELDS,
-    EmbeddingField,
-    find_caption_field,
-    first_of,
-    read_caption,
-)
-from .tars import Entry, Tar
+from .members import find_caption_field, first_of, read_caption, read_embedding
+from .tars import Entry, Member, Tar
+
+IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
+TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
+FORMAT_VERSION = 1
+"""The version of the statistics files that `write_shards` writes."""
+HASHED_SAMPLES, HASHED_BYTES = 16, 4096
 
 
-class OpenShard(NamedTuple):
-    tar: Tar
-    array_rows: np.ndarray
-    """Each entry's row in the shard's embedding files, if it has such."""
+class ShardCount(NamedTuple):
+    samples: int
+    checksum: int
+    fields: Collection[str] = ()
+    is_unreadable: bool = False
 
 
 class Shards(Store):
@@ -45,19 +49,28 @@ class Shards(Store):
     ) -> None:
         self._urls, self.problems, self._arrays = urls, problems, arrays
         self.location = urls[0] + (f" and {len(urls) - 1:,} more shards" if urls[1:] else "")
-        self._open_shards: OpenParts[OpenShard] = OpenParts(OPEN_PARTS)
+        self._open_shards: OpenParts[tuple[Tar, np.ndarray]] = OpenParts(OPEN_PARTS)
         counts = in_parallel(self._count_samples, range(len(urls)), threads=8)
         self.part_sizes = [count.samples for count in counts]
-        self._check_readable(counts)
+        unreadable = sum(count.is_unreadable for count in counts)
+        problems.opening_share = unreadable / len(counts)
+        if problems.opening_share > problems.max_bad_share or (unreadable and not self.count):
+            raise InputError(
+                f"Cannot use {self.location}: {unreadable} of {len(counts)} shards are unreadable "
+                f"({problems.lines[0]}). Check the files."
+            )
+        tars = (self._shard(part)[0] for part in np.flatnonzero(self.part_sizes).tolist())
+        if not (first := next((tar for tar in tars if tar.entries), None)):
+            raise InputError(f"Cannot use {self.location}: found no pictures. Check the files.")
 
-        first = self._first_tar()
         self._fields = first.field_names().union(*(count.fields for count in counts))
         self._extra_fields: Sequence[str] = ()
         self._caption_field = find_caption_field(self._fields, first) if with_captions else None
         # Embedding files beside the shards take the place of members.
         image_files, text_files = (arrays.files.images, arrays.files.texts) if arrays else (None, None)
-        self._image_field = None if image_files else self._embedding_field(IMAGE_EMBED_FIELDS)
-        self._text_field = None if text_files else self._embedding_field(TEXT_EMBED_FIELDS)
+        self._image_field = None if image_files else first_of(IMAGE_EMBED_FIELDS, self._fields)
+        self._text_field = None if text_files else first_of(TEXT_EMBED_FIELDS, self._fields)
+        self._first_embeddings: dict[str, tuple[tuple[int, ...], str]] = {}
 
         self.has_captions = self._caption_field is not None
         self.has_image_embed = bool(image_files or self._image_field)
@@ -85,76 +98,87 @@ class Shards(Store):
             reason = f"holds {held:,} samples, not {stated:,}"
             self.problems.lose(base_name(shard), reason, max(stated - held, 0))
         present = rows[rows < held]
+        entries = [tar.entries[row] for row in present.tolist()]
+        stored = self._arrays.read(part, array_rows[present]) if self._arrays else repeat(Embeds())
         with tar.blob.open() as file:
-            samples = [self._sample(file, tar.entries[row], shard, with_images) for row in present.tolist()]
-        if self._arrays:
-            samples = list(map(self._with_embeds, samples, self._arrays.read(part, array_rows[present])))
+            samples = list(map(partial(self._sample, file, shard, with_images), entries, stored))
         return spread(samples, rows < held)
 
-    def _sample(self, file: IO[bytes], entry: Entry, shard: str, with_images: bool) -> Sample | None:
+    def _sample(
+        self, file: IO[bytes], shard: str, with_images: bool, entry: Entry, stored: Embeds | None
+    ) -> Sample | None:
+        """`stored` is what the shard's embedding files hold for it, or None for a gap."""
         name = f"{base_name(shard)}: {entry.key}"
         try:
             if entry.is_ambiguous:
                 raise BadSample("shares its key with another sample")
-            sample = Sample(
-                entry.key,
-                name,
-                caption=read_caption(file, entry, self._caption_field) if self._caption_field else None,
-                image_embed=self._image_field.read(file, entry, name) if self._image_field else None,
-                text_embed=self._text_field.read(file, entry, name) if self._text_field else None,
-                shard=shard,
-                extras={field: entry.read(file, field) for field in self._extra_fields},
-                image=entry.image.read(file) if with_images else b"",
-            )
+            caption = read_caption(file, entry, self._caption_field) if self._caption_field else None
+            fields = filter(None, [self._image_field, self._text_field])
+            embeds: dict[str | None, np.ndarray] = {f: self._embedding(file, entry, f, name) for f in fields}
+            extras = {field: entry.read(file, field) for field in self._extra_fields}
+            image = entry.image.read(file) if with_images else b""
         except BadSample as error:
             self.problems.skip(name, str(error))
             return None
-        if any(
-            embed is not None and gaps(embed[None])[0] for embed in (sample.image_embed, sample.text_embed)
-        ):
+        if stored is None or any(gaps(embed[None])[0] for embed in embeds.values()):
             self.problems.gap(name)
             return None
+        sample = Sample(entry.key, name, caption, image, shard=shard, extras=extras)
+        sample.image_embed = embeds.get(self._image_field, stored.image)
+        sample.text_embed = embeds.get(self._text_field, stored.text)
         return sample
 
-    def _with_embeds(self, sample: Sample | None, embeds: Embeds | None) -> Sample | None:
-        if sample is None:
-            return None
-        if embeds is None:
-            self.problems.gap(sample.name)
-            return None
-        sample.image_embed = sample.image_embed if embeds.image is None else embeds.image
-        sample.text_embed = sample.text_embed if embeds.text is None else embeds.text
-        return sample
+    def _embedding(self, file: IO[bytes], entry: Entry, field: str, name: str) -> np.ndarray:
+        array = read_embedding(file, entry, field)
+        shape, example = self._first_embeddings.setdefault(field, (array.shape, name))
+        if array.shape != shape:
+            raise InputError(
+                f"Embeddings have mixed widths: {array.shape} in {name}, but {shape} in {example}. "
+                "Embed all the data with one CLIP."
+            )
+        return array
 
-    def _shard(self, part: int, known_to_exist: bool = True) -> OpenShard:
-        def open_shard(part: int) -> OpenShard:
+    def _shard(self, part: int, known_to_exist: bool = True) -> tuple[Tar, np.ndarray]:
+        """The tar, and each entry's row in the shard's embedding files, if it has such."""
+
+        def open_shard(part: int) -> tuple[Tar, np.ndarray]:
             tar = Tar(self._urls[part], known_to_exist=known_to_exist)
             if tar.damage:
                 self.problems.note(base_name(self._urls[part]), tar.damage)
             keys = [entry.key for entry in tar.entries]
-            return OpenShard(tar, self._arrays.rows_of(part, keys) if self._arrays else np.empty(0))
+            return tar, self._arrays.rows_of(part, keys) if self._arrays else np.empty(0)
 
         return self._open_shards.get(part, open_shard)
 
     def _count_samples(self, part: int) -> ShardCount:
-        stated = count_from_stats(self._urls[part])
-        return stated or count_from_index(self._shard(part, known_to_exist=False).tar)
+        stated = _count_from_stats(self._urls[part])
+        return stated or _count_from_index(self._shard(part, known_to_exist=False)[0])
 
-    def _check_readable(self, counts: list[ShardCount]) -> None:
-        unreadable = sum(count.is_unreadable for count in counts)
-        share = self.problems.opening_share = unreadable / len(counts)
-        if share > self.problems.max_bad_share or (unreadable and not self.count):
-            raise InputError(
-                f"Cannot use {self.location}: {unreadable} of {len(counts)} shards are unreadable "
-                f"({self.problems.lines[0]}). Check the files."
-            )
 
-    def _first_tar(self) -> Tar:
-        for part in np.flatnonzero(self.part_sizes).tolist():
-            if (tar := self._shard(part).tar).entries:
-                return tar
-        raise InputError(f"Cannot use {self.location}: found no pictures. Check the files.")
+def _count_from_stats(url: str) -> ShardCount | None:
+    """Use the statistics file that img2dataset leaves beside a shard, so that the shard stays unread."""
+    if is_pipe(url) or not url.endswith(".tar"):
+        return None
+    stats_url = f"{url.removesuffix('.tar')}_stats.json"
+    try:
+        content = read_bytes(stats_url)
+    except (Missing, Denied):  # A bucket that may not be listed denies access to what it does not have.
+        return None
+    try:
+        stats = json.loads(content)
+        samples = max(0, int(stats["successes"]))
+    except (ValueError, KeyError, TypeError, OverflowError):
+        return None
+    if "packages" in stats:  # Only the files that we write have a version.
+        check_stamp(stats, FORMAT_VERSION, stats_url)
+    return ShardCount(samples, zlib.crc32(content))
 
-    def _embedding_field(self, names: Sequence[str]) -> EmbeddingField | None:
-        field = first_of(names, self._fields)
-        return EmbeddingField(field) if field else None
+
+def _count_from_index(tar: Tar) -> ShardCount:
+    contents = [(entry.key, entry.fields) for entry in tar.entries]
+    checksum = zlib.crc32(json.dumps(contents).encode())
+    with tar.blob.open() as file:
+        for entry in tar.entries[:: len(tar.entries) // HASHED_SAMPLES + 1]:
+            for offset, size in entry.fields.values():
+                checksum = zlib.crc32(Member(offset, min(size, HASHED_BYTES)).read(file), checksum)
+    return ShardCount(len(tar.entries), checksum, tar.field_names(), bool(tar.damage and not tar.entries))

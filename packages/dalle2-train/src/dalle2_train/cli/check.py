@@ -1,28 +1,31 @@
-"""`dalle2-train check`: what a data set holds, and what is wrong with it."""
+"""`dalle2-train check`, which says what a data set holds and what is wrong with it, and `pack`."""
 
 import logging
 import statistics
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from diffusion_core.errors import InputError
+from diffusion_core.files import atomic_path
 
 from .flags import Captions, set_flag
 from .messages import say
 
 if TYPE_CHECKING:
-    from dalle2_data import Source
+    from dalle2_data.source import Progress, Source
     from dalle2_data.stats import Stats
 
     from ..stages.spec import DataOpening
 
 WORKERS = 4
+SHEET_COLUMNS, CAPTION_LINES = 8, 3
+SHEET_MARK = "dalle2-train check"  # A contact sheet replaces no other image.
 
 
 def check(
@@ -35,20 +38,17 @@ def check(
     """Read a data set, name each problem in it, and write a contact sheet."""
     from dalle2_data.stats import collect_stats
 
-    from ..pipeline.contact_sheet import check_replaceable, write_contact_sheet
-    from ..workflow.data import open_data
-
-    opening = data_options(captions, sets)
-    check_replaceable(out)
-    with unlogged_problems():
-        source = open_data(data, opening.replace(max_bad_share=1))
-        say(f"Found {source}.")
-        with progress_bar("Read") as progress:
-            stats = collect_stats(source, limit, workers=WORKERS, progress=progress)
-    for line in _findings(source, stats):
-        say(line)
+    opening = _data_options(captions, sets)
+    if out.suffix.lower() != ".png":
+        raise InputError(f"The contact sheet is a PNG, so --out must end in .png, which {out} does not.")
+    if out.exists() and not _is_contact_sheet(out):
+        raise InputError(f"{out} exists and is not a contact sheet. Choose another name with --out.")
+    with _reading(data, opening.replace(max_bad_share=1), "Read") as (source, progress):
+        stats = collect_stats(source, limit, workers=WORKERS, progress=progress)
+    _describe(source, stats)
+    _list_problems(source)
     if stats.thumbnails:
-        write_contact_sheet(out, stats.thumbnails, stats.captions or stats.keys)
+        _write_contact_sheet(out, stats)
         say(f"Contact sheet: {out}")
     if stats.bad_share > opening.max_bad_share or not stats.keys:
         raise InputError(
@@ -57,54 +57,88 @@ def check(
         )
 
 
-def data_options(captions: str | None, sets: list[str] | None) -> "DataOpening":
+def pack(
+    data: Annotated[str, Argument(help="A folder of pictures, a caption table or shards.")],
+    out: Annotated[Path, Option(help="A new or empty folder for the shards.")],
+    shard_size: Annotated[int, Option(help="The number of samples in each shard, up to 10,000.")] = 1000,
+    captions: Captions = None,
+    sets: Annotated[list[str] | None, set_flag("data.max_bad_share=0.5")] = None,
+) -> None:
+    """Write a data set as WebDataset shards, in img2dataset's layout."""
+    from dalle2_data import write_shards
+
+    with _reading(data, _data_options(captions, sets), "Packed") as (source, progress):
+        written = write_shards(source, out, shard_size=shard_size, workers=WORKERS, progress=progress)
+    _list_problems(source)
+    say(f"Wrote {written:,} samples to {out}. Give that folder to `dalle2-train run` as its DATA.")
+
+
+def _data_options(captions: str | None, sets: list[str] | None) -> "DataOpening":
     from ..stages.spec import DataOpening
     from ..workflow.config import with_assignments
 
     return with_assignments(DataOpening().replace(captions=captions or "auto"), "data", sets or ())
 
 
-def problem_lines(source: "Source") -> list[str]:
-    return [f"Problems: {len(source.problems) or 'none'}", *(f"  {line}" for line in sorted(source.problems))]
-
-
 @contextmanager
-def unlogged_problems() -> Iterator[None]:
-    """Problems are not logged as they occur, because the command lists them at the end."""
+def _reading(data: str, opening: "DataOpening", verb: str) -> Iterator[tuple["Source", "Progress"]]:
+    """The open data and a progress bar. Problems are not logged meanwhile: they are listed at the end."""
+    from ..engine.bar import Bar
+    from ..workflow.data import open_data
+
     logger = logging.getLogger("dalle2_data")
     logger.disabled = True
     try:
-        yield
+        source = open_data(data, opening)
+        say(f"Found {source}.")
+        with closing(Bar()) as bar:
+            yield source, lambda done, total: bar.show(done / total, f"{verb} {done:,} of {total:,}")
     finally:
         logger.disabled = False
 
 
-@contextmanager
-def progress_bar(verb: str) -> Iterator[Callable[[int, int], object]]:
-    from ..engine.bar import Bar
-
-    with closing(Bar()) as bar:
-        yield lambda done, total: bar.show(done / total, f"{verb} {done:,} of {total:,}")
+def _list_problems(source: "Source") -> None:
+    say(f"Problems: {len(source.problems) or 'none'}")
+    for line in sorted(source.problems):
+        say(f"  {line}")
 
 
-def _findings(source: "Source", stats: "Stats") -> Iterator[str]:
+def _describe(source: "Source", stats: "Stats") -> None:
     scope = "all of them" if stats.examined == source.count else f"{stats.examined:,} (--limit reads more)"
-    yield f"Read {scope}; {len(stats.keys):,} are usable."
+    say(f"Read {scope}; {len(stats.keys):,} are usable.")
     if stats.sizes:
         heights, widths = zip(*stats.sizes, strict=True)
         grey = ", all grey" if stats.grey else ""
-        yield f"Pictures: width {_spread(widths)}, height {_spread(heights)}{grey}."
+        say(f"Pictures: width {_spread(widths)}, height {_spread(heights)}{grey}.")
     if stats.captions:
         counts = Counter(sorted(stats.captions))
         lengths = _spread([len(caption.split()) for caption in stats.captions])
-        yield f"Captions: {len(counts):,} different, of {lengths} words. The commonest:"
+        say(f"Captions: {len(counts):,} different, of {lengths} words. The commonest:")
         for caption, times in counts.most_common(3):
-            yield f"  {times:,} x {textwrap.shorten(caption, 100, placeholder='...')}"
+            say(f"  {times:,} x {textwrap.shorten(caption, 100, placeholder='...')}")
     if source.has_images and not (source.has_captions or source.has_image_embed):
-        yield "With no captions, a run trains an unconditional decoder."
-    yield from problem_lines(source)
+        say("With no captions, a run trains an unconditional decoder.")
 
 
 def _spread(values: Sequence[int]) -> str:
     low, high = min(values), max(values)
     return f"{low:,}" if low == high else f"{low:,} to {high:,} (median {statistics.median_low(values):,})"
+
+
+def _write_contact_sheet(path: Path, stats: "Stats") -> None:
+    from PIL.PngImagePlugin import PngInfo
+
+    from ..pipeline.images import captioned_grid
+
+    labels, fields = (stats.captions or stats.keys)[: len(stats.thumbnails)], PngInfo()
+    fields.add_text("Software", SHEET_MARK)
+    with atomic_path(path) as draft:
+        captioned_grid(stats.thumbnails, labels, SHEET_COLUMNS, CAPTION_LINES).save(draft, pnginfo=fields)
+
+
+def _is_contact_sheet(path: Path) -> bool:
+    from PIL import Image
+
+    with suppress(OSError), Image.open(path, formats=["PNG"]) as image:
+        return image.info.get("Software") == SHEET_MARK
+    return False

@@ -1,4 +1,4 @@
-"""Rows of `.npy` files, read without loading the files and without unpickling."""
+"""Embeddings in `.npy` files, read row by row and without unpickling, and paired up file for file."""
 
 import glob
 import io
@@ -7,14 +7,16 @@ import zlib
 from collections.abc import Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from diffusion_core.errors import InputError
 
+from ..files.names import file_number
+from ..files.storage import Blob, open_file, retrying
 from ..threads import OpenParts, in_parallel
-from .storage import Blob, open_file, retrying
+from .metadata import MetadataFiles
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
@@ -105,18 +107,20 @@ class ArrayFiles:
         layouts = {(header.dtype, len(header.row_shape)) for header in self.headers}
         is_plain = layouts == {(self.headers[0].dtype, 1)} and list(self.urls) == sorted(self.urls)
         if is_plain and not glob.has_magic(folder):
-            with suppress(InputError):  # It also finds hidden files, such as the remains of a killed write.
-                if (reader := open_reader(folder)).count == count:
-                    return read_rows(reader, 0, count)[0]
+            with suppress(InputError):
+                return read_rows(open_reader(folder, count), 0, count)[0]
         parts = [self.read(part, np.arange(rows)) for part, rows in enumerate(self.row_counts) if rows]
         return np.concatenate(parts, dtype=np.float32)
 
 
-def open_reader(folder: str, **options: Any) -> "EmbeddingReader":
+def open_reader(folder: str, count: int, **options: Any) -> "EmbeddingReader":
     from embedding_reader import EmbeddingReader
 
     with redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
-        return retrying(folder, lambda: EmbeddingReader(folder, **options))
+        reader = retrying(folder, lambda: EmbeddingReader(folder, **options))
+    if reader.count != count:  # It also finds hidden files, such as the remains of a killed write.
+        raise InputError(f"{folder} holds hidden .npy files. Delete them.")
+    return reader
 
 
 def read_rows(reader: "EmbeddingReader", start: int, count: int) -> tuple[np.ndarray, Any]:
@@ -127,3 +131,60 @@ def read_rows(reader: "EmbeddingReader", start: int, count: int) -> tuple[np.nda
         return list(reader(count, start, start + count, parallel_pieces=2, show_progress=False))
 
     return retrying(str(reader.embeddings_folder), read, known_to_exist=True)[0]
+
+
+class Embeds(NamedTuple):
+    image: np.ndarray | None = None
+    text: np.ndarray | None = None
+
+
+class PairedFiles:
+    """Image and text embeddings that pair up row for row. Either kind may be missing."""
+
+    def __init__(self, image_urls: list[str], text_urls: list[str], capacity: int) -> None:
+        self.images = ArrayFiles(image_urls, capacity) if image_urls else None
+        self.texts = ArrayFiles(text_urls, capacity) if text_urls else None
+        self.kinds = [files for files in (self.images, self.texts) if files]
+        self.first = self.kinds[0]
+        self.digests = [header.digest for files in self.kinds for header in files.headers]
+        check_aligned(self.first, self.kinds[-1])
+
+    def read(self, part: int, rows: np.ndarray) -> list[Embeds | None]:
+        images = self.images.read(part, rows).astype(np.float32) if self.images else None
+        texts = self.texts.read(part, rows).astype(np.float32) if self.texts else None
+        return pair_rows(images, texts)
+
+
+def pair_rows(images: np.ndarray | None, texts: np.ndarray | None) -> list[Embeds | None]:
+    """Each row's embeddings; None where either has a gap."""
+    has_gap = np.any([gaps(rows) for rows in (images, texts) if rows is not None], axis=0)
+    return [
+        None if gap else Embeds(None if images is None else images[i], None if texts is None else texts[i])
+        for i, gap in enumerate(has_gap.tolist())
+    ]
+
+
+def gaps(embeddings: np.ndarray) -> np.ndarray:
+    """Which rows hold no embedding: those that are all zero, or not finite."""
+    largest = np.abs(embeddings).max(axis=tuple(range(1, embeddings.ndim)), initial=0)
+    return (largest == 0) | ~np.isfinite(largest)
+
+
+def check_aligned(files: ArrayFiles, others: ArrayFiles | MetadataFiles) -> None:
+    numbers, other_numbers = list(map(file_number, files.urls)), list(map(file_number, others.urls))
+    if numbers != other_numbers and (len(numbers), len(other_numbers)) != (1, 1):
+        shared = set(numbers) & set(other_numbers)
+        lone = [url for url in (*files.urls, *others.urls) if file_number(url) not in shared]
+        cause = (
+            f"{lone[0]} has no partner" if lone else f"those beside {files.urls[0]} are numbered otherwise"
+        )
+        raise InputError(
+            f"Embeddings and their captions must pair up file for file, but {cause}. "
+            "Restore the missing file, or remove the lone one."
+        )
+    for part, (rows, other_rows) in enumerate(zip(files.row_counts, others.row_counts, strict=True)):
+        if rows != other_rows:
+            raise InputError(
+                f"{files.urls[part]} has {rows:,} rows, but {others.urls[part]} has {other_rows:,}. "
+                "Embed them again."
+            )

@@ -10,7 +10,7 @@ from embedding_reader import EmbeddingReader
 from webdataset.tariterators import tar_file_iterator
 
 from dalle2_data import open_source
-from dalle2_data.embeddings import arrays
+from dalle2_data.embeddings import files as arrays
 from dalle2_data.files.storage import find_in
 
 from .numbered import embeddings, members, npy, scanned, write_files, write_tar

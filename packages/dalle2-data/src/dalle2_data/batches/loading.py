@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -92,15 +93,11 @@ class Loader:
 
     def load(self, rows: np.ndarray, random: np.random.Generator | None = None) -> list[Sample | None]:
         """Read the samples, decode them if there is a frame, and augment them if there is a generator."""
+        frame = self._frame
+        decoded = partial(self._decoded, frame, random) if frame else lambda sample: sample
+        return list(self.prepare_each(rows, decoded, with_images=frame is not None))
 
-        def prepare(sample: Sample) -> Sample:
-            if self._frame:
-                sample.pixels, sample.image = self._augmented(sample, self._frame, random), b""
-            return sample
-
-        return list(self.prepare_each(rows, prepare, with_images=self._frame is not None))
-
-    def _augmented(self, sample: Sample, frame: Frame, random: np.random.Generator | None) -> np.ndarray:
+    def _decoded(self, frame: Frame, random: np.random.Generator | None, sample: Sample) -> Sample:
         """torchvision's transforms use the global random state, so a run could not resume exactly."""
         options, crop = self._augmentation, CENTRE
         if random and options.crop_scale:
@@ -110,7 +107,8 @@ class Loader:
         if sample.key not in cache:
             cache[sample.key] = load_pixels(sample.image, frame, crop)
         is_flipped = random and options.flip_prob and random.random() < options.flip_prob
-        return cache[sample.key][..., ::-1] if is_flipped else cache[sample.key]
+        sample.pixels, sample.image = cache[sample.key][..., :: -1 if is_flipped else 1], b""
+        return sample
 
 
 def collate(samples: Sequence[Sample]) -> Batch:

@@ -21,18 +21,18 @@ from diffusion_core.ranks import distributed
 
 from ..batches.loading import Loader
 from ..batches.order import MIXED_BLOCKS, Order, Share, cut
-from ..embeddings.arrays import read_header
+from ..embeddings.files import read_header
 from ..embeddings.joins import open_join
 from ..embeddings.store import keyed_root
 from ..files.images import channels_first, decode
 from ..files.names import as_url
 from ..problems import Problems
-from ..shards.arrays import ArrayFolder, ShardArrays
-from ..shards.finding import Data, find_shards
-from ..shards.members import decode_member
+from ..shards.arrays import ShardArrays, file_finder
+from ..files.storage import Data, find_shards
 from ..shards.store import Shards
+from ..shards.tars import decode_member
 from ..store import Sample
-from .passes import Passes, worker_share
+from .passes import Passes
 
 Item = tuple[Any, ...]
 Handler = Callable[[Exception], bool]
@@ -44,7 +44,7 @@ class _Stop(Exception):
     """The handler asked for the pass to end."""
 
 
-class ImageEmbeddingDataset(DataPipeline, FluidInterface, Passes):
+class ImageEmbeddingDataset(Passes, DataPipeline, FluidInterface):
     """A webdataset pipeline of (image, {"img": ..., "text": ...}, *extras), shared among ranks and workers.
 
     Each sample comes once in a pass, and `resample` repeats passes without end. The dictionary holds the
@@ -109,26 +109,25 @@ class ImageEmbeddingDataset(DataPipeline, FluidInterface, Passes):
         return self._store.problems.lines
 
     def _laps(self) -> Iterator[Item]:
-        epoch = self._next_epoch()
+        size, rank = self._share.batch_size, self._share.rank
+        each = self._store.count // self._share.world_size
+        epoch, batches = self._begin(math.ceil(each / size))
+        mine = range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
         with suppress(_Stop):
             for lap in count() if self._resample else [0]:
                 item = None
-                for item in self._lap(epoch, lap):
+                for item in self._lap(epoch, lap, mine):
                     yield item
                 if item is None:  # This worker has nothing, and would spin for ever.
                     return
 
-    def _lap(self, epoch: int, lap: int) -> Iterator[Item]:
+    def _lap(self, epoch: int, lap: int, mine: range) -> Iterator[Item]:
         total, seed = self._store.count, (self._share.seed, epoch, lap)
-        rank, ranks = self._share.rank, self._share.world_size
         order = Order(self._store.blocks(), seed, self._mix, shuffle_blocks=self._shuffle_shards)
         # Each pass starts further on, so that different samples are left over even without shuffling.
-        turn = (epoch + lap) * (total % ranks) % total
-        turned, each, size = [(turn, total), (0, turn)], total // ranks, self._share.batch_size
-        batches = worker_share(math.ceil(each / size))  # Each worker reads a whole number of batches.
-        mine = range(rank * each, (rank + 1) * each)[batches.start * size : batches.stop * size]
+        turn = (epoch + lap) * (total % self._share.world_size) % total
         for start in mine[::READ_TOGETHER]:
-            spans = cut(turned, start, min(start + READ_TOGETHER, mine.stop))
+            spans = cut([(turn, total), (0, turn)], start, min(start + READ_TOGETHER, mine.stop))
             yield from self._read(self._item, order, spans, seed)
 
     def _item(self, sample: Sample) -> Item:
@@ -207,12 +206,12 @@ def _stack(values: list[Any]) -> Any:
 
 def _with_embeddings(shards: list[str], image: str | None, text: str | None, handler: Handler) -> list[str]:
     """The shards whose embedding files can be read; the handler decides about the others."""
-    kinds = [ArrayFolder(folder, of_text) for folder, of_text in ((image, False), (text, True)) if folder]
+    finders = [file_finder(folder, of_text) for folder, of_text in ((image, False), (text, True)) if folder]
     kept = []
     for shard in shards:
         try:
-            for files in kinds:
-                read_header(files.file_of(shard))
+            for file_of in finders:
+                read_header(file_of(shard))
             kept.append(shard)
         except InputError as error:
             if not handler(error):

@@ -33,9 +33,13 @@ class Passes:
         """Set the epoch of the next pass, for example when resuming. Otherwise it goes up by itself."""
         self._passes.fill_(epoch)
 
-    def _next_epoch(self) -> int:
-        self._passes[_this_worker()] += 1
-        return int(self._passes[_this_worker()]) - 1
+    def _begin(self, batches: int) -> tuple[int, slice]:
+        """Count a pass, and return its epoch and this worker's part of the rank's `batches`."""
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        epoch = int(self._passes[workers, worker])
+        self._passes[workers, worker] += 1
+        return epoch, slice(batches * worker // workers, batches * (worker + 1) // workers)
 
     def _read(
         self, prepare: Callable[[Sample], T], order: Order, spans: Spans, seed: Sequence[int] | None
@@ -46,14 +50,3 @@ class Passes:
             return filter(None, load(order.rows(spans)))
         nearby, random = order.windows[order.window_at(start)], np.random.default_rng([*seed, start])
         return with_stand_ins(self._loader.store, load, order.rows(spans), nearby, order.blocks, random)
-
-
-def worker_share(batches: int) -> slice:
-    """This worker's part of a rank's batches."""
-    workers, worker = _this_worker()
-    return slice(batches * worker // workers, batches * (worker + 1) // workers)
-
-
-def _this_worker() -> tuple[int, int]:
-    info = get_worker_info()
-    return (info.num_workers, info.id) if info else (1, 0)

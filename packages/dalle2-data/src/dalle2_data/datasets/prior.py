@@ -12,14 +12,21 @@ from diffusion_core.files import PathLike
 
 from ..batches.loading import Loader, collate
 from ..batches.order import MIXED_BLOCKS, Order, Share, in_pieces
-from ..embeddings.arrays import ArrayFiles, check_aligned, open_reader, pair_rows, read_rows
-from ..embeddings.metadata import CAPTION_COLUMN, MetadataFiles
+from ..embeddings.files import (
+    CAPTION_COLUMN,
+    ArrayFiles,
+    MetadataFiles,
+    check_aligned,
+    open_reader,
+    pair_rows,
+    read_rows,
+)
 from ..files.names import as_url
 from ..files.storage import find_in
 from ..problems import Problems
 from ..store import Sample, Store
 from ..threads import OpenParts
-from .passes import Passes, worker_share
+from .passes import Passes
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
@@ -68,11 +75,12 @@ class PriorEmbeddingDataset(Passes, IterableDataset):
         return self._loader.store.count
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        share, count, epoch = self._share, len(self), self._next_epoch()
+        share, count = self._share, len(self)
+        spans = share.batches(count - count % share.world_size if self._shuffle else count)
+        epoch, mine = self._begin(len(spans))
         seed = (share.seed, epoch) if self._shuffle else None
         order = Order(self._loader.store.blocks(), seed)
-        spans = share.batches(count - count % share.world_size if self._shuffle else count)
-        for span in spans[worker_share(len(spans))]:
+        for span in spans[mine]:
             if samples := list(self._read(lambda sample: sample, order, [span], seed)):
                 batch = collate(samples)
                 text: Any = batch.text_embed if batch.captions is None else batch.captions
@@ -136,12 +144,20 @@ def get_reader(
     folder, other = as_url(img_url), as_url(other_url)
     images = _checked_arrays(folder)
     count = sum(images.row_counts)
-    if text_conditioned:
-        _check_captions(other, images)
-        captions = {"file_format": "parquet_npy", "meta_columns": [CAPTION_COLUMN], "metadata_folder": other}
-        return open_reader(folder, count, **captions)
-    check_aligned(images, _checked_arrays(other))
-    return open_reader(folder, count), open_reader(other, count)
+    if not text_conditioned:
+        check_aligned(images, _checked_arrays(other))
+        return open_reader(folder, count), open_reader(other, count)
+    metadata = MetadataFiles(_find(other, ".parquet"), capacity=0)
+    if not metadata.urls:
+        raise InputError(f"Found no .parquet files in {other}. Give the folder that holds the captions.")
+    check_aligned(images, metadata)
+    for array_url, url, rows in zip(images.urls, metadata.urls, metadata.row_counts, strict=True):
+        if rows == 0:
+            raise InputError(f"{array_url} is empty, which shifts the captions. Remove it and {url}.")
+    if CAPTION_COLUMN not in metadata.columns:
+        raise InputError(f"{metadata.urls[0]} has no {CAPTION_COLUMN} column. Use text embeddings instead.")
+    captions = {"file_format": "parquet_npy", "meta_columns": [CAPTION_COLUMN], "metadata_folder": other}
+    return open_reader(folder, count, **captions)
 
 
 class ReaderRows(Store):
@@ -197,15 +213,3 @@ def _checked_arrays(folder: str) -> ArrayFiles:
                 f"{filled[0].dtype} vectors like {filled[0].url}. Convert it, or use open_source."
             )
     return files
-
-
-def _check_captions(folder: str, images: ArrayFiles) -> None:
-    metadata = MetadataFiles(_find(folder, ".parquet"), capacity=0)
-    if not metadata.urls:
-        raise InputError(f"Found no .parquet files in {folder}. Give the folder that holds the captions.")
-    check_aligned(images, metadata)
-    for array_url, url, count in zip(images.urls, metadata.urls, metadata.row_counts, strict=True):
-        if count == 0:
-            raise InputError(f"{array_url} is empty, which shifts the captions. Remove it and {url}.")
-    if CAPTION_COLUMN not in metadata.columns:
-        raise InputError(f"{metadata.urls[0]} has no {CAPTION_COLUMN} column. Use text embeddings instead.")

@@ -17,7 +17,7 @@ from ..files.images import is_image_name
 from ..files.names import without_suffix
 from ..files.text import storable
 from ..store import Sample, Store, spread
-from .metadata import KEY_COLUMN, Record
+from .files import KEY_COLUMN, Record
 from .store import MAX_FILE_ROWS, StoredEmbeddings
 
 EMBEDDING_BUDGET = 1 << 30
@@ -81,79 +81,68 @@ class CheckedJoin(Join):
 
 
 class JoinByKey(Join):
-    """Matches by `image_path`, because clip-retrieval's rows are not in the order of the data."""
+    """Matches by `image_path`, because clip-retrieval's rows are not in the order of the data.
+
+    The paths are kept in a temporary database on disk, so that memory does not grow with their number.
+    """
 
     def __init__(self, stored: StoredEmbeddings, image_of_row: np.ndarray | None) -> None:
+        super().__init__(stored)
+        self._image_of_row, self._lock = image_of_row, threading.Lock()
+        # By process id. A forked worker may neither use nor close its parent's.
+        self._databases: dict[int, sqlite3.Connection] = {}
         if KEY_COLUMN not in stored.metadata.columns:
             raise InputError(
                 f"{stored.location} has no metadata with an {KEY_COLUMN} column, so its rows cannot "
                 "be matched to pictures. Restore the metadata, or embed the data again."
             )
-        super().__init__(stored)
-        self._image_of_row, self._index = image_of_row, KeyIndex(stored.metadata)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JoinByKey, (self.stored, self._image_of_row)
+
+    def __del__(self) -> None:
+        if database := self._databases.get(os.getpid()):
+            database.close()
 
     def _locate(self, row: int, sample: Sample) -> int | None:
-        rows = self._index.rows_of(sample.key, sample.caption)
+        key = _plain(sample.key)
+        candidates = self._execute("SELECT path, caption, row FROM rows WHERE name = ?", _bare_name(key))
+        rows = [  # Keys may repeat across shards, so the caption must agree too.
+            found
+            for path, caption, found in candidates
+            if _same_image(path, key) and (not caption or not sample.caption or caption == sample.caption)
+        ]
         if len(rows) != 1:
             reason = f"has {len(rows) or 'no'} embeddings under its name and caption"
             self.stored.problems.skip(sample.name, reason)
             return None
         # Two images with the same name and caption cannot be told apart, so one would be mismatched.
         image = row if self._image_of_row is None else int(self._image_of_row[row])
-        if rival := self._index.claim(rows[0], image, sample.name):
+        self._execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", rows[0], image, storable(sample.name))
+        ((owner, owner_name),) = self._execute("SELECT image, name FROM owners WHERE row = ?", rows[0])
+        if owner != image:
             raise InputError(
-                f"{rival} and {sample.name} both match row {rows[0]:,} of {self.stored.location}. "
+                f"{owner_name} and {sample.name} both match row {rows[0]:,} of {self.stored.location}. "
                 "Give them different names, or embed the data with `dalle2-train embed`."
             )
         return rows[0]
 
-
-class KeyIndex:
-    """Finds rows by image path. It is a temporary database, so that memory does not grow with the keys."""
-
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._records, self._lock = records, threading.Lock()
-        # By process id. A forked worker may neither use nor close its parent's.
-        self._databases: dict[int, sqlite3.Connection] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return KeyIndex, (self._records,)
-
-    def __del__(self) -> None:
-        if database := self._databases.get(os.getpid()):
-            database.close()
-
-    def rows_of(self, key: str, caption: str | None) -> list[int]:
-        """The rows with this key. Keys may repeat across shards, so the caption must agree too."""
-        key = _plain(key)
-        candidates = self._execute("SELECT path, caption, row FROM rows WHERE name = ?", _bare_name(key))
-        return [
-            row
-            for path, stored_caption, row in candidates
-            if _same_image(path, key) and (not caption or not stored_caption or caption == stored_caption)
-        ]
-
-    def claim(self, row: int, image: int, name: str) -> str | None:
-        """Assign `row` to an image. If another image already has the row, return that image's name."""
-        self._execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", row, image, storable(name))
-        ((owner, owner_name),) = self._execute("SELECT picture, name FROM owners WHERE row = ?", row)
-        return None if owner == image else owner_name
-
     def _execute(self, query: str, *values: object) -> list[Any]:
         with self._lock:
             if os.getpid() not in self._databases:
-                self._databases[os.getpid()] = self._build()
+                self._databases[os.getpid()] = _index(self.stored.metadata)
             return self._databases[os.getpid()].execute(query, values).fetchall()
 
-    def _build(self) -> sqlite3.Connection:
-        database = sqlite3.connect("", check_same_thread=False)
-        database.execute("CREATE TABLE rows (name, path, caption, row)")
-        database.execute("CREATE TABLE owners (row INTEGER PRIMARY KEY, picture, name)")
-        records = ((_plain(key), caption) for key, caption in self._records)
-        rows = ((_bare_name(path), path, caption, row) for row, (path, caption) in enumerate(records))
-        database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
-        database.execute("CREATE INDEX names ON rows (name)")
-        return database
+
+def _index(records: Iterable[Record]) -> sqlite3.Connection:
+    database = sqlite3.connect("", check_same_thread=False)
+    database.execute("CREATE TABLE rows (name, path, caption, row)")
+    database.execute("CREATE TABLE owners (row INTEGER PRIMARY KEY, image, name)")
+    plain = ((_plain(key), caption) for key, caption in records)
+    rows = ((_bare_name(path), path, caption, row) for row, (path, caption) in enumerate(plain))
+    database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
+    database.execute("CREATE INDEX names ON rows (name)")
+    return database
 
 
 def _plain(path: str) -> str:

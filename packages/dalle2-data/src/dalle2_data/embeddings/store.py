@@ -1,6 +1,7 @@
 """Stored embeddings as a data set: img_emb/, text_emb/ and metadata/, file for file, and our manifest."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +17,16 @@ from ..files.names import base_name
 from ..files.storage import Missing, find_in, read_bytes
 from ..problems import Problems
 from ..store import Block, Sample, Store, fingerprint_of
-from .arrays import Embeds, PairedFiles, check_aligned, pair_rows
-from .metadata import CAPTION_COLUMN, KEY_COLUMN, MetadataFiles, read_footer
+from .files import (
+    CAPTION_COLUMN,
+    KEY_COLUMN,
+    Embeds,
+    MetadataFiles,
+    PairedFiles,
+    check_aligned,
+    pair_rows,
+    read_footer,
+)
 
 FORMAT_VERSION = 1
 MANIFEST = "embeddings.json"
@@ -60,7 +69,7 @@ def keyed_root(image_folder: str | None, text_folder: str | None) -> str | None:
     def root_of(folder: str) -> str | None:
         root = folder.rpartition("/")[0] if base_name(folder) in (IMAGES, TEXTS) else folder
         files = find_files(root)
-        has_keys = files.images and files.metadata and KEY_COLUMN in read_footer(files.metadata[0]).columns
+        has_keys = files.images and files.metadata and KEY_COLUMN in read_footer(files.metadata[0])[1]
         return root if has_keys else None
 
     roots = {root_of(folder) for folder in (image_folder, text_folder) if folder}
@@ -130,7 +139,7 @@ class StoredEmbeddings(Store):
     def keep_in_memory(self, budget: int) -> None:
         """Load every row now, if they fit `budget` bytes as float32."""
         kinds = self._arrays.kinds
-        if sum(4 * files.size for files in kinds) <= budget:
+        if sum(4 * h.rows * math.prod(h.row_shape) for files in kinds for h in files.headers) <= budget:
             self._in_memory = [files.read_all() for files in kinds]
 
     def embeds_at(self, rows: np.ndarray) -> list[Embeds | None]:

@@ -17,10 +17,11 @@ from ..batches.loading import Batch, Loader, collate
 from ..batches.order import Share, as_rows, in_pieces
 from ..files.images import Frame, ImageSize
 from ..files.names import is_litter
+from ..files.text import storable
 from ..source import Progress, Source
 from ..store import Block, Sample, Store
 from ..threads import map_ahead
-from .metadata import Record, write_metadata
+from .files import CAPTION_COLUMN, KEY_COLUMN, Record
 from .store import IMAGES, MAX_FILE_ROWS, METADATA, SUFFIXES, TEXTS, Manifest, read_manifest, write_manifest
 
 Embed = Callable[[Batch], tuple[Tensor, Tensor | None]]
@@ -47,6 +48,9 @@ def write_embeddings(
     kept, so a second call resumes. The folder is whole once every rank has returned. `progress` is told
     (done, total) in this rank's samples.
     """
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     share, store = Share(batch_size, rank, world_size, workers), source._store
     root, files = source._output_folder(folder), _file_rows(store)
     _claim(root, Manifest(clip_identity, store.fingerprint, len(files)), store.location)
@@ -83,7 +87,11 @@ def write_embeddings(
         for kind, array in (arrays or _zeros_like(example(), len(rows))).items():
             with atomic_path(paths[kind]) as draft:
                 np.save(draft, array)
-        write_metadata(paths[METADATA], records, store.has_captions)  # Last: it marks the end.
+        columns = {KEY_COLUMN: [storable(record.key) for record in records]}
+        if store.has_captions:
+            columns[CAPTION_COLUMN] = [storable(record.caption) for record in records]
+        with atomic_path(paths[METADATA]) as draft:  # It is written last, so it marks the end.
+            pq.write_table(pa.table(columns), draft)
 
 
 def _file_rows(store: Store) -> list[Block]:

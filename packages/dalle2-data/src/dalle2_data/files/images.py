@@ -119,12 +119,8 @@ def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: 
     import torch
 
     frame = Frame.of(1 if image_size is None else image_size, channels)
-    if image_size is None:
-        image = open_image(path, channels)
-        frame = Frame(channels, image.height, image.width)
-    else:
-        image = open_image(path, channels, max(frame.height, frame.width))
-    return torch.tensor(fit(image, frame)) / 255
+    image = open_image(path, channels, None if image_size is None else max(frame.height, frame.width))
+    return torch.tensor(channels_first(image) if image_size is None else fit(image, frame)) / 255
 
 
 def load_pixels(file: ImageData, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:

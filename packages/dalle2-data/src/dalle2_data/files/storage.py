@@ -1,4 +1,4 @@
-"""Bytes from local paths, fsspec URLs and `pipe:` commands, with bounded retries."""
+"""Finding files and shards, and reading bytes from paths, fsspec URLs and `pipe:` commands, with retries."""
 
 import glob
 import shutil
@@ -8,17 +8,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
-
 from diffusion_core.errors import InputError
-
 from .names import base_name, is_litter, is_local, is_pipe, is_web, natural_order
+import os
+from collections.abc import Sequence
+from itertools import islice
+from braceexpand import braceexpand
+from diffusion_core.files import PathLike
+from .names import as_url, is_local, is_pipe, is_shard, is_web
 
 T = TypeVar("T")
+Data = PathLike | Sequence[PathLike]
+Fill = Callable[[IO[bytes]], None]
 
 RETRY_WAITS = (0.5, 1, 2, 4, 8, 16, 30)
 COPY_BYTES = 8 << 20
+MAX_SHARDS = 1_000_000
 
 
 class Missing(InputError):
@@ -84,6 +92,61 @@ def find_in(folder: str, pattern: str) -> list[str]:
         return []
 
 
+def find_shards(data: Data) -> list[str]:
+    """The shards that a path, folder, glob, brace range, URL or `pipe:` command stands for."""
+    places = [as_url(place) for place in ([data] if isinstance(data, str | os.PathLike) else data)]
+    shards = []
+    for place in places:
+        found = [shard for pattern in _expand(place) for shard in _shards_at(pattern)]
+        if not is_pipe(place) and any(map(is_pipe, found)):
+            raise InputError(f"{place!r} hides a command. One runs only if what you give starts with pipe:.")
+        shards += found
+    if not shards:
+        raise InputError(
+            f"Found no .tar shards in {', '.join(places[:3]) or 'an empty list'}. Check the path."
+        )
+    return list(dict.fromkeys(shards))
+
+
+def names_shards(place: str) -> bool:
+    """Whether `place` is a shard or a pattern of shards, rather than a folder or a table."""
+    if _is_literal(place):
+        return Path(place).is_file() and is_shard(place)
+    return is_pipe(place) or is_shard(place) or any(sign in place for sign in "*?[{")
+
+
+def shards_in(folder: str, pattern: str) -> list[str]:
+    candidates = find_in(folder, f"{pattern}.[tT]*[rRzZ]")  # The glob leaves out the many images.
+    return list(filter(is_shard, candidates))
+
+
+def _is_literal(place: str) -> bool:
+    return is_local(place) and os.path.exists(place)  # noqa: PTH110 (Path.exists raises on long names)
+
+
+def _expand(place: str) -> list[str]:
+    if _is_literal(place):
+        return [place]
+    try:
+        places = list(islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
+    except ValueError:
+        raise InputError(f"The braces in {place} do not match. Write a range like {{00..99}}.tar.") from None
+    if len(places) > MAX_SHARDS:
+        raise InputError(f"{place} stands for more than {MAX_SHARDS:,} shards. Narrow the range.")
+    return places
+
+
+def _shards_at(place: str) -> list[str]:
+    if _is_literal(place):
+        return shards_in(place, "**/*") if Path(place).is_dir() else [place]
+    wildcards = "*" if is_web(place) else "*?["  # In a web address a question mark starts the query.
+    if not is_pipe(place) and any(sign in place for sign in wildcards):
+        return list(filter(is_shard, find(place)))
+    if is_local(place):
+        raise Missing(f"{place} does not exist. Check the path.")
+    return [place] if is_pipe(place) or is_shard(place) else shards_in(place, "**/*")
+
+
 def open_file(url: str) -> IO[bytes]:
     """For reading a small piece, such as a header, inside `retrying`."""
     if is_local(url):
@@ -104,10 +167,10 @@ def read_bytes(url: str) -> bytes:
 
 def _download(url: str, target: IO[bytes]) -> None:
     """For a whole remote file or a command's output, inside `retrying`."""
+    target.truncate(target.seek(0))  # An earlier attempt may have written a part.
     if is_pipe(url):
-        subprocess.run(
-            url.removeprefix("pipe:"), shell=True, check=True, stdin=subprocess.DEVNULL, stdout=target
-        )
+        command = url.removeprefix("pipe:")
+        subprocess.run(command, shell=True, check=True, stdin=subprocess.DEVNULL, stdout=target)
         return
     system, path = _file_system(url)
     # Block size 0 streams, which also serves web servers that know no byte ranges.
@@ -118,11 +181,14 @@ def _download(url: str, target: IO[bytes]) -> None:
 class Blob:
     """A remote file is first copied to an unnamed temporary file, which a killed process cannot leave."""
 
-    def __init__(self, url: str, known_to_exist: bool = True) -> None:
+    _copy: IO[bytes] | None = None
+
+    def __init__(self, url: str, known_to_exist: bool = True, fill: Fill | None = None) -> None:
+        """With `fill`, the content is what that writes into the temporary file."""
         self.url, self._lock = url, threading.Lock()
-        self._copy: IO[bytes] | None = None
-        if not is_local(url):
-            retrying(url, lambda: self.replace(lambda target: _download(url, target)), known_to_exist)
+        if fill or not is_local(url):
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            retrying(url, partial(fill or partial(_download, url), self._copy), known_to_exist)
 
     def __del__(self) -> None:
         if self._copy:
@@ -138,14 +204,4 @@ class Blob:
                 self._copy.seek(0)
                 yield self._copy
 
-    def replace(self, write: Callable[[IO[bytes]], None]) -> None:
-        """From now on, serve what `write` puts into the file that it is given."""
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            write(copy)
-        except BaseException:
-            copy.close()
-            raise
-        if self._copy:
-            self._copy.close()
-        self._copy = copy
+

@@ -1,7 +1,9 @@
 """Finding the captions of the images in a folder: in tables, in sidecar files or in folder names."""
 
+import os
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
@@ -13,7 +15,6 @@ from ..files.names import without_suffix
 from ..files.text import MAX_CAPTION_BYTES, decode_text, tidy_caption
 from ..problems import Problems
 from ..threads import in_parallel
-from .matching import fold, from_tables, unique
 from .store import Captioned, Listing
 from .tables import NotATable, Row, read_table
 
@@ -24,6 +25,7 @@ PLAIN_FOLDER = re.compile(
 )
 FILES_PER_TASK = 4096
 USUAL_BYTES = 4096
+MAX_UNCLEAR_SHARE = 0.1
 
 
 def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
@@ -46,10 +48,8 @@ def find_captions(listing: Listing, problems: Problems) -> Captioned | None:
 
 
 def from_folder_names(listing: Listing) -> Captioned:
-    def caption(image: str) -> str:
-        return tidy_caption((_folder_name(image) or listing.root.name).replace("_", " "))
-
-    pairs = [(image, caption(image)) for image in listing.images]
+    folders = {image: _folder_name(image) or listing.root.name for image in listing.images}
+    pairs = [(image, tidy_caption(folder.replace("_", " "))) for image, folder in folders.items()]
     return Captioned(pairs, "folder names", len(pairs))
 
 
@@ -73,19 +73,15 @@ def _other_tables(listing: Listing, problems: Problems) -> dict[str, list[Row]]:
     for name in names:
         if name.count("/") > 1 or without_suffix(name) in image_names:
             continue
-        promises_captions = "caption" in name.lower()
-        # Tools leave JSON of all kinds, so it gets more leniency than a table that a person made.
         try:
             tables[name] = read_table(listing.root / name, problems)
-        except NotATable as error:
-            if promises_captions:
-                raise
-            if not _is_json(name):
-                problems.note(name, f"is not used: {error}")
         except InputError as error:
-            if promises_captions or not _is_json(name):
+            # Tools leave JSON of all kinds, so it gets more leniency than a table that a person made.
+            is_damaged = not isinstance(error, NotATable)
+            if "caption" in name.lower() or (is_damaged and not _is_json(name)):
                 raise
-            problems.note(name, f"is not used: {error}")
+            if is_damaged or not _is_json(name):
+                problems.note(name, f"is not used: {error}")
     return tables
 
 
@@ -124,12 +120,12 @@ def _note_strays(sidecars: Iterable[str], problems: Problems) -> None:
 
 def _sidecar_of_each(listing: Listing) -> list[str | None]:
     exact = {without_suffix(name): name for name in listing.sidecars}
-    loose = unique((fold(stem), name) for stem, name in exact.items())
+    loose = _unique((_fold(stem), name) for stem, name in exact.items())
     stems = set(map(without_suffix, listing.images))
 
     def sidecar_of(image: str) -> str | None:
         stem = without_suffix(image)
-        found = exact.get(image) or exact.get(stem) or loose.get(fold(image)) or loose.get(fold(stem))
+        found = exact.get(image) or exact.get(stem) or loose.get(_fold(image)) or loose.get(_fold(stem))
         belongs_to_another = found and without_suffix(found) != stem and without_suffix(found) in stems
         return None if belongs_to_another else found
 
@@ -154,3 +150,120 @@ def _read_caption(path: str) -> str | Exception:
         return tidy_caption(decode_text(data)) or ValueError("it is empty")
     except (OSError, ValueError) as error:
         return error
+
+
+def from_tables(listing: Listing, tables: dict[str, list[Row]], problems: Problems) -> Captioned:
+    pairs, listed, bad = set(), set(), 0
+    for name, images in _images_of_rows(listing, tables).items():
+        rows = tables[name]
+        if not any(images):
+            example = f", such as {rows[0].file!r:.80}," if rows else ""
+            problems.note(name, f"none of the files that it lists{example} is under {listing.root}")
+            continue
+        listed.update(images)
+        for (file, caption), image in zip(rows, images, strict=True):
+            if image and caption:
+                pairs.add((image, caption))
+                continue
+            bad += 1
+            if not file:
+                problems.skip(name, f"the caption {caption!r:.60} has no file name")
+            elif not image:
+                problems.skip(file, f"is in {name}, but not found")
+            else:
+                problems.skip(file, f"has no caption in {name}")
+    for image in listing.images:
+        if pairs and image not in listed:
+            problems.note(image, "is in no caption table, so it is left out")
+    names = list(tables)
+    return Captioned(sorted(pairs), ", ".join(names[:3]) + (", ..." if names[3:] else ""), len(pairs) + bad)
+
+
+def _images_of_rows(listing: Listing, tables: dict[str, list[Row]]) -> dict[str, list[str | None]]:
+    """Look beside each table first. Failing that, look elsewhere among the images of no other table."""
+    finder = Finder(listing)
+    paths = {
+        name: [posixpath.normpath(row.file.replace("\\", "/")) for row in rows]
+        for name, rows in tables.items()
+    }
+    found = {name: finder.under(posixpath.dirname(name), paths[name]) for name in tables}
+    taken = {image for images in found.values() for image in images}
+    for name in tables:
+        if not any(found[name]):
+            found[name] = [None if each in taken else each for each in finder.anywhere(name, paths[name])]
+    return found
+
+
+class Finder:
+    """Uses one rule for a whole table, so that a missing image is never replaced by one of the same name."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.root, self.real_root, self.images = listing.root, listing.root.resolve(), listing.images
+        self.exact = set(listing.images)
+        self.loose = _unique((key, image) for image in listing.images for key in _spellings(image))
+
+    def under(self, folder: str, paths: list[str]) -> list[str | None]:
+        joined = [posixpath.normpath(posixpath.join(folder, path)) for path in paths]
+        spelled_out = self.exact.intersection(joined)
+
+        def find(path: str) -> str | None:
+            image = path if path in spelled_out else self._loosely(path)
+            # "A.png" may stand for a.png, but not when another row names that.
+            return None if image != path and image in spelled_out else image
+
+        return list(map(find, joined))
+
+    def anywhere(self, table: str, paths: list[str]) -> list[str | None]:
+        for folder in "", without_suffix(table):  # The latter for train.csv beside train/.
+            if any(found := self.under(folder, paths)):
+                return found
+        return self._by_ending(table, paths)
+
+    def _loosely(self, path: str) -> str | None:
+        for root in self.root, self.real_root:  # The system follows ".." from where a link leads.
+            relative = os.path.relpath(root / path, root).replace(os.sep, "/")
+            if not relative.startswith("../"):
+                return relative if relative in self.exact else self.loose.get(_fold(relative))
+        return relative if os.path.isfile(root / relative) else None  # noqa: PTH113 (Path raises on long names)
+
+    def _by_ending(self, table: str, paths: list[str]) -> list[str | None]:
+        """For bare names of images in a subfolder, and for full paths from another machine."""
+        endings = [(key, p) for p in self.images for end in _endings(p) for key in _spellings(end)]
+        by_ending = _unique(endings)
+        repeated = {key for key, _ in endings} - by_ending.keys()
+        # Where folders number their images alike, a name that occurs once may still be another folder's.
+        unclear = [path for path in paths if _fold(path) in repeated]
+        if len(unclear) > MAX_UNCLEAR_SHARE * len(paths):
+            raise InputError(
+                f"{table} lists {unclear[0]!r}, but several pictures under {self.root} have that name. "
+                "Write each path with its folder."
+            )
+
+        def find(path: str) -> str | None:
+            whole = (self.loose.get(ending) for ending in _endings(_fold(path)))
+            return by_ending.get(_fold(path)) or next(filter(None, whole), None)
+
+        found = [find(path) for path in paths]
+        claimed_by = _unique((image, _fold(path)) for path, image in zip(paths, found, strict=True) if image)
+        return [image if image in claimed_by else None for image in found]
+
+
+def _fold(name: str) -> str:
+    return (name if name.isascii() else unicodedata.normalize("NFC", name)).casefold()
+
+
+def _spellings(image: str) -> tuple[str, str]:
+    folded = _fold(image)
+    return folded, without_suffix(folded)
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[i:]) for i in range(len(parts))]
+
+
+def _unique(items: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """A dictionary that leaves out keys with two different values."""
+    found: dict[str, str] = {}
+    ambiguous = {key for key, value in items if found.setdefault(key, value) != value}
+    return {key: value for key, value in found.items() if key not in ambiguous}

@@ -31,8 +31,7 @@ DELIMITERS = ",\t;|"
 MAX_TITLE_ROWS, MAX_HEADER_LENGTH = 30, 1 << 16
 MAX_TABLE_BYTES = 4 << 30
 
-Cells = dict[int, list[str]]
-"""The cells of each row, by its line number."""
+Lines = Iterator[tuple[int, list[str]]]  # Each row's line number and cells.
 
 
 class Row(NamedTuple):
@@ -48,7 +47,7 @@ class NotATable(InputError):
 
 def read_table(path: Path, problems: Problems) -> list[Row]:
     """One row for each caption."""
-    suffix = path.suffix.lower()
+    suffix, usual_limit = path.suffix.lower(), csv.field_size_limit(MAX_CAPTION_BYTES)
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise ValueError("it is larger than 4 GiB; data of that size belongs in shards")
@@ -63,6 +62,8 @@ def read_table(path: Path, problems: Problems) -> list[Row]:
         raise
     except (OSError, ValueError, RecursionError, csv.Error) as error:
         raise InputError(f"Cannot read the table {path}: {error}. Mend it or save it again.") from error
+    finally:
+        csv.field_size_limit(usual_limit)  # The limit belongs to the whole process.
 
 
 def _rows(name: Any, captions: Any) -> Iterator[Row]:
@@ -137,38 +138,30 @@ def _delimited_cells(text: str, path: Path, problems: Problems) -> Iterator[tupl
     raise _no_columns(path, re.split(f"[{DELIMITERS}]", text.lstrip()[:1000].partition("\n")[0].strip()))
 
 
-def _csv_rows(lines: list[str], start: int, delimiter: str, note: Callable[[str], object]) -> Cells:
+def _csv_rows(lines: list[str], start: int, delimiter: str, note: Callable[[str], object]) -> Lines:
     """A row with a stray quote is read on its own, so that it never changes or swallows other rows."""
     read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-    rows, usual_limit = {}, csv.field_size_limit(MAX_CAPTION_BYTES)
-    try:
-        while start < len(lines):
-            reader = read((lines[i] for i in range(start, len(lines))), strict=True)
-            try:
-                cells, used = next(reader), reader.line_num
-                if used > 1 and any(_holds_rows(cell, delimiter) for cell in cells):
-                    raise csv.Error("a quote is never closed")
-            except csv.Error as error:
-                if reader.line_num > 1 and delimiter != "\t":
-                    raise ValueError(f"line {start + 1}: {error}; check its quotes") from None
-                note(f"line {start + 1} has a stray quote, which may change its caption")
-                # Tab-separated files are often written with no quoting at all.
-                line = lines[start].rstrip("\n")
-                cells, used = line.split("\t") if delimiter == "\t" else next(read([line])), 1
-            rows[start + 1], start = cells, start + used
-    finally:
-        csv.field_size_limit(usual_limit)  # The limit belongs to the whole process.
-    return rows
+    file_name = re.compile(rf"(?im)\.({'|'.join(IMAGE_EXTENSIONS)}) *({re.escape(delimiter)}|$)")
+    while start < len(lines):
+        reader = read((lines[i] for i in range(start, len(lines))), strict=True)
+        try:
+            cells, used = next(reader), reader.line_num
+            if used > 1 and any("\n" in cell and file_name.search(cell) for cell in cells):
+                raise csv.Error("a quote is never closed")
+        except csv.Error as error:
+            if reader.line_num > 1 and delimiter != "\t":
+                raise ValueError(f"line {start + 1}: {error}; check its quotes") from None
+            note(f"line {start + 1} has a stray quote, which may change its caption")
+            # Tab-separated files are often written with no quoting at all.
+            line = lines[start].rstrip("\n")
+            cells, used = line.split("\t") if delimiter == "\t" else next(read([line])), 1
+        yield start + 1, cells
+        start += used
 
 
-def _holds_rows(cell: str, delimiter: str) -> bool:
-    file_name = rf"(?im)\.({'|'.join(IMAGE_EXTENSIONS)}) *({re.escape(delimiter)}|$)"
-    return "\n" in cell and re.search(file_name, cell) is not None
-
-
-def _body_cells(rows: Cells, header: list[str], columns: tuple[int, int], delimiter: str) -> Iterator[tuple]:
+def _body_cells(rows: Lines, header: list[str], columns: tuple[int, int], delimiter: str) -> Iterator[tuple]:
     width = max(i + 1 for i, name in enumerate(header) if name.strip())
-    for number, cells in rows.items():
+    for number, cells in rows:
         while cells and not cells[-1].strip():
             cells.pop()
         if len(cells) > width:

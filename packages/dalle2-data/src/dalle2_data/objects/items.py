@@ -15,7 +15,7 @@ from ..files.images import EXTENSIONS, decode, is_image_name
 from ..files.text import tidy_caption
 from ..folders.tables import CAPTION_COLUMNS, FILE_COLUMNS
 from ..problems import BadSample
-from ..shards.members import decode_member
+from ..shards.tars import decode_member
 
 CHANNEL_COUNTS = (1, 3, 4)
 FLOAT_RANGES = ((0, 1), (-1, 1), (0, 255))

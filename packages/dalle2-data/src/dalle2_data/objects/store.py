@@ -37,7 +37,10 @@ ONE_PASS = "Give one finite pass over the data: training shuffles and repeats it
 
 def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
     """The data is read under a fixed seed, so that random transforms give the same in every process."""
-    data = _training_split(data) if isinstance(data, Mapping) else data
+    if isinstance(data, Mapping):
+        if "train" not in data and len(data) != 1:
+            raise InputError(f"The data has no 'train' split among {list(data)[:8]}. Give one of the splits.")
+        data = data["train" if "train" in data else next(iter(data))]
     class_names, data = _class_names(data), _undecoded(data)
 
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
@@ -71,13 +74,6 @@ def _items(data: Any, rows: Iterable[int]) -> Iterator[Any]:
             yield data[row]
         except OSError as error:
             yield error
-
-
-def _training_split(splits: Mapping[str, Any]) -> Any:
-    name = "train" if "train" in splits or len(splits) != 1 else next(iter(splits))
-    if name not in splits:
-        raise InputError(f"The data has no 'train' split among {list(splits)[:8]}. Give one of the splits.")
-    return splits[name]
 
 
 def _class_names(data: Any) -> ClassNames:

@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from diffusion_core.errors import InputError
 
 from ..batches.order import OPEN_PARTS
-from ..embeddings.arrays import Embeds, PairedFiles, gaps
+from ..embeddings.files import Embeds, PairedFiles, gaps
 from ..files.names import base_name, file_number
 from ..files.storage import find_in
 from ..store import spread
@@ -18,26 +18,23 @@ TEXT_PREFIXES = ("text", "txt")
 ROW_DIGITS = re.compile("[0-9]{1,18}")
 
 
-class ArrayFolder:
-    """The embedding files in a folder, by number."""
+def file_finder(folder: str, of_text: bool) -> Callable[[str], str]:
+    """A function from a shard to its embedding file in `folder`."""
+    urls, numbered = find_in(folder, "*.npy"), defaultdict(list)
+    # Reordered text embeddings are also named img_emb, so the prefix matters only in a mixed folder.
+    for url in [url for url in urls if base_name(url).startswith(TEXT_PREFIXES) == of_text] or urls:
+        numbered[file_number(url)].append(url)
 
-    def __init__(self, folder: str, of_text: bool) -> None:
-        urls = find_in(folder, "*.npy")
-        # Reordered text embeddings are also named img_emb, so the prefix matters only in a mixed folder.
-        named_so = [url for url in urls if base_name(url).startswith(TEXT_PREFIXES) == of_text]
-        self._folder, self._numbered = folder, defaultdict(list)
-        for url in named_so or urls:
-            self._numbered[file_number(url)].append(url)
-
-    def file_of(self, shard: str) -> str:
+    def file_of(shard: str) -> str:
         digits = _shard_digits(shard)
-        urls = self._numbered[int(digits)]
-        if len(urls) != 1:
+        if len(found := numbered[int(digits)]) != 1:
             raise InputError(
-                f"{shard} needs one embedding file numbered {int(digits)} in {self._folder}, such as "
-                f"img_emb_{digits}.npy, but there are {len(urls)}. Mend that, or leave it out."
+                f"{shard} needs one embedding file numbered {int(digits)} in {folder}, such as "
+                f"img_emb_{digits}.npy, but there are {len(found)}. Mend that, or leave it out."
             )
-        return urls[0]
+        return found[0]
+
+    return file_of
 
 
 class ShardArrays:
@@ -58,11 +55,9 @@ class ShardArrays:
         for shard in shards:
             if (other := by_number.setdefault(int(_shard_digits(shard)), shard)) != shard:
                 raise InputError(f"{other} and {shard} would share one embedding file. Open them apart.")
-
-        def urls(folder: str | None, of_text: bool) -> list[str]:
-            return list(map(ArrayFolder(folder, of_text).file_of, shards)) if folder else []
-
-        self.files = PairedFiles(urls(image_folder, False), urls(text_folder, True), OPEN_PARTS)
+        images = list(map(file_finder(image_folder, of_text=False), shards)) if image_folder else []
+        texts = list(map(file_finder(text_folder, of_text=True), shards)) if text_folder else []
+        self.files = PairedFiles(images, texts, OPEN_PARTS)
 
     def rows_of(self, part: int, keys: Sequence[str]) -> np.ndarray:
         """The row of each of a shard's keys."""

@@ -13,15 +13,14 @@ from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.versions import check_stamp
 
 from ..batches.order import OPEN_PARTS
-from ..embeddings.arrays import Embeds, gaps
+from ..embeddings.files import Embeds, gaps
 from ..files.names import base_name, is_pipe
 from ..files.storage import Denied, Missing, read_bytes
 from ..problems import BadSample, Problems
 from ..store import Sample, Store, fingerprint_of, spread
 from ..threads import OpenParts, in_parallel
 from .arrays import ShardArrays
-from .members import find_caption_field, first_of, read_caption, read_embedding
-from .tars import Entry, Member, Tar
+from .tars import Entry, Member, Tar, find_caption_field, first_of, read_caption, read_embedding
 
 IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
 TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
@@ -63,7 +62,7 @@ class Shards(Store):
         if not (first := next((tar for tar in tars if tar.entries), None)):
             raise InputError(f"Cannot use {self.location}: found no pictures. Check the files.")
 
-        self._fields = first.field_names().union(*(count.fields for count in counts))
+        self._fields = first.field_names.union(*(count.fields for count in counts))
         self._extra_fields: Sequence[str] = ()
         self._caption_field = find_caption_field(self._fields, first) if with_captions else None
         # Embedding files beside the shards take the place of members.
@@ -151,8 +150,15 @@ class Shards(Store):
         return self._open_shards.get(part, open_shard)
 
     def _count_samples(self, part: int) -> ShardCount:
-        stated = _count_from_stats(self._urls[part])
-        return stated or _count_from_index(self._shard(part, known_to_exist=False)[0])
+        if stated := _count_from_stats(self._urls[part]):
+            return stated
+        tar, _ = self._shard(part, known_to_exist=False)
+        checksum = zlib.crc32(json.dumps([(entry.key, entry.fields) for entry in tar.entries]).encode())
+        with tar.blob.open() as file:
+            for entry in tar.entries[:: len(tar.entries) // HASHED_SAMPLES + 1]:
+                for offset, size in entry.fields.values():
+                    checksum = zlib.crc32(Member(offset, min(size, HASHED_BYTES)).read(file), checksum)
+        return ShardCount(len(tar.entries), checksum, tar.field_names, bool(tar.damage and not tar.entries))
 
 
 def _count_from_stats(url: str) -> ShardCount | None:
@@ -172,13 +178,3 @@ def _count_from_stats(url: str) -> ShardCount | None:
     if "packages" in stats:  # Only the files that we write have a version.
         check_stamp(stats, FORMAT_VERSION, stats_url)
     return ShardCount(samples, zlib.crc32(content))
-
-
-def _count_from_index(tar: Tar) -> ShardCount:
-    contents = [(entry.key, entry.fields) for entry in tar.entries]
-    checksum = zlib.crc32(json.dumps(contents).encode())
-    with tar.blob.open() as file:
-        for entry in tar.entries[:: len(tar.entries) // HASHED_SAMPLES + 1]:
-            for offset, size in entry.fields.values():
-                checksum = zlib.crc32(Member(offset, min(size, HASHED_BYTES)).read(file), checksum)
-    return ShardCount(len(tar.entries), checksum, tar.field_names(), bool(tar.damage and not tar.entries))

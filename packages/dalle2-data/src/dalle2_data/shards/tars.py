@@ -1,4 +1,4 @@
-"""An index of the samples in one shard, which lets a stream resume at any sample.
+"""The samples in one shard: an index, which lets a stream resume at any sample, and their decoding.
 
 webdataset groups the members, and `tarfile`, which webdataset reads with, lists them. webdataset's own loop
 over a tar cannot serve: it reads every byte, reports no offsets, and ends silently at a cut.
@@ -6,24 +6,36 @@ over a tar cannot serve: it reads every byte, reports no offsets, and ends silen
 
 import gzip
 import io
+import json
 import tarfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from diffusion_core.errors import InputError
 
-from ..files.images import EXTENSIONS, is_image_name
+from ..files.images import EXTENSIONS, decode, is_image_name
 from ..files.names import is_litter, without_suffix
 from ..files.storage import Blob
+from ..files.text import decode_text, tidy_caption
 from ..problems import BadSample
 
 MAX_MEMBER_BYTES = 512 << 20
 MAX_PADDING = 1 << 20
+CAPTION_FIELDS = ("txt", "caption", "text")
+JSON_SAMPLES_TRIED = 16
+DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(CAPTION_FIELDS, decode_text),
+    **dict.fromkeys(("cls", "index", "id"), int),
+    "json": lambda data: json.loads(decode_text(data)),
+    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
+}
 
 
 class Member(NamedTuple):
@@ -60,12 +72,10 @@ class Tar:
         with self.blob.open() as file:
             is_compressed = file.read(2) == b"\x1f\x8b"
         if is_compressed:
-            self.blob.replace(self._decompress)
+            self.blob = Blob(url, fill=self._decompress)
         with self.blob.open() as file:
             self.entries = _group(self._list(file))
-
-    def field_names(self) -> set[str]:
-        return {name for entry in self.entries for name in entry.fields}
+        self.field_names = {name for entry in self.entries for name in entry.fields}
 
     def _decompress(self, target: IO[bytes]) -> None:
         try:
@@ -138,3 +148,47 @@ def _entry(sample: dict[str, Any]) -> Entry:
         if suffix not in EXTENSIONS:
             entry.fields[field] = max(member, entry.fields.get(field, member))  # The last that was stored.
     return entry
+
+
+def decode_member(field: str, data: bytes) -> Any:
+    """Plain formats are decoded. Anything else stays bytes, so no member is ever unpickled."""
+    kind = field.rpartition(".")[2]
+    if kind in EXTENSIONS:
+        return decode(data)
+    try:
+        return DECODERS.get(kind, bytes)(data)
+    except Exception as error:  # NumPy evaluates an array's header as a literal, which fails in many ways.
+        raise BadSample(f"has an unreadable .{field} member ({error})") from None
+
+
+def first_of(names: Collection[str], fields: Collection[str]) -> str | None:
+    return next((name for name in names if name in fields), None)
+
+
+def find_caption_field(fields: Collection[str], tar: Tar) -> str | None:
+    """A text member, or else the JSON one if the first samples of `tar` keep their captions there."""
+    if field := first_of(CAPTION_FIELDS, fields):
+        return field
+    with tar.blob.open() as file:
+        for entry in tar.entries[:JSON_SAMPLES_TRIED]:
+            with suppress(BadSample):
+                read_caption(file, entry, "json")
+                return "json"
+    return None
+
+
+def read_caption(file: IO[bytes], entry: Entry, field: str) -> str:
+    content = decode_member(field, entry.read(file, field))
+    if field == "json":
+        content = content.get("caption") if isinstance(content, dict) else None
+    if isinstance(content, str) and (caption := tidy_caption(content)):
+        return caption
+    raise BadSample(f"has no caption in its .{field} member")
+
+
+def read_embedding(file: IO[bytes], entry: Entry, field: str) -> np.ndarray:
+    array = decode_member(field, entry.read(file, field))
+    if array.dtype.kind != "f" or array.ndim == 0:
+        raise BadSample(f"its .{field} holds {array.dtype} of shape {array.shape}, not an embedding")
+    is_batch_of_one = array.ndim == 2 and len(array) == 1
+    return array[0] if is_batch_of_one else array

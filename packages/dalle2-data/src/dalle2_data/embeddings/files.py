@@ -1,10 +1,10 @@
-"""Embeddings in `.npy` files, read row by row and without unpickling, and paired up file for file."""
+"""Embeddings in `.npy` files, which are never unpickled, and their keys and captions in Parquet files."""
 
 import glob
 import io
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,17 +15,19 @@ from diffusion_core.errors import InputError
 
 from ..files.names import file_number
 from ..files.storage import Blob, open_file, retrying
+from ..files.text import tidy_caption
 from ..threads import OpenParts, in_parallel
-from .metadata import MetadataFiles
 
 if TYPE_CHECKING:
     from embedding_reader import EmbeddingReader
+    from pyarrow import RecordBatch, Table
 
 HEADER_BYTES = 4096
+COLUMNS = KEY_COLUMN, CAPTION_COLUMN = "image_path", "caption"
+ROWS_AT_ONCE = 16_384
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     url: str
     rows: int
     row_shape: tuple[int, ...]
@@ -80,8 +82,6 @@ class ArrayFiles:
                     f"Embeddings have mixed widths: {header.row_shape} in {header.url}, but "
                     f"{filled[0].row_shape} in {filled[0].url}. Embed all the data with one CLIP."
                 )
-        self.size = sum(header.rows * math.prod(header.row_shape) for header in filled)
-        """How many numbers they hold."""
         self._blobs: OpenParts[Blob] = OpenParts(capacity)
 
     def read(self, part: int, rows: np.ndarray) -> np.ndarray:
@@ -131,6 +131,75 @@ def read_rows(reader: "EmbeddingReader", start: int, count: int) -> tuple[np.nda
         return list(reader(count, start, start + count, parallel_pieces=2, show_progress=False))
 
     return retrying(str(reader.embeddings_folder), read, known_to_exist=True)[0]
+
+
+class Record(NamedTuple):
+    """A field is "" if the file does not have it."""
+
+    key: str = ""
+    caption: str = ""
+
+
+class MetadataFiles:
+    """Files with the same columns, which are checked before any row is read."""
+
+    def __init__(self, urls: Sequence[str], capacity: int) -> None:
+        footers = in_parallel(read_footer, urls)
+        self.urls, self.row_counts = urls, [rows for rows, _ in footers]
+        filled = {url: columns for url, (rows, columns) in zip(urls, footers, strict=True) if rows}
+        self.columns = sorted(set().union(*filled.values()) & set(COLUMNS))
+        for url, columns in filled.items():
+            if missing := set(self.columns) - set(columns):
+                raise InputError(
+                    f"{url} has no {min(missing)} column, but the files beside it do. Embed it again."
+                )
+        self._tables: OpenParts[Table] = OpenParts(capacity)
+
+    def read(self, part: int, rows: np.ndarray) -> list[Record]:
+        if not self.columns:
+            return [Record()] * len(rows)
+        return list(_records(self._tables.get(part, self._read_table).take(rows)))
+
+    def __iter__(self) -> Iterator[Record]:
+        for part in np.flatnonzero(self.row_counts).tolist():
+            for batch in self._read_table(part).to_batches(ROWS_AT_ONCE):
+                yield from _records(batch)
+
+    def _read_table(self, part: int) -> "Table":
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            with Blob(self.urls[part]).open() as file:
+                return pq.ParquetFile(file).read(self.columns, use_threads=False).combine_chunks()
+        except (OSError, pa.ArrowException) as error:
+            raise _unreadable(self.urls[part], error) from error
+
+
+def read_footer(url: str) -> tuple[int, list[str]]:
+    """The number of rows, and the names of the columns."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def read() -> tuple[int, list[str]]:
+        with open_file(url) as file:
+            try:
+                table = pq.ParquetFile(file)
+            except pa.ArrowInvalid as error:
+                raise _unreadable(url, error) from error
+            return table.metadata.num_rows, table.schema_arrow.names
+
+    return retrying(url, read)
+
+
+def _records(table: "Table | RecordBatch") -> Iterator[Record]:
+    for row in table.to_pylist():
+        key, caption = ("" if row.get(name) is None else str(row[name]) for name in COLUMNS)
+        yield Record(key, tidy_caption(caption))
+
+
+def _unreadable(url: str, error: Exception) -> InputError:
+    return InputError(f"{url} is not a readable Parquet file ({error}). Restore it.")
 
 
 class Embeds(NamedTuple):

@@ -13,13 +13,12 @@ from .embeddings.files import KEY_COLUMN
 from .embeddings.joins import open_join
 from .embeddings.store import IMAGES, TEXTS, StoredEmbeddings, find_files_apart, keyed_root, read_manifest
 from .files.names import as_url, is_local, natural_order
-from .files.storage import find_in
+from .files.storage import Data, find_in, find_shards, names_shards, shards_in
 from .folders import tables
 from .folders.captions import find_captions, from_folder_names, from_tables
 from .folders.store import Folder, list_folder
 from .problems import MAX_BAD_SHARE, Problems
 from .shards.arrays import ShardArrays
-from .files.storage import Data, find_shards, names_shards, shards_in
 from .shards.store import Shards
 from .source import Source
 from .store import Store

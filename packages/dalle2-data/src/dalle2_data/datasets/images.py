@@ -26,9 +26,9 @@ from ..embeddings.joins import open_join
 from ..embeddings.store import keyed_root
 from ..files.images import channels_first, decode
 from ..files.names import as_url
+from ..files.storage import Data, find_shards
 from ..problems import Problems
 from ..shards.arrays import ShardArrays, file_finder
-from ..files.storage import Data, find_shards
 from ..shards.store import Shards
 from ..shards.tars import decode_member
 from ..store import Sample

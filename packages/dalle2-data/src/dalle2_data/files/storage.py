@@ -1,24 +1,25 @@
 """Finding files and shards, and reading bytes from paths, fsspec URLs and `pipe:` commands, with retries."""
 
 import glob
+import os
 import shutil
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from diffusion_core.errors import InputError
-from .names import base_name, is_litter, is_local, is_pipe, is_web, natural_order
-import os
-from collections.abc import Sequence
-from itertools import islice
+
 from braceexpand import braceexpand
+
+from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
-from .names import as_url, is_local, is_pipe, is_shard, is_web
+
+from .names import as_url, base_name, is_litter, is_local, is_pipe, is_shard, is_web, natural_order
 
 T = TypeVar("T")
 Data = PathLike | Sequence[PathLike]
@@ -203,5 +204,3 @@ class Blob:
             with self._lock:
                 self._copy.seek(0)
                 yield self._copy
-
-

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from dalle2_data.files.names import as_url, is_local, is_pipe, is_web
-from dalle2_data.files.storage import find
-from dalle2_data.shards.finding import MAX_SHARDS
+from dalle2_data.files.storage import MAX_SHARDS, find
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from dalle2_train.legacy.importing.contents import Contents
+from dalle2_train.legacy.importing.checkpoint import Contents
 from dalle2_train.legacy.importing.pickles import Inert, open_pickle
 from diffusion_core import CheckpointError
 

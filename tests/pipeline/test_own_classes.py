@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dalle2_prior import DiffusionPrior
-from dalle2_train import DALLE2, evaluate, export
+from dalle2_train import DALLE2, evaluate, export, train
 from dalle2_unet import Decoder
 from diffusion_core import InputError
 
@@ -81,6 +81,23 @@ def test_it_is_evaluated_given_the_classes_and_inspected_and_reported_without(ow
     assert "Unet 2" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
     status, out, _ = run(capsys, "inspect", tmp_path / "run")
     assert (status, "problem" in out, out.count(own.clip.identity)) == (0, False, 6)
+
+
+def test_export_takes_a_clip_by_its_folder(own, tmp_path):
+    clip = (tmp_path / "run/clip").rename(tmp_path / "clip")
+    assert export(tmp_path / "run", tmp_path / "out", clip=str(clip), classes=CLASSES)["clip"] == clip
+    assert same_images(own, DALLE2.from_pretrained(tmp_path / "out", classes=CLASSES))
+
+
+def test_a_run_on_python_data_is_evaluated_on_its_held_out_part(tmp_path):
+    data = [(torch.full((3, 8, 8), number / 24), ["dark", "light"][number // 12]) for number in range(24)]
+    options = {"decoder.model.unets.kind": "dit", "prior.model.net.kind": "mlp", "data.held_out": 6}
+    train(data, tmp_path, preset="debug", steps=1, clip=HomemadeClip(), set=options, classes=CLASSES)
+    with pytest.raises(InputError, match="came from Python"):
+        evaluate(tmp_path, classes=CLASSES)
+    for given, count in (data, 6), (iter(data[8:16]), 8):
+        scores = evaluate(tmp_path, data=given, online=False, pictures=8, classes=CLASSES)
+        assert scores["ema"]["unet1"]["pictures"] == count
 
 
 @pytest.mark.parametrize("missing", CLASSES)

@@ -1,12 +1,11 @@
 """The commands that generate and edit images. Each prints the files that it writes."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option, echo
+from typer import Argument, Option
 
 from diffusion_core.errors import InputError
 
@@ -80,7 +79,7 @@ def generate(
         negative_text=negative,
         sampler=sampler,
     )
-    _show(writer.generate(prompts or (), num))
+    writer.generate(prompts or (), num)
 
 
 def dream(
@@ -90,7 +89,7 @@ def dream(
 ) -> None:
     """Generate one image into the current folder."""
     _check_prompts(text)
-    _show(GenerationFlags(out=Path()).writer(model, cond_scale=cond_scale).generate([text], 1))
+    GenerationFlags(out=Path()).writer(model, cond_scale=cond_scale).generate([text], 1)
 
 
 @with_flags
@@ -104,7 +103,7 @@ def variations(
     batch_size: BatchSize = None,
 ) -> None:
     """Generate other images with the same content as the given ones."""
-    _show(flags.writer(run, batch_size, eta=eta, cond_scale=guidance).variations(pictures, num))
+    flags.writer(run, batch_size, eta=eta, cond_scale=guidance).variations(pictures, num)
 
 
 @with_flags
@@ -118,7 +117,7 @@ def interpolate(
     batch_size: BatchSize = None,
 ) -> None:
     """Blend one image into another."""
-    _show(flags.writer(run, batch_size, cond_scale=guidance).interpolate(start, end, frames))
+    flags.writer(run, batch_size, cond_scale=guidance).interpolate(start, end, frames)
 
 
 @with_flags
@@ -134,7 +133,7 @@ def edit(
 ) -> None:
     """Edit an image by the difference between two texts."""
     writer = flags.writer(run, source_text=source, strength=strength, eta=eta, cond_scale=guidance)
-    _show(writer.edit(picture, target))
+    writer.edit(picture, target)
 
 
 @with_flags
@@ -155,7 +154,7 @@ def inpaint(
     writer = flags.writer(
         run, batch_size, resample_times=resample, cond_scale=guidance, negative_text=negative, sampler=sampler
     )
-    _show(writer.inpaint(picture, mask, prompt, num))
+    writer.inpaint(picture, mask, prompt, num)
 
 
 @with_flags
@@ -163,7 +162,7 @@ def upscale(
     flags: GenerationFlags, run: Run, pictures: ImageFiles, num: Num = 1, sampler: Sampler = None
 ) -> None:
     """Enlarge images with a cascade's upsamplers."""
-    _show(flags.writer(run, sampler=sampler).upscale(pictures, num))
+    flags.writer(run, sampler=sampler).upscale(pictures, num)
 
 
 def _check_prompts(*prompts: str) -> None:
@@ -174,8 +173,3 @@ def _check_prompts(*prompts: str) -> None:
             f"These are {len(prompts)} separate prompts. Put quotes around the words of one prompt.",
             stacklevel=1,
         )
-
-
-def _show(paths: Iterable[Path]) -> None:
-    for path in paths:
-        echo(path)

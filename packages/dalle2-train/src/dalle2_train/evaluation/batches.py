@@ -12,6 +12,7 @@ from dalle2_data import Batch, Source
 from diffusion_core.clip import Clip, EmbeddedText
 from diffusion_core.errors import InputError
 
+from ..engine.batches import to_device
 from ..engine.ranks import gather
 from ..engine.runtime import Runtime
 from ..engine.seeds import seed_from
@@ -102,6 +103,16 @@ def own_share(batch: Batch, size: int, runtime: Runtime) -> list[Batch]:
 def own_scan(source: Source, size: int, runtime: Runtime, **reading: Any) -> Iterator[Batch]:
     """This process's part of `source`."""
     return source.scan(size, rank=runtime.process_index, world_size=runtime.num_processes, **reading)
+
+
+def embed_source(clip: Clip | None, source: Source, batch_size: int, runtime: Runtime) -> Batch | None:
+    """Give every process all usable samples of `source`, shuffled, with embeddings in place of images."""
+    size = clip.image_size if clip and source.has_images else None
+    channels = clip.image_channels if clip else 3
+    batches = own_scan(source, batch_size, runtime, image_size=size, channels=channels)
+    on_device = (replace(batch, images=to_device(batch.images, runtime.device)) for batch in batches)
+    everyone = gathered([Results(embedded(batch, clip), {}) for batch in on_device])
+    return everyone.samples if everyone else None
 
 
 def gathered(own: Sequence[Results]) -> Results | None:

@@ -6,9 +6,6 @@ from diffusion_core.config import Config
 
 Keywords = dict[str, JsonValue]
 
-# The options that ask for a network with weights from elsewhere.
-DOWNLOADED_METRICS = ("fid", "kid", "inception_score", "lpips", "dinov2")
-
 
 class EvaluationConfig(Config):
     """How held-out data is scored. The defaults download nothing."""
@@ -37,4 +34,5 @@ class EvaluationConfig(Config):
 
     @property
     def downloaded_metrics(self) -> list[str]:
-        return [name for name in DOWNLOADED_METRICS if getattr(self, name) is not None]
+        options = "fid", "kid", "inception_score", "lpips", "dinov2"
+        return [name for name in options if getattr(self, name) is not None]

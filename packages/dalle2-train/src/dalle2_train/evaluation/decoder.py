@@ -13,6 +13,7 @@ from dalle2_data import Batch, Source
 from dalle2_unet.images import resize
 from diffusion_core.clip import EmbeddedText
 
+from ..engine.ranks import on_main
 from ..engine.runtime import Runtime
 from ..layout import DECODER, VQGAN, unet_stage
 from ..pipeline.dalle2 import DALLE2
@@ -22,7 +23,7 @@ from .batches import Results, compared, gathered, generators, identities, pairs_
 from .config import EvaluationConfig
 from .metrics import clip_score, cosines, match_rate, non_finite, numbered, pixel_scores
 from .networks import NetworkMetric, score_features
-from .record import Comparison, Parts, Scores, write_images
+from .record import Comparison, Gallery, Parts, Scores, write_images
 
 IMAGES_PER_PROMPT = 4
 PIPELINE = "pipeline"
@@ -123,7 +124,7 @@ class DecoderEvaluator:
         everyone = gathered(results)
         return score_features(chosen, everyone.columns) if everyone else {}
 
-    def galleries(self) -> list[tuple[str | None, Tensor]]:
+    def write_galleries(self, run: Path) -> list[Gallery]:
         """Several images for each of a few captions, or one set of images if the decoder takes none."""
         count = self.config.pictures
         if self.pipeline.prior:
@@ -140,7 +141,8 @@ class DecoderEvaluator:
         everyone = gathered([Results(batch, {PIPELINE: self.from_captions(batch)}) for batch in share])
         assert everyone
         prompts, images = [prompt for _, prompt in identities(everyone.samples)], everyone.columns[PIPELINE]
-        return [(prompt, images[[each == prompt for each in prompts]]) for prompt in dict.fromkeys(prompts)]
+        sets = {prompt: images[[each == prompt for each in prompts]] for prompt in prompts}
+        return on_main(lambda: [Gallery(prompt=x, pictures=write_images(run, sets[x])) for x in sets])
 
     def _end_to_end(self, batch: Batch) -> dict[str, Tensor]:
         generated = {DECODER: self.from_embeddings(batch)}

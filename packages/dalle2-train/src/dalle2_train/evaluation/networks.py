@@ -3,8 +3,7 @@
 import math
 import socket
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -163,11 +162,14 @@ def score_features(metrics: Mapping[Key, NetworkMetric], columns: Mapping[Key, T
 def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:
     """The metric that an option of `config` asks for; its weights are downloaded if need be."""
     kinds = {"fid": Fid, "kid": Kid, "inception_score": InceptionScore, "lpips": Lpips}
-    setting = getattr(config, option)
-    # Left alone, these libraries would unpickle anything, and wait for ever on a silent host.
-    with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD=1), _download_timeout(), torch.random.fork_rng([]):
-        metric = Dinov2Distance(setting) if option == "dinov2" else kinds[option](**setting)
-    return metric.eval()
+    setting, timeout = getattr(config, option), socket.getdefaulttimeout()
+    # Left alone, these libraries would wait for ever on a silent host, and unpickle anything.
+    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
+    try:
+        with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD=1), torch.random.fork_rng(devices=[]):
+            return (Dinov2Distance(setting) if option == "dinov2" else kinds[option](**setting)).eval()
+    finally:
+        socket.setdefaulttimeout(timeout)
 
 
 def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:
@@ -175,16 +177,6 @@ def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*will save all extracted features")
         return metric_class(**keywords | {"sync_on_compute": False})
-
-
-@contextmanager
-def _download_timeout() -> Iterator[None]:
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
-    try:
-        yield
-    finally:
-        socket.setdefaulttimeout(before)
 
 
 def _rgb(images: Tensor) -> Tensor:

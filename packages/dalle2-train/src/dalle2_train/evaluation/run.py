@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from diffusion_core.files import PathLike
 from diffusion_core.pretrained import load_weights
 
 from .. import layout
-from ..engine.batches import to_device
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.ranks import on_main
 from ..engine.runtime import Runtime
@@ -26,31 +24,19 @@ from ..engine.seeds import seed_from, seeded
 from ..pipeline.config import read_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..pipeline.parts import Models, load_models
+from . import batches
 from .batches import (
     Results,
     at_most,
     compared,
-    embedded,
-    embedded_text,
-    gathered,
-    generators,
-    own_scan,
-    own_share,
+    embed_source,
     pairs_of,
 )
 from .config import EvaluationConfig
 from .decoder import DecoderEvaluator
 from .metrics import non_finite
 from .networks import load_metrics
-from .record import (
-    Evaluation,
-    Gallery,
-    Parts,
-    Scores,
-    steps_trained,
-    write_evaluation,
-    write_images,
-)
+from .record import Evaluation, Parts, Scores, steps_trained, write_evaluation
 
 FEWEST_HELD_OUT = 4
 PRIOR_STEPS = 64  # As in Ramesh et al. (2022).
@@ -85,7 +71,7 @@ def evaluate_run(
     stand_in = train is not None and (held_out is None or held_out.count < FEWEST_HELD_OUT)
     whole = train if stand_in else held_out
     source = at_most(whole, config.samples) if whole and whole.count else None
-    samples = embed_source(models.clip, source, config, runtime) if source else None
+    samples = embed_source(models.clip, source, config.batch_size, runtime) if source else None
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
@@ -103,16 +89,17 @@ def evaluate_run(
     if models.clip:
         parts = {layout.CLIP: clip_scores(samples)} | parts
     if models.clip and train and not stand_in:
-        seen = embed_source(models.clip, at_most(train, config.validation_samples), config, runtime)
+        some = at_most(train, config.validation_samples)
+        seen = embed_source(models.clip, some, config.batch_size, runtime)
         if seen and (pairs := pairs_of(compared(seen))):
             parts[layout.CLIP] |= pairs.match(pairs.image_embed, "training_match")
     if models.prior:
-        notices += prior_notices(models.prior, config)
+        notices += _prior_notices(models.prior, config)
     scores = {"ema": parts}
     if online:
         latest = Models(*(_with_online_weights(run, *named) for named in models._asdict().items()))
-        embedded = latest.clip and embed_source(latest.clip, source, config, runtime)
-        if online_parts := ({layout.CLIP: clip_scores(embedded)} if embedded else {}) | score(latest)[0]:
+        again = latest.clip and embed_source(latest.clip, source, config.batch_size, runtime)
+        if online_parts := ({layout.CLIP: clip_scores(again)} if again else {}) | score(latest)[0]:
             scores["online"] = online_parts
         else:
             notices.append("The online weights are left out: the run holds no checkpoints.")
@@ -120,23 +107,18 @@ def evaluate_run(
         if not any(metric.name in part for part in parts.values()):
             decoder = "a conditional decoder" if metric.paired else "a decoder"
             notices.append(f"{metric.name} is left out: it needs two samples and {decoder}.")
-    galleries = evaluator.galleries() if evaluator else []
-
-    def write() -> Evaluation:
-        evaluation = Evaluation(
-            held_out=not stand_in,
-            samples=len(samples),
-            distinct_captions=len(set(samples.captions or ())),
-            steps=steps_trained(run),
-            notices=notices,
-            scores={weights: _finite(each) for weights, each in scores.items()},
-            comparisons=evaluator.write_comparisons(run) if evaluator else [],
-            galleries=[Gallery(prompt=text, pictures=write_images(run, row)) for text, row in galleries],
-        )
-        write_evaluation(run, evaluation)
-        return evaluation
-
-    return on_main(write)
+    evaluation = Evaluation(
+        held_out=not stand_in,
+        samples=len(samples),
+        distinct_captions=len(set(samples.captions or ())),
+        steps=on_main(lambda: steps_trained(run)),
+        notices=notices,
+        scores={weights: _finite(each) for weights, each in scores.items()},
+        galleries=evaluator.write_galleries(run) if evaluator else [],
+        comparisons=on_main(lambda: evaluator.write_comparisons(run)) if evaluator else [],
+    )
+    on_main(lambda: write_evaluation(run, evaluation))
+    return evaluation
 
 
 def _with_online_weights(run: Path, part: str, model: Any) -> Any:
@@ -159,25 +141,13 @@ def _finite(parts: Parts) -> Parts:
     return {part: {k: v for k, v in scores.items() if math.isfinite(v)} for part, scores in parts.items()}
 
 
-def embed_source(
-    clip: Clip | None, source: Source, config: EvaluationConfig, runtime: Runtime
-) -> Batch | None:
-    """Give every process all usable samples of `source`, shuffled, with embeddings in place of images."""
-    size = clip.image_size if clip and source.has_images else None
-    channels = clip.image_channels if clip else 3
-    batches = own_scan(source, config.batch_size, runtime, image_size=size, channels=channels)
-    on_device = (replace(batch, images=to_device(batch.images, runtime.device)) for batch in batches)
-    everyone = gathered([Results(embedded(batch, clip), {}) for batch in on_device])
-    return everyone.samples if everyone else None
-
-
 def clip_scores(samples: Batch) -> Scores:
     pairs = pairs_of(compared(samples))
     return pairs.match(pairs.image_embed) | pairs.retrieval() if pairs else {}
 
 
-def prior_notices(prior: DiffusionPrior, config: EvaluationConfig) -> Iterator[str]:
-    """Say where `prior_scores` departs from what was asked for."""
+def _prior_notices(prior: DiffusionPrior, config: EvaluationConfig) -> Iterator[str]:
+    """Say where the prior's scoring departs from what was asked for."""
     most = prior.config.timesteps
     if max(config.prior_timesteps, default=0) > most:
         yield f"The prior is not scored at more steps than the {most:,} that it has."
@@ -203,11 +173,11 @@ def prior_scores(prior: DiffusionPrior, samples: Batch, config: EvaluationConfig
         assert batch.image_embed is not None and batch.text_embed is not None
         inputs: dict[str, Any] = {"text_embed": batch.text_embed.to(prior.device)}
         if prior.config.reads_text_encodings:
-            text = embedded_text(batch, prior.clip.embed_text if prior.clip else None)
+            text = batches.embedded_text(batch, prior.clip.embed_text if prior.clip else None)
             inputs["text_encodings"] = text.text_encodings.to(prior.device)
 
         def sample(noise: int, steps: int | None) -> Tensor:
-            generator = generators(batch, noise)
+            generator = batches.generators(batch, noise)
             return prior.sample(**inputs, num_samples_per_batch=1, timesteps=steps, generator=generator)
 
         with seeded(seed_from("loss", batch.keys[0]), prior.device):
@@ -216,7 +186,9 @@ def prior_scores(prior: DiffusionPrior, samples: Batch, config: EvaluationConfig
         # These start from the first sample's noise, so that only the number of steps differs.
         return Results(batch, columns | {steps: sample(0, steps) for steps in other_steps})
 
-    everyone = gathered([results(batch) for batch in own_share(samples, config.batch_size, runtime)])
+    everyone = batches.gathered(
+        [results(batch) for batch in batches.own_share(samples, config.batch_size, runtime)]
+    )
     assert everyone
     columns = everyone.columns
     first, second = columns["first"], columns["second"]

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from dalle2_clip_adapters import CLIP, load_clip
+import dalle2_clip_adapters
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from dalle2_unet.config import DecoderConfig
@@ -20,16 +20,53 @@ from diffusion_core.files import PathLike, atomic_path, read_json
 from diffusion_core.model_folder import WEIGHTS_FILE
 from diffusion_core.pretrained import load_weights, read_tensors
 
-from .. import layout
 from ..engine.checkpoints.folder import CheckpointFolder
+from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, RUN_FILE, holds, parts_in, unet_number, unet_stage
 from .config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
-from .model_card import model_card
 from .parts import Models, save_models
 
 log = logging.getLogger(__name__)
 
 # Runs may differ in these and still have trained Unets of one cascade.
 _FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "clip_identity"}
+
+# The model card, in the form that the Hugging Face Hub shows.
+_CARD = """\
+---
+pipeline_tag: {task}
+tags: [unclip, dalle2, diffusion]
+---
+
+# An unCLIP (DALL-E 2) model
+
+These are weights for inference, written by `dalle2-train export`.
+
+| Part | Class | Parameters |
+|---|---|---|
+{parts}
+
+{facts}
+
+## Use
+
+`FOLDER` stands for this folder.
+
+{command}Each part loads with its own package alone:
+
+```python
+{loads}
+```
+
+## Limits
+
+The model generates what resembles its training images, shares their biases, and can repeat them.
+Before you publish it, state here what those images were, and the licence.
+"""
+_LOADING = {
+    CLIP: "from dalle2_clip_adapters import load_clip\nclip = load_clip",
+    PRIOR: "from dalle2_prior import DiffusionPrior\nprior = DiffusionPrior.from_pretrained",
+    DECODER: "from dalle2_unet import Decoder\ndecoder = Decoder.from_pretrained",
+}
 
 
 class TrainedStage(NamedTuple):
@@ -57,20 +94,20 @@ def export(
         raise InputError("run is an empty list. Give the folder of a run, or several.")
     stages = dict(sorted(ChainMap(*map(_trained_stages, reversed(runs))).items()))
     # The other stages learned the finished CLIP's embeddings, whatever its checkpoints hold.
-    if clip is None and (finished := [run / layout.CLIP for run in runs if layout.holds(run, layout.CLIP)]):
+    if clip is None and (finished := [run / CLIP for run in runs if holds(run, CLIP)]):
         clip = finished[-1]
     if clip is not None:
-        stages.pop(layout.CLIP, None)
+        stages.pop(CLIP, None)
     sources = {name: stage.source for name, stage in stages.items()}
     if isinstance(clip, str | os.PathLike):
-        clip, sources = load_clip(clip, classes=classes), {layout.CLIP: Path(clip), **sources}
+        clip, sources = dalle2_clip_adapters.load_clip(clip, classes=classes), {CLIP: Path(clip), **sources}
     models = _build(stages, clip, classes)
     with atomic_path(out) as draft:
         save_models(draft, models)
         if models.decoder:
             write_pipeline(draft, _pipeline_defaults(runs, len(models.decoder.stages)))
         steps = {name: stage.step for name, stage in stages.items() if stage.step}
-        (draft / "README.md").write_text(model_card(models, steps, classes), encoding="utf-8")
+        (draft / "README.md").write_text(_model_card(models, steps, classes), encoding="utf-8")
     return sources
 
 
@@ -80,11 +117,11 @@ def _build(stages: Mapping[str, TrainedStage], clip: Clip | None, classes: Seque
         load_weights(model, stages[name].weights(), stages[name].source)
         return model
 
-    clip = build(CLIP, layout.CLIP) if layout.CLIP in stages else clip
+    clip = build(dalle2_clip_adapters.CLIP, CLIP) if CLIP in stages else clip
     needed = {f"{name} from {each.source}": each.config.get("clip_identity") for name, each in stages.items()}
     check_same_clip(**needed, clip=getattr(clip, "identity", None))
-    prior = build(DiffusionPrior, layout.PRIOR, classes=classes) if layout.PRIOR in stages else None
-    unets = {number: stage for name, stage in stages.items() if (number := layout.unet_number(name))}
+    prior = build(DiffusionPrior, PRIOR, classes=classes) if PRIOR in stages else None
+    unets = {number: stage for name, stage in stages.items() if (number := unet_number(name))}
     return Models(clip, prior, _cascade(unets, classes) if unets else None)
 
 
@@ -94,8 +131,8 @@ def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
     for run in runs:
         if (run / PIPELINE_FILE).is_file():
             config = read_pipeline(run)
-        elif (run / layout.RUN_FILE).is_file():  # A run writes pipeline.json only at its end.
-            config = DALLE2Config(**read_json(run / layout.RUN_FILE).get("config", {}).get("drawing", {}))
+        elif (run / RUN_FILE).is_file():  # A run writes pipeline.json only at its end.
+            config = DALLE2Config(**read_json(run / RUN_FILE).get("config", {}).get("drawing", {}))
     scale = config.cond_scale
     return config.replace(cond_scale=scale[:unet_count]) if isinstance(scale, tuple) else config
 
@@ -103,18 +140,18 @@ def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
 def _trained_stages(run: Path) -> dict[str, TrainedStage]:
     """A checkpoint is never older than the finished model, so it replaces that."""
     stages = {}
-    for part in layout.parts_in(run) - {layout.CLIP}:
-        config = layout.model_options(run, part)
-        unets = {layout.unet_stage(i + 1): f"stages.{i}." for i in range(len(config.get("unets", ())))}
-        for name, prefix in (unets if part == layout.DECODER else {part: ""}).items():
+    for part in parts_in(run) - {CLIP}:
+        config = model_options(run, part)
+        unets = {unet_stage(i + 1): f"stages.{i}." for i in range(len(config.get("unets", ())))}
+        for name, prefix in (unets if part == DECODER else {part: ""}).items():
             stages[name] = TrainedStage(run / part, config, partial(_tensors_under, prefix, run / part))
-    for folder in sorted((run / layout.CHECKPOINTS).glob("*")):
-        exported = folder.name in (layout.CLIP, layout.PRIOR) or layout.unet_number(folder.name)
+    for folder in sorted((run / CHECKPOINTS).glob("*")):
+        exported = folder.name in (CLIP, PRIOR) or unet_number(folder.name)
         checkpoint = CheckpointFolder(folder).newest_whole() if exported else None
         if checkpoint and (config := checkpoint.record.get("metadata", {}).get("config")):
             step = checkpoint.record["step"]
             stages[folder.name] = TrainedStage(Path(checkpoint.path), config, checkpoint.weights, step)
-    if not stages and not layout.holds(run, layout.CLIP):
+    if not stages and not holds(run, CLIP):
         raise CheckpointError(f"{run} holds no trained model and no checkpoint. Give the folder of a run.")
     return stages
 
@@ -165,3 +202,33 @@ def _shortened(config: DecoderConfig, count: int) -> DecoderConfig:
         "use_noise_for_lowres_cond": [plan.noise_lowres for plan in plans],
     }
     return config.replace(**cut)
+
+
+def _model_card(models: Models, steps: Mapping[str, int], classes: Sequence[type]) -> str:
+    """`steps` are the training steps of the stages for which they are known."""
+    clip, prior, decoder = models
+    parts = {name: model for name, model in models._asdict().items() if model is not None}
+    facts = []
+    if decoder:
+        sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
+        facts.append(f"- Images: {sizes} pixels; channels: {decoder.config.channels}.")
+    if steps:
+        facts.append(f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}.")
+    for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
+        facts.append(f"- Identity of the CLIP that the parts need: `{identity}`.")
+    unconditional = decoder and decoder.config.unconditional
+    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if clip is None else "")
+    generates = not classes and (unconditional or (prior and decoder))
+    own = f", classes=[{', '.join(each.__name__ for each in classes)}]" if classes else ""
+    return _CARD.format(
+        task="unconditional-image-generation" if unconditional else "text-to-image",
+        parts="\n".join(_table_row(name, model) for name, model in parts.items()),
+        facts="\n".join(facts),
+        command=f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n" if generates else "",
+        loads="\n\n".join(f'{_LOADING[name]}("FOLDER/{name}"{own})' for name in parts),
+    )
+
+
+def _table_row(name: str, model: object) -> str:
+    count = f"{sum(p.numel() for p in model.parameters()):,}" if isinstance(model, nn.Module) else "unknown"
+    return f"| `{name}` | {type(model).__name__} | {count} |"

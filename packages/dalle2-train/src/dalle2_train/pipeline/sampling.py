@@ -171,8 +171,8 @@ def decode(decoder: Decoder, **keywords: Any) -> Tensor:
 
 def invert(decoder: Decoder, images: Tensor, conditions: DecoderInputs, options: Settings) -> Tensor:
     """The noise from which the first Unet generates `images` again."""
-    keywords = _shared(options, "inversion") | {name: options[name] for name in ("cond_scale", "timesteps")}
-    return decoder.invert(_to_decoder_range(decoder, images), **(keywords | conditions))
+    keywords: Settings = {name: options[name] for name in ("cond_scale", "timesteps")} | conditions
+    return decoder.invert(_to_decoder_range(decoder, images), **keywords, **_shared(options, "inversion"))
 
 
 def reconstruct(

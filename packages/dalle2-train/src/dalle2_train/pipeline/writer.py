@@ -6,7 +6,7 @@ import re
 import secrets
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
+from typer import echo
 
 from dalle2_data import read_picture
 from dalle2_data.files.images import EXTENSIONS, Frame, fit, open_image
@@ -69,7 +70,7 @@ class OutputFolder:
 
 
 class ImageWriter:
-    """Each method yields the files that it saves. `options` go to the model, and into the files' record."""
+    """Each method prints the files that it saves. `options` go to the model, and into the files' record."""
 
     def __init__(
         self, model: DALLE2, out: Path, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
@@ -81,32 +82,30 @@ class ImageWriter:
         self.batch_size = batch_size or min(max(pixels // math.prod(self.size), 1), _LARGEST_BATCH)
         self.options = {name: value for name, value in options.items() if value is not None}
 
-    def generate(self, prompts: Sequence[str], num: int) -> Iterator[Path]:
+    def generate(self, prompts: Sequence[str], num: int) -> None:
         def sample(texts: list[str], **options: Any) -> Tensor:
             return self.model(texts if prompts else None, batch_size=len(texts), **options)
 
-        return self._write(
-            sample, [(prompt, None) for prompt in prompts] or [(None, None)], num, self.batch_size
-        )
+        self._write(sample, [(prompt, None) for prompt in prompts] or [(None, None)], num, self.batch_size)
 
-    def variations(self, files: Sequence[Path], num: int) -> Iterator[Path]:
+    def variations(self, files: Sequence[Path], num: int) -> None:
         # The variations of an image come from one call, so that they share its inversion.
         group = min(num, _LARGEST_BATCH)
         per_call = group * max(self.batch_size // group, 1)
-        return self._write(self.model.variations, [(None, file) for file in files], num, per_call)
+        self._write(self.model.variations, [(None, file) for file in files], num, per_call)
 
-    def interpolate(self, start: Path, end: Path, frames: int) -> Iterator[Path]:
+    def interpolate(self, start: Path, end: Path, frames: int) -> None:
         folder = OutputFolder(self.out, frames)
         first, last = self._read([start, end])
         images = self.model.interpolate(first, last, frames, **self._keywords([self.seed]))
         record = {"start": start.name, "end": end.name, "frames": frames, **self.options}
         for image in to_pil(images):
-            yield folder.save(image, f"{start.stem} to {end.stem}", self.seed, record)
+            echo(folder.save(image, f"{start.stem} to {end.stem}", self.seed, record))
 
-    def edit(self, file: Path, target: str) -> Iterator[Path]:
-        return self._write(partial(self.model.edit, target_text=target), [(target, file)], 1, 1)
+    def edit(self, file: Path, target: str) -> None:
+        self._write(partial(self.model.edit, target_text=target), [(target, file)], 1, 1)
 
-    def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int) -> Iterator[Path]:
+    def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int) -> None:
         keep = read_mask(mask, file, self.size)
         self.options = {"mask": mask.name, **self.options}
 
@@ -114,11 +113,11 @@ class ImageWriter:
             options["mask"] = keep.expand(len(images), -1, -1)  # The files record the mask by its name.
             return self.model.inpaint(images, text=prompt, **options)
 
-        return self._write(sample, [(prompt, file)], num, self.batch_size)
+        self._write(sample, [(prompt, file)], num, self.batch_size)
 
-    def upscale(self, files: Sequence[Path], num: int) -> Iterator[Path]:
+    def upscale(self, files: Sequence[Path], num: int) -> None:
         # Each image's own size decides at which stage it enters, so they go unscaled and one at a time.
-        return self._write(self.model.upscale, [(None, file) for file in files], num, 1, resize=False)
+        self._write(self.model.upscale, [(None, file) for file in files], num, 1, resize=False)
 
     def _read(self, files: Sequence[Path], resize: bool = True) -> Tensor:
         size, channels = self.size if resize else None, self.model.decoder.config.channels
@@ -134,7 +133,7 @@ class ImageWriter:
 
     def _write(
         self, sample: Callable[..., Tensor], items: list[_Item], num: int, per_call: int, resize: bool = True
-    ) -> Iterator[Path]:
+    ) -> None:
         """`num` images per item, with seeds that count up. `sample` takes images or prompts, and options."""
         for file in [source for _, source in items if source]:
             self._read([file])  # A bad file is refused before any image is generated.
@@ -147,7 +146,7 @@ class ImageWriter:
             images = to_pil(sample(inputs, **self._keywords(seeds)))
             for image, prompt, source, seed in zip(images, prompts, sources, seeds, strict=True):
                 record = {"prompt": prompt, "picture": source and source.name, **self.options}
-                yield folder.save(image, prompt or (source.stem if source else ""), seed, record)
+                echo(folder.save(image, prompt or (source.stem if source else ""), seed, record))
 
 
 def read_mask(path: Path, image: Path, size: tuple[int, int]) -> Tensor:

@@ -4,7 +4,6 @@ import random
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from dalle2_data import Source
 from dalle2_data.shapes.scenes import SEEN_PROMPTS, UNSEEN_PROMPTS
@@ -24,7 +23,7 @@ def score_run(run: Path, data: Source, model: DALLE2) -> dict[str, float]:
     generator, chooser = torch.Generator().manual_seed(0), random.Random(0)
     seen = chooser.sample(SEEN_PROMPTS, len(SEEN_PROMPTS))
     unseen = chooser.sample(UNSEEN_PROMPTS, len(UNSEEN_PROMPTS)) * _UNSEEN_REPEATS
-    images: Tensor = model(seen + unseen, generator=generator, max_batch_size=64, progress=False).cpu()
+    images = model(seen + unseen, generator=generator, max_batch_size=64, progress=False).cpu()
     of_seen, of_unseen = images[: len(seen)], images[len(seen) :]
     real = next(data.scan(500, image_size=images.shape[-1]))
     assert real.images is not None and real.captions is not None

@@ -34,8 +34,7 @@ def describe(path: Path) -> Iterator[str]:
         return
     if not path.is_dir():
         raise CheckpointError(f"There is nothing at {path}. Give a run, a model's folder or a checkpoint.")
-    readers = list(_readers(path))
-    if not readers:
+    if not (readers := list(_readers(path))):
         raise CheckpointError(f"{path} holds no run, model or checkpoint. Check the path.")
     for place, read in readers:
         try:
@@ -95,11 +94,16 @@ def _pipeline(file: Path) -> Facts:
 def _model(folder: Path) -> Facts:
     record = read_json(folder / CONFIG_FILE)
     versions = _versions(record, folder, MODEL_FORMAT)
+    try:
+        with safe_open(file := folder / WEIGHTS_FILE, "numpy") as tensors:
+            count = sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{file} is missing or damaged ({error}). Copy it again.") from error
     options = record.get("config") or {}
     sizes = options.get("image_sizes") or [options.get("image_size")]
     return {
         "holds": record.get("model"),
-        "values": f"{_count(folder / WEIGHTS_FILE):,}",
+        "values": f"{count:,}",
         "image sizes": ", ".join(str(size) for size in sizes if size),
         "CLIP identity": options.get("clip_identity") or record.get("identity"),
         **versions,
@@ -134,11 +138,3 @@ def _versions(record: Mapping[str, Any], source: Path, readable: int) -> Facts:
     except CheckpointError as error:
         return facts | {"problem": error}
     return facts
-
-
-def _count(file: Path) -> int:
-    try:
-        with safe_open(file, "numpy") as tensors:
-            return sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{file} is missing or damaged ({error}). Copy it again.") from error

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 Point = tuple[float, float]
 
@@ -14,8 +14,7 @@ MOST_DOTS = 30
 LOG_SCALE_FROM = 20
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     label: str
     points: list[Point]
 
@@ -24,8 +23,7 @@ class Line:
         return self.points if len(self.points) <= MOST_DOTS else []
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     """Points and ticks are in the SVG's own units."""
 
     title: str
@@ -43,8 +41,8 @@ def line_chart(title: str, series: dict[str, list[Point]], allow_log: bool = Fal
     low, high = min(values), max(values)
     logarithmic = allow_log and 0 < low * LOG_SCALE_FROM < high
     y_ticks = _log_ticks(low, high) if logarithmic else _ticks(low, high)
-    x = _scale(0, max(*steps, 1), LEFT, RIGHT, float)
-    y = _scale(min(low, y_ticks[0]), max(high, y_ticks[-1]), BOTTOM, TOP, math.log if logarithmic else float)
+    x = _scale(0, max(*steps, 1), LEFT, RIGHT)
+    y = _scale(min(low, y_ticks[0]), max(high, y_ticks[-1]), BOTTOM, TOP, logarithmic)
     return Chart(
         f"{title} (log scale)" if logarithmic else title,
         [Line(label, [(x(step), y(value)) for step, value in points]) for label, points in series.items()],
@@ -60,12 +58,10 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
     return [(fmean(steps), fmean(values)) for steps, values in runs]
 
 
-def _scale(
-    low: float, high: float, start: int, end: int, warp: Callable[[float], float]
-) -> Callable[[float], float]:
-    return lambda value: round(
-        start + (end - start) * (warp(value) - warp(low)) / (warp(high) - warp(low)), 1
-    )
+def _scale(low: float, high: float, start: int, end: int, log: bool = False) -> Callable[[float], float]:
+    warp = math.log if log else float
+    stretch = (end - start) / (warp(high) - warp(low))
+    return lambda value: round(start + stretch * (warp(value) - warp(low)), 1)
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -33,15 +33,8 @@ from .training import read_training
 
 REPORT_FILE = "report.html"
 MOST_PREVIEWS = 8
-SHARP_UP_TO = 128
+SHARP_UP_TO = 128  # Smaller images are enlarged by repeating pixels, so they look no smoother than they are.
 FEW_SAMPLES = 30
-
-
-class InlineImage(NamedTuple):
-    url: str
-    width: int
-    height: int
-    sharp: bool  # Whether to enlarge it by repeating pixels, so that it looks no smoother than it is.
 
 
 def write_report(run_folder: PathLike) -> Path:
@@ -97,7 +90,7 @@ def _without_secrets(value: Any) -> Any:
     return value
 
 
-def _previews(folder: Path) -> list[tuple[str, InlineImage]]:
+def _previews(folder: Path) -> list[tuple[str, dict[str, Any]]]:
     """Rows of images from the first step to the last, then the real ones."""
     paths = sorted(folder.glob(PREVIEWS))
     if len(paths) > MOST_PREVIEWS:
@@ -108,8 +101,8 @@ def _previews(folder: Path) -> list[tuple[str, InlineImage]]:
     return [(label, image) for label, path in labelled if (image := _image(path))]
 
 
-def _image(path: Path) -> InlineImage | None:
-    """A lost or damaged file gives `None`, so that the rest of the report is still written."""
+def _image(path: Path) -> dict[str, Any] | None:
+    """What the template needs to embed it. A lost or damaged file gives `None`, and spoils nothing else."""
     try:
         content = path.read_bytes()
         with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
@@ -117,7 +110,7 @@ def _image(path: Path) -> InlineImage | None:
     except (OSError, SyntaxError):
         return None
     url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
-    return InlineImage(url, *image.size, sharp=image.height <= SHARP_UP_TO)
+    return {"url": url, "width": image.width, "height": image.height, "sharp": image.height <= SHARP_UP_TO}
 
 
 def describe(run: Path) -> Iterator[str]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from dalle2_prior.config import PriorConfig
 from dalle2_unet.config import UnetConfig
 from dalle2_unet.unet import Unet
+from diffusion_core.errors import CheckpointError
 
-from .contents import OLD, misfit
-
+OLD, LAST = "1.1.0", "1.15.6"  # The versions that can be imported.
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 _UNET_RENAMES: Renames = (
@@ -167,3 +167,10 @@ def _renamed(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def misfit(name: str, stored: object, needed: object) -> CheckpointError:
+    return CheckpointError(
+        f"The config does not fit the tensors: {name} is {stored} in the file and {needed} by the config. "
+        "Give the config that it was trained with."
+    )

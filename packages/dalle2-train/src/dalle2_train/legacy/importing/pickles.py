@@ -69,6 +69,13 @@ class StoredTensor:
             return torch.frombuffer(data, dtype=dtype).as_strided(self.shape, self.stride)
 
 
+Tensors = dict[str, StoredTensor]
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], archive: zipfile.ZipFile, folder: str) -> None:
         super().__init__(file)

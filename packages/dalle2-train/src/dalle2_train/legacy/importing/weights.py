@@ -1,14 +1,19 @@
-"""Our models, filled with the predecessor's tensors.
+"""Our decoder, prior and CLIP, filled with the predecessor's tensors.
 
-Each model is checked against the file's shapes before it takes any memory, and then filled tensor by tensor.
+Decoder and prior are checked against the file's shapes before they take memory, then filled tensor by tensor.
 """
 
 import re
+import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from dalle2_clip_adapters import OpenClipAdapter
+from dalle2_clip_adapters.adapters.open_clip import architecture_name
+from dalle2_clip_adapters.base import ClipModel
 from dalle2_prior import DiffusionPrior
 from dalle2_prior.config import PriorConfig
 from dalle2_unet import Decoder
@@ -17,15 +22,17 @@ from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError
 from diffusion_core.scheduler import MAX_BETA, SCHEDULES, NoiseScheduler
 
-from .contents import OLD, Tensors, misfit, under
-from .keys import arithmetic_options, prior_tensors, unet_key, unet_state, with_arithmetic
+from ..configs.models import ClipSection
+from .keys import OLD, arithmetic_options, misfit, prior_tensors, unet_key, unet_state, with_arithmetic
+from .pickles import Tensors, under
 
 # Tables that follow from the config: they are computed anew, after a check of the betas.
 _SCHEDULE = r"(noise_scheduler|noise_schedulers\.\d+|lowres_conds\.\d+\.noise_scheduler)\.\w+"
 _ROTARY = "rotary_emb.freqs"
+# Sizes that OpenAI's files keep among the weights.
+_OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")
 
 
-@torch.no_grad()
 def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Clip | None) -> Decoder:
     unets = [unet.replace(**arithmetic_options(version, unet.attn_dim_head)) for unet in config.unets]
     with torch.device("meta"):
@@ -60,7 +67,6 @@ def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Cl
     return decoder.eval()
 
 
-@torch.no_grad()
 def load_prior(config: PriorConfig, tensors: Tensors, version: str, clip: Clip | None) -> DiffusionPrior:
     with torch.device("meta"):
         prior = DiffusionPrior.from_config(with_arithmetic(config, version), clip=clip)
@@ -74,7 +80,7 @@ def load_prior(config: PriorConfig, tensors: Tensors, version: str, clip: Clip |
     _check_schedule(prior.noise_scheduler, "noise_scheduler.betas", tensors)
 
     _allocate(prior)
-    prior.net.null_text_tokens.zero_()
+    nn.init.zeros_(prior.net.null_text_tokens)
     for name, tensor in stored.items():
         prior.net.load_state_dict(prior_tensors(name, tensor.read()), strict=False)
     if faulty_null:
@@ -135,3 +141,70 @@ def _refuse_others(tensors: Tensors, theirs: str, model: nn.Module, ours: str) -
 def _allocate(model: nn.Module) -> None:
     for child in model.children():  # Not the model as a whole, which would empty its CLIP too.
         child.to_empty(device="cpu")
+
+
+def find_clip(section: ClipSection | None, embedded: Tensors) -> ClipModel | None:
+    """The CLIP inside the file, or else the one that its config names. Warns if it leaves one out."""
+    if embedded and section and section.make != "coca":
+        architecture = _architecture(section)
+        weights = {name: tensor for name, tensor in embedded.items() if name not in _OPENAI_SIZES}
+        with torch.random.fork_rng(devices=[]):
+            return _filled_clip(
+                _blank_clip(architecture, weights) if architecture else section.create(), weights
+            )
+    if embedded:
+        reason = "JSON cannot describe a CoCa" if section else "the config has no clip section to describe it"
+        warnings.warn(f"Left out the {len(embedded)} tensors of the file's CLIP: {reason}.", stacklevel=1)
+    elif section and section.is_pretrained:
+        try:
+            return section.create()
+        except CheckpointError as error:
+            warnings.warn(f"The model comes without its CLIP. {error}", stacklevel=1)
+    elif section:
+        warnings.warn(
+            f"The model comes without its {section.make}: the file lacks its weights.", stacklevel=1
+        )
+    return None
+
+
+def _architecture(section: ClipSection) -> str | None:
+    """The model of open_clip that the section names, which needs no download."""
+    if not section.is_pretrained:
+        return None
+    import open_clip
+
+    activation = "-quickgelu" if section.make == "openai" else ""
+    without_tag = section.model.rpartition("/")[0]
+    names = (architecture_name(name) + activation for name in (section.model, without_tag))
+    return next((name for name in names if name in open_clip.list_models()), None)
+
+
+def _blank_clip(name: str, embedded: Tensors) -> ClipModel:
+    """An adapter with zero weights. It needs a weights file, so it gets one whose zeros take no room."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "zeros.pt")
+        torch.save({key: torch.zeros(()).expand(x.shape) for key, x in embedded.items()}, file)
+        try:
+            clip = OpenClipAdapter(name, file)
+        except CheckpointError as error:
+            raise _clip_misfit(" ".join(f"{error.__cause__!s:.300}".split())) from None
+    clip.config = clip.config.replace(pretrained=None)
+    return clip
+
+
+def _filled_clip(clip: ClipModel, embedded: Tensors) -> ClipModel:
+    ours = getattr(clip, "model", clip).state_dict()
+    for name in [*embedded, *ours]:
+        stored, needed = (tuple(side[name].shape) if name in side else "absent" for side in (embedded, ours))
+        if stored != needed:
+            raise _clip_misfit(f"{name} is {stored} in the file and {needed} by the config")
+    for name, tensor in embedded.items():
+        ours[name].copy_(tensor.read())
+    return clip
+
+
+def _clip_misfit(first: str) -> CheckpointError:
+    return CheckpointError(
+        f"The clip section does not fit the file's CLIP: {first}. "
+        "Use the config and the library version that trained it."
+    )

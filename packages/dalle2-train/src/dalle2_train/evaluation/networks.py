@@ -34,7 +34,6 @@ class NetworkMetric(nn.Module):
     paired = False
     """Whether it compares each image with its own original, and so suits reconstructions alone."""
 
-    @torch.no_grad()
     def features(self, generated: Tensor, real: Tensor) -> Tensor:
         """(images, 2, width): the features of the generated and the real images."""
         return torch.stack([self._extract(_rgb(generated)), self._extract(_rgb(real))], dim=1)
@@ -88,7 +87,6 @@ class Kid(_OnInception):
 class InceptionScore(_OnInception):
     title, class_name, default_layer = "Inception Score", "InceptionScore", "logits_unbiased"
 
-    @torch.no_grad()
     def features(self, generated: Tensor, real: Tensor) -> Tensor:
         return self._extract(_rgb(generated))
 
@@ -112,7 +110,6 @@ class Lpips(NetworkMetric):
         self.net, self.reduction = metric.net, metric.reduction
         self.name = f"LPIPS ({keywords.get('net_type', 'alex')} features, {self.reduction})"
 
-    @torch.no_grad()
     def features(self, generated: Tensor, real: Tensor) -> Tensor:
         pair = [_rgb(generated), _rgb(real)]
         if (factor := math.ceil(LPIPS_SMALLEST_SIDE / min(real.shape[2:]))) > 1:
@@ -167,9 +164,10 @@ def load_metric(option: str, config: EvaluationConfig) -> NetworkMetric:
     socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
     try:
         with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD=1), torch.random.fork_rng(devices=[]):
-            return (Dinov2Distance(setting) if option == "dinov2" else kinds[option](**setting)).eval()
+            metric = Dinov2Distance(setting) if option == "dinov2" else kinds[option](**setting)
     finally:
         socket.setdefaulttimeout(timeout)
+    return metric.eval().requires_grad_(False)
 
 
 def _torchmetric(class_name: str, keywords: dict[str, Any]) -> Any:

@@ -25,13 +25,7 @@ from ..pipeline.config import read_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..pipeline.parts import Models, load_models
 from . import batches
-from .batches import (
-    Results,
-    at_most,
-    compared,
-    embed_source,
-    pairs_of,
-)
+from .batches import Results, at_most, compared, embed_source, pairs_of
 from .config import EvaluationConfig
 from .decoder import DecoderEvaluator
 from .metrics import non_finite

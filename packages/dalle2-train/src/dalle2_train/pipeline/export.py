@@ -20,8 +20,9 @@ from diffusion_core.files import PathLike, atomic_path, read_json
 from diffusion_core.model_folder import WEIGHTS_FILE
 from diffusion_core.pretrained import load_weights, read_tensors
 
+from .. import layout
 from ..engine.checkpoints.folder import CheckpointFolder
-from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, RUN_FILE, holds, parts_in, unet_number, unet_stage
+from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, RUN_FILE
 from .config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from .parts import Models, save_models
 
@@ -94,7 +95,7 @@ def export(
         raise InputError("run is an empty list. Give the folder of a run, or several.")
     stages = dict(sorted(ChainMap(*map(_trained_stages, reversed(runs))).items()))
     # The other stages learned the finished CLIP's embeddings, whatever its checkpoints hold.
-    if clip is None and (finished := [run / CLIP for run in runs if holds(run, CLIP)]):
+    if clip is None and (finished := [run / CLIP for run in runs if layout.holds(run, CLIP)]):
         clip = finished[-1]
     if clip is not None:
         stages.pop(CLIP, None)
@@ -121,7 +122,7 @@ def _build(stages: Mapping[str, TrainedStage], clip: Clip | None, classes: Seque
     needed = {f"{name} from {each.source}": each.config.get("clip_identity") for name, each in stages.items()}
     check_same_clip(**needed, clip=getattr(clip, "identity", None))
     prior = build(DiffusionPrior, PRIOR, classes=classes) if PRIOR in stages else None
-    unets = {number: stage for name, stage in stages.items() if (number := unet_number(name))}
+    unets = {number: stage for name, stage in stages.items() if (number := layout.unet_number(name))}
     return Models(clip, prior, _cascade(unets, classes) if unets else None)
 
 
@@ -140,18 +141,18 @@ def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
 def _trained_stages(run: Path) -> dict[str, TrainedStage]:
     """A checkpoint is never older than the finished model, so it replaces that."""
     stages = {}
-    for part in parts_in(run) - {CLIP}:
-        config = model_options(run, part)
-        unets = {unet_stage(i + 1): f"stages.{i}." for i in range(len(config.get("unets", ())))}
+    for part in layout.parts_in(run) - {CLIP}:
+        config = layout.model_options(run, part)
+        unets = {layout.unet_stage(i + 1): f"stages.{i}." for i in range(len(config.get("unets", ())))}
         for name, prefix in (unets if part == DECODER else {part: ""}).items():
             stages[name] = TrainedStage(run / part, config, partial(_tensors_under, prefix, run / part))
     for folder in sorted((run / CHECKPOINTS).glob("*")):
-        exported = folder.name in (CLIP, PRIOR) or unet_number(folder.name)
+        exported = folder.name in (CLIP, PRIOR) or layout.unet_number(folder.name)
         checkpoint = CheckpointFolder(folder).newest_whole() if exported else None
         if checkpoint and (config := checkpoint.record.get("metadata", {}).get("config")):
             step = checkpoint.record["step"]
             stages[folder.name] = TrainedStage(Path(checkpoint.path), config, checkpoint.weights, step)
-    if not stages and not holds(run, CLIP):
+    if not stages and not layout.holds(run, CLIP):
         raise CheckpointError(f"{run} holds no trained model and no checkpoint. Give the folder of a run.")
     return stages
 

@@ -135,9 +135,8 @@ def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
     )
     if _bounds(scores, "real_match")[0] < 0.6:
         return Finding("unclear", "cannot be judged until CLIP clearly matches the real images", evidence)
-    level = _match_level(scores, "match", weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead)
     return _graded(
-        level,
+        _match_level(scores, "match", weak_below=CHANCE + 0.5 * lead, good_from=CHANCE + 0.9 * lead),
         evidence,
         weak=("largely ignores the caption", remedy),
         fair=("loses some of the caption", remedy),
@@ -168,13 +167,12 @@ def _unet(scores: Scores, condition: str) -> Iterator[Finding]:
         return
     yield from _texture(scores)
     if "picture_match" in scores:
-        level = _match_level(scores, "picture_match", weak_below=0.75, good_from=0.93)
         evidence = (
             f"Given a real image's {condition}, its output is nearer to that image than to another "
             f"{scores['picture_match']:.0%} of the time; chance is 50%."
         )
         yield _graded(
-            level,
+            _match_level(scores, "picture_match", weak_below=0.75, good_from=0.93),
             evidence,
             weak=(f"largely ignores its {condition}", TRAIN_LONGER),
             fair=(f"follows its {condition} only loosely", f"{TRAIN_LONGER} Or raise --guidance."),

@@ -92,7 +92,7 @@ def test_export_takes_a_clip_by_its_folder(own, tmp_path):
 def test_a_run_on_python_data_is_evaluated_on_its_held_out_part(tmp_path):
     data = [(torch.full((3, 8, 8), number / 24), ["dark", "light"][number // 12]) for number in range(24)]
     options = {"decoder.model.unets.kind": "dit", "prior.model.net.kind": "mlp", "data.held_out": 6}
-    train(data, tmp_path, preset="debug", steps=1, clip=HomemadeClip(), set=options, classes=CLASSES)
+    train(data, tmp_path, preset="debug", steps=1, clip=HomemadeClip(), set=options, classes=CLASSES[:3])
     with pytest.raises(InputError, match="came from Python"):
         evaluate(tmp_path, classes=CLASSES)
     for given, count in (data, 6), (iter(data[8:16]), 8):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
@@ -156,15 +157,17 @@ def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:
 
 
 def _plain(options: Mapping[str, Any]) -> Settings:
-    """Tuples, paths and config objects become what a file would hold."""
-    try:
-        # NumPy's and torch's numbers have `item`.
-        return to_jsonable_python(dict(options), fallback=lambda value: value.item())
-    except (AttributeError, ValueError, RuntimeError) as error:
+    """Tuples, paths, NumPy's numbers and config objects become what a file would hold."""
+
+    def number(value: Any) -> Any:
+        if isinstance(value, Real):
+            return int(value) if isinstance(value, Integral) else float(value)
         raise ConfigError(
-            f"Options must be plain data ({error}). Name a model for from_ by its folder. "
-            "Name a network by its kind, and pass it in classes."
-        ) from None
+            f"An option is a {type(value).__name__}, but should be plain data. Name a model for from_ by "
+            "its folder. Name a network by its kind, and pass it in classes."
+        )
+
+    return to_jsonable_python(dict(options), fallback=number)
 
 
 def _check_keys(settings: Any, section: type[Config], path: str = "") -> None:

@@ -1,4 +1,4 @@
-# Days on one GPU or a few, with 100,000 pictures or more. Best with a pretrained --clip.
+# Days on one GPU or a few, with 100,000 images or more. Best with a pretrained --clip.
 minutes: 1440
 clip:
   model: {visual_image_size: 128, visual_patch_size: 16, dim_image: 512, visual_enc_depth: 12, dim_text: 512,

@@ -18,8 +18,7 @@ from torch import Tensor
 from dalle2_data.shapes.scenes import SEEN_PROMPTS
 from dalle2_train import DALLE2
 from dalle2_train.pipeline.images import image_grid
-from dalle2_train.workflow.data import reopen
-from dalle2_train.workflow.folder import RunFolder
+from dalle2_train.workflow.folder import RunFolder, reopen
 
 OPTIONS = {"cascade": ["--image-size", "64"], "latent": ["--set", "vqgan.unets=[1]"]}
 

@@ -151,8 +151,8 @@ def test_every_key_takes_effect_or_is_named(here, kind, file):
         outcomes = [
             translated(here, file, CHANGED_TOGETHER.get(path) or nested(path, each)) for each in values
         ]
-        changed = any((each.request, each.out) != (plain.request, plain.out) for each in outcomes)
-        assert changed or any(path in notice for each in outcomes for notice in each.notices), path
+        changed = any((request, out) != plain[:2] for request, out, _ in outcomes)
+        assert changed or any(path in notice for *_, notices in outcomes for notice in notices), path
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_the_places_of_saves(here):
         {"save_to": "huggingface", "huggingface_repo": "us/art", "save_latest_to": "a/b/step_{step}.pth"},
         {"save_to": "local", "save_latest_to": "latest.pth"},
     ]
-    places = translated(here, DECODER, {"tracker": {"save": saves}}).request.get("checkpoints.copy_to")
+    places = translated(here, DECODER, {"tracker": {"save": saves}})[0].get("checkpoints.copy_to")
     assert places == ["wandb://us/art", "hf://us/art/a/b", f"{here}/checkpoints"]
 
 
@@ -246,9 +246,7 @@ def test_the_predecessors_examples_validate_and_translate(here, reference):
     for path in sorted((reference / "configs").glob("*.json")):
         kind = TrainDiffusionPriorConfig if "prior" in path.name else TrainDecoderConfig
         assert kind.from_json_path(path).data.splits.test == 0.1
-        request = translate_file(
-            path, Request("prior" if "prior" in path.name else "decoder", "data")
-        ).request
+        request, *_ = translate_file(path, Request("prior" if "prior" in path.name else "decoder", "data"))
         assert list(request.laid_on({}).stages) in (["prior"], ["unet1"])
 
 
@@ -298,6 +296,5 @@ def test_a_command_in_a_config_runs_only_when_it_is_typed(here):
     )
     assert not (here / "ran").exists()
     assert (
-        translate_file(written(here, DECODER, {"data": shards}), Request("decoder", typed)).request.data
-        == typed
+        translate_file(written(here, DECODER, {"data": shards}), Request("decoder", typed))[0].data == typed
     )

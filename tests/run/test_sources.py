@@ -8,8 +8,7 @@ from dalle2_clip_adapters import load_clip
 from dalle2_clip_adapters.base import ClipModel
 from dalle2_data.stats import collect_stats
 from dalle2_prior import DiffusionPrior
-from dalle2_train.workflow.data import reopen
-from dalle2_train.workflow.folder import RunFolder
+from dalle2_train.workflow.folder import RunFolder, reopen
 from dalle2_unet.stage import DecoderStage
 
 from .commands import refuse, succeed, train, write_open_clip

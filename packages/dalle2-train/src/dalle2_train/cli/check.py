@@ -84,7 +84,7 @@ def _data_options(captions: str | None, sets: list[str] | None) -> "DataOpening"
 def _reading(data: str, opening: "DataOpening", verb: str) -> Iterator[tuple["Source", "Progress"]]:
     """The open data and a progress bar. Problems are not logged meanwhile: they are listed at the end."""
     from ..engine.bar import Bar
-    from ..workflow.data import open_data
+    from ..stages.spec import open_data
 
     logger = logging.getLogger("dalle2_data")
     logger.disabled = True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
-from dalle2_data import Augmentation, Source
+from dalle2_data import Augmentation, Source, open_source
 from dalle2_data.files.names import is_pipe
 from dalle2_data.problems import MAX_BAD_SHARE
 from diffusion_core.config import Config
@@ -146,6 +146,10 @@ class DataOpening(Config):
         return self
 
 
+def open_data(data: Any, opening: DataOpening) -> Source:
+    return open_source(data, **opening.model_dump(include=set(DataOpening.model_fields)))
+
+
 class DataSection(DataOpening):
     """How the data is read."""
 
@@ -159,6 +163,16 @@ class DataSection(DataOpening):
     """Random crops and flips of the training images."""
     workers: NonNegativeInt = 0
     """Readers per process; by default none on a CPU, whose cores are training."""
+
+    def used_part(self, source: Source) -> Source:
+        if self.max_samples and self.max_samples < source.count:
+            return source.split(self.max_samples)[1]
+        return source
+
+    def splits(self, source: Source) -> tuple[Source, Source]:
+        """The samples to train on, and those held out."""
+        source, held_out = self.used_part(source), self.held_out
+        return source.split(round(held_out * source.count) if isinstance(held_out, float) else held_out)
 
 
 class RunOptions(Config):

@@ -11,8 +11,7 @@ from ..evaluation.config import EvaluationConfig
 from ..evaluation.record import Parts
 from ..evaluation.report.page import write_report
 from ..layout import is_run, parts_in
-from .data import evaluation_splits
-from .folder import RunFolder
+from .folder import RunFolder, evaluation_splits
 
 if TYPE_CHECKING:
     import torch

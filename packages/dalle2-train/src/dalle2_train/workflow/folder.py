@@ -1,14 +1,16 @@
-"""A run's folder: its record and its lock. The folder can be moved."""
+"""A run's folder: its record, its lock and its data. The folder can be moved."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from typing_extensions import TypedDict
 
-from dalle2_data.files.names import as_url, is_local
+from dalle2_data import Source
+from dalle2_data.files.names import as_url, is_local, is_pipe
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, write_json
@@ -17,6 +19,7 @@ from diffusion_core.versions import stamp
 from .. import layout
 from ..engine.checkpoints.folder import remove_drafts
 from ..stages import SPECS
+from ..stages.spec import DataOpening, open_data
 from .config import RunConfig
 
 FORMAT_VERSION = 1
@@ -126,3 +129,45 @@ class RunFolder:
     def _save(self, record: RunRecord) -> None:
         write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))
         self.record = record
+
+
+def check_same_data(folder: RunFolder, source: Source, place: str | None) -> None:
+    """`place` is where `source` lies, or None for data from Python."""
+    if source.fingerprint == folder.record.data_fingerprint:
+        return
+    cause = "its images or captions differ. Give the same data"
+    if place and folder.data is None:
+        cause = "that came from Python. Resume by calling dalle2_train.train(data, out=...) again"
+    raise InputError(
+        f"{place or 'This'} is not the data that {folder.path} was trained on: {cause}, "
+        f"or fine-tune on the new data with --from {folder.path} and a new --out."
+    )
+
+
+def reopen(folder: RunFolder) -> tuple[Source, Source]:
+    """The training and held-out splits of a run's own data."""
+    if not folder.exists:
+        raise InputError(f"{folder.path} does not record its data.")
+    if folder.data is None:
+        raise InputError(f"The data of {folder.path} came from Python, and has no path.")
+    if is_pipe(folder.data):
+        raise InputError(
+            f"{folder.path} records a command, which runs only when you type it: {folder.data!r}"
+        )
+    source = open_data(folder.data, folder.config.data)
+    check_same_data(folder, source, folder.data)
+    return folder.config.data.splits(source)
+
+
+def evaluation_splits(folder: RunFolder, data: Any) -> tuple[Source | None, Source]:
+    """The run's own splits, wherever its data now lies. Other `data` is all held out."""
+    if data is not None:
+        source = open_data(data, folder.config.data if folder.exists else DataOpening())
+        if folder.exists and source.fingerprint == folder.record.data_fingerprint:
+            return folder.config.data.splits(source)
+        return None, source
+    try:
+        return reopen(folder)
+    except InputError as error:
+        remedy = "Give some with --data (in Python, data=)."
+        raise InputError(f"Cannot reopen the run's data. {remedy} ({error})") from error

@@ -15,8 +15,7 @@ from diffusion_core.errors import ConfigError, InputError
 from ..layout import CLIP, EMBEDDINGS, unet_number
 from ..stages import SPECS
 from .config import RunConfig, differences
-from .data import check_same_data
-from .folder import Progress, RunFolder
+from .folder import Progress, RunFolder, check_same_data
 from .request import Models, Request
 from .resolving import Hardware, new_config, resumed_config
 

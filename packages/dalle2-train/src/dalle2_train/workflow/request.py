@@ -15,7 +15,7 @@ from diffusion_core.errors import ConfigError, unknown_name
 from diffusion_core.files import PathLike
 from diffusion_core.options import checked_classes
 
-from ..stages.spec import DataSection, Settings
+from ..stages.spec import DataSection, Settings, open_data
 from .config import (
     RunConfig,
     from_paths,
@@ -29,7 +29,6 @@ from .config import (
     trainings,
     without_replaced,
 )
-from .data import open_data
 from .folder import RunFolder
 
 if TYPE_CHECKING:

@@ -19,7 +19,6 @@ from ..pipeline.config import read_pipeline
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import FINETUNE, NO_PRESET, RunConfig, differences, from_paths, load_preset, lookup, trainings
-from .data import used_part
 from .folder import RunFolder
 from .request import Models, Request
 
@@ -70,7 +69,7 @@ def choose_preset(gpus: int, cores: int, minutes: float | None, samples: int) ->
 
 def defaults(request: Request, source: Source, hardware: Hardware, origin: Settings) -> Settings:
     """A preset, fitted to the data and the hardware. `origin` has the options of each fine-tuned model."""
-    source = used_part(source, request.data_section())
+    source = request.data_section().used_part(source)
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
     name = request.get("preset") or (FINETUNE if origin else automatic)
     if request.image_size and (origin or name == NO_PRESET or not source.has_images):

@@ -30,8 +30,7 @@ from ..layout import CLIP, DECODER, holds, parts_in
 from ..pipeline.config import PIPELINE_FILE, write_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..stages.session import Embedder, Session
-from .data import check_same_data, splits
-from .folder import RunFolder
+from .folder import RunFolder, check_same_data
 from .plan import Plan, make_plan
 from .request import Models, Overrides, Request, make_request
 from .resolving import Hardware
@@ -181,7 +180,7 @@ def _start(
     config = plan.config
     if len({*ranks.gather([source.fingerprint])}) > 1:
         raise InputError("The data differs between the processes. Give all of them the same data.")
-    train, held_out = splits(source, config.data)
+    train, held_out = config.data.splits(source)
     _, metrics_left_out = available_metrics(config.evaluation)
     for place in config.checkpoints.copy_to:
         check_place(place)

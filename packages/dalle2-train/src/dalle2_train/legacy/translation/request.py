@@ -7,7 +7,7 @@ import warnings
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -68,14 +68,8 @@ _REASONS: dict[str, tuple[Any, str]] = {
 }
 
 
-class Translation(NamedTuple):
-    request: Request
-    out: Path
-    notices: list[str]  # What cannot take effect as it is written, and why.
-
-
-def translate_file(path: Path, request: Request) -> Translation:
-    """`request` is what the command line says, and lies on top of the file."""
+def translate_file(path: Path, request: Request) -> tuple[Request, Path, list[str]]:
+    """The command line's `request` on top of the file's, the run's folder, and the notices for the user."""
     if request.get("preset"):
         raise ConfigError("--config_file describes the whole run, so no preset applies. Leave out --preset.")
     kind = TrainDecoderConfig if request.command == "decoder" else TrainDiffusionPriorConfig
@@ -85,7 +79,7 @@ def translate_file(path: Path, request: Request) -> Translation:
         _name_keys_without_effect(config.model_dump(exclude_unset=True))
         request = _translated(config, request)
     notices = list(dict.fromkeys(str(warning.message) for warning in caught))
-    return Translation(request, Path(config.tracker.data_path).expanduser(), notices)
+    return request, Path(config.tracker.data_path).expanduser(), notices
 
 
 def _name_keys_without_effect(value: Any, path: str = "") -> None:

@@ -6,18 +6,18 @@ Only the main one may read how far the run is: on a network file system, the oth
 import os
 
 from dalle2_train import cli
+from dalle2_train.engine.loop import Loop
 from dalle2_train.workflow import run as workflow
-from dalle2_train.workflow import runner
 from dalle2_train.workflow.folder import RunFolder
 from diffusion_core.pretrained import write_tensors
 
-fit, execute = runner.fit, workflow.execute
+fit, execute = Loop.fit, workflow.execute
 
 
-def fit_and_tell(trainer, *rest, folder, **options):
-    result = fit(trainer, *rest, folder=folder, **options)
-    file = folder.parents[2] / f"{folder.name}-{os.environ['RANK']}.safetensors"
-    write_tensors(file, trainer.engine.state_dict())
+def fit_and_tell(loop):
+    result = fit(loop)
+    file = loop.folder.parents[2] / f"{loop.name}-{os.environ['RANK']}.safetensors"
+    write_tensors(file, loop.engine.state_dict())
     return result
 
 
@@ -28,5 +28,5 @@ def execute_without_looking(*arguments):
 
 
 if __name__ == "__main__":
-    runner.fit, workflow.execute = fit_and_tell, execute_without_looking
+    Loop.fit, workflow.execute = fit_and_tell, execute_without_looking
     cli.main()

@@ -11,7 +11,7 @@ from diffusion_core.errors import CheckpointError, InputError
 
 from ..engine import ranks
 from ..engine.config import Budget
-from ..engine.loop import fit
+from ..engine.loop import Loop
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
 from ..evaluation.validation import HeldOut
@@ -101,7 +101,7 @@ class Runner:
         held_out = HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config.evaluation)
         augmentation = config.data.augmentation if reading.get("image_size") else None
         batch_size, done = config.stages[stage].batch_size, self.session.finished.get(stage)
-        result = fit(
+        steps, seconds = Loop(
             recipe.trainer,
             train.stream(batch_size, seed=config.seed, augmentation=augmentation, **reading),
             recipe.inputs_of,
@@ -113,8 +113,8 @@ class Runner:
             checkpoints=config.checkpoints,
             must_match={"data": train.fingerprint},
             extends=(done["steps"], done["seconds"]) if done else None,
-        )
-        return Progress(steps=result.steps, seconds=result.seconds)
+        ).fit()
+        return Progress(steps=steps, seconds=seconds)
 
 
 def stage_budget(

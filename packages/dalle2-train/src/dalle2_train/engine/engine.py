@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
+from ._kernels import hold_heap
 from .batches import chunks
 from .config import EngineConfig
 from .ema import EMA, buffer_getters
@@ -21,7 +22,6 @@ from .runtime import Runtime, make_runtime
 from .schedule import learning_rate
 
 MOST_SKIPPED_IN_A_ROW = 50
-_HEAP_BLOCK_BYTES = 24 * 2**20  # Larger than most gaps in the heap, and below glibc's 32 MiB limit for it.
 
 
 class Engine:
@@ -77,10 +77,7 @@ class Engine:
             with nullcontext() if is_last else self.runtime.accelerator.no_sync(self._forward):
                 with self.autocast():
                     loss = self._forward(*inputs, **named).float()
-                if self.device.type == "cpu":
-                    # A live block above the activations stops glibc from returning their memory after each
-                    # step, only to fault it in again. Its own pages are never touched.
-                    self._heap_top = torch.empty(_HEAP_BLOCK_BYTES, dtype=torch.uint8, device=self.device)
+                self._heap_top = hold_heap(self.device)
                 # A non-finite loss makes this NaN, so that the gradient tells every rank to skip the step.
                 loss.backward(self._scaler.scale(loss.detach() * 0 + share))
             total += loss.detach() * share

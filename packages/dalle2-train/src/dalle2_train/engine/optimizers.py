@@ -68,9 +68,9 @@ class Optimizer:
         used = [(p, p.grad, *self.state[p].values()) for p in parameters if p.grad is not None]
         weights, gradients, means, squares, steps = map(list, zip(*used, strict=True))
         beta1, beta2 = self.config.betas
-        settings = {"lr": lr, "weight_decay": wd, "beta1": beta1, "beta2": beta2, "eps": self.config.eps}
-        kernel: dict[str, Any] = {"fused": True, "found_inf": found_inf, "amsgrad": False, "maximize": False}
-        adamw(weights, gradients, means, squares, [], steps, **(kernel | settings))
+        options: dict[str, Any] = {"fused": True, "found_inf": found_inf, "amsgrad": False, "maximize": False}
+        options |= {"lr": lr, "weight_decay": wd, "beta1": beta1, "beta2": beta2, "eps": self.config.eps}
+        adamw(weights, gradients, means, squares, [], steps, **options)
 
     def _muon(self, weights: list[Tensor], momenta: Tensor, lr: float, taken: Tensor) -> None:
         """Muon (Jordan et al., 2024) for weights of one shape, which are orthogonalised as a batch.

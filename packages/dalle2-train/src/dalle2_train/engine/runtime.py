@@ -109,7 +109,13 @@ def make_runtime(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has joined no others. "
             "Start it with torchrun, which also sets LOCAL_RANK, or unset WORLD_SIZE."
         )
-    device = _choose_device(wanted, accelerator.device)
+    device = wanted or accelerator.device
+    if launched() and device.type != "cpu":
+        if device.index is not None and device != accelerator.device:
+            raise InputError(f"Each process gets a GPU of its own: ask for {device.type!r}, not '{device}'.")
+        device = accelerator.device
+    elif device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
     if precision == "auto":
         precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "auto")
     # A new plugin reads the launcher's settings.
@@ -143,18 +149,6 @@ def _resolve(precision: str, device: torch.device) -> str:
     if precision == "auto":
         return "bf16" if has_fast_bf16(device) else "fp32"
     return "fp32" if precision == "no" else precision
-
-
-def _choose_device(wanted: torch.device | None, assigned: torch.device) -> torch.device:
-    if wanted is None:
-        return assigned
-    if launched() and wanted.type != "cpu":
-        if wanted.index is not None and wanted != assigned:
-            raise InputError(f"Each process gets a GPU of its own: ask for {wanted.type!r}, not '{wanted}'.")
-        return assigned
-    if wanted.type == "cuda" and wanted.index is not None:
-        torch.cuda.set_device(wanted)
-    return wanted
 
 
 def _plain(device: torch.device) -> torch.device:

@@ -1,8 +1,5 @@
 """Thin trainers on the one engine, for people who write their own loop."""
 
-from .clip import ClipTrainer
-from .decoder import DecoderTrainer
-from .prior import DiffusionPriorTrainer
-from .vqgan import VQGanVAETrainer
+from .models import ClipTrainer, DecoderTrainer, DiffusionPriorTrainer, VQGanVAETrainer
 
 __all__ = ["ClipTrainer", "DecoderTrainer", "DiffusionPriorTrainer", "VQGanVAETrainer"]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -86,8 +86,7 @@ def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Reco
     from diffusion_core.pretrained import write_tensors
 
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    checksum = _checksum(stored, stored.__getitem__)
-    text = json.dumps({**stamp(FORMAT_VERSION), **record, "tensors_crc32": checksum})
+    text = json.dumps({**stamp(FORMAT_VERSION), **record, "tensors_crc32": _checksum(stored)})
     try:
         with atomic_path(path) as draft:
             write_tensors(draft, stored, {"record": text, "record_crc32": str(zlib.crc32(text.encode()))})
@@ -99,31 +98,23 @@ def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Reco
         ) from error
 
 
-class Checkpoint(Mapping[str, "Tensor"]):
-    """A checkpoint whose checksums hold. Its tensors are read one at a time, when asked for."""
+class Checkpoint(dict[str, "Tensor"]):
+    """The tensors of a checkpoint whose checksums hold. They are mapped from the file, not copied."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = path
-        self.record = read_record(path)
-        self._file = safe_open(path, "pt")
-        stored = self._file.keys()
-        if _checksum(stored, self._file.get_tensor) != self.record["tensors_crc32"]:
+        from safetensors.torch import load_file
+
+        self.path, self.record = path, read_record(path)
+        stored = load_file(path)
+        if _checksum(stored) != self.record["tensors_crc32"]:
             raise DamagedCheckpoint(path, "its tensors fail their checksum")
         # In version 1, a run left the stage's own part out of the names.
         own = f"{self.record['stage']}/" if _is_version_1_run(self.record) else ""
-        self._names = {name if name.startswith("discriminator/") else own + name: name for name in stored}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._file.get_tensor(self._names[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+        for name, tensor in stored.items():
+            self[name if name.startswith("discriminator/") else own + name] = tensor
 
     def under(self, prefix: str) -> dict[str, Tensor]:
-        """The tensors under `prefix`, named without it. They are mapped from the file, not copied."""
+        """The tensors under `prefix`, named without it."""
         return {name.removeprefix(prefix): self[name] for name in self if name.startswith(prefix)}
 
     def weights(self, part: str | None = None, ema: bool = True) -> dict[str, Tensor]:
@@ -190,12 +181,11 @@ def load_checkpoint(
         engine.load_state_dict(state)
 
 
-def _checksum(names: Iterable[str], read: Callable[[str], Tensor]) -> int:
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
     import torch
 
     checksum = 0
-    for name in sorted(names):
-        tensor = read(name)
+    for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(name.encode(), checksum)
         if tensor.numel():
             flat = tensor.as_strided((tensor.numel(),), (1,))

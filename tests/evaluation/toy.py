@@ -12,7 +12,7 @@ from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior, DiffusionPriorNetwork
 from dalle2_train.engine.config import Budget, CheckpointConfig, EngineConfig, TrackerConfig
 from dalle2_train.engine.engine import Engine
-from dalle2_train.engine.loop import fit
+from dalle2_train.engine.loop import Loop
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers import open_tracker
 from dalle2_train.evaluation import networks
@@ -107,7 +107,7 @@ def train_run(run, train, held_out):
         engine = Engine(module, EngineConfig(lr=1e-2), runtime)
         validate = validator(engine, lambda: held_out.scan(16, image_size=SIZE), inputs_of, CONFIG, **options)
         with open_tracker(TrackerConfig(console=False), run, runtime) as tracker:
-            fit(
+            Loop(
                 SimpleNamespace(model=module, engines={name: engine}),
                 train.stream(32, image_size=SIZE),
                 inputs_of,
@@ -116,7 +116,7 @@ def train_run(run, train, held_out):
                 tracker=tracker,
                 validate=validate,
                 checkpoints=CheckpointConfig(every_steps=steps // 2),
-            )
+            ).fit()
         engine.copy_ema_to_model()
 
     def embeddings(batch):

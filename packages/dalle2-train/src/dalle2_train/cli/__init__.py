@@ -10,7 +10,7 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import check, generating, models, pack, training
+from . import check, generating, models, training
 from .messages import complain, launcher_folder
 
 _GROUPS = {
@@ -24,7 +24,7 @@ _GROUPS = {
         generating.inpaint,
         generating.upscale,
     ),
-    "Prepare data": (check.check, pack.pack),
+    "Prepare data": (check.check, check.pack),
     "Evaluate": (models.evaluate, models.report, models.inspect),
     "Move models": (models.import_, models.export),
 }

@@ -1,1 +1,0 @@
-from .check import pack as pack

@@ -142,7 +142,7 @@ def test_an_item_depends_on_its_seed_alone():
             return sample(*exact(), (len(generator), 5), sampler="ddpm", timesteps=5, generator=generator)
 
         per_item = item_generators(generator, batch, torch.device("cpu"))
-        return in_chunks(run, batch, max_batch_size, generator=per_item)
+        return in_chunks(run, batch, max_batch_size, torch.device("cpu"), per_item)
 
     together = generate(seeds(1, 2, 3), 3)
     assert torch.equal(together, generate(seeds(1, 2, 3), 3, max_batch_size=2))

@@ -59,7 +59,7 @@ def plain():
         for target in (
             "diffusion_core._kernels.kernels_apply",
             "dalle2_unet._kernels.norm.kernels_apply",
-            "dalle2_unet.attention._is_bare",
+            "dalle2_unet.blocks._is_bare",
         ):
             stack.enter_context(patch(target, lambda *_: False))
         yield

@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from dalle2_unet.attention import CrossAttention, LinearAttention
-from dalle2_unet.blocks import NormAct, _cubic_weights
+from dalle2_unet.blocks import CrossAttention, LinearAttention, NormAct, _cubic_weights
 from dalle2_unet.config import UnetConfig
 from dalle2_unet.images import blur, random_crop, resize, resize_mask
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from dalle2_unet.vqgan.losses import GRADIENT_PENALTY_WEIGHT, DiscriminatorLoss
+from dalle2_unet.vqgan.vae import GRADIENT_PENALTY_WEIGHT, DiscriminatorLoss
 from diffusion_core.clip import fingerprint
 from diffusion_core.errors import CheckpointError
 
@@ -53,7 +53,7 @@ def test_the_adversarial_gradient_is_the_stated_share_at_the_last_layer():
 @pytest.mark.parametrize(("hinge", "at_zero"), [(True, 2), (False, 2 * math.log(2))])
 def test_the_discriminators_loss_and_penalty_in_closed_form(hinge, at_zero):
     vae, judge = tiny_vae(use_hinge_loss=hinge), nn.Conv2d(3, 1, 16)
-    loss = DiscriminatorLoss(vae.config, vae.autoencoder, judge)
+    loss = DiscriminatorLoss(vae.autoencoder, judge)
     penalty = loss(pictures()) - loss(pictures(), add_gradient_penalty=False)
     assert_close(penalty, GRADIENT_PENALTY_WEIGHT * judge.weight.square().sum())
     for weight in judge.parameters():

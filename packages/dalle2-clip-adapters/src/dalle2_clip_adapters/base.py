@@ -1,4 +1,4 @@
-"""What all of our CLIPs share: checking inputs, eval mode, unit length and identity."""
+"""What all of our CLIPs share: checking and converting inputs, eval mode, unit length and identity."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,7 +14,6 @@ from diffusion_core.clip import EmbeddedImage, EmbeddedText, Text, fingerprint
 from diffusion_core.errors import InputError
 from diffusion_core.pretrained import Pretrained, evaluating
 
-from .images import convert_channels, resize
 from .tokenizer import encode, is_readable, special_tokens, unpadded
 
 IMAGE_AXES = ("batch", "channels", "height", "width")
@@ -160,3 +159,31 @@ class Wrapper(ClipModel):
                 f"{name}.from_pretrained(folder, model=...), with a model built like the one saved."
             )
         return super().from_config(config, **parts)
+
+
+def convert_channels(images: Tensor, channels: int) -> Tensor:
+    """Between grey, RGB and RGBA. What is transparent turns white."""
+    found = images.shape[1]
+    if found == channels:
+        return images
+    if not {found, channels} <= {1, 3, 4}:
+        expected = "1, 3 or 4" if channels in (1, 3, 4) else channels
+        raise InputError(f"images has {found} channels, expected {expected}.")
+    if found == 4:
+        images = 1 - (1 - images[:, :3]) * images[:, 3:]
+    rgb = images.expand(-1, 3, -1, -1)
+    if channels == 1:
+        red, green, blue = rgb.split(1, dim=1)
+        return 0.299 * red + 0.587 * green + 0.114 * blue  # ITU-R 601, as in Pillow
+    return rgb if channels == 3 else F.pad(rgb, (0, 0, 0, 0, 0, 1), value=1)
+
+
+def resize(images: Tensor, size: int, squash: bool = False) -> Tensor:
+    """The central square, or with `squash` the whole picture, resized with antialiasing."""
+    if not squash:
+        height, width = images.shape[-2:]
+        side = min(height, width)
+        images = images.narrow(2, (height - side) // 2, side).narrow(3, (width - side) // 2, side)
+    if images.shape[-2:] == (size, size):
+        return images
+    return F.interpolate(images.float(), (size, size), mode="bicubic", antialias=True).clamp(0, 1)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from diffusion_core.clip import Clip, check_same_clip
-from diffusion_core.errors import CheckpointError, InputError, unknown_name
+from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path, read_json, write_json
 from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
 from diffusion_core.options import checked_classes
@@ -19,14 +19,7 @@ from diffusion_core.pretrained import load_weights, read_tensors, write_tensors
 from diffusion_core.versions import read_stamped, stamp
 
 from .adapters.coca import CoCaAdapter
-from .adapters.open_clip import (
-    DEFAULT_WEIGHTS,
-    HUB,
-    LOCAL,
-    OPEN_CLIP_CONFIG,
-    OpenClipAdapter,
-    architecture_name,
-)
+from .adapters.open_clip import OPEN_CLIP_CONFIG, OpenClipAdapter, by_name
 from .adapters.x_clip import XClipAdapter
 from .base import ClipModel
 from .trainable.model import CLIP
@@ -70,29 +63,10 @@ def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
 
     A CLIP of your own that `save_clip` wrote needs its class in `classes`, where it is found by name.
     """
-    checked_classes(classes)
-    if not isinstance(source, str) or Path(source).is_dir():
-        return _from_folder(locate(source), classes)
-    if source.startswith((HUB, LOCAL)):
-        return OpenClipAdapter(source)
-
-    import open_clip
-
-    architectures = open_clip.list_models()
-    if architecture_name(source) in architectures:
-        tags = open_clip.list_pretrained_tags_by_model(architecture_name(source))
-        return OpenClipAdapter(source, DEFAULT_WEIGHTS if DEFAULT_WEIGHTS in tags else next(iter(tags), None))
-    name, _, tag = source.rpartition("/")
-    if architecture_name(name) in architectures:
-        return OpenClipAdapter(name, tag)
-    if not name:
-        raise InputError(
-            f"{source} is not a folder, and is an " + unknown_name("CLIP", source, architectures)
-        )
-    return _from_folder(locate(source), classes)
-
-
-def _from_folder(folder: Path, classes: Sequence[type]) -> Any:
+    classes = checked_classes(classes)
+    if isinstance(source, str) and not Path(source).is_dir() and (named := by_name(source)) is not None:
+        return named
+    folder = locate(source)
     if (folder / OPEN_CLIP_CONFIG).is_file():
         return OpenClipAdapter(folder)
     record = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}

@@ -45,13 +45,12 @@ class DiffusionPrior(ClipConditioned):
             )
         self.config = config = PriorConfig(net=self.net.config, **options)
         check_embed_dim(config, "image_embed_dim", config.image_embed_dim)
-        self.scaling = EmbeddingScaling(config)
+        self.scaling = EmbeddingScaling(config).to(device_of(self.net))
         scheduler = NoiseScheduler(
             config.beta_schedule, config.timesteps, config.loss_type, min_snr_gamma=config.min_snr_gamma
         )
         self.diffusion = Diffusion(scheduler, config.objective, self_cond=config.net.self_cond)
-        for part in (self.scaling, self.diffusion):
-            part.to(device_of(self.net))
+        self.diffusion.to(device_of(self.net))
         self.attach_clip(clip)
 
     @classmethod
@@ -154,7 +153,7 @@ class DiffusionPrior(ClipConditioned):
         )
         generators = item_generators(generator, batch, self.device)
         with evaluating(self):
-            return in_chunks(run, batch, max_batch_size, text_embed=text_embed, generators=generators)
+            return in_chunks(run, batch, max_batch_size, self.device, text_embed, generators)
 
     def p_sample_loop(self, shape: Sequence[int], text_cond: Mapping[str, Tensor], **options: Any) -> Tensor:
         """One sample per item of `text_cond`, without ranking. `options` are those of `sample`."""
@@ -171,8 +170,8 @@ class DiffusionPrior(ClipConditioned):
         passes: list[Condition],
         guidance: Guidance,
         count: int,
-        text_embed: Tensor,
         items: range,
+        text_embed: Tensor,
         generators: list[torch.Generator],
         callback: sampling.Callback | None,
         **loop: Any,

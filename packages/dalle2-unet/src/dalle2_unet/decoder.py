@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
@@ -17,7 +16,7 @@ from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import device_of, evaluating
-from diffusion_core.sampling import Callback, Sampler, in_chunks
+from diffusion_core.sampling import Callback, Inpainting, Sampler, in_chunks
 from diffusion_core.seeds import Generators, item_generators
 
 from ._kernels.convolution import fixed_kernels
@@ -169,30 +168,22 @@ class Decoder(ClipConditioned):
             self._check_images("image", image, batch)
         if noise is not None:
             check_tensor("noise", noise, (batch, *stages[0].sample_shape))
+        inpainting = None
         if inpaint_image is not None or inpaint_mask is not None:
-            inpaint_image = self._check_images("inpaint_image", inpaint_image, batch)
-            check_tensor("inpaint_mask", inpaint_mask, (batch, *inpaint_image.shape[2:]), "bool")
+            known = self._check_images("inpaint_image", inpaint_image, batch)
+            keep = check_tensor("inpaint_mask", inpaint_mask, (batch, *known.shape[2:]), "bool")
+            inpainting = Inpainting(known, keep[:, None], inpaint_resample_times)
 
         device = self.device
-        generators = item_generators(generator, batch, device)
-        given = prompt._asdict() | {"inpaint_image": inpaint_image, "inpaint_mask": inpaint_mask}
+        per_item = item_generators(generator, batch, device), prompt, inpainting
+        loop: dict[str, Any] = {"sampler": sampler, "eta": eta, "progress": progress, "callback": callback}
         with evaluating(self):
             for stage, guidance in zip(stages, guidances, strict=True):
                 count = stage.steps(steps[stage.plan.number - 1])
-                run = partial(
-                    stage.sample,
-                    guidance=guidance,
-                    inpaint_resample_times=inpaint_resample_times,
-                    sampler=sampler,
-                    timesteps=count,
-                    eta=eta,
-                    progress=progress,
-                    callback=callback,
-                )
-                tensors = _moved(given | {"lowres": image, "noise": noise}, device)
+                run = partial(stage.sample, guidance=guidance, timesteps=count, **loop)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
                 with alone, fixed_kernels(stage.unet, count):
-                    images = in_chunks(run, batch, max_batch_size, generators=generators, **tensors)
+                    images = in_chunks(run, batch, max_batch_size, device, *per_item, image, noise)
                 image, noise = images, None
         return images
 
@@ -218,12 +209,12 @@ class Decoder(ClipConditioned):
         stage, count = self.stages[0], len(self.stages)
         images = self._check_images("images", images).to(self.device)
         prompt = prompt_for(self, [stage.unet.config], image_embed, text, text_encodings, images)
-        tensors = _moved(prompt.checked([stage.unet.config], len(images))._asdict(), self.device)
+        prompt = prompt.checked([stage.unet.config], len(images))
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
         run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress, callback=callback)
         with evaluating(self), fixed_kernels(stage.unet, steps):
-            return in_chunks(run, len(images), max_batch_size, images=images, **tensors)
+            return in_chunks(run, len(images), max_batch_size, self.device, prompt, images)
 
     @contextmanager
     def one_unet_in_gpu(self, unet_number: int) -> Iterator[None]:
@@ -268,7 +259,3 @@ def _frozen_copy(vae: Any) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Sequence | nn.ModuleList) else [value]
-
-
-def _moved(tensors: dict[str, Tensor | None], device: torch.device) -> dict[str, Tensor | None]:
-    return {name: None if tensor is None else tensor.to(device) for name, tensor in tensors.items()}

@@ -113,23 +113,21 @@ class DecoderStage(nn.Module):
 
     def sample(
         self,
-        *,
-        generators: Sequence[torch.Generator],
         items: range,
-        guidance: Guidance,
+        generators: Sequence[torch.Generator],
+        prompt: Prompt,
+        inpainting: Inpainting | None,
         lowres: Tensor | None,
         noise: Tensor | None,
-        inpaint_image: Tensor | None,
-        inpaint_mask: Tensor | None,
-        inpaint_resample_times: int,
+        *,
+        guidance: Guidance,
         sampler: Sampler | None,
         timesteps: int,
         eta: float | None,
         progress: bool,
         callback: Callback | None,
-        **prompt: Tensor | None,
     ) -> Tensor:
-        """One chunk of `Decoder.sample`, with one image per generator. `prompt` holds a `Prompt`'s fields."""
+        """One chunk of `Decoder.sample`. `inpainting` holds images of any size, not yet latents."""
         scheduler, batch, level = self.diffusion.scheduler, len(generators), None
         if lowres is not None and self.plan.lowres_size:
             lowres = self._encode(enlarge(resize(lowres, self.plan.lowres_size), self.plan.size))
@@ -139,19 +137,18 @@ class DecoderStage(nn.Module):
                 level = torch.full((batch,), step, device=lowres.device)
                 lowres_noise = randn(lowres.shape, generators, level.device)
                 lowres = self.lowres_scheduler.q_sample(lowres, level, lowres_noise)
-        inpainting = None
-        if inpaint_image is not None and inpaint_mask is not None:
-            inpaint_image = resize(inpaint_image, self.plan.size)
-            inpaint_mask = resize_mask(inpaint_mask[:, None], self.plan.size)
-            keep = resize_mask(inpaint_mask, self.sample_shape[1:])
-            inpainting = Inpainting(self._encode(inpaint_image), keep, inpaint_resample_times)
+        if inpainting:
+            known = resize(inpainting.known, self.plan.size)
+            keep = resize_mask(inpainting.keep, self.plan.size)
+            coarse = resize_mask(keep, self.sample_shape[1:])
+            inpainting = inpainting._replace(known=self._encode(known), keep=coarse)
 
         if not self._threshold:
             warn_if_unstable(self.diffusion, timesteps)
         fallback = default_sampler(scheduler, timesteps) if eta is None else "ddim"
         sampler = sampler or self.config.sampler or fallback
         clean = sample(
-            self._denoiser(batch, Prompt(**prompt), guidance, lowres, level),
+            self._denoiser(batch, prompt, guidance, lowres, level),
             scheduler,
             (batch, *self.sample_shape) if noise is None else noise,
             sampler=sampler,
@@ -164,29 +161,13 @@ class DecoderStage(nn.Module):
         )
         images = self._decode(clean)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.
-        if inpaint_image is None or inpaint_mask is None:
-            return images
-        return torch.where(inpaint_mask, inpaint_image, images)
+        return torch.where(keep, known, images) if inpainting else images
 
-    def invert(
-        self,
-        *,
-        images: Tensor,
-        guidance: Guidance,
-        timesteps: int,
-        progress: bool,
-        callback: Callback | None,
-        items: range,
-        **prompt: Tensor | None,
-    ) -> Tensor:
-        return invert(
-            self._denoiser(len(images), Prompt(**prompt), guidance),
-            self.diffusion.scheduler,
-            self._encode(resize(images, self.plan.size)),
-            timesteps=timesteps,
-            progress=progress,
-            callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
-        )
+    def invert(self, items: range, prompt: Prompt, images: Tensor, guidance: Guidance, **loop: Any) -> Tensor:
+        """One chunk of `Decoder.invert`. `loop` holds the keywords of the inverse sampler loop."""
+        clean = self._encode(resize(images, self.plan.size))
+        loop["callback"] = for_stage(loop["callback"], f"unet{self.plan.number}", items, self._decode)
+        return invert(self._denoiser(len(images), prompt, guidance), self.diffusion.scheduler, clean, **loop)
 
     def steps(self, timesteps: int | None) -> int:
         """The number of sampling steps that was asked for, or else this stage's default."""

@@ -14,8 +14,18 @@ from diffusion_core.guidance import Guidance
 from diffusion_core.pretrained import Pretrained
 
 from ._kernels import channels_last
-from .attention import CrossAttention, LinearAttention, SpatialSelfAttention
-from .blocks import CrossEmbed, LevelReadout, ResidualBlock, Upsample, downsample, padded_conv, zeroed
+from .blocks import (
+    CrossAttention,
+    CrossEmbed,
+    LevelReadout,
+    LinearAttention,
+    ResidualBlock,
+    SpatialSelfAttention,
+    Upsample,
+    downsample,
+    padded_conv,
+    zeroed,
+)
 from .conditioning import Conditioner, Context, Prepared
 from .config.unet import Level, UnetConfig
 from .prompt import condition_for

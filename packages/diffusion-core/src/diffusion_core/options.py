@@ -120,8 +120,10 @@ class Kinds:
         )
 
     def resolve(self, config: Any, classes: Sequence[type] = ()) -> Any:
-        """`config` as an instance of its own kind's class, which checks its options and adds defaults."""
-        if _own_kind(type(config)):
+        """A config, or each of a tuple, as its own kind's class, which checks options and adds defaults."""
+        if isinstance(config, tuple):
+            return tuple(self.resolve(each, classes) for each in config)
+        if config is None or _own_kind(type(config)):
             return config
         return self.find(config.kind, classes).config_class(**stated(config))
 

@@ -17,6 +17,10 @@ from .layers import widen
 from .scheduler import NoiseScheduler
 from .seeds import Generators, item_generators, randn
 
+# (noisy, timesteps, previous clean estimate) -> (clean estimate, variance mix or None).
+# The mix places the log variance between the posterior's (0) and log beta (1).
+Denoiser = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+
 
 class Level(NamedTuple):
     """A timestep, at which x = alpha clean + sigma noise."""
@@ -91,11 +95,6 @@ SAMPLERS: dict[str, Callable[..., Tensor]] = {
     "dpmpp_2m": dpmpp_2m,
     "dpmpp_2m_sde": partial(dpmpp_2m, eta=1.0),
 }
-
-
-# (noisy, timesteps, previous clean estimate) -> (clean estimate, variance mix or None).
-# The mix places the log variance between the posterior's (0) and log beta (1).
-Denoiser = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 class Inpainting(NamedTuple):
@@ -236,16 +235,20 @@ def even_strides(scheduler: NoiseScheduler, count: int | None) -> list[tuple[Lev
     return list(pairwise([*(Level(t, float(alpha[t]), float(sigma[t])) for t in times), CLEAN]))
 
 
-def in_chunks(run: Callable[..., Tensor], batch: int, max_batch_size: int | None, **per_item: Any) -> Tensor:
-    """Join `run(items, **slices)` over slices of the `per_item` tensors and lists; `None` passes through."""
+def in_chunks(
+    run: Callable[..., Tensor], batch: int, max_batch_size: int | None, device: torch.device, *per_item: Any
+) -> Tensor:
+    """Join `run(items, *slices)` over chunks of the batch. Named tuples are sliced field by field."""
     if batch < 1:
         raise InputError("The batch is empty, but should hold at least one item.")
     size = batch if max_batch_size is None else max_batch_size
     if size < 1:
         raise InputError(f"max_batch_size is {size}, but should be at least 1.")
-    results = []
-    for start in range(0, batch, size):
-        rows = slice(start, start + size)
-        slices = {name: None if x is None else x[rows] for name, x in per_item.items()}
-        results.append(run(items=range(batch)[rows], **slices))
-    return torch.cat(results)
+
+    def sliced(x: Any, rows: slice) -> Any:
+        if isinstance(x, tuple):
+            return type(x)(*(sliced(field, rows) for field in x))
+        return x[rows].to(device) if isinstance(x, Tensor) else x[rows] if isinstance(x, Sequence) else x
+
+    chunks = (slice(start, start + size) for start in range(0, batch, size))
+    return torch.cat([run(*(sliced(x, rows) for x in (range(batch), *per_item))) for rows in chunks])

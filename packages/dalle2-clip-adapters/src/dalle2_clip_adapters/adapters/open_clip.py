@@ -140,6 +140,21 @@ class OpenAIClipAdapter(OpenClipAdapter):
         return cls(config.name, **parts)
 
 
+def by_name(source: str) -> OpenClipAdapter | None:
+    """The model that open_clip knows by this name, or `None` for what may be the Hub id of a saved CLIP."""
+    import open_clip
+
+    architectures, (name, _, tag) = open_clip.list_models(), source.rpartition("/")
+    if source.startswith((HUB, LOCAL)):
+        return OpenClipAdapter(source)
+    if architecture_name(source) in architectures:
+        tags = open_clip.list_pretrained_tags_by_model(architecture_name(source))
+        return OpenClipAdapter(source, DEFAULT_WEIGHTS if DEFAULT_WEIGHTS in tags else next(iter(tags), None))
+    if not name:
+        raise InputError(f"{source} is not a folder, and is an {unknown_name('CLIP', source, architectures)}")
+    return OpenClipAdapter(name, tag) if architecture_name(name) in architectures else None
+
+
 def architecture_name(name: str) -> str:
     """open_clip's spelling of a name such as OpenAI's `ViT-L/14@336px`."""
     return name.replace("/", "-").replace("@", "-").removesuffix("px")

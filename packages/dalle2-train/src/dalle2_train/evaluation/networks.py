@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
-from dalle2_clip_adapters.images import convert_channels, resize
+from dalle2_clip_adapters.base import convert_channels, resize
 from diffusion_core.errors import ConfigError, InputError, import_extra
 
 from ..engine.ranks import on_main

@@ -165,12 +165,10 @@ class DecoderConfig(ClipConditionedConfig):
 
     def resolved(self, classes: Sequence[type] = ()) -> Self:
         """A copy whose parts are checked by the classes of their kinds: ours, or those in `classes`."""
-        first, *rest = (BACKBONES.resolve(unet, classes) for unet in self.unets)
-        changes: dict[str, Any] = {"unets": (first, *rest)}
-        if isinstance(self.vae, tuple):
-            changes["vae"] = [vae and AUTOENCODERS.resolve(vae, classes) for vae in self.vae]
-        elif self.vae:
+        changes: dict[str, Any] = {"unets": BACKBONES.resolve(self.unets, classes)}
+        if self.vae:
             changes["vae"] = AUTOENCODERS.resolve(self.vae, classes)
+        first = changes["unets"][0]
         if first.kind != "unet" and "learned_variance" not in self.model_fields_set:
             changes["learned_variance"] = first.channels_out not in (None, first.channels)
         return self.replace(**changes)

@@ -1,18 +1,20 @@
 """The training loop of one stage: resume, step until the budget is spent, report, validate and save."""
 
+import hashlib
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import evaluating
+from diffusion_core.seeds import reseed, seeded
 
 from . import ranks
 from .batches import batch_size, to_device
@@ -23,7 +25,6 @@ from .engine import Engine
 from .errors import Interrupted
 from .meter import Meter, SaveTimer
 from .resume import StageStore
-from .seeds import reseed, seed_from, seeded
 from .trackers import Tracker
 
 Validate = Callable[[nn.Module], Mapping[str, float]]
@@ -35,17 +36,6 @@ class Stream(Protocol):
     def __iter__(self) -> Iterator[Any]: ...
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> None: ...
-
-
-class FitResult(NamedTuple):
-    """Totals over all resumptions."""
-
-    steps: int
-    seconds: float
-
-
-def fit(*args: Any, **kwargs: Any) -> FitResult:
-    return FitResult(*Loop(*args, **kwargs).fit())
 
 
 @dataclass
@@ -168,6 +158,11 @@ class Loop:
         row = self.meter.row(self.engine.step, stats)
         row |= {f"validation/{name}": value for name, value in validation.items()}
         self.tracker.log(self.name, self.engine.step, row)
+
+
+def seed_from(*parts: object) -> int:
+    """A seed that depends on `parts` alone, so that there is no generator state to save."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
 def validate_module(engine: Engine, validate: Validate, module: nn.Module) -> dict[str, float]:

@@ -13,9 +13,9 @@ from diffusion_core.clip import Clip, EmbeddedText
 from diffusion_core.errors import InputError
 
 from ..engine.batches import to_device
+from ..engine.loop import seed_from
 from ..engine.ranks import gather
 from ..engine.runtime import Runtime
-from ..engine.seeds import seed_from
 from .metrics import Pairs
 
 # Every sample is compared with every other, so memory grows with the square of this.

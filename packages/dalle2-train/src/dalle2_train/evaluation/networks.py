@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from dalle2_clip_adapters.base import convert_channels, resize
 from diffusion_core.errors import ConfigError, InputError, import_extra
+from diffusion_core.seeds import seeded
 
 from ..engine.ranks import on_main
-from ..engine.seeds import seeded
 from .config import EvaluationConfig
 
 Key = TypeVar("Key")

@@ -15,12 +15,13 @@ from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import load_weights
+from diffusion_core.seeds import seeded
 
 from .. import layout
 from ..engine.checkpoints.folder import CheckpointFolder
+from ..engine.loop import seed_from
 from ..engine.ranks import on_main
 from ..engine.runtime import Runtime
-from ..engine.seeds import seed_from, seeded
 from ..pipeline.config import read_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..pipeline.parts import Models, load_models

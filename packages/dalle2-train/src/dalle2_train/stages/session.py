@@ -21,12 +21,12 @@ from dalle2_data.embeddings.writing import write_embeddings
 from diffusion_core.clip import Clip, EmbeddedText
 from diffusion_core.model_folder import WEIGHTS_FILE
 from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
+from diffusion_core.seeds import seeded
 
 from ..engine import ranks
 from ..engine.bar import Bar
 from ..engine.batches import to_device
 from ..engine.runtime import Runtime
-from ..engine.seeds import seeded
 from ..evaluation.batches import embedded_text
 from ..layout import CLIP, EMBEDDINGS
 from ..trainers.options import Setup

@@ -16,12 +16,12 @@ from typing_extensions import Self
 from diffusion_core.clip import Clip, EmbeddedImage, EmbeddedText, Text, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
+from diffusion_core.seeds import seeded
 
 from ..engine.batches import to_device
 from ..engine.checkpoints.file import Checkpoint, Record, clip_identity, load_checkpoint, save_checkpoint
 from ..engine.checkpoints.remote import download
 from ..engine.engine import Engine
-from ..engine.seeds import seeded
 from ..layout import unet_number
 
 

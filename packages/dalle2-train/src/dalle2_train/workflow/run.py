@@ -14,13 +14,13 @@ from dalle2_data import Source
 from diffusion_core.clip import Clip
 from diffusion_core.errors import ConfigError, InputError, unknown_name
 from diffusion_core.files import PathLike
+from diffusion_core.seeds import seeded
 
 from ..engine import ranks
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.checkpoints.remote import Copier, check_place
 from ..engine.errors import Interrupted
 from ..engine.runtime import make_runtime
-from ..engine.seeds import seeded
 from ..engine.trackers import open_tracker
 from ..evaluation.networks import available_metrics
 from ..evaluation.report.diagnosis import diagnose, summary

@@ -24,23 +24,19 @@ class Prompt(NamedTuple):
 
     def checked(self, unets: Sequence[DecoderBackboneConfig], batch: int) -> "Prompt":
         """The parts that `unets` take, each with one row per item. A lone negative serves all items."""
-        shapes: list[tuple[str, tuple[int | str, ...]]] = []
-        for unet in unets:
-            if unet.cond_on_image_embeds:
-                shapes.append(("image_embed", (batch, unet.image_embed_dim or 0)))
-            if unet.cond_on_text_encodings:
-                shapes.append(("text_encodings", (batch, "tokens", unet.text_embed_dim or 0)))
+        image = [(batch, unet.image_embed_dim or 0) for unet in unets if unet.cond_on_image_embeds]
+        text = [(batch, "tokens", unet.text_embed_dim or 0) for unet in unets if unet.cond_on_text_encodings]
         parts = {}
-        for name, shape in shapes:
-            parts[name] = check_tensor(name, getattr(self, name), shape)
+        for name, shapes in (("image_embed", image), ("text_encodings", text)):
             negative = getattr(self, f"negative_{name}")
+            if negative is not None and not shapes:
+                raise InputError(f"negative_{name} is given, but should be None: no Unet here takes {name}.")
             if isinstance(negative, Tensor) and negative.shape[:1] == (1,):
                 negative = negative.expand(batch, *negative.shape[1:])
-            if negative is not None:
-                parts[f"negative_{name}"] = check_tensor(f"negative_{name}", negative, shape)
-        for name in ("image_embed", "text_encodings"):
-            if name not in parts and getattr(self, f"negative_{name}") is not None:
-                raise InputError(f"negative_{name} is given, but should be None: no Unet here takes {name}.")
+            for shape in shapes:
+                parts[name] = check_tensor(name, getattr(self, name), shape)
+                if negative is not None:
+                    parts[f"negative_{name}"] = check_tensor(f"negative_{name}", negative, shape)
         return Prompt(**parts)
 
     def warn_if_unused(self, owner: object, guided: bool, rescale: float) -> None:
@@ -81,11 +77,10 @@ def encodings_for(
 ) -> Tensor | None:
     if text is None or given is not None:
         return given
-    if not any(unet.cond_on_text_encodings for unet in unets):
-        if name == "negative_text":
-            raise InputError(
-                "negative_text needs a Unet with cond_on_text_encodings. Pass negative_image_embed."
-            )
+    reads_text = any(unet.cond_on_text_encodings for unet in unets)
+    if not reads_text and name == "negative_text":
+        raise InputError("negative_text needs a Unet with cond_on_text_encodings. Pass negative_image_embed.")
+    if not reads_text:
         return None
     if decoder.clip is None:
         raise InputError(

@@ -63,6 +63,10 @@ class DecoderStage(nn.Module):
             pixels=vae is None,
         ).to(device)
         self.lowres_scheduler = NoiseScheduler("linear").to(device) if plan.noise_lowres else None
+        self.threshold: Callable[[Tensor], Tensor] | None = None
+        if config.clip_denoised and vae is None:
+            dynamic = partial(dynamic_threshold, percentile=config.dynamic_thres_percentile)
+            self.threshold = dynamic if plan.use_dynamic_thres else static_threshold
         self.standardizer = None
         if config.standardize_embeds and unet.config.cond_on_image_embeds and unet.config.image_embed_dim:
             self.standardizer = Standardizer(unet.config.image_embed_dim).to(device)
@@ -143,7 +147,7 @@ class DecoderStage(nn.Module):
             coarse = resize_mask(keep, self.sample_shape[1:])
             inpainting = inpainting._replace(known=self._encode(known), keep=coarse)
 
-        if not self._threshold:
+        if not self.threshold:
             warn_if_unstable(self.diffusion, timesteps)
         fallback = default_sampler(scheduler, timesteps) if eta is None else "ddim"
         sampler = sampler or self.config.sampler or fallback
@@ -220,14 +224,7 @@ class DecoderStage(nn.Module):
             )
         else:
             guidance = UNGUIDED
-        return self.diffusion.denoiser(self._network(join(passes, batch)), guidance, self._threshold)
-
-    @property
-    def _threshold(self) -> Callable[[Tensor], Tensor] | None:
-        if self.plan.vae or not self.config.clip_denoised:
-            return None
-        dynamic = partial(dynamic_threshold, percentile=self.config.dynamic_thres_percentile)
-        return dynamic if self.plan.use_dynamic_thres else static_threshold
+        return self.diffusion.denoiser(self._network(join(passes, batch)), guidance, self.threshold)
 
     def _network(self, condition: Condition) -> Network:
         return conditioned(self.unet, condition, self.sample_shape[0] * (1 + self.plan.learned_variance))

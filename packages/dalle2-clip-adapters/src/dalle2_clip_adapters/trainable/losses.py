@@ -52,12 +52,6 @@ class Peers:
         return torch.arange(first, first + len(local), device=local.device)
 
 
-def caption_keys(ids: Tensor) -> Tensor:
-    """One 64-bit polynomial hash per row of zero-padded ids: equal for equal captions."""
-    powers = ids.new_full(ids.shape[1:], 6364136223846793005).cumprod(0)
-    return (ids * powers).sum(1)
-
-
 def contrastive_loss(logits: Tensor, matches: Tensor, negatives: Tensor, decoupled: bool = False) -> Tensor:
     """InfoNCE, or the decoupled loss of Yeh et al. (2021), which has only negatives in its denominator.
 

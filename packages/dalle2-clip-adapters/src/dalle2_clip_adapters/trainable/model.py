@@ -21,7 +21,6 @@ from .losses import (
     Peers,
     SimCLR,
     SimSiam,
-    caption_keys,
     contrastive_loss,
     random_views,
     token_similarity,
@@ -131,7 +130,9 @@ class CLIP(ClipModel):
         all_ids = peers.gather(self._at_full_length(ids)[rows])
         if self.training:
             self.text_encoder.note_seen(all_ids)
-        keys, matches = caption_keys(all_ids), peers.own_rows(rows)
+        # A 64-bit polynomial hash of each caption, since equal captions are not each other's negatives.
+        powers = all_ids.new_full(all_ids.shape[1:], 6364136223846793005).cumprod(0)
+        keys, matches = (all_ids * powers).sum(1), peers.own_rows(rows)
         negatives = keys[matches, None] != keys
 
         similarities = [

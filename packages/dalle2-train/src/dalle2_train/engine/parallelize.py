@@ -37,4 +37,6 @@ def parallelize(module: nn.Module, loss_fn: Callable[..., Tensor], runtime: Runt
     accelerator.native_amp = False
     accelerator.state = copy.copy(accelerator.state)
     accelerator.state.dynamo_plugin = replace(runtime.dynamo, use_regional_compilation=False)
+    # Accelerate gives DDP this as the GPU's number, which is wrong where each process sees only its own GPU.
+    accelerator.state.local_process_index = runtime.device.index
     return accelerator.prepare_model(_Loss(module, loss_fn))

@@ -77,6 +77,7 @@ KINDS = {
     "dictionaries": lambda _: Computed(lambda n: {"id": "x", "image": pil(n), "Caption": f"sample {n}"}),
     "random transforms": lambda _: Computed(noisy),
     "generator": lambda _: (pair for pair in pairs()),
+    "DataFrame": lambda _: hugging_face().to_pandas(),
     "Dataset": lambda _: hugging_face(),
     "Dataset of tensors": lambda _: hugging_face().with_format("torch"),
     "Dataset with a transform": lambda _: hugging_face().with_transform(lambda batch: batch),
@@ -216,6 +217,7 @@ REFUSED = {
     "two images": (lambda _: [{"before": pil(0), "after": pil(1)}], "holds the image"),
     "no split": (lambda _: datasets.DatasetDict(a=hugging_face(), b=hugging_face()), "no 'train' split"),
     "empty": (lambda _: hugging_face().select([]), "no readable items"),
+    "empty list": (lambda _: [], "no readable items"),
     "no data": (lambda _: 3, "Give a path"),
 }
 

@@ -62,6 +62,14 @@ def test_untidy_members(tmp_path, mode):
     assert sorted(scanned(source)) == [1, 2, 3, 4, 5, 6] and source.problems == []
 
 
+def test_a_header_with_a_negative_size_ends_the_listing(tmp_path):
+    path, header = write_tar(tmp_path / "a.tar", members({"0": 0})), tarfile.TarInfo("1.png")
+    header.size = -512
+    path.write_bytes(path.read_bytes()[:2048] + header.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+    source = open_source(path)
+    assert scanned(source) == [0] and source.problems == ["a.tar: is cut short or damaged"]
+
+
 def test_captions_in_json_members(tmp_path):
     write_shards(tmp_path, [3], txt=None, json=lambda n: json.dumps({"caption": f"sample {n}"}).encode())
     assert open_source(tmp_path).has_captions and sorted(scanned(open_source(tmp_path))) == [0, 1, 2]

@@ -87,12 +87,14 @@ def open_source(
 
 def _open_other(data: Any, captions: Captions, problems: Problems) -> Store | list[str]:
     """The shards that `data` names, or else a store of the Python object that it is."""
+    if hasattr(data, "itertuples"):  # A pandas data frame, which iterates over its column names.
+        data = data.to_dict("records")
     first = [data]
     if isinstance(data, Collection | Iterator) and not isinstance(data, str | Mapping):
         items = iter(data)
         first = list(islice(items, 1))
         data = chain(first, items) if items is data else data
-    if all(isinstance(each, str | os.PathLike) for each in first):
+    if first and isinstance(first[0], str | os.PathLike):
         return find_shards(data)
     if captions == "folders":
         raise InputError("A Python data set has no folder names for captions. Leave that option out.")

@@ -59,7 +59,7 @@ class Store(ABC):
     """The number of each row's image, if the store can be read in any order. Rows may share an image."""
 
     @abstractmethod
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterable[Sample | None]:
         """One entry for each row: None where the sample is a gap, or unusable and named in `problems`."""
 
     @property

@@ -74,7 +74,7 @@ class Loader:
         self._pixels = cache.of(frame) if cache and frame and not self._augmentation.crop_scale else None
 
     def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
-        samples = self.store.read(rows, with_images)
+        samples = self.store.by_part(rows, partial(self.store.read_part, with_images=with_images))
         return self._join.attach(rows, samples) if self._join else samples
 
     def prepare_each(

@@ -171,10 +171,7 @@ class ReaderRows(Store):
         self.part_sizes = list(map(len, self._runs))
         self._open_runs: OpenParts[tuple[np.ndarray, np.ndarray | None, list[Any]]] = OpenParts(MIXED_BLOCKS)
 
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
-        return self.by_part(rows, self._read_part)
-
-    def _read_part(self, part: int, rows: np.ndarray) -> Iterator[Sample | None]:
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterator[Sample | None]:
         images, texts, captions = self._open_runs.get(part, self._read_run)
         embeds = pair_rows(images[rows], None if texts is None else texts[rows])
         for row, pair in zip(rows.tolist(), embeds, strict=True):

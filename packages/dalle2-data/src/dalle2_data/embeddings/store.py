@@ -133,9 +133,6 @@ class StoredEmbeddings(Store):
     def blocks(self) -> list[Block]:
         return in_pieces(super().blocks(), MAX_BLOCK_ROWS)
 
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
-        return self.by_part(rows, self._read_part)
-
     def keep_in_memory(self, budget: int) -> None:
         """Load every row now, if they fit `budget` bytes as float32."""
         kinds = self._arrays.kinds
@@ -147,7 +144,7 @@ class StoredEmbeddings(Store):
             return self.by_part(rows, self._arrays.read)
         return pair_rows(self._in_memory[0][rows], self._in_memory[1][rows] if self.has_text_embed else None)
 
-    def _read_part(self, part: int, rows: np.ndarray) -> Iterator[Sample | None]:
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterator[Sample | None]:
         file = base_name(self._arrays.first.urls[part])
         found = zip(rows.tolist(), self.metadata.read(part, rows), self._arrays.read(part, rows), strict=True)
         for row, (key, caption), embeds in found:

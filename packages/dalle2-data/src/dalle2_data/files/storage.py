@@ -103,9 +103,8 @@ def find_shards(data: Data) -> list[str]:
             raise InputError(f"{place!r} hides a command. One runs only if what you give starts with pipe:.")
         shards += found
     if not shards:
-        raise InputError(
-            f"Found no .tar shards in {', '.join(places[:3]) or 'an empty list'}. Check the path."
-        )
+        where = ", ".join(places[:3]) or "an empty list"
+        raise InputError(f"Found no .tar shards in {where}. Check the path.")
     return list(dict.fromkeys(shards))
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +12,7 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files.images import EXTENSIONS as IMAGE_EXTENSIONS
-from ..files.images import FORMAT_NAMES, UNSUPPORTED_EXTENSIONS
+from ..files.images import EXTENSIONS, FORMAT_NAMES, UNSUPPORTED_EXTENSIONS
 from ..files.names import is_litter, is_shard
 from ..problems import Problems
 from ..store import Sample, Store
@@ -50,7 +50,7 @@ class Captioned:
 def list_folder(root: Path, problems: Problems) -> Listing:
     listing = Listing(root)
     kinds = {
-        **dict.fromkeys(IMAGE_EXTENSIONS, listing.images),
+        **dict.fromkeys(EXTENSIONS, listing.images),
         **dict.fromkeys(UNSUPPORTED_EXTENSIONS, listing.unsupported),
         **dict.fromkeys(SIDECAR_EXTENSIONS, listing.sidecars),
         **dict.fromkeys(tables.EXTENSIONS, listing.tables),
@@ -112,12 +112,10 @@ class Folder(Store):
             self.summary = f"pictures with captions from {captioned.origin}"
         self.fingerprint = self._fingerprint(list(numbers))
 
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
-        keys, captions = self.keys, self.captions
-        return [
-            Sample(keys[i], keys[i], captions[i] if captions else None, f"{self.location}/{keys[i]}")
-            for i in rows.tolist()
-        ]
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterator[Sample]:
+        for row in rows.tolist():
+            key = self.keys[row]
+            yield Sample(key, key, self.captions[row] if self.captions else None, f"{self.location}/{key}")
 
     def _fingerprint(self, images: list[str]) -> str:
         """All names, captions and file sizes, and the bytes of some images: reading all would be slow."""

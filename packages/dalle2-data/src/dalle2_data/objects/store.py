@@ -44,11 +44,11 @@ def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
     class_names, data = _class_names(data), _undecoded(data)
 
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-        probes = np.linspace(0, len(data) - 1, min(PROBES, len(data))).astype(np.int64)
+        probes = np.linspace(0, len(data) - 1, min(PROBES, len(data))).astype(np.int64).tolist()
         with seeded(0, HOST):
             untouched = _random_numbers()
         with seeded(0, HOST):
-            examples = [item for item in _items(data, probes.tolist()) if not isinstance(item, OSError)]
+            examples = [item for item in _items(data, probes) if not isinstance(item, OSError)]
             reader = ItemReader(examples, class_names, with_captions)
             if not reader.has_caption_lists:
                 store = Indexed(data, reader, problems, probes)
@@ -127,17 +127,17 @@ class Indexed(ObjectStore):
 
     may_change = True
 
-    def __init__(self, data: Any, reader: ItemReader, problems: Problems, probes: np.ndarray) -> None:
+    def __init__(self, data: Any, reader: ItemReader, problems: Problems, probes: list[int]) -> None:
         super().__init__(reader, problems)
         self._data, self.part_sizes, self.image_of_row = data, [len(data)], np.arange(len(data))
         self._probes = probes
         self.fingerprint = self.take_fingerprint()
 
     def take_fingerprint(self) -> str:
-        return fingerprint_of(self.count, [s and (s.key, s.caption) for s in self.read(self._probes, True)])
+        return fingerprint_of(self.count, [s and (s.key, s.caption) for s in map(self._sample, self._probes)])
 
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
-        return list(map(self._sample, rows.tolist()))
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterator[Sample | None]:
+        return map(self._sample, rows.tolist())
 
     def _sample(self, row: int) -> Sample | None:
         name = f"item {row}"
@@ -180,7 +180,7 @@ class Copied(ObjectStore):
         for sample in database.execute("SELECT * FROM samples ORDER BY rowid"):
             self.fingerprint = fingerprint_of(self.fingerprint, sample)
 
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> list[Sample]:
         content = "content" if with_images else "x''"
         query = f"SELECT key, caption, {content} FROM samples JOIN images USING (key) WHERE samples.rowid = ?"
         with self._lock:

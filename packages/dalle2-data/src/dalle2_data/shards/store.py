@@ -20,7 +20,7 @@ from ..problems import BadSample, Problems
 from ..store import Sample, Store, fingerprint_of, spread
 from ..threads import OpenParts, in_parallel
 from .arrays import ShardArrays
-from .tars import Entry, Member, Tar, find_caption_field, first_of, read_caption, read_embedding
+from .tars import Entry, Member, Tar, decode_member, find_caption_field, first_of, read_caption
 
 IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
 TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
@@ -87,10 +87,7 @@ class Shards(Store):
                 raise InputError(unknown_name("extra key", field, self._fields))
         self._extra_fields, self._caption_field = fields, None
 
-    def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
-        return self.by_part(rows, partial(self._read_part, with_images=with_images))
-
-    def _read_part(self, part: int, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
+    def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         (tar, array_rows), shard = self._shard(part), self._urls[part]
         held, stated = len(tar.entries), self.part_sizes[part]
         if held != stated:
@@ -128,7 +125,11 @@ class Shards(Store):
         return sample
 
     def _embedding(self, file: IO[bytes], entry: Entry, field: str, name: str) -> np.ndarray:
-        array = read_embedding(file, entry, field)
+        array = decode_member(field, entry.read(file, field))
+        if array.dtype.kind != "f" or array.ndim == 0:
+            raise BadSample(f"its .{field} holds {array.dtype} of shape {array.shape}, not an embedding")
+        if array.ndim == 2 and len(array) == 1:  # Saved as a batch of one.
+            array = array[0]
         shape, example = self._first_embeddings.setdefault(field, (array.shape, name))
         if array.shape != shape:
             raise InputError(

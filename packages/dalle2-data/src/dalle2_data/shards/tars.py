@@ -184,11 +184,3 @@ def read_caption(file: IO[bytes], entry: Entry, field: str) -> str:
     if isinstance(content, str) and (caption := tidy_caption(content)):
         return caption
     raise BadSample(f"has no caption in its .{field} member")
-
-
-def read_embedding(file: IO[bytes], entry: Entry, field: str) -> np.ndarray:
-    array = decode_member(field, entry.read(file, field))
-    if array.dtype.kind != "f" or array.ndim == 0:
-        raise BadSample(f"its .{field} holds {array.dtype} of shape {array.shape}, not an embedding")
-    is_batch_of_one = array.ndim == 2 and len(array) == 1
-    return array[0] if is_batch_of_one else array

@@ -78,7 +78,7 @@ def speed(scratch: Path) -> None:
     urls = write_shards(scratch / "shards", 4, 512, 256)
     for workers in 0, 2:
         rates: dict[str, list[float]] = {"plain": [], "ours": []}
-        for _ in range(3):
+        for _ in range(9):
             for name, one_pass in ("plain", plain_pass), ("ours", our_pass):
                 start = time.perf_counter()
                 rates[name].append(one_pass(urls, workers) / (time.perf_counter() - start))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import webdataset as wds
 
 from dalle2_data import ImageEmbeddingDataset, open_source
 from dalle2_data.files import storage
@@ -68,6 +69,17 @@ def test_a_header_with_a_negative_size_ends_the_listing(tmp_path):
     path.write_bytes(path.read_bytes()[:2048] + header.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
     source = open_source(path)
     assert scanned(source) == [0] and source.problems == ["a.tar: is cut short or damaged"]
+
+
+def test_damage_to_one_of_webdatasets_timestamp_headers_is_named(tmp_path):
+    with wds.TarWriter(str(path := tmp_path / "a.tar"), mtime=1.5) as tar:
+        for number in range(6):
+            tar.write({"__key__": str(number), "png": encoded_image(number)})
+    assert scanned(source := open_source(path)) == list(range(6)) and source.problems == []
+    content = path.read_bytes()
+    path.write_bytes(content[: 4 * 2048] + b"?" + content[4 * 2048 + 1 :])
+    assert scanned(source := open_source(path)) == list(range(4))
+    assert source.problems == ["a.tar: is cut short or damaged"]
 
 
 def test_captions_in_json_members(tmp_path):

@@ -19,7 +19,7 @@ from ..files.images import Frame, ImageSize
 from ..files.names import is_litter
 from ..files.text import storable
 from ..source import Progress, Source
-from ..store import Block, Sample, Store
+from ..store import Sample
 from ..threads import map_ahead
 from .files import CAPTION_COLUMN, KEY_COLUMN, Record
 from .store import IMAGES, MAX_FILE_ROWS, METADATA, SUFFIXES, TEXTS, Manifest, read_manifest, write_manifest
@@ -52,7 +52,10 @@ def write_embeddings(
     import pyarrow.parquet as pq
 
     share, store = Share(batch_size, rank, world_size, workers), source._store
-    root, files = source._output_folder(folder), _file_rows(store)
+    # The rows of each file depend on the data alone, so any number of processes can resume.
+    size = math.ceil(store.count / FILES_PER_FOLDER) if store.is_random_access else MAX_FILE_ROWS
+    files = in_pieces(store.blocks(), min(max(size, MIN_FILE_ROWS), MAX_FILE_ROWS))
+    root = source._output_folder(folder)
     _claim(root, Manifest(clip_identity, store.fingerprint, len(files)), store.location)
     loader = Loader(store, frame=Frame.of(image_size, 3), cache=source._cache)
 
@@ -92,12 +95,6 @@ def write_embeddings(
             columns[CAPTION_COLUMN] = [storable(record.caption) for record in records]
         with atomic_path(paths[METADATA]) as draft:  # It is written last, so it marks the end.
             pq.write_table(pa.table(columns), draft)
-
-
-def _file_rows(store: Store) -> list[Block]:
-    """The rows of each file. They depend on the data alone, so any number of processes can resume."""
-    size = math.ceil(store.count / FILES_PER_FOLDER) if store.is_random_access else MAX_FILE_ROWS
-    return in_pieces(store.blocks(), min(max(size, MIN_FILE_ROWS), MAX_FILE_ROWS))
 
 
 def _claim(root: Path, manifest: Manifest, data: str) -> None:

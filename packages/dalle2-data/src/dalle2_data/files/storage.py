@@ -98,7 +98,8 @@ def find_shards(data: Data) -> list[str]:
     places = [as_url(place) for place in ([data] if isinstance(data, str | os.PathLike) else data)]
     shards = []
     for place in places:
-        found = [shard for pattern in _expand(place) for shard in _shards_at(pattern)]
+        patterns = [place] if _is_literal(place) else _expand(place)
+        found = [shard for pattern in patterns for shard in _shards_at(pattern)]
         if not is_pipe(place) and any(map(is_pipe, found)):
             raise InputError(f"{place!r} hides a command. One runs only if what you give starts with pipe:.")
         shards += found
@@ -125,8 +126,6 @@ def _is_literal(place: str) -> bool:
 
 
 def _expand(place: str) -> list[str]:
-    if _is_literal(place):
-        return [place]
     try:
         places = list(islice(braceexpand(place, escape=False), MAX_SHARDS + 1))
     except ValueError:

@@ -67,9 +67,7 @@ def read_table(path: Path, problems: Problems) -> list[Row]:
 
 
 def _rows(name: Any, captions: Any) -> Iterator[Row]:
-    if not isinstance(captions, list):
-        captions = [captions]
-    for caption in captions or [""]:
+    for caption in (captions or [""]) if isinstance(captions, list) else [captions]:
         row = Row(_text(name).strip(), tidy_caption(_text(caption)))
         if row.file or row.caption:
             yield row

@@ -7,6 +7,7 @@ over a tar cannot serve: it reads every byte, reports no offsets, and ends silen
 import gzip
 import io
 import json
+import re
 import tarfile
 import zlib
 from collections import defaultdict
@@ -28,6 +29,8 @@ from ..problems import BadSample
 
 MAX_MEMBER_BYTES = 512 << 20
 MAX_PADDING = 1 << 20
+# webdataset writes one before each member, doubling the time to list a tar. Equal ones are checked once.
+TIMESTAMP_HEADER = re.compile(rb"(.{156}x.{355})\d+ mtime=[\d.]+\n\0", re.DOTALL)
 CAPTION_FIELDS = ("txt", "caption", "text")
 JSON_SAMPLES_TRIED = 16
 DECODERS: dict[str, Callable[[bytes], Any]] = {
@@ -94,7 +97,7 @@ class Tar:
 
     def _list(self, file: IO[bytes]) -> Iterator[tuple[str, Member]]:
         """The plain files that precede any cut or damage."""
-        total, is_tar = file.seek(0, io.SEEK_END), False
+        total, is_tar, checked = file.seek(0, io.SEEK_END), False, set[bytes]()
         file.seek(0)
         damaged = suppress(tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError)
         with damaged, tarfile.TarFile(fileobj=file, encoding="utf-8") as archive:
@@ -104,6 +107,10 @@ class Tar:
                 if info.isreg() and not info.issparse():
                     is_tar = True
                     yield info.name.removeprefix("./"), Member(info.offset_data, info.size)
+                file.seek(archive.offset)
+                if timestamp := TIMESTAMP_HEADER.match(file.read(2 * tarfile.BLOCKSIZE)):
+                    archive.offset = file.tell() if timestamp[1] in checked else archive.offset
+                    checked.add(timestamp[1])
             else:
                 # tarfile stops silently at a bad header, and at the zeros in an unfinished download.
                 padding = total - file.seek(archive.offset)

@@ -94,8 +94,11 @@ def _pipeline(file: Path) -> Facts:
 def _model(folder: Path) -> Facts:
     record = read_json(folder / CONFIG_FILE)
     versions = _versions(record, folder, MODEL_FORMAT)
+    file = folder / WEIGHTS_FILE
+    if "identity" in record:  # A pretrained CLIP's weights lie in a subfolder, which its own library reads.
+        file = next(folder.glob("*/*.safetensors"), file)
     try:
-        with safe_open(file := folder / WEIGHTS_FILE, "numpy") as tensors:
+        with safe_open(file, "numpy") as tensors:
             count = sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{file} is missing or damaged ({error}). Copy it again.") from error

@@ -240,3 +240,10 @@ def test_a_model_keeps_its_own_tokenizer_context_and_normalisation(tower, tmp_pa
     assert_matches(adapter, model, source, ["a red dog", "a cat"])
     with pytest.warns(UserWarning, match="6 tokens"):
         adapter.tokenize("dog " * 6)
+
+
+def test_a_bare_name_says_which_weights_it_chose(small_vit_b_32, caplog):
+    load_clip("ViT-B-32/openai")
+    assert "names no weights" not in caplog.text
+    load_clip("ViT-B/32")
+    assert "ViT-B/32 names no weights, so laion400m_e32 is used" in caplog.text

@@ -1,7 +1,11 @@
 """What all of our CLIPs share: checking and converting inputs, eval mode, unit length and identity."""
 
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +15,9 @@ from typing_extensions import Self
 
 from diffusion_core.checks import check_tensor, warn_once
 from diffusion_core.clip import EmbeddedImage, EmbeddedText, Text, fingerprint
-from diffusion_core.errors import InputError
+from diffusion_core.errors import CheckpointError, InputError
+from diffusion_core.files import PathLike
+from diffusion_core.model_folder import CONFIG_FILE, locate
 from diffusion_core.pretrained import Pretrained, evaluating
 
 from .tokenizer import encode, is_readable, special_tokens, unpadded
@@ -133,6 +139,62 @@ def as_strings(text: object) -> list[str]:
             f"text is {text!r:.60}, but should be a string, a list of strings or a tensor of ids."
         )
     return list(texts)
+
+
+class Published(ClipModel):
+    """A frozen model that its own library loads. It is saved whole, so that it loads again offline."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    @cached_property
+    def identity(self) -> str:
+        """Worked out once, since the weights are frozen and may fill gigabytes."""
+        return self._fingerprint()
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        self._save_model(Path(folder))
+        self._write_record(folder, identity=self.identity)
+
+    @classmethod
+    def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
+        folder = locate(source, subfolder)
+        record = cls._read_record(folder)
+        if not isinstance(record.get("identity"), str):
+            raise CheckpointError(f"{folder / CONFIG_FILE} has lost the CLIP's identity. Copy it again.")
+        adapter = cls.__new__(cls)
+        adapter._open_model(folder)
+        adapter.config = cls.config_class.model_validate(record.get("config"))
+        adapter.identity = record["identity"]
+        return adapter
+
+    @abstractmethod
+    def _save_model(self, folder: Path) -> None:
+        """Write a subfolder that the model's own library can open."""
+
+    @abstractmethod
+    def _open_model(self, folder: Path) -> None:
+        """Initialise this adapter from that subfolder."""
+
+    def _set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        for name, values in ("pixel_mean", mean), ("pixel_std", std):
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+
+    def _uncut(self, ids: Tensor, roomy: Tensor) -> Tensor:
+        """`ids`, with a warning if a text has something else in its last place once there is more room."""
+        if not torch.equal(ids, roomy[:, :-1]):
+            self._warn_cut()
+        return ids
+
+
+@contextmanager
+def draft_folder(target: Path) -> Iterator[Path]:
+    """For a library that writes its files in place. Each moves into `target` once all are whole."""
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as drafts:
+        yield Path(drafts)
+        for file in Path(drafts).iterdir():
+            file.replace(target / file.name)
 
 
 class Wrapper(ClipModel):

@@ -20,6 +20,7 @@ from diffusion_core.versions import read_stamped, stamp
 
 from .adapters.coca import CoCaAdapter
 from .adapters.open_clip import OPEN_CLIP_CONFIG, OpenClipAdapter, by_name
+from .adapters.transformers import TransformersClipAdapter
 from .adapters.x_clip import XClipAdapter
 from .base import ClipModel
 from .trainable.model import CLIP
@@ -57,7 +58,8 @@ def save_clip(clip: Clip, folder: PathLike) -> None:
 def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
     """A CLIP in eval mode, from any of:
 
-    - a folder, or a Hub id, that holds a saved `CLIP`, a saved adapter or an open_clip model;
+    - a folder, or a Hub id, that holds a saved `CLIP`, a saved adapter, an open_clip model, or a CLIP or
+      SigLIP in the format of transformers;
     - an architecture of open_clip, with or without a tag: `ViT-B-32`, `ViT-B-32/laion2b_s34b_b79k`;
     - open_clip's `hf-hub:ID` or `local-dir:FOLDER`.
 
@@ -72,12 +74,14 @@ def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
     record = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     if record.get("model") == HOMEMADE:
         return _load_homemade(folder, classes)
-    for model in (*classes, CLIP, OpenClipAdapter, XClipAdapter, CoCaAdapter):
+    if "model_type" in record:
+        return TransformersClipAdapter(source)  # By its name, since only some of its files are here yet.
+    for model in (*classes, CLIP, OpenClipAdapter, TransformersClipAdapter, XClipAdapter, CoCaAdapter):
         if issubclass(model, ClipModel) and record.get("model") == model._model_name():
             return model.from_pretrained(folder)
     raise CheckpointError(
         f"{folder} holds no CLIP. Give a folder that a CLIP's save_pretrained wrote, such as a run's clip "
-        f"folder, or one with {OPEN_CLIP_CONFIG}. For a class of your own, pass classes=[YourClass]."
+        "folder, or a model of open_clip or transformers. For a class of your own, pass classes=[YourClass]."
     )
 
 

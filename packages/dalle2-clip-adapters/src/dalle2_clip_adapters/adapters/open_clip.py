@@ -1,8 +1,7 @@
 """Pretrained models of open_clip, OpenAI's among them."""
 
-import tempfile
+import logging
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,12 @@ from diffusion_core.clip import Text
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, InputError, import_extra, unknown_name
 from diffusion_core.files import PathLike, atomic_path, write_json
-from diffusion_core.model_folder import CONFIG_FILE, locate
 from diffusion_core.pretrained import write_tensors
 
-from ..base import ClipModel
+from ..base import Published, draft_folder
 from ..tokenizer import between, frame, unpadded
+
+log = logging.getLogger(__name__)
 
 DEFAULT_WEIGHTS = "laion400m_e32"
 HUB, LOCAL = "hf-hub:", "local-dir:"
@@ -33,13 +33,11 @@ class OpenClipConfig(Config):
     """For an architecture: one of its tags, or a file of weights."""
 
 
-class OpenClipAdapter(ClipModel):
+class OpenClipAdapter(Published):
     """A frozen open_clip model with its own tokenizer and normalisation."""
 
     config_class = OpenClipConfig
     config: OpenClipConfig
-    pixel_mean: Tensor
-    pixel_std: Tensor
 
     def __init__(self, name: PathLike = "ViT-B/32", pretrained: PathLike | None = DEFAULT_WEIGHTS) -> None:
         super().__init__()
@@ -65,49 +63,26 @@ class OpenClipAdapter(ClipModel):
         else:
             self._vocabulary_size = len(self._tokenizer.tokenizer)
             self._pad_id = self._tokenizer.tokenizer.pad_token_id or 0
-        for statistic in ("mean", "std"):
-            values = torch.tensor(self._preprocess[statistic]).view(-1, 1, 1)
-            self.register_buffer(f"pixel_{statistic}", values, persistent=False)
+        self._set_pixel_statistics(self._preprocess["mean"], self._preprocess["std"])
         self.eval()
 
-    @cached_property
-    def identity(self) -> str:
-        """Worked out once, since the weights are frozen and may fill gigabytes."""
-        return self._fingerprint()
-
-    def save_pretrained(self, folder: PathLike) -> None:
-        """Write the weights too, so that the folder loads offline. open_clip can open its subfolder."""
-        target = Path(folder, SUBFOLDER)
+    def _save_model(self, folder: Path) -> None:
+        target = folder / SUBFOLDER
         with atomic_path(target / "open_clip_model.safetensors") as draft:
             write_tensors(draft, self.model.state_dict())
         layout = {"model_cfg": self._architecture, "preprocess_cfg": self._preprocess}
         write_json(target / OPEN_CLIP_CONFIG, layout)
         if not self._has_clip_tokenizer:
-            with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as drafts:
+            with draft_folder(target) as drafts:
                 self._tokenizer.save_pretrained(drafts)
-                for file in Path(drafts).iterdir():
-                    file.replace(target / file.name)
-        self._write_record(folder, identity=self.identity)
 
-    @classmethod
-    def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
-        folder = locate(source, subfolder)
-        record = cls._read_record(folder)
-        if not isinstance(record.get("identity"), str):
-            raise CheckpointError(f"{folder / CONFIG_FILE} has lost the CLIP's identity. Copy it again.")
-        adapter = cls.__new__(cls)
-        OpenClipAdapter.__init__(adapter, f"{LOCAL}{folder / SUBFOLDER}")
-        adapter.config = OpenClipConfig.model_validate(record.get("config"))
-        adapter.identity = record["identity"]
-        return adapter
+    def _open_model(self, folder: Path) -> None:
+        OpenClipAdapter.__init__(self, f"{LOCAL}{folder / SUBFOLDER}")
 
     def _tokenize(self, texts: list[str]) -> Tensor:
-        ids = self._tokenizer(texts)
-        # A cut text has something else in its last place once there is more room.
-        roomy = self._tokenizer(texts, context_length=self.max_text_len + 1)
-        if not torch.equal(ids, roomy[:, :-1]):
-            self._warn_cut()
-        return ids
+        return self._uncut(
+            self._tokenizer(texts), self._tokenizer(texts, context_length=self.max_text_len + 1)
+        )
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
         ids = self._to_device(self._ids(text))
@@ -149,7 +124,13 @@ def by_name(source: str) -> OpenClipAdapter | None:
         return OpenClipAdapter(source)
     if architecture_name(source) in architectures:
         tags = open_clip.list_pretrained_tags_by_model(architecture_name(source))
-        return OpenClipAdapter(source, DEFAULT_WEIGHTS if DEFAULT_WEIGHTS in tags else next(iter(tags), None))
+        chosen = DEFAULT_WEIGHTS if DEFAULT_WEIGHTS in tags else next(iter(tags), None)
+        if len(tags) > 1:
+            log.warning(
+                "%s names no weights, so %s is used. To choose, write %s/TAG, with one of: %s.",
+                *(source, chosen, source, ", ".join(tags)),
+            )
+        return OpenClipAdapter(source, chosen)
     if not name:
         raise InputError(f"{source} is not a folder, and is an {unknown_name('CLIP', source, architectures)}")
     return OpenClipAdapter(name, tag) if architecture_name(name) in architectures else None

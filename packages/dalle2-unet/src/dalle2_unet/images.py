@@ -54,8 +54,10 @@ def degrade(images: Tensor, size: Size, config: DecoderConfig, blurs: bool) -> T
     return resize(images, size)
 
 
-def enlarge(images: Tensor, size: Size) -> Tensor:
-    """Repeat pixels, so that an upsampler sees exactly what the stage before it generated."""
+def enlarge(images: Tensor, size: Size, bicubic: bool = False) -> Tensor:
+    """By default repeat pixels, so that an upsampler sees exactly what the stage before it generated."""
+    if bicubic:
+        return F.interpolate(images.float(), size, mode="bicubic", antialias=True).to(images.dtype)
     return F.interpolate(images, size, mode="nearest-exact")
 
 

@@ -52,6 +52,7 @@ class DecoderStage(nn.Module):
             config.p2_loss_weight_k,
             min_snr_gamma=config.min_snr_gamma,
             min_snr_offset=config.min_snr_offset,
+            **dict(plan.scheduler or {}),
         )
         self.diffusion = Diffusion(
             scheduler,
@@ -64,7 +65,7 @@ class DecoderStage(nn.Module):
         ).to(device)
         self.lowres_scheduler = NoiseScheduler("linear").to(device) if plan.noise_lowres else None
         self.threshold: Callable[[Tensor], Tensor] | None = None
-        if config.clip_denoised and vae is None:
+        if config.clip_denoised and vae is None and (plan.use_dynamic_thres or not plan.scheduler):
             dynamic = partial(dynamic_threshold, percentile=config.dynamic_thres_percentile)
             self.threshold = dynamic if plan.use_dynamic_thres else static_threshold
         self.standardizer = None
@@ -79,27 +80,20 @@ class DecoderStage(nn.Module):
 
     def forward(
         self,
-        images: Tensor,
+        images: Tensor | None = None,
         image_embed: Tensor | None = None,
         text_encodings: Tensor | None = None,
         *,
+        latents: Tensor | None = None,
         times: Tensor | None = None,
         noise: Tensor | None = None,
     ) -> Tensor:
-        """The loss on `images`, which are at least as large as this stage's."""
-        self._check_images(images)
-        batch, lowres, level = len(images), None, None
-        target = resize(images, self.plan.size)
-        if self.plan.lowres_size:
-            small = degrade(target, self.plan.lowres_size, self.config, self.plan.blur_lowres)
-            lowres = enlarge(small, self.plan.size)
-            if self.plan.crop_size:
-                both = random_crop(torch.cat((target, lowres), dim=1), self.plan.crop_size)
-                target, lowres = both.chunk(2, dim=1)
-            lowres = self._encode(lowres)
-            if self.lowres_scheduler:
-                level = self.lowres_scheduler.sample_random_times(batch)
-                lowres = self.lowres_scheduler.q_sample(lowres, level)
+        """The loss on `images`, at least as large as this stage's, or on the `latents` that `encode` gave."""
+        if latents is None:
+            clean, lowres, level = self._example(self._check_images(images))
+        else:
+            clean, lowres, level = check_tensor("latents", latents, ("batch", *self.sample_shape)), None, None
+        batch = len(clean)
         condition = condition_for(
             self.unet.config,
             batch,
@@ -110,10 +104,13 @@ class DecoderStage(nn.Module):
             image_cond_drop_prob=self.config.image_cond_drop_prob,
             text_cond_drop_prob=self.config.text_cond_drop_prob,
         )
-        clean = self._encode(target)
         times = None if times is None else check_tensor("times", times, (batch,), "integer")
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
         return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise)
+
+    def encode(self, images: Tensor) -> Tensor:
+        """What is diffused for these images. A first stage can train on it, so it is computed only once."""
+        return self._encode(resize(images, self.plan.size))
 
     def sample(
         self,
@@ -134,7 +131,8 @@ class DecoderStage(nn.Module):
         """One chunk of `Decoder.sample`. `inpainting` holds images of any size, not yet latents."""
         scheduler, batch, level = self.diffusion.scheduler, len(generators), None
         if lowres is not None and self.plan.lowres_size:
-            lowres = self._encode(enlarge(resize(lowres, self.plan.lowres_size), self.plan.size))
+            small = resize(lowres, self.plan.lowres_size)
+            lowres = self._encode(enlarge(small, self.plan.size, self.plan.bicubic_lowres))
             if self.lowres_scheduler:
                 steps = self.lowres_scheduler.num_timesteps
                 step = min(int(self.config.lowres_noise_sample_level * steps), steps - 1)
@@ -169,7 +167,7 @@ class DecoderStage(nn.Module):
 
     def invert(self, items: range, prompt: Prompt, images: Tensor, guidance: Guidance, **loop: Any) -> Tensor:
         """One chunk of `Decoder.invert`. `loop` holds the keywords of the inverse sampler loop."""
-        clean = self._encode(resize(images, self.plan.size))
+        clean = self.encode(images)
         loop["callback"] = for_stage(loop["callback"], f"unet{self.plan.number}", items, self._decode)
         return invert(self._denoiser(len(images), prompt, guidance), self.diffusion.scheduler, clean, **loop)
 
@@ -183,14 +181,31 @@ class DecoderStage(nn.Module):
         downscale = self.plan.vae.downscale if self.plan.vae else 1
         return self.unet.config.channels, self.plan.size[0] // downscale, self.plan.size[1] // downscale
 
-    def _check_images(self, images: Tensor) -> None:
-        check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
+    def _example(self, images: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The clean sample; for an upsampler also its low-resolution input, and the noise level of that."""
+        target, level = resize(images, self.plan.size), None
+        if not self.plan.lowres_size:
+            return self._encode(target), None, None
+        small = degrade(target, self.plan.lowres_size, self.config, self.plan.blur_lowres)
+        lowres = enlarge(small, self.plan.size, self.plan.bicubic_lowres)
+        if self.plan.crop_size:
+            both = random_crop(torch.cat((target, lowres), dim=1), self.plan.crop_size)
+            target, lowres = both.chunk(2, dim=1)
+        lowres = self._encode(lowres)
+        if self.lowres_scheduler:
+            level = self.lowres_scheduler.sample_random_times(len(images))
+            lowres = self.lowres_scheduler.q_sample(lowres, level)
+        return self._encode(target), lowres, level
+
+    def _check_images(self, images: Tensor | None) -> Tensor:
+        images = check_tensor("images", images, ("batch", self.config.channels, "height", "width"))
         if not len(images) or images.shape[2] < self.plan.size[0] or images.shape[3] < self.plan.size[1]:
             raise InputError(
                 f"images has shape {tuple(images.shape)}, but Unet {self.plan.number} needs one or more "
                 f"pictures of at least {self.plan.size[0]} by {self.plan.size[1]} pixels."
             )
         check_pixel_range(self.unet, "images", images if self.config.auto_normalize_img else (images + 1) / 2)
+        return images
 
     def _denoiser(
         self,

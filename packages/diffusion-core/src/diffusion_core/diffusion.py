@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checks import warn_once
-from .guidance import UNGUIDED, Guidance
+from .guidance import UNGUIDED, Guidance, own_threshold
 from .layers import widen
 from .options import ObjectiveName
 from .sampling import Denoiser, even_strides
@@ -114,8 +114,12 @@ class Diffusion(nn.Module):
         guidance: Guidance = UNGUIDED,
         threshold: Callable[[Tensor], Tensor] | None = None,
     ) -> Denoiser:
-        """The callable that the sampler loop takes. Under guidance, `network` gets the batch twice."""
-        to_clean = OBJECTIVES[self.objective].to_clean
+        """The callable that the sampler loop takes. Under guidance, `network` gets the batch twice.
+
+        Without a `threshold`, it takes the scheduler's own.
+        """
+        to_clean, config = OBJECTIVES[self.objective].to_clean, self.scheduler.config
+        threshold = threshold or own_threshold(config)
 
         def denoise(noisy: Tensor, t: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor | None]:
             batch = len(noisy)
@@ -125,6 +129,8 @@ class Diffusion(nn.Module):
             clean = guidance.combine(to_clean(self.scheduler, noisy, t, prediction))
             # A variance cannot be extrapolated: it comes from the conditional pass.
             variance_mix = None if variance_mix is None else variance_mix[:batch]
+            if variance_mix is None and config.large_variance:
+                variance_mix = torch.ones_like(clean)
             return threshold(clean) if threshold else clean, variance_mix
 
         return denoise
@@ -161,6 +167,8 @@ class Diffusion(nn.Module):
 
 def warn_if_unstable(diffusion: Diffusion, timesteps: int | None) -> None:
     """For sampling without a threshold, where nothing bounds the estimate made from pure noise."""
+    if own_threshold(diffusion.scheduler.config):
+        return
     now, to = even_strides(diffusion.scheduler, timesteps)[0]
     gain = to.alpha * now.sigma / now.alpha - to.sigma  # How far the first step magnifies an error.
     if diffusion.objective == "noise" and gain > MAX_NOISE_ERROR_GAIN:

@@ -1,13 +1,16 @@
 """Classifier-free guidance (Ho and Salimans, 2022), and the thresholds that keep its result in range."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from .errors import InputError
+from .options import SchedulerConfig
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,20 @@ class Guidance:
 UNGUIDED = Guidance()
 
 
-def static_threshold(clean: Tensor) -> Tensor:
-    return clean.clamp(-1, 1)
+def static_threshold(clean: Tensor, limit: float = 1.0) -> Tensor:
+    return clean.clamp(-limit, limit)
 
 
-def dynamic_threshold(clean: Tensor, percentile: float = 0.95) -> Tensor:
+def dynamic_threshold(clean: Tensor, percentile: float = 0.95, most: float | None = None) -> Tensor:
     """Clamp each item at a percentile of its magnitudes, then shrink it to fit (Saharia et al., 2022)."""
-    limit = clean.flatten(1).abs().quantile(percentile, dim=1).clamp_min(1)
+    limit = clean.flatten(1).abs().quantile(percentile, dim=1).clamp(1, most)
     limit = limit.reshape(-1, *[1] * (clean.ndim - 1))
     return clean.clamp(-limit, limit) / limit
+
+
+def own_threshold(config: SchedulerConfig) -> Callable[[Tensor], Tensor] | None:
+    """The threshold that a scheduler asks for, if any."""
+    limit, percentile = config.clip_sample_range, config.dynamic_thresholding_ratio
+    if percentile is not None:
+        return partial(dynamic_threshold, percentile=percentile, most=limit)
+    return partial(static_threshold, limit=limit) if limit else None

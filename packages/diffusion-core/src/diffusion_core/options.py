@@ -8,15 +8,19 @@ from pydantic import (
     AfterValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     WrapValidator,
     model_serializer,
+    model_validator,
 )
+from typing_extensions import Self
 
 from .config import Config, stated
 from .errors import ConfigError, unknown_name
 
+Beta = Annotated[float, Field(gt=0, lt=1)]
 ClipSize = Literal["dim_latent", "image_size", "image_channels", "max_text_len"]
 LossType = Literal["l1", "l2", "huber"]
 ObjectiveName = Literal["noise", "x0", "v"]
@@ -38,6 +42,29 @@ OddSize = Annotated[PositiveInt, AfterValidator(_odd)]
 def objective_name(predict_x_start: bool, predict_v: bool) -> ObjectiveName:
     """`predict_v` wins, because the prior has `predict_x_start` on by default."""
     return "v" if predict_v else "x0" if predict_x_start else "noise"
+
+
+class SchedulerConfig(Config):
+    """Where a released model's scheduler differs from ours."""
+
+    beta_range: tuple[Beta, Beta] | None = None
+    """The first and last beta of a linear, quadratic or sigmoid schedule; by default DDPM's."""
+    timestep_spacing: Literal["even", "leading", "trailing", "linspace", "quadratic"] = "even"
+    """Which timesteps sampling visits. The middle three are diffusers'; `quadratic` favours low noise."""
+    steps_offset: NonNegativeInt = 0
+    """Added to each timestep of the `leading` spacing."""
+    large_variance: bool = False
+    """Without a learned variance, ddpm steps add the variance beta, and not the posterior's."""
+    clip_sample_range: PositiveFloat | None = None
+    """Clamp each clean estimate to plus or minus this, be it pixels, latents or an embedding."""
+    dynamic_thresholding_ratio: Share | None = None
+    """Instead, rescale each estimate at this percentile, by at most `clip_sample_range`."""
+
+    @model_validator(mode="after")
+    def _check_offset(self) -> Self:
+        if self.steps_offset and self.timestep_spacing != "leading":
+            raise ValueError("steps_offset needs the timestep_spacing leading. Set it.")
+        return self
 
 
 class ClipConditionedConfig(Config):

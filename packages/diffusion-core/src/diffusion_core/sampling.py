@@ -147,12 +147,13 @@ def sample(
     inpainting: Inpainting | None = None,
     progress: bool = False,
     callback: Callback | None = None,
+    last_denoise: Denoiser | None = None,
 ) -> Tensor:
     """Go from `start`, noise or its shape, to a clean sample in `timesteps` calls of `denoise`.
 
     `sampler` is a name, or a function from a `Step` to the next sample. `eta`, from 0 to 1, replaces the
     sampler's own share of fresh noise in each step. `callback` gets a `Progress` after each step, and
-    can return `False` to raise `Cancelled`.
+    can return `False` to raise `Cancelled`. `last_denoise` takes the last step in place of `denoise`.
     """
     rule = _step_rule(sampler or default_sampler(scheduler, timesteps), eta)
     repeats = inpainting.resample_times if inpainting else 1
@@ -167,6 +168,8 @@ def sample(
     before = None
     strides = even_strides(scheduler, timesteps)
     for step, (now, to) in enumerate(tqdm(strides, "sampling", leave=False, disable=not progress), start=1):
+        if last_denoise and to == CLEAN:
+            denoise = last_denoise
         for repeat in range(1 if to == CLEAN else repeats):
             if repeat:
                 x = now.alpha / to.alpha * x + math.sqrt(added_variance(to, now)) * noise()
@@ -225,13 +228,13 @@ def _step_rule(sampler: Sampler, eta: float | None) -> Callable[[Step], Tensor]:
 
 
 def even_strides(scheduler: NoiseScheduler, count: int | None) -> list[tuple[Level, Level]]:
-    """`count` even strides from the last timestep to the clean sample."""
+    """`count` strides from noise to the clean sample: even ones, unless the scheduler spaces them."""
     total = scheduler.num_timesteps
     count = total if count is None else count
     if not isinstance(count, int | np.integer) or not 1 <= count <= total:
         raise InputError(f"timesteps is {count!r}, but should be a whole number from 1 to {total}.")
     alpha, sigma = scheduler.host_tables["alpha"], scheduler.host_tables["sigma"]
-    times = [total * left // count - 1 for left in range(count, 0, -1)]
+    times = scheduler.sampling_times(count)
     return list(pairwise([*(Level(t, float(alpha[t]), float(sigma[t])) for t in times), CLEAN]))
 
 

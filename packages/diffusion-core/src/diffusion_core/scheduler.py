@@ -9,8 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .config import Config
-from .options import LossType, Schedule
+from .options import LossType, Schedule, SchedulerConfig
 
 # A beta of 1 would leave no signal to divide by; short schedules reach it.
 MAX_BETA = 0.999
@@ -22,23 +21,23 @@ def _cosine(timesteps: int) -> np.ndarray:
     return 1 - signal[1:] / signal[:-1]
 
 
-def _stretched(ramp: np.ndarray, power: int = 1) -> np.ndarray:
-    """Map a ramp on [0, 1] to DDPM's range of betas, scaled so that any length adds as much noise."""
-    first, last = (np.array([1e-4, 0.02]) * 1000 / len(ramp)) ** (1 / power)
+def _stretched(ramp: np.ndarray, ends: tuple[float, float] | None, power: int = 1) -> np.ndarray:
+    """Map a ramp on [0, 1] to betas: by default DDPM's, scaled so that any length adds as much noise."""
+    first, last = (np.array(ends) if ends else np.array([1e-4, 0.02]) * 1000 / len(ramp)) ** (1 / power)
     return (first + (last - first) * ramp) ** power
 
 
 # The variance added at each timestep, in float64 on the host.
-SCHEDULES: dict[str, Callable[[int], np.ndarray]] = {
-    "cosine": _cosine,
-    "linear": lambda timesteps: _stretched(np.linspace(0, 1, timesteps)),
-    "quadratic": lambda timesteps: _stretched(np.linspace(0, 1, timesteps), power=2),
-    "sigmoid": lambda timesteps: _stretched(1 / (1 + np.exp(-np.linspace(-6, 6, timesteps)))),
-    "jsd": lambda timesteps: 1 / np.arange(timesteps, 0, -1),
+SCHEDULES: dict[str, Callable[..., np.ndarray]] = {
+    "cosine": lambda count, ends=None: _cosine(count),
+    "linear": lambda count, ends=None: _stretched(np.linspace(0, 1, count), ends),
+    "quadratic": lambda count, ends=None: _stretched(np.linspace(0, 1, count), ends, power=2),
+    "sigmoid": lambda count, ends=None: _stretched(1 / (1 + np.exp(-np.linspace(-6, 6, count))), ends),
+    "jsd": lambda count, ends=None: 1 / np.arange(count, 0, -1),
 }
 
 
-class NoiseSchedulerConfig(Config):
+class NoiseSchedulerConfig(SchedulerConfig):
     beta_schedule: Schedule = "cosine"
     timesteps: int = Field(1000, ge=1, le=1_000_000)
     loss_type: LossType = "l2"
@@ -51,6 +50,8 @@ class NoiseSchedulerConfig(Config):
     def _check(self) -> Self:
         if self.min_snr_offset and self.min_snr_gamma is None:
             raise ValueError("min_snr_offset needs min_snr_gamma. Set it.")
+        if self.beta_range and self.beta_schedule in ("cosine", "jsd"):
+            raise ValueError(f"the {self.beta_schedule} schedule has no beta_range. Leave it out.")
         return self
 
 
@@ -105,6 +106,22 @@ class NoiseScheduler(nn.Module):
     def sample_random_times(self, batch: int) -> Tensor:
         return torch.randint(self.num_timesteps, (batch,), device=self.betas.device)
 
+    def sampling_times(self, count: int) -> list[int]:
+        """The `count` timesteps that sampling visits, from the noisiest."""
+        total, spacing, index = self.num_timesteps, self.config.timestep_spacing, np.arange(count)
+        if spacing == "even" or count == 1:  # A lone step starts from pure noise under any spacing.
+            times = total * (index + 1) // count - 1
+        elif spacing == "leading":
+            times = index * (total // count)
+            times += min(self.config.steps_offset, total - 1 - times[-1])
+        elif spacing == "trailing":
+            times = np.round(total - index[::-1] * (total / count)) - 1
+        elif spacing == "linspace":
+            times = np.round(index * ((total - 1) / (count - 1)))
+        else:  # Song et al. (2021), appendix D.2, with no timestep twice.
+            times = index + np.round((total - count) * (index / (count - 1)) ** 2)
+        return [int(t) for t in times[::-1]]
+
     def q_sample(self, x_start: Tensor, t: Tensor, noise: Tensor | None = None) -> Tensor:
         noise = torch.randn_like(x_start) if noise is None else noise
         return at(self.alpha, t, x_start) * x_start + at(self.sigma, t, x_start) * noise
@@ -129,7 +146,7 @@ class NoiseScheduler(nn.Module):
 
 
 def _tables(config: NoiseSchedulerConfig) -> dict[str, np.ndarray]:
-    betas = np.minimum(SCHEDULES[config.beta_schedule](config.timesteps), MAX_BETA)
+    betas = np.minimum(SCHEDULES[config.beta_schedule](config.timesteps, config.beta_range), MAX_BETA)
     signal = np.cumprod(1 - betas)
     signal_before = np.append(1.0, signal[:-1])
     variance = betas * (1 - signal_before) / (1 - signal)

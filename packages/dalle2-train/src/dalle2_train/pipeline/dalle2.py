@@ -13,22 +13,20 @@ from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.clip import Clip
-from diffusion_core.errors import CheckpointError, InputError
+from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
-from diffusion_core.model_folder import locate
 
-from ..layout import DECODER, holds
 from .config import (
     EDIT_STRENGTH,
     INTERPOLATION_FRAMES,
     RESAMPLE_TIMES,
     VARIATION_ETA,
     DALLE2Config,
-    read_pipeline,
     write_pipeline,
 )
 from .images import to_pil
-from .parts import Models, check_parts, load_models, save_models, why_no_decoder
+from .loading import load_model
+from .parts import Models, check_parts, save_models
 from .sampling import (
     ConditionEncoder,
     Options,
@@ -58,18 +56,21 @@ class DALLE2(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, source: PathLike, *, clip: Clip | PathLike | None = None, classes: Sequence[type] = ()
+        cls,
+        source: PathLike,
+        *,
+        prior: PathLike | None = None,
+        clip: Clip | PathLike | None = None,
+        classes: Sequence[type] = (),
     ) -> Self:
-        """Load a run, an export or a Hub id. `clip`, a model or its name, replaces the folder's own.
+        """Load a run, an export or a released model, from a folder or a Hub id.
 
+        `prior` names another such model, whose prior is used. `clip`, a model or its name, replaces its own.
         `classes` are your own backbones, autoencoders and CLIP adapters, if the model has any.
         """
-        folder = locate(source)
-        if not holds(folder, DECODER):
-            raise CheckpointError(why_no_decoder(folder))
-        _, prior, decoder = load_models(folder, clip, classes)
-        assert decoder
-        return cls(prior=prior, decoder=decoder, **dict(read_pipeline(folder))).eval()
+        models, defaults = load_model(source, prior=prior, clip=clip, classes=classes, needs_decoder=True)
+        assert models.decoder
+        return cls(prior=models.prior, decoder=models.decoder, **dict(defaults)).eval()
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Save each part in a subfolder that its own package can load, beside the defaults for sampling."""

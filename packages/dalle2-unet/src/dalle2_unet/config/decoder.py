@@ -13,6 +13,7 @@ from diffusion_core.options import (
     ObjectiveName,
     OddSize,
     Schedule,
+    SchedulerConfig,
     Share,
     objective_name,
     with_widths,
@@ -40,6 +41,7 @@ class StagePlan(NamedTuple):
     lowres_size: tuple[int, int] | None
     vae: AnyAutoencoder | None
     beta_schedule: Schedule
+    scheduler: SchedulerConfig | None
     objective: ObjectiveName
     learned_variance: bool
     p2_loss_weight_gamma: float
@@ -48,6 +50,7 @@ class StagePlan(NamedTuple):
     crop_size: int | None
     blur_lowres: bool
     noise_lowres: bool
+    bicubic_lowres: bool
 
 
 class DecoderConfig(ClipConditionedConfig):
@@ -77,6 +80,8 @@ class DecoderConfig(ClipConditionedConfig):
 
     beta_schedule: Schedule | tuple[Schedule, ...] | None = None
     """One, or one per Unet; by default cosine, and linear for the last Unet of a cascade."""
+    scheduler: SchedulerConfig | tuple[SchedulerConfig | None, ...] | None = None
+    """Per Unet, a released model's betas, spacing, variance and clamp. A lone one is the first Unet's."""
     predict_x_start: Flags = False
     """Predict the clean picture and not the noise: one value, or one per Unet."""
     predict_v: Flags = False
@@ -109,6 +114,8 @@ class DecoderConfig(ClipConditionedConfig):
     """The blur's odd kernel size."""
     lowres_downsample_first: bool = True
     """Blur after shrinking to the low resolution; if off, before."""
+    use_bicubic_for_lowres_cond: Flags = False
+    """Enlarge that picture by a cubic, not by repeating pixels: one value, or one per Unet or upsampler."""
     use_noise_for_lowres_cond: Flags = False
     """Add noise of a known level to that picture: one value, or one per Unet or per upsampler."""
     lowres_noise_sample_level: Share = 0.2
@@ -119,7 +126,7 @@ class DecoderConfig(ClipConditionedConfig):
     ddim_sampling_eta: Share = 0.0
     """How much fresh noise each ddim step adds."""
     clip_denoised: bool = True
-    """Keep each estimate of the clean picture within the pixel range."""
+    """Keep each estimate of the clean picture within the pixel range, unless `scheduler` decides that."""
     use_dynamic_thres: Flags = False
     """Do so by rescaling at a percentile, which suits strong guidance: one value, or one per Unet."""
     dynamic_thres_percentile: Share = 0.95
@@ -149,6 +156,7 @@ class DecoderConfig(ClipConditionedConfig):
                 lowres_size=sizes[i - 1] if i else None,
                 vae=vaes[i],
                 beta_schedule=schedules[i],
+                scheduler=self._from_first("scheduler", None)[i],
                 objective=objective_name(
                     self._each("predict_x_start")[i] or latent_x0[i], self._each("predict_v")[i]
                 ),
@@ -159,6 +167,7 @@ class DecoderConfig(ClipConditionedConfig):
                 crop_size=self._for_upsamplers("random_crop_sizes", None)[i],
                 blur_lowres=self._for_upsamplers("use_blur_for_lowres_cond", False)[i],
                 noise_lowres=self._for_upsamplers("use_noise_for_lowres_cond", False)[i],
+                bicubic_lowres=self._for_upsamplers("use_bicubic_for_lowres_cond", False)[i],
             )
             for i in range(count)
         ]

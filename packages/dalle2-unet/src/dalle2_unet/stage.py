@@ -87,8 +87,12 @@ class DecoderStage(nn.Module):
         latents: Tensor | None = None,
         times: Tensor | None = None,
         noise: Tensor | None = None,
+        teacher: Any = None,
     ) -> Tensor:
-        """The loss on `images`, at least as large as this stage's, or on the `latents` that `encode` gave."""
+        """The loss on `images`, at least as large as this stage's, or on the `latents` that `encode` gave.
+
+        With `teacher`, a frozen backbone like this stage's, the target is that one's prediction.
+        """
         if latents is None:
             clean, lowres, level = self._example(self._check_images(images))
         else:
@@ -106,7 +110,8 @@ class DecoderStage(nn.Module):
         )
         times = None if times is None else check_tensor("times", times, (batch,), "integer")
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
-        return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise)
+        taught = None if teacher is None else self._network(condition, teacher)
+        return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise, teacher=taught)
 
     def encode(self, images: Tensor) -> Tensor:
         """What is diffused for these images. A first stage can train on it, so it is computed only once."""
@@ -241,8 +246,9 @@ class DecoderStage(nn.Module):
             guidance = UNGUIDED
         return self.diffusion.denoiser(self._network(join(passes, batch)), guidance, self.threshold)
 
-    def _network(self, condition: Condition) -> Network:
-        return conditioned(self.unet, condition, self.sample_shape[0] * (1 + self.plan.learned_variance))
+    def _network(self, condition: Condition, net: Any = None) -> Network:
+        channels_out = self.sample_shape[0] * (1 + self.plan.learned_variance)
+        return conditioned(self.unet if net is None else net, condition, channels_out)
 
     def _standardize(self, image_embed: Tensor | None, batch: int) -> Tensor | None:
         if not self.standardizer:

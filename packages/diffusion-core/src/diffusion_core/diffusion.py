@@ -84,8 +84,15 @@ class Diffusion(nn.Module):
         self.pixels = pixels
 
     def loss(
-        self, network: Network, clean: Tensor, *, times: Tensor | None = None, noise: Tensor | None = None
+        self,
+        network: Network,
+        clean: Tensor,
+        *,
+        times: Tensor | None = None,
+        noise: Tensor | None = None,
+        teacher: Network | None = None,
     ) -> Tensor:
+        """With a frozen `teacher`, the target is its prediction from the same noisy input."""
         scheduler, objective = self.scheduler, OBJECTIVES[self.objective]
         clean = widen(clean)
         t = scheduler.sample_random_times(len(clean)) if times is None else times
@@ -100,7 +107,10 @@ class Diffusion(nn.Module):
             torch.clear_autocast_cache()  # Else the weights cast without gradients would be used again.
 
         prediction, variance_mix = self._split(network(noisy, t, previous))
-        target = objective.target(scheduler, clean, t, noise)
+        if teacher is None:
+            target = objective.target(scheduler, clean, t, noise)
+        else:
+            target, _ = self._split(teacher(noisy, t, previous).detach())
         errors = LOSSES[scheduler.config.loss_type](prediction, target, reduction="none")
         loss = (errors.flatten(1).mean(1) * self._weights(t)).mean()
         if variance_mix is None:

@@ -71,6 +71,8 @@ class DecoderStage(nn.Module):
         self.standardizer = None
         if config.standardize_embeds and unet.config.cond_on_image_embeds and unet.config.image_embed_dim:
             self.standardizer = Standardizer(unet.config.image_embed_dim).to(device)
+        if hasattr(unet, "bind"):
+            unet.bind(self.diffusion)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -108,6 +110,9 @@ class DecoderStage(nn.Module):
             image_cond_drop_prob=self.config.image_cond_drop_prob,
             text_cond_drop_prob=self.config.text_cond_drop_prob,
         )
+        plain = times is None and noise is None and teacher is None
+        if self.training and plain and getattr(self.unet, "has_own_loss", False):
+            return self.unet.loss(condition, clean)
         times = None if times is None else check_tensor("times", times, (batch,), "integer")
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
         taught = None if teacher is None else self._network(condition, teacher)

@@ -22,8 +22,22 @@ from diffusion_core.options import (
 from ..vqgan.config import AutoencoderConfig, VQGanVAEConfig
 from .unet import DecoderBackboneConfig, UnetConfig
 
-BACKBONES = Kinds(DecoderBackboneConfig, UnetConfig, {"unet": "dalle2_unet.unet:Unet"})
-AUTOENCODERS = Kinds(AutoencoderConfig, VQGanVAEConfig, {"vqgan": "dalle2_unet.vqgan.vae:VQGanVAE"})
+BACKBONES = Kinds(
+    DecoderBackboneConfig,
+    UnetConfig,
+    {
+        "unet": "dalle2_unet.unet:Unet",
+        "diffusers-unet2d": "dalle2_unet.pretrained.unet2d:DiffusersUnet2D",
+    },
+)
+AUTOENCODERS = Kinds(
+    AutoencoderConfig,
+    VQGanVAEConfig,
+    {
+        "vqgan": "dalle2_unet.vqgan.vae:VQGanVAE",
+        "diffusers-autoencoder": "dalle2_unet.pretrained.autoencoder:DiffusersAutoencoder",
+    },
+)
 # These hold a config of any kind. They name the default kind, so that its options are documented.
 AnyBackbone = Annotated[UnetConfig, BACKBONES.validator, SerializeAsAny()]
 AnyAutoencoder = Annotated[VQGanVAEConfig, AUTOENCODERS.validator, SerializeAsAny()]

@@ -55,6 +55,7 @@ class TextEncoder(nn.Module):
     """Starts near a bag of words (faint positions, mean pooling), which carries over to new phrases."""
 
     seen: Tensor
+    learned: Tensor | None
 
     def __init__(self, config: CLIPConfig) -> None:
         super().__init__()
@@ -65,9 +66,15 @@ class TextEncoder(nn.Module):
         self.transformer = Transformer(dim, *sizes, position_std=INIT_STD / 4)
         # Above zero for tokens met in training. A float, because an EMA skips buffers of other types.
         self.register_buffer("seen", torch.zeros(num_tokens))
+        # Rows that are not zero replace those of `tokens`. Outside the state dict, and so the fingerprint.
+        self.register_buffer("learned", None, persistent=False)
 
     def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        encodings = self.contextualize(self.tokens(ids), mask)
+        vectors = self.tokens(ids)
+        if self.learned is not None:
+            learned = self.learned[ids]
+            vectors = learned.where(learned.any(-1, keepdim=True), vectors)
+        encodings = self.contextualize(vectors, mask)
         return encodings.sum(1) / mask.sum(1, keepdim=True), encodings
 
     def contextualize(self, vectors: Tensor, mask: Tensor) -> Tensor:
@@ -77,9 +84,14 @@ class TextEncoder(nn.Module):
     def note_seen(self, ids: Tensor) -> None:
         self.seen.index_fill_(0, ids.flatten(), 1)
 
+    @property
+    def trained(self) -> Tensor:
+        """(tokens,): True where a token was met in training, or learned afterwards."""
+        return self.seen > 0 if self.learned is None else (self.seen > 0) | self.learned.any(1)
+
     def known(self, ids: Tensor, words: Tensor) -> Tensor:
         """The mask `words` without tokens never trained, whose vectors are noise, unless that leaves none."""
-        known = words & (self.seen[ids] > 0)
+        known = words & self.trained[ids]
         return torch.where(known.any(1, keepdim=True), known, words)
 
 

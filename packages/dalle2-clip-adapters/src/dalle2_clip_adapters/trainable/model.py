@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from diffusion_core.checks import check_pixel_range, check_tensor, refuse_unknown
 from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
+from diffusion_core.files import PathLike
+from diffusion_core.model_folder import locate
 
 from ..base import IMAGE_AXES, ClipModel, as_strings
 from ..tokenizer import between, encode, frame, is_readable, special_tokens, split_words, unpadded
 from .config import CLIPConfig
 from .encoders import ConvEncoder, TextEncoder, VisionTransformer
+from .learned_tokens import read_learned, write_learned
 from .losses import (
     MaskedLanguageModel,
     Peers,
@@ -85,6 +89,17 @@ class CLIP(ClipModel):
             return self._loss(ids, rows, pixels)
         text_embed = self.text_projections[0](self.text_encoder(ids, unpadded(ids))[0])[rows]
         return F.cosine_similarity(text_embed, self._encode_image(pixels)[0]) * self._logit_scale()
+
+    def save_pretrained(self, folder: PathLike, **options: Any) -> None:
+        super().save_pretrained(folder, **options)
+        write_learned(self.text_encoder, folder)
+
+    @classmethod
+    def from_pretrained(cls, source: PathLike, *, subfolder: str = "", **parts: Any) -> Self:
+        folder = locate(source, subfolder)
+        clip = super().from_pretrained(folder, **parts)
+        read_learned(clip.text_encoder, folder)
+        return clip
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
         ids, rows = self._distinct_texts(text)
@@ -185,7 +200,7 @@ def _projections(dim: int, config: CLIPConfig) -> nn.ModuleList:
 
 def unknown_words(clip: CLIP, text: str | Sequence[str]) -> list[str]:
     """The words with a token that never occurred in training. An untrained CLIP reports none."""
-    seen, limit = clip.text_encoder.seen.tolist(), clip.max_text_len
+    seen, limit = clip.text_encoder.trained.tolist(), clip.max_text_len
     if not any(seen):
         return []
     words = dict.fromkeys(word for each in as_strings(text) for word in split_words(each)[:limit])

@@ -1,0 +1,41 @@
+"""The file of the token vectors that were learned after a CLIP was frozen. It lies beside the weights."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from diffusion_core.errors import CheckpointError
+from diffusion_core.files import PathLike, atomic_path
+from diffusion_core.pretrained import read_tensors, write_tensors
+from diffusion_core.versions import check_stamp, stamp
+
+from .encoders import TextEncoder
+
+FORMAT_VERSION = 1
+TOKENS_FILE = "learned_tokens.safetensors"
+
+
+def write_learned(encoder: TextEncoder, folder: PathLike) -> None:
+    path = Path(folder, TOKENS_FILE)
+    if encoder.learned is None:
+        path.unlink(missing_ok=True)  # It belongs to a CLIP that has just been replaced.
+        return
+    ids = encoder.learned.any(1).nonzero()[:, 0]
+    metadata = {"record": json.dumps(stamp(FORMAT_VERSION, "dalle2_clip_adapters"))}
+    with atomic_path(path) as draft:
+        write_tensors(draft, {"ids": ids, "vectors": encoder.learned[ids]}, metadata)
+
+
+def read_learned(encoder: TextEncoder, folder: Path) -> None:
+    path = folder / TOKENS_FILE
+    if not path.exists():
+        return
+    tensors, learned = read_tensors(path), torch.zeros_like(encoder.tokens.weight)
+    with safe_open(path, "pt") as file:
+        check_stamp(json.loads((file.metadata() or {}).get("record", "{}")), FORMAT_VERSION, path)
+    try:
+        encoder.learned = learned.index_copy(0, tensors["ids"], tensors["vectors"].to(learned))
+    except (KeyError, IndexError, RuntimeError) as error:
+        raise CheckpointError(f"{path} belongs to another CLIP. Restore this one's, or remove it.") from error

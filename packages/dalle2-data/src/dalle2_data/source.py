@@ -4,9 +4,9 @@ import copy
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
-from diffusion_core.errors import InputError
+from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
 from .batches.augmentation import Augmentation
@@ -14,7 +14,7 @@ from .batches.loading import Batch, Loader, PixelCache, collate
 from .batches.order import Order, Share, hold_out, hold_out_images
 from .batches.stream import Stream
 from .embeddings.joins import CheckedJoin, Join, open_join
-from .files.images import Frame, ImageSize
+from .files.images import RULES, Fit, Frame, ImageSize, Rules
 from .files.names import as_url, is_local
 from .store import Sample, Store
 from .threads import map_ahead
@@ -29,9 +29,17 @@ READ_TOGETHER = 8
 class Source:
     """What `open_source` returns. Its splits share its cache and its list of problems."""
 
-    def __init__(self, store: Store, join: Join | None = None) -> None:
+    def __init__(
+        self, store: Store, join: Join | None = None, *, fit: Fit = "crop", rules: Rules = RULES
+    ) -> None:
+        if fit not in get_args(Fit):
+            raise InputError(unknown_name("fit", fit, get_args(Fit)))
+        if rules not in get_args(Rules):
+            raise InputError(f"rules is {rules!r}. Choose {RULES}, or 1 to read the data as version 0.1 did.")
+        store.problems.announce()
         # These are private to the package: collect_stats and the two writers also read them.
         self._store, self._blocks, self._join = store, store.blocks(), join
+        self._fit, self._rules = fit, rules
         self._joins: dict[str, Join] = {}
         images = store.image_of_row
         self._cache = None if images is None else PixelCache(int(images.max()) + 1)
@@ -149,5 +157,5 @@ class Source:
             join = self._joins[folder] = self._joins.get(folder) or open_join(self._store, folder)
         if image_size is None and isinstance(join, CheckedJoin):
             return Loader(join.stored)  # It holds the keys and captions too, so the images stay unread.
-        frame = None if image_size is None else Frame.of(image_size, channels)
-        return Loader(self._store, join, frame, self._cache, augmentation)
+        frame = None if image_size is None else Frame.of(image_size, channels, self._fit)
+        return Loader(self._store, join, frame, self._cache, augmentation, self._rules)

@@ -40,7 +40,7 @@ def collect_stats(source: Source, limit: int = 256, *, workers: int = 0, progres
     def measure(sample: Sample) -> tuple[Sample, tuple[int, int] | None, Image.Image | None]:
         if not source.has_images:
             return sample, None, None
-        image, sample.image = decode(sample.image, needed_side=THUMBNAIL_SIDE), b""
+        image, sample.image = decode(sample.image, 3, THUMBNAIL_SIDE, source._rules), b""
         if stats.grey and np.ptp(np.asarray(image), axis=2).max() > GREY_TOLERANCE:
             stats.grey = False
         thumbnail = _thumbnail(image) if len(stats.thumbnails) < THUMBNAILS else None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from ..embeddings.joins import Join
-from ..files.images import CENTRE, Crop, Frame, load_pixels
+from ..files.images import CENTRE, RULES, Crop, Frame, Rules, load_pixels
 from ..problems import BadSample
 from ..store import Sample, Store
 from .augmentation import Augmentation
@@ -68,8 +68,9 @@ class Loader:
         frame: Frame | None = None,
         cache: PixelCache | None = None,
         augmentation: Augmentation | None = None,
+        rules: Rules = RULES,
     ) -> None:
-        self.store, self._join, self._frame = store, join, frame
+        self.store, self._join, self._frame, self._rules = store, join, frame, rules
         self._augmentation = augmentation or Augmentation()
         self._pixels = cache.of(frame) if cache and frame and not self._augmentation.crop_scale else None
 
@@ -105,7 +106,7 @@ class Loader:
             crop = Crop(random.uniform(*options.crop_scale), ratio, x=random.random(), y=random.random())
         cache = {} if self._pixels is None else self._pixels
         if sample.key not in cache:
-            cache[sample.key] = load_pixels(sample.image, frame, crop)
+            cache[sample.key] = load_pixels(sample.image, frame, crop, self._rules)
         is_flipped = random and options.flip_prob and random.random() < options.flip_prob
         sample.pixels, sample.image = cache[sample.key][..., :: -1 if is_flipped else 1], b""
         return sample

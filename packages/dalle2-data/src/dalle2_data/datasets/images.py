@@ -102,6 +102,8 @@ class ImageEmbeddingDataset(Passes, DataPipeline, FluidInterface):
             for line in self.problems:
                 handler(InputError(line))
             self._store.problems.listener = self._handle
+        else:
+            store.problems.announce()
 
     @property
     def problems(self) -> list[str]:

@@ -42,7 +42,7 @@ class Header(NamedTuple):
 
 def read_header(url: str) -> Header:
     def read() -> tuple[bytes, int]:
-        with open_file(url) as file:
+        with open_file(url, start_only=True) as file:
             return file.read(HEADER_BYTES), file.seek(0, io.SEEK_END)
 
     def refuse(reason: str) -> InputError:

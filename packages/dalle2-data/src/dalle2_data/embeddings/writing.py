@@ -36,6 +36,7 @@ def write_embeddings(
     clip_identity: str,
     *,
     image_size: ImageSize,
+    interpolation: str = "bicubic",
     batch_size: int = 64,
     rank: int = 0,
     world_size: int = 1,
@@ -57,7 +58,12 @@ def write_embeddings(
     files = in_pieces(store.blocks(), min(max(size, MIN_FILE_ROWS), MAX_FILE_ROWS))
     root = source._output_folder(folder)
     _claim(root, Manifest(clip_identity, store.fingerprint, len(files)), store.location)
-    loader = Loader(store, frame=Frame.of(image_size, 3), cache=source._cache)
+    loader = Loader(
+        store,
+        frame=Frame.of(image_size, 3, source._fit, interpolation),
+        cache=source._cache,
+        rules=source._rules,
+    )
 
     @cache
     def example() -> dict[str, np.ndarray]:

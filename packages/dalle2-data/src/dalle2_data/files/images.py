@@ -4,27 +4,37 @@ import io
 import math
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from diffusion_core.errors import InputError
+from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
 from ..problems import BadSample
+from .colours import convert
+from .formats import FORMATS as FORMATS
+from .formats import MAX_PIXELS, in_srgb, load, load_as_shown
+from .storage import Denied, read_file
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_PIXELS = 120_000_000
-EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "avif"})
-UNSUPPORTED_EXTENSIONS = frozenset({"heic", "heif", "jxl", "svg", "psd", "dng", "cr2", "nef", "arw"})
-# Pillow's other formats are not allowed, because it hands some of them to external programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
-FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF"
+Fit = Literal["crop", "pad"]
+Rules = Literal[1, 2]
+"""How files are read. A run keeps the rules that it began with, and those of version 0.1 are 1."""
+RULES: Rules = 2
+
+FIRST_EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "avif"}
+)
+EXTENSIONS = FIRST_EXTENSIONS | {"heic", "heif", "hif", "svg"}
+UNSUPPORTED_EXTENSIONS = frozenset({"jxl", "psd", "dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "svgz"})
+FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, SVG, BMP, TIFF or GIF"
+MAX_FILE_BYTES = 1 << 30
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-SIDEWAYS = (5, 6, 7, 8)
+PADDING: dict[str, int | tuple[int, ...]] = {"L": 255, "RGB": (255, 255, 255), "RGBA": (255, 255, 255, 0)}
 
 ImageSize = int | tuple[int, int]
 ImageData = str | bytes | Image.Image
@@ -37,15 +47,26 @@ class Frame:
     channels: int
     height: int
     width: int
+    fit: Fit = "crop"
+    resample: Image.Resampling = Image.Resampling.BICUBIC
 
     @classmethod
-    def of(cls, image_size: ImageSize, channels: int) -> "Frame":
+    def of(
+        cls, image_size: ImageSize, channels: int, fit: Fit = "crop", interpolation: str = "bicubic"
+    ) -> "Frame":
         sides = (image_size, image_size) if isinstance(image_size, int) else tuple(image_size)
         if len(sides) != 2 or min(sides) < 1:
             raise InputError(f"image_size is {image_size!r}. Give a positive number, or (height, width).")
         if channels not in MODES:
             raise InputError(f"channels is {channels!r}. Choose 1 (grey), 3 (RGB) or 4 (RGBA).")
-        return cls(channels, *sides)
+        if fit not in get_args(Fit):
+            raise InputError(unknown_name("fit", fit, get_args(Fit)))
+        return cls(channels, sides[0], sides[1], fit, Image.Resampling[interpolation.upper()])
+
+    def mismatch(self, height: int, width: int) -> float:
+        """The share of such an image that cropping loses, which is also the share that padding adds."""
+        ratio = (width / height) / (self.width / self.height)
+        return 1 - min(ratio, 1 / ratio)
 
 
 class Crop(NamedTuple):
@@ -61,42 +82,62 @@ class Crop(NamedTuple):
 CENTRE = Crop()
 
 
-def is_image_name(name: str) -> bool:
-    return "." in name and name.rpartition(".")[2].lower() in EXTENSIONS
+def extensions(rules: Rules = RULES) -> frozenset[str]:
+    return FIRST_EXTENSIONS if rules == 1 else EXTENSIONS
 
 
-def decode(file: ImageData, channels: int = 3, needed_side: int | None = None) -> Image.Image:
-    """The upright image. With `needed_side`, a large JPEG may arrive reduced, to no less than twice that.
+def unsupported_extensions(rules: Rules = RULES) -> frozenset[str]:
+    return UNSUPPORTED_EXTENSIONS | (EXTENSIONS - extensions(rules))
 
-    `info["full_size"]` is the upright (height, width) in the file.
+
+def is_image_name(name: str, rules: Rules = RULES) -> bool:
+    return "." in name and name.rpartition(".")[2].lower() in extensions(rules)
+
+
+def decode(
+    file: ImageData, channels: int = 3, needed_side: int | None = None, rules: Rules = RULES
+) -> Image.Image:
+    """The upright sRGB image. With `needed_side`, a large one may arrive reduced, to no less than twice that.
+
+    Its `info` has `full_size`, the upright (height, width) in the file, the file's `format`, and `notes`
+    on what was guessed. Bad content raises `BadSample`, but a read that fails raises `InputError`.
     """
+    notes: list[str] = []
     if isinstance(file, Image.Image):
-        converted = _convert(ImageOps.exif_transpose(file), MODES[channels])
-        converted.info["full_size"] = (converted.height, converted.width)
-        return converted
+        image = in_srgb(ImageOps.exif_transpose(file), notes, file.info.get("icc_profile"))
+        image.info["full_size"] = (image.height, image.width)
+        return _finished(image, channels, notes)
+    content = file if isinstance(file, bytes) else _content(file, rules)
     try:
-        # Given a path, Pillow maps the file into memory, and then scrambles a rotated TIFF.
-        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as content:  # noqa: PTH123
-            image = Image.open(content, formats=FORMATS)
-            width, height = image.size
-            if width * height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if needed_side:
-                image.draft(None, (2 * needed_side, 2 * needed_side))
-            orientation = _orientation(image)
-            image.load()
-            if orientation != 1:
-                ImageOps.exif_transpose(image, in_place=True)
-            converted = _convert(image, MODES[channels])
+        image = load(content, needed_side) if rules == 1 else load_as_shown(content, needed_side, notes)
+        return _finished(image, channels, notes)
+    except BadSample:
+        raise
+    except MemoryError:  # It says nothing about the file.
+        raise InputError("Ran out of memory while decoding a picture. Use fewer workers.") from None
     except Image.DecompressionBombError:
         raise BadSample(f"has more than {MAX_PIXELS:,} pixels; shrink it") from None
     except UnidentifiedImageError:
-        raise BadSample(f"is not a {FORMAT_NAMES} picture") from None
+        raise BadSample(f"is not a {FORMAT_NAMES} picture" if content else "is empty") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise BadSample(f"is unreadable ({error})") from None
-    if image.format == "TIFF":  # Pillow turns these itself, and reports the upright size.
-        orientation = 1
-    converted.info["full_size"] = (width, height) if orientation in SIDEWAYS else (height, width)
+
+
+def _content(path: str, rules: Rules) -> bytes:
+    if rules > 1:
+        return read_file(path, MAX_FILE_BYTES)
+    if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
+        raise BadSample("is a link to nothing")
+    try:
+        return read_file(path)
+    except Denied:
+        raise BadSample("may not be read") from None
+
+
+def _finished(image: Image.Image, channels: int, notes: list[str]) -> Image.Image:
+    info = {"full_size": image.info["full_size"], "format": image.format, "notes": notes}
+    converted = convert(image, MODES[channels])
+    converted.info = info  # The old profile and orientation no longer describe it.
     return converted
 
 
@@ -109,53 +150,54 @@ def encode_png(image: Image.Image) -> bytes:
 def open_image(path: PathLike, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """Decode a file that the user named. Unlike a sample, a bad one is an error."""
     try:
-        return decode(os.fspath(path), channels, needed_side)
+        return decode(read_file(os.fspath(path), MAX_FILE_BYTES, was_listed=False), channels, needed_side)
     except BadSample as error:
         raise InputError(f"{path} {error}. Give another picture.") from None
 
 
-def read_picture(path: PathLike, image_size: ImageSize | None = None, channels: int = 3) -> "Tensor":
+def read_picture(
+    path: PathLike, image_size: ImageSize | None = None, channels: int = 3, *, fit: Fit = "crop"
+) -> "Tensor":
     """One file as floats in [0, 1], shaped (channels, height, width), prepared as training images are."""
     import torch
 
-    frame = Frame.of(1 if image_size is None else image_size, channels)
+    frame = Frame.of(1 if image_size is None else image_size, channels, fit)
     image = open_image(path, channels, None if image_size is None else max(frame.height, frame.width))
-    return torch.tensor(channels_first(image) if image_size is None else fit(image, frame)) / 255
+    return torch.tensor(channels_first(image if image_size is None else framed(image, frame))) / 255
 
 
-def load_pixels(file: ImageData, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
+def load_pixels(file: ImageData, frame: Frame, crop: Crop = CENTRE, rules: Rules = RULES) -> np.ndarray:
     needed_side = math.ceil(max(frame.height, frame.width) / math.sqrt(crop.area))
-    return fit(decode(file, frame.channels, needed_side), frame, crop)
+    return fit(decode(file, frame.channels, needed_side, rules), frame, crop)
 
 
 def fit(image: Image.Image, frame: Frame, crop: Crop = CENTRE) -> np.ndarray:
-    """uint8 (channels, height, width): cropped to the frame's shape, and resized with antialiasing."""
+    """uint8 (channels, height, width)."""
+    return channels_first(framed(image, frame, crop))
+
+
+def framed(image: Image.Image, frame: Frame, crop: Crop = CENTRE) -> Image.Image:
+    """Cropped or padded to the frame's shape, and resized with antialiasing."""
+    if frame.fit == "pad":  # A random crop is then taken from the padded image.
+        zoom = 1 / math.sqrt(crop.area)
+        image = _padded(image, round(frame.width * zoom), round(frame.height * zoom), frame.resample)
     aspect = crop.ratio * frame.width / frame.height
     width = min(image.width, image.height * aspect) * math.sqrt(crop.area)
     height = min(image.height, width / aspect)
     # Whole-pixel corners, so that an image that needs only a crop is not blurred.
     left, top = math.floor((image.width - width) * crop.x), math.floor((image.height - height) * crop.y)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
-    return channels_first(image.resize((frame.width, frame.height), Image.Resampling.BICUBIC, box))
+    return image.resize((frame.width, frame.height), frame.resample, box)
+
+
+def _padded(image: Image.Image, width: int, height: int, resample: Image.Resampling) -> Image.Image:
+    """`ImageOps.pad` would shrink a very thin image to nothing."""
+    scale = min(width / image.width, height / image.height)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    canvas = Image.new(image.mode, (width, height), PADDING[image.mode])
+    canvas.paste(image.resize(size, resample), ((width - size[0]) // 2, (height - size[1]) // 2))
+    return canvas
 
 
 def channels_first(image: Image.Image) -> np.ndarray:
     return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError):  # Damaged EXIF data leaves the pixels usable.
-        return 1
-
-
-def _convert(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these to white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        levels = (1, 255) if image.mode == "F" else ()  # Floats come in any of the three usual ranges.
-        white = next((level for level in levels if values.max() <= level), 65535)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data and mode != "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)

@@ -98,6 +98,14 @@ class Loader:
         decoded = partial(self._decoded, frame, random) if frame else lambda sample: sample
         return list(self.prepare_each(rows, decoded, with_images=frame is not None))
 
+    def is_usable(self, row: int) -> bool:
+        """Reading only the samples that failed before says nothing about their share, so this judges none."""
+        (sample,) = self.read(np.array([row]), with_images=True)
+        try:
+            return bool(sample and self._frame and self._decoded(self._frame, None, sample))
+        except BadSample:
+            return False
+
     def _decoded(self, frame: Frame, random: np.random.Generator | None, sample: Sample) -> Sample:
         """torchvision's transforms use the global random state, so a run could not resume exactly."""
         options, crop = self._augmentation, CENTRE

@@ -21,7 +21,8 @@ from ..embeddings.files import (
     pair_rows,
     read_rows,
 )
-from ..files.names import as_url
+from ..embeddings.store import METADATA, read_manifest
+from ..files.names import as_url, is_local
 from ..files.storage import find_in
 from ..problems import Problems
 from ..store import Sample, Store
@@ -35,6 +36,7 @@ Tokenizer = Callable[[list[str]], torch.Tensor]
 
 ROUNDING = 1e-6
 RUN_ROWS = 8192
+MAX_VERIFIED_BYTES = 8 << 30
 
 
 class PriorEmbeddingDataset(Passes, IterableDataset):
@@ -209,4 +211,8 @@ def _checked_arrays(folder: str) -> ArrayFiles:
                 f"{header.url} holds {header.dtype} rows of shape {header.row_shape}, but all must hold "
                 f"{filled[0].dtype} vectors like {filled[0].url}. Convert it, or use open_source."
             )
+    root, size = filled[0].url.rsplit("/", 2)[0], sum(header.rows * header.row_bytes for header in filled)
+    if is_local(root) and size <= MAX_VERIFIED_BYTES and read_manifest(root):
+        files.expect(MetadataFiles(_find(f"{root}/{METADATA}", ".parquet"), capacity=0).checksums)
+        files.verify()
     return files

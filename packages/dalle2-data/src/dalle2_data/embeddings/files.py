@@ -2,19 +2,21 @@
 
 import glob
 import io
+import json
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stderr, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import nullcontext, redirect_stderr, suppress
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files.names import file_number
-from ..files.storage import Blob, open_file, retrying
+from ..files.names import base_name, file_number, is_local, is_web
+from ..files.storage import COPY_BYTES, Blob, open_file, retrying
 from ..files.text import tidy_caption
+from ..files.web import as_default, web_options
 from ..threads import OpenParts, in_parallel
 
 if TYPE_CHECKING:
@@ -24,6 +26,19 @@ if TYPE_CHECKING:
 HEADER_BYTES = 4096
 COLUMNS = KEY_COLUMN, CAPTION_COLUMN = "image_path", "caption"
 ROWS_AT_ONCE = 16_384
+CHECKSUMS = b"dalle2_data.crc32"
+"""In the footer of each metadata file that we write: the checksums of its `.npy` files, by name."""
+
+
+class Damaged(InputError):
+    """A file of embeddings or metadata is not as it was written."""
+
+
+def checksum(file: IO[bytes]) -> int:
+    value = file.seek(0)
+    while chunk := file.read(COPY_BYTES):
+        value = zlib.crc32(chunk, value)
+    return value
 
 
 class Header(NamedTuple):
@@ -46,7 +61,7 @@ def read_header(url: str) -> Header:
             return file.read(HEADER_BYTES), file.seek(0, io.SEEK_END)
 
     def refuse(reason: str) -> InputError:
-        return InputError(f"The embedding file {url} {reason}. Write it again, or restore it.")
+        return Damaged(f"The embedding file {url} {reason}. Write it again, or restore it.")
 
     start, size = retrying(url, read)
     head = io.BytesIO(start)
@@ -82,6 +97,28 @@ class ArrayFiles:
                     f"{filled[0].row_shape} in {filled[0].url}. Embed all the data with one CLIP."
                 )
         self._blobs: OpenParts[Blob] = OpenParts(capacity)
+        self._unverified: dict[int, int] = {}
+
+    def expect(self, checksums: dict[str, int]) -> None:
+        """Each of these files is compared with its checksum when it is first read."""
+        names = enumerate(map(base_name, self.urls))
+        self._unverified = {part: checksums[name] for part, name in names if name in checksums}
+
+    def verify(self) -> None:
+        for part in list(self._unverified):
+            self._open(part)
+
+    def _open(self, part: int) -> Blob:
+        blob = Blob(self.urls[part])
+        if (expected := self._unverified.get(part)) is not None:
+            with blob.open() as file:
+                if checksum(file) != expected:
+                    raise Damaged(
+                        f"The embedding file {blob.url} was altered after it was written. Restore it, "
+                        "or run the command that embedded it again."
+                    )
+            self._unverified.pop(part, None)
+        return blob
 
     def read(self, part: int, rows: np.ndarray) -> np.ndarray:
         """Some rows of one file, in the stored dtype. embedding-reader can read only consecutive rows.
@@ -90,7 +127,7 @@ class ArrayFiles:
         """
         header = self.headers[part]
         row_bytes, pieces = header.row_bytes, []
-        with self._blobs.get(part, lambda _: Blob(header.url)).open() as file:
+        with self._blobs.get(part, self._open).open() as file:
             for row in rows.tolist():
                 file.seek(header.offset + row * row_bytes)
                 pieces.append(file.read(row_bytes))
@@ -105,7 +142,8 @@ class ArrayFiles:
         # It searches by a glob, sorts names as strings, and takes the first file's dtype for all.
         layouts = {(header.dtype, len(header.row_shape)) for header in self.headers}
         is_plain = layouts == {(self.headers[0].dtype, 1)} and list(self.urls) == sorted(self.urls)
-        if is_plain and not glob.has_magic(folder):
+        if is_plain and is_local(folder) and not glob.has_magic(folder):
+            self.verify()
             with suppress(InputError):
                 return read_rows(open_reader(folder, count), 0, count)[0]
         parts = [self.read(part, np.arange(rows)) for part, rows in enumerate(self.row_counts) if rows]
@@ -115,7 +153,8 @@ class ArrayFiles:
 def open_reader(folder: str, count: int, **options: Any) -> "EmbeddingReader":
     from embedding_reader import EmbeddingReader
 
-    with redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
+    web = as_default(web_options(folder)) if is_web(folder) else nullcontext()
+    with web, redirect_stderr(io.StringIO()):  # Its progress bar has no switch.
         reader = retrying(folder, lambda: EmbeddingReader(folder, **options))
     if reader.count != count:  # It also finds hidden files, such as the remains of a killed write.
         raise InputError(f"{folder} holds hidden .npy files. Delete them.")
@@ -144,8 +183,9 @@ class MetadataFiles:
 
     def __init__(self, urls: Sequence[str], capacity: int) -> None:
         footers = in_parallel(read_footer, urls)
-        self.urls, self.row_counts = urls, [rows for rows, _ in footers]
-        filled = {url: columns for url, (rows, columns) in zip(urls, footers, strict=True) if rows}
+        self.urls, self.row_counts = urls, [footer.rows for footer in footers]
+        self.checksums = {name: value for footer in footers for name, value in footer.checksums.items()}
+        filled = {url: footer.columns for url, footer in zip(urls, footers, strict=True) if footer.rows}
         self.columns = sorted(set().union(*filled.values()) & set(COLUMNS))
         for url, columns in filled.items():
             if missing := set(self.columns) - set(columns):
@@ -159,6 +199,10 @@ class MetadataFiles:
             return [Record()] * len(rows)
         return list(_records(self._tables.get(part, self._read_table).take(rows)))
 
+    def read_gaps(self) -> np.ndarray:
+        """Which rows of the first file have no key."""
+        return self._read_table(0)[KEY_COLUMN].to_numpy() == ""
+
     def __iter__(self) -> Iterator[Record]:
         for part in np.flatnonzero(self.row_counts).tolist():
             for batch in self._read_table(part).to_batches(ROWS_AT_ONCE):
@@ -170,23 +214,32 @@ class MetadataFiles:
 
         try:
             with Blob(self.urls[part]).open() as file:
-                return pq.ParquetFile(file).read(self.columns, use_threads=False).combine_chunks()
+                table = pq.ParquetFile(file, page_checksum_verification=True)
+                return table.read(self.columns, use_threads=False).combine_chunks()
         except (OSError, pa.ArrowException) as error:
             raise _unreadable(self.urls[part], error) from error
 
 
-def read_footer(url: str) -> tuple[int, list[str]]:
-    """The number of rows, and the names of the columns."""
-    import pyarrow as pa
+class Footer(NamedTuple):
+    rows: int
+    columns: list[str]
+    checksums: dict[str, int]
+
+
+def read_footer(url: str) -> Footer:
     import pyarrow.parquet as pq
 
-    def read() -> tuple[int, list[str]]:
+    def read() -> Footer:
         with open_file(url) as file:
             try:
                 table = pq.ParquetFile(file)
-            except pa.ArrowInvalid as error:
+                checksums = json.loads((table.schema_arrow.metadata or {}).get(CHECKSUMS, "{}"))
+            except (ValueError, OSError) as error:
+                # Damaged Thrift data is an OSError too, but so is a failed read, which is tried again.
+                if isinstance(error, OSError) and "thrift" not in str(error):
+                    raise
                 raise _unreadable(url, error) from error
-            return table.metadata.num_rows, table.schema_arrow.names
+            return Footer(table.metadata.num_rows, table.schema_arrow.names, checksums)
 
     return retrying(url, read)
 
@@ -198,7 +251,7 @@ def _records(table: "Table | RecordBatch") -> Iterator[Record]:
 
 
 def _unreadable(url: str, error: Exception) -> InputError:
-    return InputError(f"{url} is not a readable Parquet file ({error}). Restore it.")
+    return Damaged(f"{url} is not a readable Parquet file ({error}). Restore it.")
 
 
 class Embeds(NamedTuple):

@@ -41,6 +41,7 @@ class Manifest(NamedTuple):
     clip_identity: str
     data_fingerprint: str
     files: int
+    fit: str = "crop"
 
 
 class Files(NamedTuple):
@@ -69,7 +70,7 @@ def keyed_root(image_folder: str | None, text_folder: str | None) -> str | None:
     def root_of(folder: str) -> str | None:
         root = folder.rpartition("/")[0] if base_name(folder) in (IMAGES, TEXTS) else folder
         files = find_files(root)
-        has_keys = files.images and files.metadata and KEY_COLUMN in read_footer(files.metadata[0])[1]
+        has_keys = files.images and files.metadata and KEY_COLUMN in read_footer(files.metadata[0]).columns
         return root if has_keys else None
 
     roots = {root_of(folder) for folder in (image_folder, text_folder) if folder}
@@ -91,7 +92,7 @@ def read_manifest(root: str) -> Manifest | None:
     try:
         record = json.loads(read_bytes(url))
         check_stamp(record if isinstance(record, dict) else {}, FORMAT_VERSION, url)
-        return Manifest(*(record[name] for name in Manifest._fields))
+        return Manifest(*((Manifest._field_defaults | record)[name] for name in Manifest._fields))
     except Missing:
         return None
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
@@ -122,6 +123,8 @@ class StoredEmbeddings(Store):
         self.metadata = MetadataFiles(files.metadata, capacity)
         if files.metadata:
             check_aligned(self._arrays.first, self.metadata)
+        for kind in self._arrays.kinds:
+            kind.expect(self.metadata.checksums)
         self._in_memory: list[np.ndarray] = []
 
         self.has_captions, self.has_text_embed = CAPTION_COLUMN in self.metadata.columns, bool(files.texts)

@@ -1,5 +1,6 @@
 """Embedding a data set once."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,10 +19,11 @@ from ..batches.order import Share, as_rows, in_pieces
 from ..files.images import Frame, ImageSize
 from ..files.names import is_litter
 from ..files.text import storable
+from ..problems import logger
 from ..source import Progress, Source
-from ..store import Sample
+from ..store import Block, Sample
 from ..threads import map_ahead
-from .files import CAPTION_COLUMN, KEY_COLUMN, Record
+from .files import CAPTION_COLUMN, CHECKSUMS, KEY_COLUMN, ArrayFiles, Damaged, MetadataFiles, Record, checksum
 from .store import IMAGES, MAX_FILE_ROWS, METADATA, SUFFIXES, TEXTS, Manifest, read_manifest, write_manifest
 
 Embed = Callable[[Batch], tuple[Tensor, Tensor | None]]
@@ -45,19 +47,16 @@ def write_embeddings(
 ) -> None:
     """Write one row for each sample of `source` (for a split, of the whole), and a zero row for a bad one.
 
-    `embed` maps a batch to (image embeddings, text embeddings or None). Files that are there already are
-    kept, so a second call resumes. The folder is whole once every rank has returned. `progress` is told
+    `embed` maps a batch to (image embeddings, text embeddings or None). Sound files that are there already
+    are kept, so a second call resumes. The folder is whole once every rank has returned. `progress` is told
     (done, total) in this rank's samples.
     """
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     share, store = Share(batch_size, rank, world_size, workers), source._store
     # The rows of each file depend on the data alone, so any number of processes can resume.
     size = math.ceil(store.count / FILES_PER_FOLDER) if store.is_random_access else MAX_FILE_ROWS
     files = in_pieces(store.blocks(), min(max(size, MIN_FILE_ROWS), MAX_FILE_ROWS))
     root = source._output_folder(folder)
-    _claim(root, Manifest(clip_identity, store.fingerprint, len(files)), store.location)
+    _claim(root, Manifest(clip_identity, store.fingerprint, len(files), source._fit), store.location)
     loader = Loader(
         store,
         frame=Frame.of(image_size, 3, source._fit, interpolation),
@@ -78,7 +77,8 @@ def write_embeddings(
     for number in numbers:
         rows, label = files[number], str(number).zfill(len(str(len(files))))
         paths = {kind: root / kind / f"{kind}_{label}{suffix}" for kind, suffix in SUFFIXES.items()}
-        if all(path.exists() for kind, path in paths.items() if kind != TEXTS or path.parent.exists()):
+        gaps = _gaps_if_finished(paths)
+        if gaps is not None and not (source._rules > 1 and _has_come_back(loader, rows, gaps)):
             done += len(rows)
             continue
         arrays: dict[str, np.ndarray] = {}
@@ -93,14 +93,53 @@ def write_embeddings(
             done += len(samples)
             if progress:
                 progress(done, total)
-        for kind, array in (arrays or _zeros_like(example(), len(rows))).items():
-            with atomic_path(paths[kind]) as draft:
-                np.save(draft, array)
-        columns = {KEY_COLUMN: [storable(record.key) for record in records]}
-        if store.has_captions:
-            columns[CAPTION_COLUMN] = [storable(record.caption) for record in records]
-        with atomic_path(paths[METADATA]) as draft:  # It is written last, so it marks the end.
-            pq.write_table(pa.table(columns), draft)
+        _write(paths, arrays or _zeros_like(example(), len(rows)), records, store.has_captions)
+
+
+def _write(
+    paths: dict[str, Path], arrays: dict[str, np.ndarray], records: list[Record], has_captions: bool
+) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    checksums = {}
+    for kind, array in arrays.items():
+        with atomic_path(paths[kind]) as draft, draft.open("w+b") as file:
+            np.save(file, array)
+            checksums[paths[kind].name] = checksum(file)
+    columns = {KEY_COLUMN: [storable(record.key) for record in records]}
+    if has_captions:
+        columns[CAPTION_COLUMN] = [storable(record.caption) for record in records]
+    with atomic_path(paths[METADATA]) as draft:  # It is written last, so it marks the end.
+        table = pa.table(columns, metadata={CHECKSUMS: json.dumps(checksums)})
+        pq.write_table(table, draft, write_page_checksum=True)
+
+
+def _gaps_if_finished(paths: dict[str, Path]) -> np.ndarray | None:
+    """Which rows have no embedding. None if the files have to be written, or to be written again."""
+    arrays = [paths[IMAGES], *[paths[TEXTS]][: paths[TEXTS].parent.exists()]]
+    if not all(path.exists() for path in [*arrays, paths[METADATA]]):
+        return None
+    try:
+        metadata = MetadataFiles([paths[METADATA].as_posix()], capacity=0)
+        if not metadata.checksums.keys() <= {path.name for path in arrays}:
+            return None
+        for path in arrays:
+            files = ArrayFiles([path.as_posix()], capacity=0)
+            files.expect(metadata.checksums)
+            files.verify()
+        return metadata.read_gaps()
+    except Damaged as error:
+        logger.warning("%s. It is embedded again.", str(error).rpartition(". ")[0])
+        return None
+
+
+def _has_come_back(loader: Loader, rows: Block, gaps: np.ndarray) -> bool:
+    """Whether a sample that was unusable, perhaps because it was still being copied, can now be read."""
+    # To look would fetch a whole shard, so that is done only where its end was lost, as by a cut.
+    if not (loader.store.is_random_access or gaps[-1]):
+        return False
+    return any(map(loader.is_usable, as_rows(rows)[gaps]))
 
 
 def _claim(root: Path, manifest: Manifest, data: str) -> None:
@@ -120,6 +159,8 @@ def _claim(root: Path, manifest: Manifest, data: str) -> None:
         )
     elif found.data_fingerprint != manifest.data_fingerprint:
         raise InputError(f"{root} holds embeddings of other data than {data} now holds. Choose a new folder.")
+    elif found.fit != manifest.fit:
+        raise InputError(f"{root} was embedded with --fit {found.fit}. Keep that, or choose a new folder.")
 
 
 def _embed(embed: Embed, samples: Sequence[Sample]) -> dict[str, np.ndarray]:

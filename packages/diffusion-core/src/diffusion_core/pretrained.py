@@ -1,25 +1,28 @@
 """Saving and loading one model: its config as JSON, its tensors as safetensors."""
 
-import errno
 import itertools
-import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 from typing_extensions import Self
 
+from .bases import Refer, differences, read_bases
 from .config import Config, stated
 from .errors import CheckpointError, InputError
 from .files import PathLike, atomic_path, write_json
+from .hub import Origin
+from .lora import is_adapter, load_adapters, merge_adapters, networks, plain_name, ranks_of
 from .model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
 from .versions import read_stamped, stamp
+from .weights import Weights, mark, uninitialized
+from .weights import check_fit as check_fit
+from .weights import load_weights as load_weights
+from .weights import read_tensors as read_tensors
+from .weights import write_tensors as write_tensors
 
 
 class Pretrained(nn.Module):
@@ -33,27 +36,37 @@ class Pretrained(nn.Module):
         """Build the model with fresh weights. `parts` are what a config cannot hold, such as a CLIP."""
         return cls(**stated(config), **parts)
 
-    def save_pretrained(self, folder: PathLike) -> None:
-        tensors = self.state_dict()
-        adapted = (hasattr(net, "peft_config") for net in self.modules() if hasattr(net, "config_class"))
-        if any(adapted) and any(".base_layer." in name for name in tensors):
+    def save_pretrained(self, folder: PathLike, *, refer: Refer = "none") -> None:
+        """Write the config and the weights.
+
+        With `refer="hub"`, tensors that equal those of the model's base on the Hub are left out, and loading
+        fetches them from there. With `"any"`, the same holds for a base in a folder, which must then stay.
+        """
+        ranks = ranks_of(self)
+        tensors = {plain_name(name) if ranks else name: tensor for name, tensor in self.state_dict().items()}
+        nets = [net for net in self.modules() if hasattr(net, "config_class")] + [*networks(self).values()]
+        adapted = any(hasattr(net, "peft_config") and not ranks_of(net) for net in nets)
+        if adapted and any(".base_layer." in name for name in self.state_dict()):
             raise InputError(
                 f"This {self._model_name()} has peft adapters, with which it would not load. On the result "
                 "of get_peft_model, call merge_and_unload() first, or save_pretrained() for them alone."
             )
+        tensors, bases = differences(self, tensors, refer, Path(folder))
+        extra = {"bases": [base.to_dict() for base in bases], "lora": ranks}
         with atomic_path(Path(folder, WEIGHTS_FILE)) as draft:
             write_tensors(draft, tensors)
-            self._write_record(folder)
+            self._write_record(folder, **{key: value for key, value in extra.items() if value})
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "", **parts: Any) -> Self:
-        """Load from a folder or a Hugging Face Hub id. The model arrives in eval mode."""
+        """Load from a folder or a Hugging Face Hub id. It arrives in eval mode, with any LoRA merged."""
         folder = locate(source, subfolder)
         config = cls.config_class.model_validate(cls._read_record(folder).get("config"))
         # Loading must not move the caller's random stream by drawing weights that it then overwrites.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), uninitialized():
             model = cls.from_config(config, **parts)
-        load_weights(model, read_tensors(folder / WEIGHTS_FILE), folder)
+        load_saved(model, folder, merge=True)
+        mark(model, Origin.of(folder))
         return model.eval()
 
     def _write_record(self, folder: PathLike, **extra: object) -> None:
@@ -82,6 +95,47 @@ class Pretrained(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return dtype_of(self)
+
+
+def load_saved(
+    model: nn.Module, folder: Path, *, partial: bool = False, merge: bool = False, only: str = ""
+) -> None:
+    """Fill a model that has no adapters from what `save_pretrained` wrote, and from the bases named there.
+
+    Stored adapters come back as layers that train on, or with `merge` are added to the weights. With
+    `partial`, tensors that were not saved keep their values. `only` is a prefix of the names to load.
+    """
+    record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
+    own = Weights([folder / WEIGHTS_FILE])
+    needed = {name: tensor.shape for name, tensor in model.state_dict().items() if name.startswith(only)}
+    ranks = {path: rank for path, rank in record.get("lora", {}).items() if f"{path}.".startswith(only)}
+    stored = [name for name in own.shapes if name.startswith(only)]
+    adapters = [name for name in stored if ranks and is_adapter(name)]
+    sources = [(own, {name: name for name in stored if not (ranks and is_adapter(name))})]
+    bases = read_bases(record, folder, only)
+    for base in bases:
+        if base.used:
+            found = {name for _, keys in sources for name in keys}
+            sources.append(base.open([name for name in needed if name not in found], folder))
+    shapes = {name: weights.shapes[key] for weights, keys in sources for name, key in keys.items()}
+    check_fit(shapes, {name: needed[name] for name in needed if name in shapes or not partial}, folder)
+    for weights, keys in sources:
+        for batch in weights.batches(keys):
+            model.load_state_dict(batch, strict=len(batch) == len(needed) and not only)
+    for base in reversed(bases):
+        mark(model.get_submodule(base.path), base.origin)
+    if merge:
+        merge_adapters(model, own.read(adapters), folder)
+    else:
+        load_adapters(model, ranks, own.read(adapters), folder)
+
+
+def check_saved(folder: Path) -> None:
+    """Raise if a file of the saved model is missing, cut or altered. Its bases are not looked at."""
+    read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
+    weights = Weights([folder / WEIGHTS_FILE])
+    for _ in weights.batches({name: name for name in weights.shapes}):
+        pass
 
 
 class Borrowed(NamedTuple):
@@ -113,45 +167,3 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    # safetensors takes neither channels-last nor shared storage.
-    dense, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        whole = storage.nbytes() == tensor.nbytes and storage.data_ptr() not in storages
-        dense[name] = tensor if whole else tensor.clone()  # Copying all would double the memory.
-        storages.add(dense[name].untyped_storage().data_ptr())
-    try:
-        save_file(dense, path, metadata)
-    except SafetensorError as error:  # A full disk, say. Only the message holds the system's error number.
-        found = re.search(r"(?:os error|code:) (\d+)", str(error))
-        number = int(found[1]) if found else errno.EIO
-        raise OSError(number, os.strerror(number), str(path)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # It may leave the file readable by its owner alone.
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path} is missing or damaged ({error}). Copy it again.") from error
-
-
-def check_fit(stored: Mapping[str, Tensor], needed: Mapping[str, Tensor], source: object) -> None:
-    """Name the first tensor that is absent from either side, or differs in shape."""
-    for name in {**needed, **stored}:
-        has, needs = (tuple(side[name].shape) if name in side else "absent" for side in (stored, needed))
-        if has != needs:
-            raise CheckpointError(
-                f"{source} does not fit: {name} is {has} in the file and {needs} in the model. "
-                "Use the settings that it was saved with."
-            )
-
-
-def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], source: object) -> None:
-    """Load every tensor, or none."""
-    check_fit(tensors, model.state_dict(), source)
-    model.load_state_dict(tensors)

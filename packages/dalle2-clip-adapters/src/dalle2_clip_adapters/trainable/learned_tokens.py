@@ -1,15 +1,13 @@
 """The file of the token vectors that were learned after a CLIP was frozen. It lies beside the weights."""
 
-import json
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path
 from diffusion_core.pretrained import read_tensors, write_tensors
-from diffusion_core.versions import check_stamp, stamp
+from diffusion_core.versions import check_stamp
 
 from .encoders import TextEncoder
 
@@ -23,9 +21,9 @@ def write_learned(encoder: TextEncoder, folder: PathLike) -> None:
         path.unlink(missing_ok=True)  # It belongs to a CLIP that has just been replaced.
         return
     ids = encoder.learned.any(1).nonzero()[:, 0]
-    metadata = {"record": json.dumps(stamp(FORMAT_VERSION, "dalle2_clip_adapters"))}
+    tensors = {"format_version": torch.tensor(FORMAT_VERSION), "ids": ids, "vectors": encoder.learned[ids]}
     with atomic_path(path) as draft:
-        write_tensors(draft, {"ids": ids, "vectors": encoder.learned[ids]}, metadata)
+        write_tensors(draft, tensors)
 
 
 def read_learned(encoder: TextEncoder, folder: Path) -> None:
@@ -33,8 +31,8 @@ def read_learned(encoder: TextEncoder, folder: Path) -> None:
     if not path.exists():
         return
     tensors, learned = read_tensors(path), torch.zeros_like(encoder.tokens.weight)
-    with safe_open(path, "pt") as file:
-        check_stamp(json.loads((file.metadata() or {}).get("record", "{}")), FORMAT_VERSION, path)
+    version = tensors["format_version"].tolist() if "format_version" in tensors else None
+    check_stamp({"format_version": version}, FORMAT_VERSION, path)
     try:
         encoder.learned = learned.index_copy(0, tensors["ids"], tensors["vectors"].to(learned))
     except (KeyError, IndexError, RuntimeError) as error:

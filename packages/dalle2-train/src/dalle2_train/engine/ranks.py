@@ -4,8 +4,10 @@ Everything but tensors travels between the CPUs through Gloo. Accelerate's own h
 wait for the GPU and give up after ten minutes.
 """
 
+import atexit
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -100,4 +102,15 @@ def copy_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
 @cache
 def _host_groups() -> dict[timedelta, Any]:
     """Both are made at the first call, while the processes are still in step."""
-    return {each: dist.new_group(backend="gloo", timeout=each) for each in (_TIMEOUT, _LONG_TIMEOUT)}
+    groups = {each: dist.new_group(backend="gloo", timeout=each) for each in (_TIMEOUT, _LONG_TIMEOUT)}
+    atexit.register(_destroy, groups)
+    return groups
+
+
+def _destroy(groups: dict[timedelta, Any]) -> None:
+    """Joins Gloo's threads. One that frees a tensor while Python shuts down would abort the process."""
+    while groups:
+        _, group = groups.popitem()
+        if distributed():
+            with suppress(ValueError):  # The user's script may have destroyed all groups, and begun anew.
+                dist.destroy_process_group(group)

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
@@ -86,19 +86,24 @@ def open_tracker(config: TrackerConfig, run_folder: PathLike, runtime: "Runtime 
     return Tracker(sinks if runtime is None or runtime.is_main_process else (), config.every_steps)
 
 
-def read_metrics(run_folder: PathLike) -> list[dict[str, Any]]:
+def iter_metrics(run_folder: PathLike) -> Iterator[dict[str, Any]]:
     """The rows in order, each with `stage`, `step` and its metrics. A line that was cut short is left out."""
     path = Path(run_folder) / FILE_NAME
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and {"stage", "step"} <= row.keys():
-            check_stamp(row, FORMAT_VERSION, path)
-            rows.append(row)
-    return rows
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and {"stage", "step"} <= row.keys():
+                check_stamp(row, FORMAT_VERSION, path)
+                yield row
+
+
+def read_metrics(run_folder: PathLike) -> list[dict[str, Any]]:
+    return list(iter_metrics(run_folder))
 
 
 class JsonlSink(Sink):
@@ -108,9 +113,9 @@ class JsonlSink(Sink):
         self.path = run_folder / FILE_NAME
 
     def begin(self, stage: str, step: int) -> None:
-        kept = [row for row in read_metrics(self.path.parent) if row["stage"] != stage or row["step"] <= step]
-        with atomic_path(self.path) as draft:
-            draft.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
+        kept = (row for row in iter_metrics(self.path.parent) if row["stage"] != stage or row["step"] <= step)
+        with atomic_path(self.path) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in kept)
 
     def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN, and strict readers refuse the whole line for one.

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...engine.trackers import read_metrics
+from ...engine.trackers import iter_metrics
 from ...layout import CLIP, PRIOR
 from .charts import Chart, Point, line_chart
 from .names import METRICS, metric_title, part_title
@@ -34,21 +35,29 @@ _SCORES = {
 }
 
 
-@dataclass(frozen=True)
 class StageLog:
-    name: str
-    rows: list[dict[str, Any]]
+    """Holds each metric's steps and values in turn, in an array. Rows as dicts take ten times the memory."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.step = name, 0
+        self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self.step = row["step"]
+        for metric, value in row.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                self._columns[metric].extend((self.step, value))
 
     @property
     def title(self) -> str:
         return part_title(self.name)
 
     def series(self, metric: str) -> list[Point]:
-        values = ((row["step"], row.get(metric)) for row in self.rows)
-        return [(step, x) for step, x in values if isinstance(x, int | float) and math.isfinite(x)]
+        column = self._columns.get(metric, ())
+        return list(zip(map(int, column[::2]), column[1::2], strict=True))
 
     def last(self, metric: str) -> float:
-        return next((value for _, value in reversed(self.series(metric))), 0)
+        return self._columns.get(metric, [0])[-1]
 
     def score_charts(self) -> Iterator[Chart]:
         yield from self._chart("loss", _LOSSES, allow_log=True)
@@ -76,7 +85,7 @@ class StageLog:
         listed = {metric for lines in (_LOSSES, *_SCORES.values()) for metric in lines.values()}
         if self.name in (CLIP, PRIOR):  # Their lesser scores are left to the tables.
             listed |= {f"validation/{name}" for name in METRICS}
-        keys = dict.fromkeys(key for row in self.rows for key in row if key not in listed)
+        keys = [key for key in self._columns if key not in listed]
         found = filter(None, (re.fullmatch(r"validation/(?!online/)(.+)(?<!_error)", key) for key in keys))
         return {
             metric_title(key[1]): {"EMA": key[0], "no EMA": f"validation/online/{key[1]}"} for key in found
@@ -102,6 +111,8 @@ class StageLog:
 
 def read_training(run: Path) -> list[StageLog]:
     stages: dict[str, StageLog] = {}
-    for row in read_metrics(run):
-        stages.setdefault(row["stage"], StageLog(row["stage"], [])).rows.append(row)
+    for row in iter_metrics(run):
+        if row["stage"] not in stages:
+            stages[row["stage"]] = StageLog(row["stage"])
+        stages[row["stage"]].add(row)
     return [stage for stage in stages.values() if stage.series("loss") or stage.series("lr")]

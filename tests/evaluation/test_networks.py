@@ -109,7 +109,7 @@ def test_a_weights_file_runs_no_code(tmp_path):
 
 def test_fid_is_torchmetrics_own_and_pixels_out_of_range_do_not_wrap(cached, images):
     generated, real = images
-    theirs = image.FrechetInceptionDistance(feature=64)
+    theirs = image.FrechetInceptionDistance(feature=64, antialias=False)
     theirs.update(as_bytes(generated), real=False)
     theirs.update(as_bytes(real), real=True)
     ours = load_metric("fid", ALL)
@@ -117,6 +117,15 @@ def test_fid_is_torchmetrics_own_and_pixels_out_of_range_do_not_wrap(cached, ima
     assert ours.name == "FID (Inception v3, 64 features)"
     beyond, within = torch.tensor([[1.02, -0.02], [1, 0]]).view(2, 2, 1, 1, 1).expand(-1, -1, 1, 8, 8)
     assert torch.equal(ours.features(beyond, beyond), ours.features(within, within))
+
+
+@pytest.mark.parametrize("option", ["fid", "kid"])
+def test_inception_resizes_as_for_published_scores_unless_asked(cached, images, option):
+    plain = load_metric(option, ALL)
+    smooth = load_metric(option, ALL.replace(**{option: {"feature": 64, "antialias": True}}))
+    reference = inception.FeatureExtractorInceptionV3.forward(plain.inception, as_bytes(images[0]))[0]
+    torch.testing.assert_close(plain.features(*images)[:, 0], reference)
+    assert not torch.allclose(smooth.features(*images)[:, 0], reference)
 
 
 def test_inception_score_is_of_the_drawn_images(cached, images):

@@ -53,7 +53,10 @@ class _OnInception(NetworkMetric):
     def __init__(self, **keywords: Any) -> None:
         super().__init__()
         import_extra("torch_fidelity", "dalle2-train", "metrics")
+        antialias = keywords.pop("antialias", False)
         metric = _torchmetric(self.class_name, keywords | {"normalize": False})
+        # Published scores resize as TensorFlow 1 did. torchmetrics did so too, until 1.8 changed its default.
+        metric.inception.use_antialias = antialias
         self.name = f"{self.title} (Inception v3, {keywords.get('feature', self.default_layer)} features)"
         self.inception, metric.inception = metric.inception, nn.Identity()
         self._fresh = metric.clone

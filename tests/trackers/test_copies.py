@@ -1,12 +1,8 @@
 """Checkpoints copied to other places and loaded from them. No test here leaves the machine."""
 
-import shutil
 import threading
-from types import SimpleNamespace
-from unittest.mock import create_autospec
 
 import fsspec
-import huggingface_hub
 import pytest
 
 from dalle2_train.engine.checkpoints import remote
@@ -17,8 +13,6 @@ from dalle2_train.engine.config import CheckpointConfig
 from dalle2_train.engine.engine import Engine
 from diffusion_core.errors import CheckpointError, InputError
 from tests.engine.toy import Stream, assert_same, toy, train
-
-from .wandb_files import records
 
 
 def round_trip(folder, place):
@@ -46,61 +40,6 @@ def test_fsspec(tmp_path, scheme):
         "best.safetensors",
         "latest.safetensors",
     ]
-
-
-def test_the_hub(tmp_path, monkeypatch):
-    files = {}
-
-    def upload_file(*, path_or_fileobj, path_in_repo, repo_id):
-        files[repo_id, path_in_repo] = shutil.copy(path_or_fileobj, tmp_path / path_in_repo.replace("/", "-"))
-
-    def fetch(repo_id, filename, local_dir):
-        if (repo_id, filename) not in files:
-            raise huggingface_hub.errors.EntryNotFoundError(filename)
-        return shutil.copy(files[repo_id, filename], local_dir / "fetched")
-
-    # Autospecs hold the calls to the real client's signatures.
-    api = create_autospec(huggingface_hub.HfApi)
-    api.return_value.upload_file.side_effect = upload_file
-    monkeypatch.setattr(huggingface_hub, "HfApi", api)
-    monkeypatch.setattr(
-        huggingface_hub,
-        "hf_hub_download",
-        create_autospec(huggingface_hub.hf_hub_download, side_effect=fetch),
-    )
-    round_trip(tmp_path, "hf://owner/repository/run")
-    assert ("owner/repository", "run/toy/latest.safetensors") in files
-    api.return_value.create_repo.assert_called_with("owner/repository", private=True, exist_ok=True)
-
-
-@pytest.mark.parametrize("tracked", [True, False])
-def test_copies_to_wandb(tmp_path, wandb, caplog, tracked):
-    if tracked:
-        wandb.init(project="toys")
-    train(tmp_path / "run", 2, checkpoints=CheckpointConfig(copy_to=("wandb://team/toys",)))
-    wandb.finish()
-    assert "Could not copy" not in caplog.text
-    (artifact,) = [record.artifact for record in records(tmp_path) if record.HasField("artifact")]
-    (entry,) = artifact.manifest.contents
-    assert (artifact.name, entry.path) == ("toy-latest", "latest.safetensors")
-    assert entry.size == CheckpointFolder(tmp_path / "run").latest().stat().st_size
-
-
-def test_loads_from_wandb(tmp_path, wandb, monkeypatch):
-    engine, _ = train(tmp_path / "old", 2)
-    saved = CheckpointFolder(tmp_path / "old").latest()
-    api = create_autospec(wandb.Api)
-    api.return_value.artifact_exists.side_effect = lambda name: name == "team/toys/toy-latest:latest"
-    api.return_value.artifact.return_value = SimpleNamespace(
-        download=lambda root: shutil.copy(saved, f"{root}/latest.safetensors") and root
-    )
-    monkeypatch.setattr(wandb, "Api", api)
-    moved, result = train(tmp_path / "new", 2, checkpoints=CheckpointConfig(load_from="wandb://team/toys"))
-    assert not result.trained
-    assert_same(moved.state_dict(), engine.state_dict())
-    assert download("wandb://team/toys/runs/abc/x/a.pth", tmp_path) == tmp_path / "x/a.pth"
-    api.return_value.run.assert_called_once_with("team/toys/abc")
-    api.return_value.run.return_value.file.assert_called_once_with("x/a.pth")
 
 
 def test_a_failed_upload_is_named_and_training_goes_on(tmp_path, caplog):

@@ -3,11 +3,9 @@
 import json
 import logging
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from diffusion_core.errors import CheckpointError
@@ -61,10 +59,7 @@ class StageStore:
         """Only the main process calls this."""
         weights = chain.from_iterable(engine.module.parameters() for engine in self.engines.values())
         if not all(weight.isfinite().all() for weight in weights):
-            raise Diverged(
-                f"The weights of {self.name} are not finite at step {self.engine.step}. Checkpoints saved "
-                "before are intact. Lower the learning rate, then start again."
-            )
+            raise Diverged(f"The weights of {self.name} are not finite at step {self.engine.step:,}.")
         processes = self.engine.runtime.num_processes
         record = {"stage": self.name, "processes": processes, "must_match": self.must_match, **progress}
         save_checkpoint(self.folder.path_of(self.engine.step), self.trainer, record)
@@ -73,6 +68,8 @@ class StageStore:
 
     def _load(self) -> Record | None:
         remove_drafts(self.folder.path)
+        for place in self.config.copy_to:
+            remote.warn_if_public(place)
         if checkpoint := self.folder.open_to_resume():
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
@@ -93,8 +90,8 @@ class StageStore:
     def _fetched(self, url: str) -> Iterator[Checkpoint]:
         """Downloads to the checkpoints' own disk, which has room for such a file."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.folder.path) as scratch:
-            yield Checkpoint(remote.download(url, Path(scratch)))
+        with remote.fetched(url, self.folder.path) as checkpoint:
+            yield checkpoint
 
     def _take_copy(self, url: str) -> Record | None:
         with self._fetched(url) as checkpoint:

@@ -5,17 +5,17 @@ An address is PLACE/STAGE/latest.safetensors or PLACE/STAGE/best.safetensors, wh
 
 import hashlib
 import logging
-import secrets
+import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import fsspec
+from diffusion_core.errors import CheckpointError
 
-from diffusion_core.errors import CheckpointError, InputError, import_extra
-
-from .file import SUFFIX, read_record
+from .file import SUFFIX, Checkpoint, read_record
 from .folder import CheckpointFolder
+from .services import service_of
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +33,24 @@ def address(place: str, stage: str, label: str) -> str:
 
 def check_place(place: str) -> None:
     """Refuses, without any request, a place that could never work."""
-    if not isinstance(_service(place), _Fsspec):
-        _split(place)
-        return
+    service_of(place).check(place)
+
+
+def warn_if_public(place: str) -> None:
+    service_of(place).warn_if_public(place)
+
+
+def upload(path: Path, url: str) -> bool:
+    """Replaces the copy at `url`. Returns whether the file has arrived, as opposed to being queued."""
+    service = service_of(url)
+    service.warn_if_public(url)
+    if not service.upload(path, url):
+        return False
     try:
-        fsspec.get_filesystem_class(fsspec.utils.get_protocol(place))
-    except (ValueError, ImportError) as error:
-        raise InputError(f"Cannot use {place}: {error}. Check the URL and the installed extras.") from error
-
-
-def upload(path: Path, url: str) -> None:
-    _service(url).upload(path, url)
+        service.drop_old_versions(url)
+    except Exception as error:  # The copy itself is safe.
+        log.warning("Could not delete the older versions of %s, which use up your quota: %s", url, error)
+    return True
 
 
 def download(url: str, folder: Path) -> Path:
@@ -54,100 +61,22 @@ def download(url: str, folder: Path) -> Path:
         return Path(url).expanduser()
     check_place(url)
     try:
-        return _service(url).download(url, folder)
+        return service_of(url).download(url, folder)
     except FileNotFoundError as error:
         raise NothingThere(f"There is no checkpoint at {url}. Check the address and your login.") from error
     except Exception as error:  # Each service has errors of its own.
         raise CheckpointError(f"Cannot fetch {url}: {error}. Check the address and your login.") from error
 
 
-def _service(url: str) -> "_Fsspec | _Hub | _Wandb":
-    if url.startswith("hf://"):
-        return _Hub()
-    return _Wandb() if url.startswith("wandb://") else _Fsspec()
-
-
-class _Fsspec:
-    def upload(self, path: Path, url: str) -> None:
-        filesystem, target = fsspec.url_to_fs(url)
-        folder = target.rpartition("/")[0]
-        draft = f"{folder}/.partial-{secrets.token_hex(4)}"
-        filesystem.makedirs(folder, exist_ok=True)
+@contextmanager
+def fetched(url: str, beside: Path | None = None) -> Iterator[Checkpoint]:
+    """The checkpoint at `url`, downloaded to a temporary folder inside `beside`."""
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside, ignore_cleanup_errors=True) as scratch:
+        checkpoint = Checkpoint(download(url, Path(scratch)))
         try:
-            filesystem.put_file(str(path), draft)
-            filesystem.mv(draft, target)
+            yield checkpoint
         finally:
-            if filesystem.exists(draft):
-                filesystem.rm_file(draft)
-
-    def download(self, url: str, folder: Path) -> Path:
-        filesystem, source = fsspec.url_to_fs(url)
-        target = folder / f"download{SUFFIX}"
-        filesystem.get_file(source, str(target))
-        return target
-
-
-class _Hub:
-    def upload(self, path: Path, url: str) -> None:
-        from huggingface_hub import HfApi
-
-        repository, name = _split(url)
-        hub = HfApi()
-        hub.create_repo(repository, private=True, exist_ok=True)
-        hub.upload_file(path_or_fileobj=str(path), path_in_repo=name, repo_id=repository)
-
-    def download(self, url: str, folder: Path) -> Path:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(*_split(url), local_dir=folder))
-        except errors.LocalEntryNotFoundError as error:
-            raise ConnectionError("the Hub cannot be reached") from error
-        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
-            raise FileNotFoundError(url) from error
-
-
-class _Wandb:
-    """A copy is an artifact. The predecessor's are files of a run: wandb://entity/project/runs/ID/FILE."""
-
-    def __init__(self) -> None:
-        self.wandb = import_extra("wandb", "dalle2-train", "wandb")
-
-    def upload(self, path: Path, url: str) -> None:
-        project, name = _split(url)
-        entity, project = project.split("/")
-        artifact = self.wandb.Artifact(self._artifact_name(name), type="model")
-        artifact.add_file(str(path), name=Path(name).name)
-        if self.wandb.run is not None and self.wandb.run.project == project:
-            self.wandb.run.log_artifact(artifact)
-            return
-        with self.wandb.init(
-            entity=entity, project=project, job_type="checkpoint", reinit="create_new"
-        ) as run:
-            run.log_artifact(artifact)
-
-    def download(self, url: str, folder: Path) -> Path:
-        project, name = _split(url)
-        api = self.wandb.Api()
-        if name.startswith("runs/"):
-            _, run_id, name = name.split("/", 2)
-            api.run(f"{project}/{run_id}").file(name).download(str(folder), replace=True).close()
-            return folder / name
-        artifact = f"{project}/{self._artifact_name(name)}:latest"
-        if not api.artifact_exists(artifact):
-            raise FileNotFoundError(url)
-        return Path(api.artifact(artifact).download(str(folder))) / Path(name).name
-
-    def _artifact_name(self, name: str) -> str:
-        return name.removesuffix(SUFFIX).replace("/", "-")
-
-
-def _split(url: str) -> tuple[str, str]:
-    """The repository or project, and the path inside it."""
-    parts = url.partition("://")[2].split("/")
-    if len(parts) < 2 or not all(parts[:2]):
-        raise InputError(f"{url} is incomplete. Write hf://owner/repository or wandb://entity/project.")
-    return "/".join(parts[:2]), "/".join(parts[2:])
+            checkpoint.clear()  # Its tensors map the file, which Windows would then not delete.
 
 
 class Copier:
@@ -205,8 +134,8 @@ class Copier:
                 path = self._jobs.pop(url)
                 self._current = url, path
             try:
-                upload(path, url)
-                _receipt(path, url).write_text(_signature(path))
+                if upload(path, url):
+                    _receipt(path, url).write_text(_signature(path))
             except Exception as error:
                 log.warning("Could not copy %s to %s: %s. It is tried again later.", path, url, error)
 

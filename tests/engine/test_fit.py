@@ -107,7 +107,7 @@ def test_the_loop_reads_from_the_device_only_for_a_row_or_a_checkpoint(tmp_path,
 
     with Reads():
         train(tmp_path, 9, engine=engine, stream=clock(), tracker=Tracker(every_steps=4))
-    assert read_at == {4, 8, 9}
+    assert read_at == {0, 4, 8, 9}  # Before the first step, it reads the loss to compare with.
 
 
 def test_seed_stage_and_step_each_change_the_noise(tmp_path):
@@ -116,7 +116,7 @@ def test_seed_stage_and_step_each_change_the_noise(tmp_path):
         model = toy()
         model.register_forward_pre_hook(lambda *_: noise.append(torch.rand(1).item()))
         train(tmp_path / str(number), 3, engine=Engine(model), **options)
-    assert len(set(noise)) == 9
+    assert len(set(noise)) == 9 + 1  # The watch for divergence always uses the same noise.
 
 
 def test_a_finished_run_is_loaded_and_a_larger_budget_extends_it(tmp_path):
@@ -245,9 +245,9 @@ def test_an_incompatible_change_is_named(tmp_path, change, message):
 
 def test_a_compatible_change_is_announced_and_takes_effect(tmp_path, caplog):
     train(tmp_path, 1)
-    engine, _ = train(tmp_path, 2, config={"lr": 0.5, "decay_share": 0})
-    assert "lr was 0.01 and is now 0.5" in caplog.text
-    assert engine.lr == 0.5
+    engine, _ = train(tmp_path, 2, config={"lr": 0.005, "decay_share": 0})
+    assert "lr was 0.01 and is now 0.005" in caplog.text
+    assert engine.lr == 0.005
 
 
 def test_partners_train_on_the_same_batches_and_resume_with_the_stage(tmp_path):

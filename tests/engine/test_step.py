@@ -13,6 +13,7 @@ from dalle2_train.engine.errors import Diverged
 from dalle2_train.engine.optimizers import Optimizer, orthogonalise
 from dalle2_train.engine.runtime import make_runtime
 from diffusion_core.errors import InputError
+from diffusion_core.lora import add_lora
 from tests.trainers.models import cascade, clip, prior
 
 from .toy import assert_same, snapshot, toy
@@ -290,3 +291,32 @@ def test_any_module_learns_and_resumes_and_its_idle_parameters_stay(optimizer, l
     for each in engine, resumed:
         step(each, x=x)
     assert_same(resumed.state_dict(), engine.state_dict())
+
+
+@OPTIMIZERS
+def test_a_part_with_an_lr_scale_takes_adamw_steps_of_that_share(optimizer):
+    model = toy()
+    model.hidden[0].lr_scale = 0.02
+    before = snapshot(model)
+    engine = Engine(model, EngineConfig(optimizer=optimizer, lr=0.1, wd=0))
+    engine.backward(**batch())
+    engine.update()
+    moved = {name: (tensor - before[name]).abs().float().median() for name, tensor in snapshot(model).items()}
+    # AdamW's first step moves each weight by the rate itself.
+    assert moved["hidden.0.weight"] == pytest.approx(0.002, rel=0.01)
+    assert moved["stem.weight"] == pytest.approx(0.1, rel=0.01)
+
+
+def test_under_lora_the_base_is_held_once_and_never_saved():
+    pytest.importorskip("peft")
+    model = prior()
+    add_lora(model, 2)
+    engine = Engine(model, EngineConfig(lr=0.01))
+    engine.backward(text_embed=torch.randn(4, 8), image_embed=torch.randn(4, 8))
+    engine.update()
+    state = engine.state_dict()
+    for (name, online), ema in zip(model.named_parameters(), engine.ema_module.parameters(), strict=True):
+        assert (
+            (online is not ema) == (f"model/{name}" in state) == (f"ema/{name}" in state) == ("lora_" in name)
+        )
+        assert torch.equal(online, ema)

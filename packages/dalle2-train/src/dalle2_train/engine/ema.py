@@ -9,6 +9,8 @@ import ema_pytorch
 import torch
 from torch import Tensor, nn
 
+from diffusion_core.lora import has_lora
+
 from .config import EngineConfig
 
 # The mean age of the EMA weights, as a share of the steps so far.
@@ -24,6 +26,12 @@ def buffer_getters(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
     }
 
 
+def lora_base(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The frozen weights of a model with adapters. The EMA shares them, and checkpoints leave them out."""
+    named = module.named_parameters(remove_duplicate=False) if has_lora(module) else ()
+    return {name: parameter for name, parameter in named if not parameter.requires_grad}
+
+
 class EMA(ema_pytorch.EMA):
     """An fp32 EMA whose length grows with the run, by the power function of Karras et al., 2024.
 
@@ -32,16 +40,20 @@ class EMA(ema_pytorch.EMA):
     """
 
     def __init__(self, online: nn.Module, config: EngineConfig) -> None:
-        ema_model = copy.deepcopy(online).eval()
+        shared = {id(parameter): parameter for parameter in lora_base(online).values()}
+        ema_model = copy.deepcopy(online, dict(shared)).eval()
         # Tensor by tensor, because `.float()` would also cast a frozen CLIP that both copies share.
         for tensor in chain(ema_model.parameters(), ema_model.buffers()):
-            if tensor.dtype in (torch.bfloat16, torch.float16):
+            if tensor.dtype in (torch.bfloat16, torch.float16) and id(tensor) not in shared:
                 tensor.data = tensor.data.float()
         super().__init__(online, ema_model, include_online_model=False, use_foreach=True, coerce_dtype=True)
         self.config, self.last_step, self.decay = config, 0, 0.0
         # These are listed once, because walking a Unet's modules takes longer than averaging them.
         list_parameters = super().get_params_iter
-        self._listed = {model: list(list_parameters(model)) for model in (online, ema_model)}
+        self._listed = {
+            model: [(name, each) for name, each in list_parameters(model) if id(each) not in shared]
+            for model in (online, ema_model)
+        }
         self._getters = {model: buffer_getters(model) for model in (online, ema_model)}
         self.param_or_buffer_names_no_ema = set(self._getters[online])
 

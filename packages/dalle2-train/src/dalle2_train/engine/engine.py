@@ -1,8 +1,8 @@
 """One model's training step: accumulation, precision, clipping, schedule, optimizer and EMA."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 from ._kernels import hold_heap
 from .batches import chunks
 from .config import EngineConfig
-from .ema import EMA, buffer_getters
+from .ema import EMA, buffer_getters, lora_base
 from .errors import Diverged
 from .optimizers import Optimizer
 from .parallelize import parallelize
@@ -63,6 +63,14 @@ class Engine:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self.runtime.autocast()
+
+    @contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        """For a pass in training mode that must not move batch norm's statistics or a codebook."""
+        before = [get().clone() for get in self._buffers]
+        yield
+        for get, kept in zip(self._buffers, before, strict=True):
+            get().copy_(kept)
 
     def backward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """Adds the gradient of the batch's mean loss, and returns that loss."""
@@ -127,9 +135,7 @@ class Engine:
         learned_nothing = finished and skipped == self.step and not self._scaler.is_enabled()
         if skipped >= MOST_SKIPPED_IN_A_ROW or learned_nothing:
             raise Diverged(
-                f"The loss or gradient was not finite in the {skipped} steps up to step {self.step}. "
-                "Checkpoints saved before are intact. Lower the learning rate, train in fp32 or check the "
-                "data, then start again."
+                f"The loss or gradient was not finite in the {skipped} steps up to step {self.step}."
             )
         return skipped == 0
 
@@ -153,7 +159,13 @@ class Engine:
                 for parameter, state in self._optimizer.state.items()
                 for kind, tensor in state.items()
             }
-        return {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+        base = lora_base(self.module)
+        return {
+            f"{part}/{name}": tensor
+            for part, named in parts.items()
+            for name, tensor in named.items()
+            if name not in base
+        }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Copies in the tensors that `state` has; the caller has checked that they fit."""

@@ -17,4 +17,11 @@ class Interrupted(Exception):
 
 
 class Diverged(InputError):
-    """The loss or the gradient stayed non-finite."""
+    """The loss ended non-finite or far above its best, and those weights were not saved."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()} Models and checkpoints saved before are intact. Start again with a lower "
+            "learning rate, which goes on from the last good checkpoint. If that does not help, train in "
+            "fp32 or check the data."
+        )

@@ -21,6 +21,7 @@ from .batches import batch_size, to_device
 from .checkpoints.file import Trainable
 from .checkpoints.remote import PATIENCE, PATIENCE_AFTER_SIGNAL
 from .config import Budget, CheckpointConfig
+from .divergence import Watch
 from .engine import Engine
 from .errors import Interrupted
 from .meter import Meter, SaveTimer
@@ -49,7 +50,8 @@ class Loop:
     module, whose "loss" picks the best checkpoint. A checkpoint that differs in `must_match` is refused.
     If the stage has ended before under a smaller budget, `extends` holds its steps and seconds at that time.
 
-    SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`.
+    SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`. Weights that have diverged are
+    never saved: if training ends on them, it raises `Diverged`.
     """
 
     trainer: Trainable
@@ -76,6 +78,8 @@ class Loop:
                 self.stream.load_state_dict(record["data"])
             self.meter = Meter(self.budget, self.engine.step, record["seconds"], record["samples"])
             self.timer = SaveTimer(self.checkpoints, self.budget, self.meter.seconds)
+            seed = seed_from("watch", self.engine.runtime.process_index)
+            self.watch = Watch(self.engines, seed, record.get("first_loss"))
             if self.budget.spent(self.engine.step, self.meter.seconds) < 1:
                 self.tracker.begin(self.name, self.engine.step)
                 patience = PATIENCE_AFTER_SIGNAL
@@ -99,9 +103,15 @@ class Loop:
             meter.seconds, signal_number = ranks.largest(meter.now(), signals[-1])
             step = self.engine.step
             finished = self.budget.spent(step, meter.seconds) >= 1
-            # Weights that give no finite step must not push good checkpoints out.
-            if finished or signal_number or (self.timer.due(step, meter.seconds) and self._check_health()):
+            last = finished or bool(signal_number)
+            # Weights that give no finite step, or have diverged, must not push good checkpoints out.
+            due = last or (self.timer.due(step, meter.seconds) and self._check_health())
+            if due or self.watch.due:
                 self._check_health(finished)
+                if not self.watch.look(last) and due:
+                    due = False
+                    self.timer.saved(meter.seconds, self.timer.cost)
+            if due:
                 self._checkpoint(validating=finished or not signal_number)
                 # A signal that came while saving must not be lost with the end of the stage.
                 (signal_number,) = ranks.largest(signals[-1])
@@ -120,6 +130,7 @@ class Loop:
         seed = seed_from(self.seed, self.name) + step * runtime.num_processes + runtime.process_index
         reseed(seed, self.engine.device)
         inputs = to_device(dict(self.inputs_of(batch)), self.engine.device)
+        self.watch.offer(inputs)
         spent = self.budget.spent(step + 0.5, self.meter.seconds)
         ended = (self.extends[0], self.budget.spent(*self.extends)) if self.extends else None
         for engine in self.engines.values():
@@ -146,6 +157,7 @@ class Loop:
         self._log(validation)
         progress = {"seconds": meter.seconds, "samples": meter.samples, "data": self.stream.state_dict()}
         progress |= {"budget": self.budget.model_dump(), "validation": validation}
+        progress["first_loss"] = self.watch.first
         ranks.on_main(lambda: self.store.save(progress))
         self.timer.saved(*ranks.largest(meter.now(), meter.now() - began))
 

@@ -23,27 +23,34 @@ class Optimizer:
     This calls torch's functional AdamW, because any `torch.optim.Optimizer` imports the compiler, which takes
     160 MiB. The state is made at once, laid out like each parameter, and a checkpoint is copied into it. The
     fused kernel walks raw memory, so it would scramble contiguous moments beside channels-last weights.
+
+    A submodule with an `lr_scale`, such as a pretrained base, is trained by AdamW at that share of the rate.
     """
 
     def __init__(self, module: nn.Module, config: EngineConfig) -> None:
         self.config = config
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         hidden = _hidden_matrices(module) if config.optimizer == "muon" else set()
+        scaled: list[Any] = [part for part in module.modules() if hasattr(part, "lr_scale")]
+        scales = {parameter: part.lr_scale for part in scaled for parameter in part.parameters()}
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        by_decay: dict[float, list[Tensor]] = defaultdict(list)
+        by_rates: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
         for parameter in module.parameters():
-            if parameter in hidden:
+            if parameter in hidden and parameter not in scales:
                 by_shape[parameter.shape].append(parameter)
             elif parameter.requires_grad:
                 gain_or_bias = parameter.squeeze().ndim < 2
-                by_decay[0.0 if gain_or_bias and config.group_wd_params else config.wd].append(parameter)
+                wd = 0.0 if gain_or_bias and config.group_wd_params else config.wd
+                by_rates[wd, scales.get(parameter, 1.0)].append(parameter)
                 self.state[parameter] = {
                     "exp_avg": torch.zeros_like(parameter),
                     "exp_avg_sq": torch.zeros_like(parameter),
                     "step": parameter.new_zeros((), dtype=torch.float32),
                 }
         # These have the form that GradScaler reads.
-        self.param_groups: list[dict[str, Any]] = [{"params": p, "wd": wd} for wd, p in by_decay.items()]
+        self.param_groups: list[dict[str, Any]] = [
+            {"params": p, "wd": wd, "lr_scale": scale} for (wd, scale), p in by_rates.items()
+        ]
         for weights in by_shape.values():
             # (weight, out, *kernel, in): with input channels last, flattening a channels-last kernel is free.
             momenta = weights[0].new_zeros(
@@ -62,7 +69,7 @@ class Optimizer:
                 self._muon(group["params"], group["momenta"], lr, taken.float())
             # Apple's kernel cannot be relied on to read the flag, so there the host waits for it.
             elif taken.device.type != "mps" or taken:
-                self._adamw(group["params"], group["wd"], lr, (~taken).float())
+                self._adamw(group["params"], group["wd"], lr * group["lr_scale"], (~taken).float())
 
     def _adamw(self, parameters: list[Tensor], wd: float, lr: float, found_inf: Tensor) -> None:
         used = [(p, p.grad, *self.state[p].values()) for p in parameters if p.grad is not None]

@@ -92,9 +92,13 @@ class DiffusionPrior(ClipConditioned):
         *,
         times: Tensor | None = None,
         noise: Tensor | None = None,
+        teacher: Backbone | None = None,
         **unknown: object,
     ) -> Tensor:
-        """The loss, from texts and images or from their embeddings."""
+        """The loss, from texts and images or from their embeddings.
+
+        With `teacher`, a frozen backbone like this prior's, the target is that one's prediction.
+        """
         refuse_unknown(unknown, self.forward)
         text_embed, text_encodings = embed_text(self, text, text_embed, text_encodings)
         batch = len(text_embed)
@@ -102,10 +106,14 @@ class DiffusionPrior(ClipConditioned):
         times = None if times is None else check_tensor("times", times, (batch,), "integer")
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
         condition = self._condition(text_embed, text_encodings, self.config.drop_prob)
-        network = conditioned(self.net, condition, self.image_embed_dim)
-        if self.config.training_clamp_l2norm:
-            network = partial(self._predict_unit_length, network)
-        return self.diffusion.loss(network, clean, times=times, noise=noise)
+
+        def network_of(net: Backbone) -> Network:
+            network = conditioned(net, condition, self.image_embed_dim)
+            clamps = self.config.training_clamp_l2norm
+            return partial(self._predict_unit_length, network) if clamps else network
+
+        taught = None if teacher is None else network_of(teacher)
+        return self.diffusion.loss(network_of(self.net), clean, times=times, noise=noise, teacher=taught)
 
     def sample(
         self,

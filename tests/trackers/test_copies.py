@@ -83,8 +83,9 @@ def test_one_file_resumes_its_own_stage_only(tmp_path):
 def test_a_source_that_fails_is_no_reason_to_start_over(tmp_path, monkeypatch):
     with pytest.raises(CheckpointError, match="no checkpoint at memory://typo"):
         train(tmp_path, checkpoints=CheckpointConfig(load_from="memory://typo/a.safetensors"))
-    monkeypatch.setattr(type(fsspec.filesystem("memory")), "get_file", lambda *_: 1 / 0)
-    with pytest.raises(CheckpointError, match="Cannot fetch memory://down/toy/latest"):
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "_open", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("dalle2_data.files.storage.RETRY_WAITS", ())
+    with pytest.raises(CheckpointError, match="Cannot read memory://down/toy/latest"):
         train(tmp_path, checkpoints=CheckpointConfig(load_from="memory://down"))
 
 

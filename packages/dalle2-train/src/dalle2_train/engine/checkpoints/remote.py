@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from diffusion_core.errors import CheckpointError
+from diffusion_core.errors import CheckpointError, InputError
 
 from .file import SUFFIX, Checkpoint, read_record
 from .folder import CheckpointFolder
@@ -64,6 +64,8 @@ def download(url: str, folder: Path) -> Path:
         return service_of(url).download(url, folder)
     except FileNotFoundError as error:
         raise NothingThere(f"There is no checkpoint at {url}. Check the address and your login.") from error
+    except InputError as error:
+        raise CheckpointError(str(error)) from error
     except Exception as error:  # Each service has errors of its own.
         raise CheckpointError(f"Cannot fetch {url}: {error}. Check the address and your login.") from error
 

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import shutil
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -64,9 +65,16 @@ class Fsspec(Service):
         return True
 
     def download(self, url: str, folder: Path) -> Path:
-        filesystem, source = fsspec.url_to_fs(url)
+        from dalle2_data.files import storage
+
         target = folder / f"download{SUFFIX}"
-        filesystem.get_file(source, str(target))
+        if fsspec.utils.get_protocol(url) == "file":
+            return Path(shutil.copyfile(fsspec.url_to_fs(url)[1], target))
+        try:
+            with target.open("wb") as file:
+                storage.download(url, file)
+        except storage.Missing as error:
+            raise FileNotFoundError(url) from error
         return target
 
 

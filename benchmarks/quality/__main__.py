@@ -1,6 +1,7 @@
 """Images per minute: train with the plain command, generate 500 images, and score them beside real ones.
 
     python -m benchmarks.quality /usr/share/datasets/fashion-mnist runs/fashion
+    python -m benchmarks.quality package runs/cifar --from google/ddpm-cifar10-32
 
 WORK keeps the captioned folder, the classifier and the run, so a second call only scores again.
 """
@@ -33,16 +34,19 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--from", dest="base", help="a pretrained model to start from")
     options = parser.parse_args()
     data, work = read(options.source), options.work
     if not (work / "data").exists():
         write_folder(data, work / "data")
     judge = load_judge(data, work / "judge.safetensors")
 
-    run = work / f"run-{options.minutes:g}-minutes-seed-{options.seed}"
+    start = ["--from", options.base] if options.base else []
+    name = f"from-{Path(options.base).name}" if options.base else "run"
+    run = work / f"{name}-{options.minutes:g}-minutes-seed-{options.seed}"
     images = run.with_name(f"{run.name}-pictures")
     if not images.exists():
-        budget = ["--minutes", options.minutes, "--image-size", 32, "--seed", options.seed]
+        budget = ["--minutes", options.minutes, "--image-size", 32, "--seed", options.seed, *start]
         print(f"The run took {dalle2_train('run', work / 'data', '--out', run, *budget) / 60:.1f} minutes.")
         dalle2_train("generate", run, *data.prompts, "--num", PER_PROMPT, "--out", images, "--seed", 0)
     pixels = np.stack([np.array(Image.open(path).convert("RGB")) for path in sorted(images.glob("*.png"))])

@@ -189,7 +189,7 @@ class WinogradConvolution(torch.autograd.Function):
 
     @staticmethod
     @torch.amp.custom_bwd(device_type="cpu")
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         x, kernel = ctx.saved_tensors
         grad_bias = grad.sum((0, 2, 3))
         if torch.is_grad_enabled() or not kernels_apply(grad):
@@ -197,6 +197,8 @@ class WinogradConvolution(torch.autograd.Function):
             return grad_x, conv2d_weight(x, kernel.shape, grad, padding=1), grad_bias
         mirrored, tiling = kernel.flip(2, 3).transpose(0, 1), Tiling.of(x.shape, *_TRAINING_TILES)
         grad_x = prepared(mirrored, x.new_zeros(x.shape[1]), grad.shape, *_TRAINING_TILES)(grad)
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None, grad_bias
         transform = kernel_transform(tiling.side)
         grad_transformed = kernel.new_zeros(len(transform), *kernel.shape[:2])
         for outputs, inputs in zip(tiling.read(grad, margin=0), tiling.read(x), strict=True):

@@ -1,0 +1,164 @@
+"""diffusers' pixel Unets as backbones, and its autoencoders."""
+
+import copy
+
+import pytest
+import torch
+from diffusers import AutoencoderKL, AutoencoderTiny, UNet2DModel, VQModel
+from torch.testing import assert_close
+
+from dalle2_unet import Decoder, Unet
+from dalle2_unet.pretrained.autoencoder import DiffusersAutoencoder
+from dalle2_unet.pretrained.unet2d import DiffusersUnet2D, plain_config
+from diffusion_core.backbone import Condition, drop, join
+from diffusion_core.errors import CheckpointError, ConfigError
+from diffusion_core.hub import Origin
+
+from .outside import DDPM, SMALL, randomized
+
+SIDE = {"dim": 16, "dim_mults": [1], "layout": "lean", "cross_attn": False, "attend_at_middle": False}
+SIDE |= {"num_resnet_blocks": 1, "init_cross_embed": False, "init_conv_kernel_size": 3}
+LEVELS = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def saved(module, folder):
+    randomized(module).save_pretrained(folder)
+    return Origin.of(folder)
+
+
+def conditional(side=None, network=DDPM, **options):
+    theirs = randomized(UNet2DModel(**network))
+    side = None if side is None else {"unet": SIDE, **side}
+    net = DiffusersUnet2D(copy.deepcopy(theirs), network=plain_config(theirs), image_embed_dim=2, side=side)
+    return Decoder(net, image_size=8, beta_schedule="linear", **options), theirs
+
+
+def predict(net, x, times, embed, dropped=False):
+    return net(x, times, condition=net.prepare(drop(Condition(len(x), embed), float(dropped))))
+
+
+def test_an_upsampler_stacks_the_small_image_after_the_noisy_one(tmp_path):
+    theirs = UNet2DModel(**DDPM, in_channels=6)
+    net = DiffusersUnet2D.load(saved(theirs, tmp_path), lowres_cond=True)
+    x, lowres, times = torch.randn(2, 3, 8, 8), torch.randn(2, 3, 8, 8), torch.tensor([5, 900])
+    ours = net(x, times, condition=net.prepare(Condition(2, lowres_image=lowres)))
+    assert_close(ours, theirs(torch.cat((x, lowres), 1), times).sample, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("side", [None, {}])
+def test_conditioning_starts_at_zero(side):
+    decoder, theirs = conditional(side)
+    x, times = torch.randn(3, 3, 8, 8), torch.tensor([0, 400, 999])
+    ours = predict(decoder.unets[0], x, times, torch.randn(3, 2))
+    assert_close(ours, theirs(x, times).sample, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("objective", [{}, {"predict_v": True}, {"predict_x_start": True}])
+def test_the_side_network_moves_the_clean_estimate_by_its_own_difference(objective):
+    decoder, theirs = conditional({}, DDPM | {"out_channels": 6}, **objective)
+    net = decoder.unets[0]
+    randomized(net.side)
+    x, times, embed = torch.randn(2, 3, 8, 8), torch.tensor([300, 600]), torch.randn(2, 2)
+    passes = [drop(Condition(2, embed), image_prob=p) for p in (0, 1)]
+    both = net(x.repeat(2, 1, 1, 1), times.repeat(2), condition=net.prepare(join(passes, 2)))
+    base = theirs(x, times).sample
+    assert_close(both[2:], base, atol=1e-4, rtol=1e-4)
+    assert_close(both[:2, 3:], base[:, 3:], atol=1e-4, rtol=1e-4)
+
+    snr = net.diffusion.scheduler.snr[times]
+    own = (net.side.diffusion.scheduler.snr.log() - snr.log()[:, None]).abs().argmin(1)
+    given, null = (net.side.unet(x, own, image_embed=embed, image_cond_drop_prob=p) for p in (0, 1))
+    moved = net._to_clean(x, times, both[:2]) - net._to_clean(x, times, both[2:])
+    assert (moved - (given - null)).norm() < 0.05 * moved.norm()
+
+
+@pytest.mark.parametrize("side", [None, {"base_share": 0.3}])
+def test_it_learns_to_follow_the_embedding_and_is_saved(side, tmp_path):
+    decoder, theirs = conditional(side, predict_x_start=True)
+    embed = torch.eye(2).repeat(4, 1)
+    images = (0.2 + 0.6 * embed[:, 0]).view(-1, 1, 1, 1).expand(-1, 3, 8, 8)
+    optimizer = torch.optim.Adam(decoder.parameters(), 1e-2)
+    for _ in range(50):
+        optimizer.zero_grad()
+        decoder.train()(images, image_embed=embed).backward()
+        optimizer.step()
+    noise = torch.randn(8, 3, 8, 8)
+    drawn = decoder.sample(embed, cond_scale=1.5, timesteps=4, noise=noise)
+    assert drawn[::2].mean((1, 2, 3)).min() > 0.6 > 0.4 > drawn[1::2].mean((1, 2, 3)).max()
+    assert not torch.equal(decoder.unets[0].module.conv_in.weight, theirs.conv_in.weight)
+    decoder.save_pretrained(tmp_path)
+    again = Decoder.from_pretrained(tmp_path).sample(embed, cond_scale=1.5, timesteps=4, noise=noise)
+    assert_close(again, drawn)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.25, 1.0])
+def test_the_mix_is_the_one_with_the_least_error(share):
+    side = conditional({})[0].unets[0].side
+    noisy, snr, base = torch.randn(2, 3, 8, 8), torch.tensor([0.1, 10]), torch.randn(2, 3, 8, 8)
+    prepared = side.prepare(drop(Condition(2, torch.randn(2, 2))), 2)
+    clean = base * (1 - share)  # An untrained side network predicts zeros.
+    side.compare(noisy, snr, base, clean, prepared[1])
+    assert_close(base + side(noisy, snr, base, prepared), clean)
+
+
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [({"num_class_embeds": 3}, "class labels"), ({"in_channels": 4}, "4 channels in")],
+)
+def test_a_network_that_does_not_fit_is_refused(network, message):
+    with pytest.raises(ConfigError, match=message):
+        DiffusersUnet2D(network=DDPM | network)
+
+
+def kl(theirs, x):
+    latents = theirs.encode(x).latent_dist.mean
+    return (latents - 0.1) * 1.5, theirs.decode(latents).sample
+
+
+def unscaled(theirs, x):
+    latents = theirs.encode(x).latents
+    return latents, theirs.decode(latents).sample
+
+
+def movq(theirs, x):
+    latents = theirs.encode(x).latents
+    return latents, theirs.decode(latents, force_not_quantize=True).sample
+
+
+TINY = {f"{part}_block_out_channels": [8, 8] for part in ("encoder", "decoder")}
+TINY |= {"num_encoder_blocks": [1, 1], "num_decoder_blocks": [1, 1]}
+AUTOENCODERS = {
+    "kl": (AutoencoderKL, SMALL | LEVELS | {"scaling_factor": 1.5, "shift_factor": 0.1}, kl),
+    "tiny": (AutoencoderTiny, TINY, unscaled),
+    "vq": (VQModel, SMALL | LEVELS | {"vq_embed_dim": 2}, unscaled),
+    "movq": (VQModel, SMALL | LEVELS | {"norm_type": "spatial", "block_out_channels": [32, 32]}, movq),
+}
+
+
+@pytest.mark.parametrize("name", AUTOENCODERS)
+def test_an_autoencoder_follows_its_conventions_in_a_saved_decoder(name, tmp_path):
+    cls, options, by_hand = AUTOENCODERS[name]
+    theirs = cls(**options)
+    saved(theirs, tmp_path / "pipeline/vae")
+    vae = DiffusersAutoencoder.load(Origin.of(tmp_path / "pipeline"))
+    Decoder(Unet(**SIDE), vae=vae, image_size=8, unconditional=True, predict_v=True).save_pretrained(
+        tmp_path / "decoder"
+    )
+    decoder, images = Decoder.from_pretrained(tmp_path / "decoder"), torch.rand(2, 3, 8, 8)
+    latents, decoded = by_hand(theirs, images * 2 - 1)
+    vae = decoder.stages[0].vae
+    assert_close(
+        [vae.encode(images), vae.decode(latents)], [latents, (decoded + 1) / 2], atol=2e-4, rtol=1e-3
+    )
+    assert decoder(images).isfinite()
+    assert decoder.sample(timesteps=2).shape == (1, 3, 8, 8)
+
+
+def test_another_model_is_no_autoencoder(tmp_path):
+    with pytest.raises(CheckpointError, match=r"holds a UNet2DModel.*AutoencoderKL"):
+        DiffusersAutoencoder.load(saved(UNet2DModel(**DDPM), tmp_path))

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from dalle2_clip_adapters import CLIP
 from dalle2_prior import DiffusionPrior
-from dalle2_train.stages.decoder import with_sizes
+from dalle2_train.stages.cascade import with_sizes
 from dalle2_train.workflow.config import RunConfig, load_preset, sections_in
 from dalle2_train.workflow.resolving import fitted
 from dalle2_unet import Decoder

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
-from dalle2_train.stages.decoder import cascade_sizes
-from dalle2_train.workflow.config import PRESETS, parse_assignment
+from dalle2_train.stages.cascade import cascade_sizes
+from dalle2_train.workflow.config import PRESETS, TUNING_PRESETS, parse_assignment
+from dalle2_train.workflow.origin import Inheritance
 from dalle2_train.workflow.request import Request
 from dalle2_train.workflow.resolving import Hardware, choose_preset, defaults, fitted
 from dalle2_train.workflow.runner import stage_budget
@@ -20,14 +21,14 @@ from dalle2_unet import Decoder
 
 from .samples import write_pictures
 
-NAMES = [name for name in PRESETS if name != "finetune"]
+NAMES = [name for name in PRESETS if name not in TUNING_PRESETS]
 LAPTOP = Hardware(processes=1, gpus=0, cores=2)
 
 
 def planned(data, *options, image_size=None, command="run", hardware=LAPTOP):
     request = Request(command, str(data), tuple(map(parse_assignment, options)), image_size)
     source = open_source(data)
-    return fitted(request.laid_on(defaults(request, source, hardware, {})), source, None)
+    return fitted(request.laid_on(defaults(request, source, hardware, Inheritance({}))), source, None)
 
 
 @pytest.mark.parametrize("size", [None, 256])

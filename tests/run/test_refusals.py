@@ -50,9 +50,12 @@ from .samples import write_pictures
         ("--captions folder", "captions is 'folder'"),
         ("--captions none --set prior.train.lr=1", "a prior that this run does not train"),
         ("--image-size 18", "multiple of 4"),
-        ("--unet 2", "no Unet 2: the cascade has 1"),
+        ("--unet 2", "no Unet 2 to train: this run trains [1]"),
         ("--clip no-such-clip", "no-such-clip"),
-        ("--from /no/such/run", "no trained prior or decoder"),
+        ("--from /no/such/run", "/no/such/run is not a folder"),
+        ("--prior someone/prior", "Add --from"),
+        ("--set prior.train.frozen=true", "no weights from --from"),
+        ("--image-size 16x", "WIDTHxHEIGHT"),
         ("--config no.yaml", "no.yaml is not a file"),
     ],
 )
@@ -123,7 +126,8 @@ def test_changed_data_is_named(run, pictures, tmp_path):
 def test_options_that_do_not_fit_the_fine_tuned_models(finished, pictures, clip_folder, tmp_path):
     start = "run", pictures, "--out", tmp_path / "run", "--from", finished
     assert "change the prior" in refuse(*start, "--set", "prior.model.net.depth=2")
-    assert "--image-size" in refuse(*start, "--image-size", 32)
+    assert "cannot grow to 8x8" in refuse(*start, "--image-size", 8)
+    assert "such as 32x32" in refuse(*start, "--image-size", "48x32")
     assert "CLIP" in refuse(*start, "--clip", clip_folder)
     assert not (tmp_path / "run").exists()
 

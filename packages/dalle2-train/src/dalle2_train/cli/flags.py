@@ -8,6 +8,9 @@ from typing import Annotated, Any
 from typer import Option
 
 Captions = Annotated[str | None, Option(help="auto, folders (their names) or none.")]
+ImageSize = Annotated[
+    str | None, Option(metavar="N|WxH", help="The images' size in pixels; a large one makes a cascade.")
+]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Else the fastest there is.")]
 
 

@@ -12,7 +12,7 @@ from typer import Argument, Option, echo
 
 from diffusion_core.errors import InputError
 
-from .flags import Captions, Device, set_flag, with_flags
+from .flags import Captions, Device, ImageSize, set_flag, with_flags
 
 if TYPE_CHECKING:
     from dalle2_data import Source
@@ -37,9 +37,7 @@ OldConfig = Annotated[
         "--config_file", "--config_path", help="A JSON config of dalle2-pytorch; it gives DATA and --out."
     ),
 ]
-ImageSize = Annotated[
-    int | None, Option(min=8, max=4096, help="The images' side in pixels; a large one makes a cascade.")
-]
+Side = Annotated[int | None, Option(help="The images' side in pixels; a large one makes a cascade.")]
 Clip = Annotated[
     str | None, Option(help="A pretrained CLIP (open_clip name, Hub id or folder) in place of our own.")
 ]
@@ -72,7 +70,10 @@ class TrainingFlags(BasicFlags):
 @dataclass(kw_only=True)
 class PriorFlags(TrainingFlags):
     clip: Clip = None
-    from_: Annotated[Path | None, Option("--from", help="A finished or imported run to fine-tune.")] = None
+    from_: Annotated[
+        str | None, Option("--from", help="The model to start from: a run, a Hub id or a diffusers folder.")
+    ] = None
+    prior: Annotated[str | None, Option(help="Its prior, if that lies apart, as Kandinsky's does.")] = None
 
 
 @dataclass(kw_only=True)
@@ -82,7 +83,7 @@ class DecoderFlags(PriorFlags):
 
 
 @with_flags
-def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: ImageSize = None) -> None:
+def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: Side = None) -> None:
     """Train on built-in shapes, and score the generated images against their prompts."""
     from ..workflow.folder import RunFolder
 

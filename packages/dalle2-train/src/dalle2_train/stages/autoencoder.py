@@ -11,6 +11,7 @@ from dalle2_unet.vqgan.config import VQGanVAEConfig
 from diffusion_core.errors import ConfigError
 
 from ..layout import DECODER, SAMPLES, VQGAN
+from .cascade import short_side
 from .spec import Recipe, RunOptions, Settings, Situation, StageSpec
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class AutoencoderStage(StageSpec):
         return [vae if number in self.unets else None for number in range(1, count + 1)]
 
     def check(self, config: RunOptions, classes: Sequence[type]) -> None:
-        count = len(config.specs[DECODER].stages) if DECODER in config.specs else 0
+        count = len(config.specs[DECODER].trainings) if DECODER in config.specs else 0
         if max(self.unets) > count:
             raise ConfigError(f"vqgan.unets is {list(self.unets)}, but the decoder has {count} Unets.")
 
@@ -65,12 +66,6 @@ class AutoencoderStage(StageSpec):
             validate=partial(validate_vqgan, samples=session.folder / SAMPLES / stage),
             save=vae.save_pretrained,
         )
-
-
-def short_side(size: Any) -> int:
-    """Of a side or a [height, width] pair. Anything else gives 0, and is refused with the whole config."""
-    sides = size if isinstance(size, list) else [size]
-    return min(sides, default=0) if all(isinstance(side, int) for side in sides) else 0
 
 
 def validate_vqgan(held_out: "HeldOut", loss: Any, samples: Path | None = None) -> dict[str, float]:

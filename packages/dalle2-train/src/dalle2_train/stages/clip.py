@@ -40,8 +40,8 @@ class ClipStage(StageSpec):
             preset[CLIP] = {} if situation.has_clip else None
 
     @property
-    def stages(self) -> dict[str, Training]:
-        return super().stages if self.model else {}
+    def trainings(self) -> dict[str, Training]:
+        return super().trainings if self.model else {}
 
     @property
     def inputs(self) -> set[str]:

@@ -1,9 +1,7 @@
 """The decoder's stages: one for each Unet of the cascade."""
 
 import copy
-import math
 import shutil
-import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,15 +11,26 @@ from pydantic import model_validator
 from typing_extensions import Self
 
 import dalle2_unet
-from dalle2_data.stats import collect_stats
 from dalle2_unet.config import DecoderConfig
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
-from diffusion_core.model_folder import WEIGHTS_FILE
 
-from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, SAMPLES, VQGAN, holds, unet_stage
+from ..layout import (
+    CHECKPOINTS,
+    CLIP,
+    DECODER,
+    PRIOR,
+    SAMPLES,
+    VQGAN,
+    holds,
+    model_options,
+    unet_number,
+    unet_stage,
+)
 from ..pipeline.config import DALLE2Config
-from .autoencoder import AutoencoderStage, short_side
+from ..sizes import ImageSize, compact, shown
+from .autoencoder import AutoencoderStage
+from .cascade import inherited_cascade, new_cascade
 from .spec import Recipe, RunOptions, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
@@ -34,9 +43,6 @@ if TYPE_CHECKING:
 
 # A cascade waits in this folder of the run until each of its Unets has been trained once.
 _UNFINISHED = Path(CHECKPOINTS, DECODER)
-_MAX_UPSAMPLING = 4
-_SIZE_STEP = 16
-_PER_UNET = ("unets", "sample_timesteps", "beta_schedule", "use_noise_for_lowres_cond", "random_crop_sizes")
 
 
 class CascadeStages(StageSpec):
@@ -64,25 +70,38 @@ class CascadeStages(StageSpec):
         if not situation.source.has_images or (origin and DECODER not in origin):
             preset[DECODER] = None
         elif origin:
-            trainings = [dict(own["train"][0]) for _ in origin[DECODER]["unets"]]
-            preset[DECODER] = {"model": origin[DECODER], "train": trainings}
+            preset[DECODER] = inherited_cascade(own, situation)
+            if isinstance(scales := preset.get("drawing", {}).get("cond_scale"), list):
+                scales += [1.0] * (len(preset[DECODER]["train"]) - len(scales))
         else:
-            preset[DECODER] = own = with_sizes(own, choose_sizes(own["model"]["image_sizes"], situation))
-            for unet in () if situation.has_text else own["model"]["unets"]:
-                unet["cond_on_text_encodings"] = False  # Every kind of network has this option.
-            if not (situation.has_clip or situation.uses_stored_embeddings):
-                own["model"] |= {"unconditional": True, "standardize_embeds": False}
+            preset[DECODER] = new_cascade(own, situation)
+            if preset[DECODER]["model"].get("unconditional"):
                 preset["drawing"] = {}
 
     @property
-    def stages(self) -> dict[str, Training]:
+    def trainings(self) -> dict[str, Training]:
         return {unet_stage(number): training for number, training in enumerate(self.train, start=1)}
+
+    @property
+    def image_size(self) -> ImageSize:
+        return compact(self.model.stages[-1].size)
+
+    def option_of(self, stage: str) -> str:
+        return f"{DECODER}.train.{_index(stage)}"
 
     @property
     def inputs(self) -> set[str]:
         reads_text = any(unet.cond_on_text_encodings for unet in self.model.unets)
         wanted = {"images": True, "image_embeds": not self.model.unconditional, "text": reads_text}
         return {name for name in wanted if wanted[name]}
+
+    def stages_in(self, model: Any) -> list[str]:
+        return [unet_stage(plan.number) for plan in model.config.stages]
+
+    def extends(self, model: Any) -> bool:
+        old = model.config
+        adapts = old.unconditional and not self.model.unconditional
+        return len(self.train) > len(old.unets) or (adapts and hasattr(old.unets[0], "gains_conditioning"))
 
     def check(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_unet.Decoder":
         model = self.model
@@ -98,7 +117,9 @@ class CascadeStages(StageSpec):
 
     def notes(self, session: "Session") -> Iterator[str]:
         specs = session.config.specs
-        yield f"Images: {' to '.join('{}x{}'.format(*stage.size) for stage in self.model.stages)}."
+        yield f"Images: {' to '.join(shown(stage.size) for stage in self.model.stages)}."
+        if kept := [stage for stage, training in self.trainings.items() if training.frozen]:
+            yield f"Kept as trained: {', '.join(kept)}."
         if self.model.unconditional:
             cause = "The" if session.train.has_captions else "There are no captions, so the"
             yield f"{cause} decoder is unconditional: it generates without prompts."
@@ -109,7 +130,7 @@ class CascadeStages(StageSpec):
         from ..evaluation.networks import load_metrics
         from ..trainers import DecoderTrainer
 
-        decoder, index = self._decoder(session), list(self.stages).index(stage)
+        decoder, index = self._decoder(session), _index(stage)
         unet = decoder.config.unets[index]
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
@@ -141,59 +162,20 @@ class CascadeStages(StageSpec):
 
     def _decoder(self, session: "Session") -> "dalle2_unet.Decoder":
         """The cascade, with the Unets that earlier stages or commands have trained."""
-        from ..engine.ranks import on_main
-
-        run, parts = session.folder, {}
+        run, parts, saved = session.folder, {}, session.saved(DECODER)
         config = self.model if self.model.unconditional else session.bound_to_clip(self.model)
         if vqgan := getattr(session.config, VQGAN):
             vae = dalle2_unet.VQGanVAE.from_pretrained(run / VQGAN)
             parts["vae"] = vqgan.for_each_unet(vae, len(config.unets))
-        places = Path(DECODER), _UNFINISHED
-        found = on_main(lambda: [place for place in places if (run / place / WEIGHTS_FILE).exists()])
-        saved = run / found[0] if found else None
         decoder = session.build(dalle2_unet.Decoder, config, saved, classes=session.classes, **parts)
-        if config.standardize_embeds and not saved:
+        has_statistics = saved and model_options(saved.parent, DECODER)["standardize_embeds"]
+        if config.standardize_embeds and not has_statistics:
             decoder.fit_embed_statistics(*session.some_of(session.image_embed))
         return decoder
 
 
-def choose_sizes(preset_sizes: list[int], situation: Situation) -> list[Any]:
-    if sizes := situation.option("decoder.model.image_sizes"):
-        if situation.image_size or not isinstance(sizes, list):
-            raise ConfigError("Give either --image-size, or a list in decoder.model.image_sizes.")
-        return sizes
-    if situation.image_size:
-        return cascade_sizes(preset_sizes[0], situation.image_size)
-    # A model that is larger than its data would only learn the blur of upscaling.
-    sides = [min(size) for size in collect_stats(situation.source, 64).sizes]
-    side = statistics.median(sides or preset_sizes)
-    return cascade_sizes(preset_sizes[0], min(preset_sizes[-1], math.ceil(side / _SIZE_STEP) * _SIZE_STEP))
-
-
-def cascade_sizes(first: int, size: int) -> list[int]:
-    """The sizes that lead to `size`, when the first Unet is made for about `first`."""
-    sizes = [size if size <= 1.5 * first else first]
-    while sizes[-1] < size:
-        sizes.append(min(size, sizes[-1] * _MAX_UPSAMPLING))
-    return sizes
-
-
-def with_sizes(decoder: Settings, sizes: list[Any]) -> Settings:
-    """A preset's decoder with one Unet per size. Its last upsampler serves for any beyond its own."""
-
-    def one_per_size(entries: list[Any]) -> list[Any]:
-        return [copy.deepcopy(entries[min(i, len(entries) - 1)]) for i in range(len(sizes))]
-
-    model = decoder["model"] | {"image_sizes": sizes}
-    for name in _PER_UNET:
-        if isinstance(model.get(name), list):
-            model[name] = one_per_size(model[name])
-    if crops := model.get("random_crop_sizes"):
-        model["random_crop_sizes"] = [
-            crop if crop and crop < short_side(size) else None
-            for crop, size in zip(crops, sizes, strict=True)
-        ]
-    return {"model": model, "train": one_per_size(decoder["train"])}
+def _index(stage: str) -> int:
+    return (unet_number(stage) or 1) - 1
 
 
 def validate_unet(

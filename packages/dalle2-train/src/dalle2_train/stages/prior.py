@@ -30,10 +30,12 @@ class PriorStage(StageSpec):
 
     @classmethod
     def fit_preset(cls, preset: Settings, situation: Situation) -> None:
-        if not situation.has_text or (situation.origin and PRIOR not in situation.origin):
+        is_new = situation.adapts or not situation.origin
+        if not situation.has_text or not (is_new or PRIOR in situation.origin):
             preset[PRIOR] = None
-        elif situation.origin:
+        elif not is_new:
             preset[PRIOR]["model"] = situation.origin[PRIOR]
+            preset[PRIOR]["train"]["frozen"] = situation.grows
         elif not situation.has_tokens:
             preset[PRIOR]["model"]["net"]["max_text_len"] = 0  # Every kind of network has this option.
 
@@ -53,7 +55,7 @@ class PriorStage(StageSpec):
         from ..trainers import DiffusionPriorTrainer
 
         config = session.bound_to_clip(self.model)
-        inherited = session.folder / PRIOR if session.config.init_from else None
+        inherited = session.saved(PRIOR) if PRIOR in session.inherited else None
         prior = session.build(dalle2_prior.DiffusionPrior, config, inherited, classes=session.classes)
         if config.standardize_embeds and not inherited:
             prior.fit_embed_statistics(*session.some_of(session.image_embed, session.text_embed))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
@@ -28,7 +28,7 @@ from ..engine.bar import Bar
 from ..engine.batches import to_device
 from ..engine.runtime import Runtime
 from ..evaluation.batches import embedded_text
-from ..layout import CLIP, EMBEDDINGS
+from ..layout import CHECKPOINTS, CLIP, EMBEDDINGS, holds
 from ..trainers.options import Setup
 from .spec import RunOptions
 
@@ -40,7 +40,7 @@ _STATISTICS_BATCHES = 64
 
 @dataclass(frozen=True)
 class Embedder:
-    """Whatever the precision of the CLIP's layers, its results are fp32 and of unit length."""
+    """Whatever the precision of the CLIP's layers, the results are fp32, and unit vectors stay so."""
 
     clip: Clip
     runtime: Runtime
@@ -52,12 +52,16 @@ class Embedder:
     def images(self, batch: Batch) -> Tensor:
         with torch.no_grad(), self.runtime.autocast():
             embed, _ = self.clip.embed_image(to_device(batch.images, self.runtime.device))
-        return F.normalize(embed.float(), dim=-1)
+        return self._exact(embed)
 
     def text(self, captions: Sequence[str]) -> EmbeddedText:
         with torch.no_grad(), self.runtime.autocast():
             embed, encodings = self.clip.embed_text(captions)
-        return EmbeddedText(F.normalize(embed.float(), dim=-1), encodings.float())
+        return EmbeddedText(self._exact(embed), encodings.float())
+
+    def _exact(self, embed: Tensor) -> Tensor:
+        is_raw = not getattr(self.clip, "unit_length", True)
+        return embed.float() if is_raw else F.normalize(embed.float(), dim=-1)
 
     def write(self, source: Source, folder: Path, workers: int, console: bool = True) -> None:
         """Writes the embeddings that `folder` lacks, shared out among the processes."""
@@ -108,6 +112,7 @@ class Session:
     finished: dict[str, Any]  # The steps and seconds of each stage whose model is saved.
     classes: Sequence[type] = ()  # The user's backbones, autoencoders and CLIP adapters.
     clip: Clip | None = None  # The user's own object, which serves in place of the run's copy.
+    inherited: Collection[str] = ()  # The stages that start from the weights of --from.
 
     @cached_property
     def embedder(self) -> Embedder | None:
@@ -159,10 +164,16 @@ class Session:
         identity = self.embedder.clip.identity if self.embedder else self.train.clip_identity
         return config.replace(clip_identity=identity or config.clip_identity)
 
+    def saved(self, part: str) -> Path | None:
+        """The folder of a model that the run holds. One that is not yet whole waits among the checkpoints."""
+        places = self.folder, self.folder / CHECKPOINTS
+        found = ranks.on_main(lambda: [index for index, place in enumerate(places) if holds(place, part)])
+        return places[found[0]] / part if found else None
+
     def build(self, model_class: type[Model], config: Any, saved: Path | None = None, **parts: Any) -> Model:
-        """The model with its initial weights: those in the folder `saved`, or else seeded ones."""
+        """The model with its initial weights: those that the folder `saved` has, and else seeded ones."""
         with seeded(self.config.seed, self.runtime.device):
             model = model_class.from_config(config, **parts)
         if saved:
-            load_weights(model, read_tensors(saved / WEIGHTS_FILE), saved)
+            load_weights(model, model.state_dict() | read_tensors(saved / WEIGHTS_FILE), saved)
         return model

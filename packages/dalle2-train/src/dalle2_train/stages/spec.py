@@ -1,8 +1,9 @@
 """The typed options of a run: a section that each stage defines as its `StageSpec`, and those all share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -17,6 +18,7 @@ from diffusion_core.options import Share
 from ..engine.config import CheckpointConfig, EngineConfig, Precision, TrackerConfig
 from ..evaluation.config import EvaluationConfig
 from ..pipeline.config import DALLE2Config
+from ..sizes import ImageSize
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -41,6 +43,8 @@ class Training(EngineConfig):
     """This stage's own steps, in place of the run's. Under `minutes`, the most that it takes."""
     epochs: PositiveFloat | None = None
     """The same, in passes over the training data. With both, the first reached ends the stage."""
+    frozen: bool = False
+    """With `--from`, keep this stage's model as it is."""
 
 
 class Recipe(NamedTuple):
@@ -51,6 +55,9 @@ class Recipe(NamedTuple):
     inputs_of: Callable[["Batch"], Mapping[str, Any]]  # Turns a batch into the keywords of the loss.
     validate: Callable[["HeldOut", Any], Mapping[str, float]]  # Scores a module; "loss" picks the best.
     save: Callable[[Path], None]  # Takes the model's folder. The model has its EMA weights by then.
+    # Where training differs from validation: keywords on top of `reading`, and a function for `inputs_of`.
+    training_reading: Mapping[str, Any] = MappingProxyType({})
+    training_inputs_of: Callable[["Batch"], Mapping[str, Any]] | None = None
 
 
 @dataclass
@@ -60,12 +67,16 @@ class Situation:
     source: Source
     command: str
     option: Callable[[str], Any]  # The user's value at a dotted path, unchecked, or None.
-    image_size: int | None
+    image_size: ImageSize | None
     origin: Settings  # With --from, the options of each model that is fine-tuned, by its section.
+    adapts: bool = False  # Those models take no prompts, and are to learn to.
+    grows: bool = False  # They are to get upsamplers that lead to `image_size`.
+    fresh: Settings = field(default_factory=dict)  # The preset that has the options of new models.
 
     def __post_init__(self) -> None:
         source, pretrained = self.source, bool(self.option("clip.pretrained"))
-        could_train = source.has_images and source.has_captions and not (self.origin or pretrained)
+        is_bound = pretrained or (self.origin and not self.adapts)
+        could_train = source.has_images and source.has_captions and not is_bound
         # Prompts need a CLIP, so `run` trains one even for data that brings embeddings.
         mode = self.option("data.embeddings") or ("once" if self.command in ("run", "clip") else "stored")
         self.trains_clip = could_train and not (source.has_image_embed and mode == "stored")
@@ -101,14 +112,31 @@ class StageSpec(Config):
         preset[cls.name] = {"train": {}} | preset.get(cls.name, {}) if asked else None
 
     @property
-    def stages(self) -> dict[str, Training]:
-        """The stages that this section trains, by the names that their checkpoints and metrics carry."""
+    def trainings(self) -> dict[str, Training]:
+        """This section's stages, by the names that their checkpoints and metrics carry."""
         return {self.name: self.train}
+
+    @property
+    def stages(self) -> dict[str, Training]:
+        """Those of them that the run trains."""
+        return {stage: training for stage, training in self.trainings.items() if not training.frozen}
 
     @property
     def inputs(self) -> set[str]:
         """What it needs of the data: any of images, captions, image_embeds and text (in either form)."""
         return {"images"}
+
+    def option_of(self, stage: str) -> str:
+        """The path of a stage's training options, for messages."""
+        return f"{self.name}.train"
+
+    def stages_in(self, model: Any) -> list[str]:
+        """The stages for which a model from `--from` has weights."""
+        return [self.name]
+
+    def extends(self, model: Any) -> bool:
+        """Whether the options add to a model from `--from`, which is unfinished until that is trained."""
+        return False
 
     def check(self, config: "RunOptions", classes: Sequence[type]) -> Any:
         """Raises `ConfigError` before anything trains. It returns the model, if it builds one to try it."""
@@ -191,7 +219,9 @@ class RunOptions(Config):
     compile: bool = False
     """Put every stage's loss through `torch.compile`. `accelerate launch --dynamo_backend` does so too."""
     init_from: str | None = None
-    """A finished run or an imported folder, whose CLIP is kept and whose other models are fine-tuned."""
+    """A run, an export or a released model, whose CLIP is kept and whose other models are fine-tuned."""
+    prior_from: str | None = None
+    """Where the prior and the CLIP of `init_from` are, if they lie apart from its decoder."""
 
     data: DataSection = DataSection()
     """How the data is read."""
@@ -216,6 +246,12 @@ class RunOptions(Config):
 
     def spec_of(self, stage: str) -> StageSpec:
         return next(spec for spec in self.specs.values() if stage in spec.stages)
+
+    @model_validator(mode="after")
+    def _tunes_only_what_is_given(self) -> Self:
+        if self.prior_from and not self.init_from:
+            raise ValueError("--prior belongs to a model that is fine-tuned. Add --from MODEL")
+        return self
 
     @model_validator(mode="after")
     def _has_one_limit(self) -> Self:

@@ -21,7 +21,14 @@ from ..stages.spec import RunOptions, Settings
 Section = TypeVar("Section", bound=Config)
 
 MAX_FILE_BYTES = 1 << 20
-NO_PRESET, FINETUNE = "none", "finetune"
+NO_PRESET = "none"
+# These have no models of their own, and train those of --from.
+FINETUNE, FINETUNE_LARGE, ADAPT, ADAPT_GPU = TUNING_PRESETS = (
+    "finetune",
+    "finetune-large",
+    "adapt",
+    "adapt-gpu",
+)
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 
 if TYPE_CHECKING:
@@ -97,7 +104,8 @@ def read_settings(file: PathLike) -> Settings:
 def load_preset(name: str) -> Settings:
     if name not in (names := [*PRESETS, NO_PRESET]):
         raise ConfigError(f"There is an {unknown_name('preset', name, names)}")
-    return {"preset": name} | ({} if name == NO_PRESET else read_settings(PRESETS[name]))
+    beneath = load_preset(FINETUNE) if name == FINETUNE_LARGE else {}
+    return merged(beneath, {} if name == NO_PRESET else read_settings(PRESETS[name]), {"preset": name})
 
 
 def parse_assignment(text: str) -> Settings:

@@ -1,6 +1,6 @@
 """A run's folder: its record, its lock and its data. The folder can be moved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,7 @@ class RunRecord(Config):
     data_fingerprint: str
     finished: dict[str, Progress]
     config: RunConfig
+    inherited: tuple[str, ...] | None = None  # The stages that start from the weights of --from.
 
 
 class RunFolder:
@@ -73,6 +74,12 @@ class RunFolder:
     def finished(self) -> dict[str, Progress]:
         """The stages whose model is saved."""
         return self.record.finished if self.exists else {}
+
+    @property
+    def inherited(self) -> tuple[str, ...]:
+        if self.record.inherited is not None:
+            return self.record.inherited
+        return tuple(self.config.stages) if self.config.init_from else ()  # As version 0.1 had it.
 
     @property
     def begun(self) -> set[str]:
@@ -117,11 +124,19 @@ class RunFolder:
                 remove_drafts(self.path / name, deep=True)
             yield
 
-    def write(self, config: RunConfig, data: str | None, fingerprint: str) -> None:
+    def write(self, config: RunConfig, data: str | None, fingerprint: str, inherited: Sequence[str]) -> None:
         if data and is_local(as_url(data)):
             place, home = Path(as_url(data)).resolve(), self.path.resolve()
             data = str(place.relative_to(home) if place.is_relative_to(home) else place)
-        self._save(RunRecord(data=data, data_fingerprint=fingerprint, finished=self.finished, config=config))
+        self._save(
+            RunRecord(
+                data=data,
+                data_fingerprint=fingerprint,
+                finished=self.finished,
+                config=config,
+                inherited=inherited,
+            )
+        )
 
     def finish(self, stage: str, progress: Progress) -> None:
         self._save(self.record.replace(finished=self.finished | {stage: progress}))

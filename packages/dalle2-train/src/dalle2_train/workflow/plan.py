@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     stages: list[str]  # Those of the config's stages that the command covers.
     frozen: set[str]  # Sections that must not train on, because something has been built on them.
     finished: dict[str, Progress]
+    inherited: Sequence[str]  # The stages that start from the weights of --from.
 
 
 def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Hardware) -> tuple[Plan, Models]:
@@ -37,9 +38,12 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     inherited: Models = {}
     if begun := folder.begun:
         check_same_data(folder, source, request.place)
-        config = resumed_config(folder, request, source, hardware)
+        config, given = resumed_config(folder, request, source, hardware), folder.inherited
     else:
         config, inherited = new_config(request, source, hardware)
+        tuned = [(spec, inherited[name]) for name, spec in config.specs.items() if name in inherited]
+        given = tuple(stage for spec, model in tuned if spec.name != CLIP for stage in spec.stages_in(model))
+    _check_frozen(config, given)
     _check_clip(config, source, inherited)
     if lack := _what_the_data_lacks(config, source):
         raise InputError(f"Cannot train on {source}. {lack}")
@@ -49,14 +53,14 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     _check_order(request, config, folder)
     frozen = {name for spec in config.specs.values() if begun & spec.stages.keys() for name in spec.built_on}
     frozen |= {CLIP} if EMBEDDINGS in begun else set()
-    return Plan(config, stages, frozen, folder.finished), inherited
+    return Plan(config, stages, frozen, folder.finished, given), inherited
 
 
 def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:
     numbers = [number for number in map(unet_number, config.stages) if number]
     if unknown := [number for number in request.unets if number not in numbers]:
         remedy = "Give --unet one of those." if numbers else "Leave out --unet."
-        raise InputError(f"There is no Unet {unknown[-1]!r}: the cascade has {len(numbers)}. {remedy}")
+        raise InputError(f"There is no Unet {unknown[-1]!r} to train: this run trains {numbers}. {remedy}")
     stages = [stage for stage in config.stages if request.command in ("run", config.spec_of(stage).name)]
     stages = [stage for stage in stages if unet_number(stage) in (None, *(request.unets or numbers))]
     if not stages:
@@ -64,6 +68,14 @@ def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:
         needs = SPECS[request.command].needs if request.command in SPECS else remedy
         raise InputError(f"Nothing to train on {source}. {needs}")
     return stages
+
+
+def _check_frozen(config: RunConfig, inherited: Sequence[str]) -> None:
+    for spec in config.specs.values():
+        for stage, training in spec.trainings.items():
+            if training.frozen and stage not in inherited:
+                option = f"{spec.option_of(stage)}.frozen"
+                raise ConfigError(f"{option} is on, but {stage} has no weights from --from. Turn it off.")
 
 
 def _check_order(request: Request, config: RunConfig, folder: RunFolder) -> None:
@@ -127,6 +139,8 @@ def _check_models(config: RunConfig, inherited: Models, classes: Sequence[type])
         if built is None or name not in inherited:
             continue
         for tensor, was, now in differences(_shapes(inherited[name]), _shapes(built)):
+            if was is None and spec.extends(inherited[name]):
+                continue
             raise ConfigError(
                 f"The options change the {name} that is fine-tuned: {tensor} is {was or 'absent'} in it, "
                 f"and would be {now or 'absent'}. Leave out those under {name}.model."

@@ -1,9 +1,11 @@
 """What the user asked for, on the command line or in a call of `train`."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
@@ -15,7 +17,8 @@ from diffusion_core.errors import ConfigError, unknown_name
 from diffusion_core.files import PathLike
 from diffusion_core.options import checked_classes
 
-from ..stages.spec import DataSection, Settings, open_data
+from ..sizes import ImageSize, read_size
+from ..stages.spec import DataOpening, DataSection, Settings, open_data
 from .config import (
     RunConfig,
     from_paths,
@@ -39,10 +42,12 @@ Models = dict[str, Any]  # By the name of their folder in a run.
 Loaders = Mapping[str, Callable[[], Models]]
 Overrides = Mapping[str, Any] | Sequence[str] | str
 
-SMALLEST_IMAGE, LARGEST_IMAGE = 8, 4096
-_FLAG_OPTIONS = {"captions": "data.captions", "from_": "init_from"}
+# The option that a flag sets, where their names differ.
+_FLAG_OPTIONS = {"from_": "init_from", "prior": "prior_from"} | {
+    name: f"data.{name}" for name in DataOpening.model_fields
+}
+MODEL_NAMES = ("init_from", "prior_from")  # Options that hold a folder or a Hub id.
 _PLACES = (
-    "init_from",
     "data.image_embeddings",
     "data.text_embeddings",
     "data.metadata",
@@ -56,7 +61,7 @@ class Request:
     command: str  # run, embed, or the section of the one stage to train.
     data: Any  # A path or URL as a string, or a Python object that `open_source` takes.
     options: tuple[Settings, ...] = ()  # Each layer lies on top of those before it.
-    image_size: int | None = None
+    image_size: ImageSize | None = None
     unets: tuple[int, ...] = ()  # Of the decoder, only these.
     device: Any = None  # A name, or a torch.device.
     loaders: Loaders = field(default_factory=dict)
@@ -71,9 +76,6 @@ class Request:
                 raise ConfigError("Both minutes and steps are given. Keep one.")
         if name := self.get("preset"):
             load_preset(name)
-        if self.image_size not in (None, *range(SMALLEST_IMAGE, LARGEST_IMAGE + 1)):
-            limits = f"from {SMALLEST_IMAGE} to {LARGEST_IMAGE}"
-            raise ConfigError(f"image_size is {self.image_size!r}, but should be an integer {limits}.")
         self.options = tuple(map(_with_absolute_places, self.options))
 
     @property
@@ -119,7 +121,7 @@ def make_request(
     config: PathLike | Mapping[str, Any] | None = None,
     set: Overrides | None = None,
     clip: "PathLike | Clip | None" = None,
-    image_size: int | None = None,
+    image_size: int | Sequence[int] | str | None = None,
     unet: int | Sequence[int] | None = None,
     device: Any = None,
     classes: Sequence[type] = (),
@@ -139,10 +141,9 @@ def make_request(
         overrides = [parse_assignment(text) for text in ([set] if isinstance(set, str) else set or ())]
     layers = _config_layer(config), from_paths(_plain(options | {"clip.pretrained": name})), *overrides
     data = as_url(data) if isinstance(data, os.PathLike) else data
+    size = None if image_size is None else read_size(image_size)
     unets = (unet,) if isinstance(unet, int) else tuple(unet or ())
-    return Request(
-        command, data, layers, image_size, unets, device, classes=checked_classes(classes), clip=adapter
-    )
+    return Request(command, data, layers, size, unets, device, classes=checked_classes(classes), clip=adapter)
 
 
 def _config_layer(config: PathLike | Mapping[str, Any] | None) -> Settings:
@@ -195,4 +196,11 @@ def _with_absolute_places(layer: Settings) -> Settings:
             return [absolute(each) for each in place]
         return as_url(place) if isinstance(place, str) else place
 
-    return merged(layer, from_paths({path: absolute(lookup(layer, path)) for path in _PLACES}))
+    places = [*_PLACES, *(path for path in MODEL_NAMES if not _is_hub_id(lookup(layer, path)))]
+    return merged(layer, from_paths({path: absolute(lookup(layer, path)) for path in places}))
+
+
+def _is_hub_id(name: Any) -> bool:
+    """Beside a folder `runs`, "runs/typo" is a mistyped path."""
+    is_named = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name)
+    return bool(is_named) and not Path(name.partition("/")[0]).is_dir()

@@ -3,24 +3,32 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
-from dalle2_prior import DiffusionPrior
-from dalle2_unet import Decoder
+from dalle2_data.files.names import as_url
 from diffusion_core.clip import Clip
-from diffusion_core.errors import ConfigError, InputError
+from diffusion_core.errors import ConfigError
 
 from ..engine.runtime import Runtime
-from ..layout import CLIP, DECODER, PRIOR, parts_in
-from ..pipeline.config import read_pipeline
+from ..layout import CLIP
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
-from .config import FINETUNE, NO_PRESET, RunConfig, differences, from_paths, load_preset, lookup, trainings
+from .config import (
+    NO_PRESET,
+    TUNING_PRESETS,
+    RunConfig,
+    differences,
+    from_paths,
+    load_preset,
+    lookup,
+    merged,
+    trainings,
+)
 from .folder import RunFolder
-from .request import Models, Request
+from .origin import Inheritance, inherit
+from .request import MODEL_NAMES, Models, Request
 
 _MOST_WORKERS = 8
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
@@ -28,12 +36,11 @@ _CORES_PER_GPU = 200
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 1000, 100
 # These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
 _FIXED_FROM_THE_START = (
-    *("preset", "seed", "init_from", "clip.pretrained", "clip.model"),
+    *("preset", "seed", "init_from", "prior_from", "clip.pretrained", "clip.model"),
     *("data.held_out", "data.max_samples", "data.embeddings"),
 )
 # What `defaults` must be told again, to plan as it did at first.
 _FIRST_CHOICES = ("preset", "data.embeddings", "data.max_samples", "clip.pretrained")
-_FINE_TUNED: dict[str, Any] = {PRIOR: DiffusionPrior, DECODER: Decoder}  # What --from trains further.
 
 
 class Hardware(NamedTuple):
@@ -67,28 +74,25 @@ def choose_preset(gpus: int, cores: int, minutes: float | None, samples: int) ->
     return "small" if core_hours >= 24 else "tiny"
 
 
-def defaults(request: Request, source: Source, hardware: Hardware, origin: Settings) -> Settings:
-    """A preset, fitted to the data and the hardware. `origin` has the options of each fine-tuned model."""
+def defaults(request: Request, source: Source, hardware: Hardware, inheritance: Inheritance) -> Settings:
+    """A preset, fitted to the data, the hardware and the models that are fine-tuned."""
     source = request.data_section().used_part(source)
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
-    name = request.get("preset") or (FINETUNE if origin else automatic)
-    if request.image_size and (origin or name == NO_PRESET or not source.has_images):
-        raise ConfigError("--image-size shapes only a preset's new decoder. Leave it out.")
-    if name == FINETUNE and not origin:
-        raise ConfigError(f"The {name} preset has no models of its own. Add --from RUN.")
+    situation = inheritance.situation(request, source)
+    name = request.get("preset") or inheritance.preset(situation, automatic)
+    if request.image_size and (name == NO_PRESET or not source.has_images):
+        raise ConfigError("--image-size shapes only a preset's decoder. Leave it out.")
+    if name in TUNING_PRESETS and not situation.origin:
+        raise ConfigError(f"The {name} preset has no models of its own. Add --from MODEL.")
     preset = load_preset(name)
     if name == NO_PRESET:
-        preset |= {section: {"model": model} for section, model in origin.items() if request.get(section)}
+        preset |= {part: {"model": model} for part, model in situation.origin.items() if request.get(part)}
         stored = source.has_image_embed
     else:
-        situation = Situation(source, request.command, request.get, request.image_size, origin)
-        # The last stage comes first, because an earlier one may exist only to serve it.
-        for section, spec in reversed(SPECS.items()):
-            spec.fit_preset(preset, situation)
-            if not preset[section] and (request.get(f"{section}.train") or request.get(f"{section}.model")):
-                raise ConfigError(
-                    f"There are options for a {section} that this run does not train. {spec.needs}"
-                )
+        situation.fresh = load_preset(automatic if name in TUNING_PRESETS else name)
+        if situation.origin and not situation.adapts:
+            preset["drawing"] = inheritance.drawing.model_dump(mode="json")
+        _fit_preset(preset, request, situation)
         stored = situation.uses_stored_embeddings
 
     count = source.count
@@ -103,6 +107,20 @@ def defaults(request: Request, source: Source, hardware: Hardware, origin: Setti
     return preset
 
 
+def _fit_preset(preset: Settings, request: Request, situation: Situation) -> None:
+    tunes, origin = preset["preset"] in TUNING_PRESETS, situation.origin
+    for section in SPECS.keys() - origin.keys() if tunes else ():
+        preset[section] = merged(situation.fresh.get(section, {}), preset.get(section, {}))
+    # A preset without models may still change some options of those that it trains.
+    changes = {part: each for part in origin if tunes and (each := lookup(preset, f"{part}.model"))}
+    situation.origin = merged(origin, changes)
+    # The last stage comes first, because an earlier one may exist only to serve it.
+    for section, spec in reversed(SPECS.items()):
+        spec.fit_preset(preset, situation)
+        if not preset[section] and (request.get(f"{section}.train") or request.get(f"{section}.model")):
+            raise ConfigError(f"There are options for a {section} that this run does not train. {spec.needs}")
+
+
 def _minutes(request: Request) -> float | None:
     """A value that is not a number is refused later, with the other wrong values."""
     try:
@@ -113,26 +131,11 @@ def _minutes(request: Request) -> float | None:
 
 def new_config(request: Request, source: Source, hardware: Hardware) -> tuple[RunConfig, Models]:
     """The config, and the models that `--from` and `--clip` bring."""
-    run, models = str(request.get("init_from") or ""), {}
-    if run in request.loaders:
-        models = request.loaders[run]()
-    elif run:
-        parts = parts_in(Path(run))
-        for name in sorted(parts & _FINE_TUNED.keys()):
-            models[name] = _FINE_TUNED[name].from_pretrained(Path(run, name), classes=request.classes)
-        if not models:
-            raise InputError(f"{run} holds no trained prior or decoder. Give --from a finished run.")
-        if CLIP in parts:
-            request = request.over({CLIP: {"pretrained": str(Path(run, CLIP))}})
-    if (name := str(request.get("clip.pretrained") or "")) in request.loaders:
-        models |= request.loaders[name]()
-    elif name:
-        models[CLIP] = request.clip or load_clip(name, classes=request.classes)
-
-    origin = {name: model.config.model_dump(mode="json") for name, model in models.items() if name != CLIP}
-    base = defaults(request, source, hardware, origin)
-    if origin and request.get("preset") != NO_PRESET:
-        base["drawing"] = read_pipeline(run).model_dump(mode="json")
+    inheritance = inherit(request)
+    models = inheritance.models
+    if CLIP in models and not request.get("clip.pretrained"):
+        request = request.over({CLIP: {"pretrained": request.get("prior_from") or request.get("init_from")}})
+    base = defaults(request, source, hardware, inheritance)
     return fitted(request.laid_on(base), source, models.get(CLIP), request.classes), models
 
 
@@ -166,7 +169,7 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
     old, specs = folder.config.model_dump(mode="json"), folder.config.specs
     # The sections that the request adds, or gives a new image size, come from the preset again.
     renewed = [name for name in SPECS if name not in specs and (request.command == name or request.get(name))]
-    sizes = {name: each[-1] for name in specs if (each := lookup(old, f"{name}.model.image_sizes"))}
+    sizes = {name: spec.image_size for name, spec in specs.items() if hasattr(spec, "image_size")}
     if resized := request.image_size not in (None, *sizes.values()):
         _check_change(folder, "--image-size", next(iter(sizes.values()), None), request.image_size)
         renewed += sizes
@@ -175,8 +178,12 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
         if old["init_from"]:
             raise ConfigError("A run that fine-tunes keeps the models and the image size that it began with.")
         first_choices = from_paths({path: lookup(old, path) for path in _FIRST_CHOICES})
-        preset = defaults(replace(request, options=(*request.options, first_choices)), source, hardware, {})
+        again = replace(request, options=(*request.options, first_choices))
+        preset = defaults(again, source, hardware, Inheritance({}))
     config = request.laid_on(old | {name: preset.get(name) for name in renewed})
+    # A folder that has since been deleted looks like a Hub id.
+    same = [path for path in MODEL_NAMES if old[path] and as_url(getattr(config, path) or "") == old[path]]
+    config = config.replace(**{path: old[path] for path in same})
 
     clip = request.clip
     if clip is None and lookup(old, "clip.pretrained"):

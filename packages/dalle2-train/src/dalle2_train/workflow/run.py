@@ -47,9 +47,10 @@ def train(
     config: PathLike | Mapping[str, Any] | None = None,
     set: Overrides | None = None,
     seed: int | None = None,
-    image_size: int | None = None,
+    image_size: int | tuple[int, int] | str | None = None,
     clip: PathLike | Clip | None = None,
     from_: PathLike | None = None,
+    prior: PathLike | None = None,
     unet: int | Sequence[int] | None = None,
     captions: str | None = None,
     precision: str | None = None,
@@ -170,11 +171,12 @@ def _start(
             for copy in folder.models():
                 if folder.config.init_from or copy == folder.clip:
                     shutil.rmtree(copy)
-        folder.write(plan.config, request.place, source.fingerprint)
+        folder.write(plan.config, request.place, source.fingerprint, plan.inherited)
         if CLIP in inherited:
             save_clip(inherited.pop(CLIP), folder.clip)
         for name, model in inherited.items():
-            model.save_pretrained(folder.path / name)
+            is_whole = name not in plan.config.specs or not plan.config.specs[name].extends(model)
+            model.save_pretrained((folder.path if is_whole else folder.checkpoints) / name)
 
     plan = ranks.on_main(plan_for_all)
     config = plan.config
@@ -190,7 +192,10 @@ def _start(
     tracker = stack.enter_context(open_tracker(config.tracker, folder.path, runtime))
     ranks.on_main(write)
     ranks.see_files(folder.path, [folder.record_file])
-    session = Session(config, folder.path, train, runtime, dict(plan.finished), request.classes, request.clip)
+    finished = dict(plan.finished)
+    session = Session(
+        config, folder.path, train, runtime, finished, request.classes, request.clip, plan.inherited
+    )
     runner = Runner(plan, session, folder, held_out, tracker)
     runner.see_models()
     runner.say("\n".join([*notices, *_introduction(runner, source), *metrics_left_out]))

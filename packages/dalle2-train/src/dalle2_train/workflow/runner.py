@@ -76,8 +76,7 @@ class Runner:
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
         at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
-        entry = f".{list(spec.stages).index(stage)}" if isinstance(spec.train, tuple) else ""
-        with explained(stage, f"{spec.name}.train{entry}.max_batch_size", at_once):
+        with explained(stage, f"{spec.option_of(stage)}.max_batch_size", at_once):
             progress = self._fit(stage, recipe)
         recipe.trainer.engine.copy_ema_to_model()
         ranks.on_main(lambda: recipe.save(self.folder.path / spec.name))
@@ -99,12 +98,13 @@ class Runner:
         )
         batches = partial(scored.scan, config.evaluation.batch_size, **reading)
         held_out = HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config.evaluation)
+        reading = reading | dict(recipe.training_reading)
         augmentation = config.data.augmentation if reading.get("image_size") else None
         batch_size, done = config.stages[stage].batch_size, self.session.finished.get(stage)
         steps, seconds = Loop(
             recipe.trainer,
             train.stream(batch_size, seed=config.seed, augmentation=augmentation, **reading),
-            recipe.inputs_of,
+            recipe.training_inputs_of or recipe.inputs_of,
             budget=self.budget(stage),
             folder=self.folder.checkpoints / stage,
             seed=config.seed,

@@ -1,0 +1,67 @@
+"""The models that a new run starts from, and what it is to do with them."""
+
+from typing import NamedTuple
+
+from dalle2_clip_adapters import load_clip
+from dalle2_data import Source
+from diffusion_core.errors import InputError
+
+from ..layout import CLIP, DECODER, PRIOR
+from ..pipeline.config import DALLE2Config
+from ..pipeline.loading import load_model
+from ..sizes import compact
+from ..stages.spec import Situation
+from .config import ADAPT, ADAPT_GPU, FINETUNE, FINETUNE_LARGE, NO_PRESET
+from .request import Models, Request
+
+_LARGE = 300_000_000  # Parameters of one model.
+
+
+class Inheritance(NamedTuple):
+    models: Models
+    drawing: DALLE2Config = DALLE2Config()
+
+    @property
+    def tuned(self) -> Models:
+        """The models that can train on."""
+        return {name: self.models[name] for name in (PRIOR, DECODER) if name in self.models}
+
+    def situation(self, request: Request, source: Source) -> Situation:
+        options = {name: model.config.model_dump(mode="json") for name, model in self.tuned.items()}
+        adapts = grows = False
+        if DECODER in self.models and request.get("preset") != NO_PRESET:
+            config = self.models[DECODER].config
+            gets_clip = CLIP in self.models or (source.has_captions and request.command == "run")
+            adapts = config.unconditional and gets_clip and hasattr(config.unets[0], "gains_conditioning")
+            grows = request.image_size not in (None, compact(config.stages[-1].size))
+        elif options and request.image_size:
+            raise InputError("--image-size adds upsamplers to a decoder, and --from has none. Leave it out.")
+        return Situation(source, request.command, request.get, request.image_size, options, adapts, grows)
+
+    def preset(self, situation: Situation, automatic: str) -> str:
+        """`automatic` is the preset of a run that starts from nothing."""
+        if situation.adapts:
+            return ADAPT if automatic == "tiny" else ADAPT_GPU
+        if situation.grows or not self.tuned:
+            return automatic
+        counts = (sum(weight.numel() for weight in model.parameters()) for model in self.tuned.values())
+        return FINETUNE_LARGE if max(counts) >= _LARGE else FINETUNE
+
+
+def inherit(request: Request) -> Inheritance:
+    """Loads what `--from`, `--prior` and `--clip` name."""
+    origin, clip = (str(request.get(path) or "") for path in ("init_from", "clip.pretrained"))
+    models, drawing = {}, DALLE2Config()
+    if origin in request.loaders:
+        models = request.loaders[origin]()
+    if clip in request.loaders:
+        models |= request.loaders[clip]()
+    elif clip:
+        models[CLIP] = request.clip or load_clip(clip, classes=request.classes)
+    if origin and origin not in request.loaders:
+        prior = request.get("prior_from")
+        found, drawing = load_model(origin, prior=prior, clip=models.get(CLIP), classes=request.classes)
+        if not (found.prior or found.decoder):
+            raise InputError(f"{origin} holds no trained prior or decoder. Give --from a finished run.")
+        models |= {name: model for name, model in found._asdict().items() if model is not None}
+    return Inheritance(models, drawing)

@@ -1,5 +1,6 @@
 """Runs that add to the model of --from, and images that are not square."""
 
+import sys
 from itertools import pairwise
 
 from hypothesis import given
@@ -11,7 +12,7 @@ from dalle2_train.stages.cascade import cascade_sizes
 from dalle2_train.workflow.folder import RunFolder
 from dalle2_unet import Decoder
 
-from .commands import refuse, same, succeed, train, weights
+from .commands import command, refuse, same, succeed, train, weights
 
 
 def drawn_size(run, folder):
@@ -34,23 +35,29 @@ def test_a_run_grows_by_an_upsampler_and_keeps_the_rest(finished, pictures, tmp_
     assert "trains [2]" in refuse("decoder", pictures, "--out", out, "--unet", 1)
 
 
-def test_a_growing_run_has_no_decoder_until_its_upsampler_is_trained(finished, pictures, tmp_path):
-    out, diverging = tmp_path / "grown", "decoder.train.1.lr=1e12"
-    refuse(
-        "run",
-        pictures,
-        "--out",
-        out,
-        "--from",
-        finished,
-        "--image-size",
-        32,
-        "--steps",
-        60,
-        "--set",
-        diverging,
+def test_a_growing_run_has_no_decoder_until_its_upsampler_is_trained(
+    finished, pictures, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dalle2_train.workflow.runner.Runner.train_stages", lambda _: sys.exit(1))
+    assert (
+        command("run", pictures, "--out", tmp_path / "grown", "--from", finished, "--image-size", 32).status
+        == 1
     )
-    assert "not finished its decoder" in refuse("generate", out, "red", "--out", tmp_path / "drawn")
+    assert "not finished its decoder" in refuse(
+        "generate", tmp_path / "grown", "red", "--out", tmp_path / "drawn"
+    )
+
+
+def test_lora_trains_adapters_alone_and_resumes(finished, pictures, tmp_path):
+    out = tmp_path / "tuned"
+    for steps in 1, 2:
+        succeed("run", pictures, "--out", out, "--from", finished, "--lora", 2, "--steps", steps)
+    for part in "prior", "decoder":
+        before, after = weights(finished, part), weights(out, part)
+        assert same(before, {name: after[name] for name in before})
+        assert any(after[name].any() for name in after if "lora_B" in name)
+    assert drawn_size(out, tmp_path / "drawn") == (16, 16)
+    assert "lora 2" in refuse("run", pictures, "--out", out, "--lora", 4)
 
 
 def test_the_size_is_typed_as_width_by_height(pictures, tmp_path):

@@ -74,6 +74,7 @@ class PriorFlags(TrainingFlags):
         str | None, Option("--from", help="The model to start from: a run, a Hub id or a diffusers folder.")
     ] = None
     prior: Annotated[str | None, Option(help="Its prior, if that lies apart, as Kandinsky's does.")] = None
+    lora: Annotated[int | None, Option(min=1, metavar="RANK", help="Train only LoRA adapters.")] = None
 
 
 @dataclass(kw_only=True)

@@ -95,13 +95,12 @@ class CascadeStages(StageSpec):
         wanted = {"images": True, "image_embeds": not self.model.unconditional, "text": reads_text}
         return {name for name in wanted if wanted[name]}
 
-    def stages_in(self, model: Any) -> list[str]:
-        return [unet_stage(plan.number) for plan in model.config.stages]
+    def stages_in(self, origin: DecoderConfig) -> list[str]:
+        return [unet_stage(plan.number) for plan in origin.stages]
 
-    def extends(self, model: Any) -> bool:
-        old = model.config
-        adapts = old.unconditional and not self.model.unconditional
-        return len(self.train) > len(old.unets) or (adapts and hasattr(old.unets[0], "gains_conditioning"))
+    def extends(self, origin: DecoderConfig) -> bool:
+        can_adapt = origin.unconditional and hasattr(self.model.unets[0], "gains_conditioning")
+        return len(self.train) > len(origin.unets) or (can_adapt and not self.model.unconditional)
 
     def check(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_unet.Decoder":
         model = self.model
@@ -132,6 +131,7 @@ class CascadeStages(StageSpec):
 
         decoder, index = self._decoder(session), _index(stage)
         unet = decoder.config.unets[index]
+        session.apply_lora(stage, decoder.stages[index])
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
             inputs = {"images": batch.images}
@@ -145,9 +145,9 @@ class CascadeStages(StageSpec):
 
         def save(folder: Path) -> None:
             if self.stages.keys() - {stage, *session.finished} and not holds(session.folder, DECODER):
-                decoder.save_pretrained(session.folder / _UNFINISHED)
+                decoder.save_pretrained(session.folder / _UNFINISHED, refer="hub")
             else:
-                decoder.save_pretrained(folder)
+                decoder.save_pretrained(folder, refer="hub")
                 shutil.rmtree(session.folder / _UNFINISHED, ignore_errors=True)
 
         metrics, _ = load_metrics(session.config.evaluation, session.runtime.device)
@@ -167,9 +167,10 @@ class CascadeStages(StageSpec):
         if vqgan := getattr(session.config, VQGAN):
             vae = dalle2_unet.VQGanVAE.from_pretrained(run / VQGAN)
             parts["vae"] = vqgan.for_each_unet(vae, len(config.unets))
-        decoder = session.build(dalle2_unet.Decoder, config, saved, classes=session.classes, **parts)
-        has_statistics = saved and model_options(saved.parent, DECODER)["standardize_embeds"]
-        if config.standardize_embeds and not has_statistics:
+        before = DecoderConfig.model_validate(model_options(saved.parent, DECODER)) if saved else None
+        extends = bool(before and self.extends(before))
+        decoder = session.build(dalle2_unet.Decoder, config, saved, extends, classes=session.classes, **parts)
+        if config.standardize_embeds and not (before and before.standardize_embeds):
             decoder.fit_embed_statistics(*session.some_of(session.image_embed))
         return decoder
 

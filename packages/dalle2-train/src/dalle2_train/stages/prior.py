@@ -1,6 +1,7 @@
 """The prior stage: from text embeddings to image embeddings."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dalle2_prior
@@ -59,6 +60,7 @@ class PriorStage(StageSpec):
         prior = session.build(dalle2_prior.DiffusionPrior, config, inherited, classes=session.classes)
         if config.standardize_embeds and not inherited:
             prior.fit_embed_statistics(*session.some_of(session.image_embed, session.text_embed))
+        session.apply_lora(stage, prior)
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
             inputs = {"image_embed": session.image_embed(batch)}
@@ -73,7 +75,7 @@ class PriorStage(StageSpec):
             reading=session.reading(),
             inputs_of=inputs_of,
             validate=validate_prior,
-            save=prior.save_pretrained,
+            save=partial(prior.save_pretrained, refer="hub"),
         )
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -19,9 +19,10 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import Batch, Source
 from dalle2_data.embeddings.writing import write_embeddings
 from diffusion_core.clip import Clip, EmbeddedText
-from diffusion_core.model_folder import WEIGHTS_FILE
-from diffusion_core.pretrained import Pretrained, load_weights, read_tensors
+from diffusion_core.lora import add_lora
+from diffusion_core.pretrained import Pretrained, load_saved
 from diffusion_core.seeds import seeded
+from diffusion_core.weights import uninitialized
 
 from ..engine import ranks
 from ..engine.bar import Bar
@@ -82,6 +83,7 @@ class Embedder:
                 rank=runtime.process_index,
                 world_size=runtime.num_processes,
                 workers=workers,
+                interpolation=getattr(self.clip, "interpolation", "bicubic"),
                 progress=_shown_on(bar) if console and runtime.is_main_process else None,
             )
         ranks.wait()
@@ -170,10 +172,27 @@ class Session:
         found = ranks.on_main(lambda: [index for index, place in enumerate(places) if holds(place, part)])
         return places[found[0]] / part if found else None
 
-    def build(self, model_class: type[Model], config: Any, saved: Path | None = None, **parts: Any) -> Model:
-        """The model with its initial weights: those that the folder `saved` has, and else seeded ones."""
-        with seeded(self.config.seed, self.runtime.device):
+    def build(
+        self,
+        model_class: type[Model],
+        config: Any,
+        saved: Path | None = None,
+        partial: bool = False,
+        **parts: Any,
+    ) -> Model:
+        """The model with its initial weights: those in the folder `saved`, or else seeded ones.
+
+        With `partial`, the folder has only some of them.
+        """
+        fresh = partial or not saved
+        with seeded(self.config.seed, self.runtime.device), nullcontext() if fresh else uninitialized():
             model = model_class.from_config(config, **parts)
         if saved:
-            load_weights(model, model.state_dict() | read_tensors(saved / WEIGHTS_FILE), saved)
+            load_saved(model, saved, partial=partial)
         return model
+
+    def apply_lora(self, stage: str, module: nn.Module) -> None:
+        """Under `--lora`, only adapters train in a stage that has pretrained weights."""
+        if self.config.lora and stage in self.inherited:
+            with seeded(self.config.seed, self.runtime.device):
+                add_lora(module, self.config.lora)

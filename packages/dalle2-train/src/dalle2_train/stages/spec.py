@@ -130,12 +130,12 @@ class StageSpec(Config):
         """The path of a stage's training options, for messages."""
         return f"{self.name}.train"
 
-    def stages_in(self, model: Any) -> list[str]:
-        """The stages for which a model from `--from` has weights."""
+    def stages_in(self, origin: Any) -> list[str]:
+        """The stages for which the model from `--from`, whose config is `origin`, has weights."""
         return [self.name]
 
-    def extends(self, model: Any) -> bool:
-        """Whether the options add to a model from `--from`, which is unfinished until that is trained."""
+    def extends(self, origin: Any) -> bool:
+        """Whether the options add to that model, which is unfinished until that is trained."""
         return False
 
     def check(self, config: "RunOptions", classes: Sequence[type]) -> Any:
@@ -222,6 +222,8 @@ class RunOptions(Config):
     """A run, an export or a released model, whose CLIP is kept and whose other models are fine-tuned."""
     prior_from: str | None = None
     """Where the prior and the CLIP of `init_from` are, if they lie apart from its decoder."""
+    lora: PositiveInt | None = None
+    """Train only LoRA adapters of this rank, and keep the weights of `init_from` as they are."""
 
     data: DataSection = DataSection()
     """How the data is read."""
@@ -249,8 +251,9 @@ class RunOptions(Config):
 
     @model_validator(mode="after")
     def _tunes_only_what_is_given(self) -> Self:
-        if self.prior_from and not self.init_from:
-            raise ValueError("--prior belongs to a model that is fine-tuned. Add --from MODEL")
+        if (self.prior_from or self.lora) and not self.init_from:
+            flag = "--lora" if self.lora else "--prior"
+            raise ValueError(f"{flag} belongs to a model that is fine-tuned. Add --from MODEL")
         return self
 
     @model_validator(mode="after")

@@ -42,8 +42,10 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     else:
         config, inherited = new_config(request, source, hardware)
         tuned = [(spec, inherited[name]) for name, spec in config.specs.items() if name in inherited]
-        given = tuple(stage for spec, model in tuned if spec.name != CLIP for stage in spec.stages_in(model))
-    _check_frozen(config, given)
+        given = tuple(
+            stage for spec, model in tuned if spec.name != CLIP for stage in spec.stages_in(model.config)
+        )
+    _check_inherited(config, given)
     _check_clip(config, source, inherited)
     if lack := _what_the_data_lacks(config, source):
         raise InputError(f"Cannot train on {source}. {lack}")
@@ -70,12 +72,14 @@ def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:
     return stages
 
 
-def _check_frozen(config: RunConfig, inherited: Sequence[str]) -> None:
+def _check_inherited(config: RunConfig, inherited: Sequence[str]) -> None:
     for spec in config.specs.values():
         for stage, training in spec.trainings.items():
             if training.frozen and stage not in inherited:
                 option = f"{spec.option_of(stage)}.frozen"
                 raise ConfigError(f"{option} is on, but {stage} has no weights from --from. Turn it off.")
+    if config.lora and not config.stages.keys() & inherited:
+        raise ConfigError("--lora adapts the models of --from, and this run trains none. Leave it out.")
 
 
 def _check_order(request: Request, config: RunConfig, folder: RunFolder) -> None:
@@ -139,7 +143,7 @@ def _check_models(config: RunConfig, inherited: Models, classes: Sequence[type])
         if built is None or name not in inherited:
             continue
         for tensor, was, now in differences(_shapes(inherited[name]), _shapes(built)):
-            if was is None and spec.extends(inherited[name]):
+            if was is None and spec.extends(inherited[name].config):
                 continue
             raise ConfigError(
                 f"The options change the {name} that is fine-tuned: {tensor} is {was or 'absent'} in it, "

@@ -34,9 +34,10 @@ _MOST_WORKERS = 8
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
 _CORES_PER_GPU = 200
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 1000, 100
+_LORA_RATE = 10  # Adapters start at zero and are few, so they take larger steps than whole weights do.
 # These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
 _FIXED_FROM_THE_START = (
-    *("preset", "seed", "init_from", "prior_from", "clip.pretrained", "clip.model"),
+    *("preset", "seed", "init_from", "prior_from", "lora", "clip.pretrained", "clip.model"),
     *("data.held_out", "data.max_samples", "data.embeddings"),
 )
 # What `defaults` must be told again, to plan as it did at first.
@@ -117,6 +118,9 @@ def _fit_preset(preset: Settings, request: Request, situation: Situation) -> Non
     # The last stage comes first, because an earlier one may exist only to serve it.
     for section, spec in reversed(SPECS.items()):
         spec.fit_preset(preset, situation)
+        if tunes and section in origin and request.get("lora"):
+            for training in trainings({section: preset[section]}):
+                training["lr"] = training.get("lr", Training().lr) * _LORA_RATE
         if not preset[section] and (request.get(f"{section}.train") or request.get(f"{section}.model")):
             raise ConfigError(f"There are options for a {section} that this run does not train. {spec.needs}")
 

@@ -51,6 +51,7 @@ def train(
     clip: PathLike | Clip | None = None,
     from_: PathLike | None = None,
     prior: PathLike | None = None,
+    lora: int | None = None,
     unet: int | Sequence[int] | None = None,
     captions: str | None = None,
     precision: str | None = None,
@@ -175,8 +176,8 @@ def _start(
         if CLIP in inherited:
             save_clip(inherited.pop(CLIP), folder.clip)
         for name, model in inherited.items():
-            is_whole = name not in plan.config.specs or not plan.config.specs[name].extends(model)
-            model.save_pretrained((folder.path if is_whole else folder.checkpoints) / name)
+            is_whole = name not in plan.config.specs or not plan.config.specs[name].extends(model.config)
+            model.save_pretrained((folder.path if is_whole else folder.checkpoints) / name, refer="hub")
 
     plan = ranks.on_main(plan_for_all)
     config = plan.config

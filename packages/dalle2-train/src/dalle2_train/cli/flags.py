@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from typing import Annotated, Any
 
@@ -11,7 +12,22 @@ Captions = Annotated[str | None, Option(help="auto, folders (their names) or non
 ImageSize = Annotated[
     str | None, Option(metavar="N|WxH", help="The images' size in pixels; a large one makes a cascade.")
 ]
+Fit = Annotated[str | None, Option(help="crop, or pad to keep images of another shape whole.")]
+ImageColumn = Annotated[str | None, Option(help="The column, key or shard member that has the image.")]
+CaptionColumn = Annotated[str | None, Option(help="The column, key or shard member that has the caption.")]
+Split = Annotated[str | None, Option(help="A split's name, or all. Else all but test and validation.")]
+FirstLine = Annotated[bool, Option("--first-line", help="Keep only the first line of each caption.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Else the fastest there is.")]
+
+
+@dataclass(kw_only=True)
+class DataFlags:
+    captions: Captions = None
+    image_column: ImageColumn = None
+    caption_column: CaptionColumn = None
+    split: Split = None
+    first_line: FirstLine = False
+    fit: Fit = None
 
 
 def set_flag(example: str) -> Any:

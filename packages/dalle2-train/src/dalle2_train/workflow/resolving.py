@@ -118,7 +118,7 @@ def _fit_preset(preset: Settings, request: Request, situation: Situation) -> Non
     # The last stage comes first, because an earlier one may exist only to serve it.
     for section, spec in reversed(SPECS.items()):
         spec.fit_preset(preset, situation)
-        if tunes and section in origin and request.get("lora"):
+        if tunes and section in origin and request.get("lora") and not situation.adapts:
             for training in trainings({section: preset[section]}):
                 training["lr"] = training.get("lr", Training().lr) * _LORA_RATE
         if not preset[section] and (request.get(f"{section}.train") or request.get(f"{section}.model")):

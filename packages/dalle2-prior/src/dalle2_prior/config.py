@@ -1,7 +1,7 @@
 """The options of the prior and of its network."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 from typing_extensions import Self
@@ -13,12 +13,23 @@ from diffusion_core.options import (
     Kinds,
     ObjectiveName,
     Schedule,
+    SchedulerConfig,
     Share,
     objective_name,
     with_widths,
 )
 
 ROTARY_FEATURES = 32
+
+# The options of diffusers' PriorTransformer that give other models, such as Shap-E, other tokens.
+_UNCLIP_FORM: dict[str, tuple[Any, ...]] = {
+    "additional_embeddings": (4,),
+    "added_emb_type": ("prd",),
+    "encoder_hid_proj_type": ("linear",),
+    "norm_in_type": (None,),
+    "embedding_proj_norm_type": (None,),
+}
+_OTHER_WIDTHS = ("embedding_proj_dim", "clip_embed_dim")
 
 
 class PriorBackboneConfig(KindConfig):
@@ -109,8 +120,38 @@ class PriorNetworkConfig(PriorBackboneConfig):
         return self
 
 
+class DiffusersPriorConfig(PriorBackboneConfig):
+    kind: Literal["diffusers-prior"] = "diffusers-prior"
+    """Which network this is."""
+    architecture: dict[str, Any]
+    """The config of diffusers' `PriorTransformer`, from which the other options follow."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_architecture(cls, options: Any) -> Any:
+        if not isinstance(options, dict) or not isinstance(theirs := options.get("architecture"), dict):
+            return options
+        width = theirs.get("embedding_dim", 768)
+        for name, allowed in (_UNCLIP_FORM | dict.fromkeys(_OTHER_WIDTHS, (None, width))).items():
+            if theirs.get(name, allowed[0]) not in allowed:
+                raise ValueError(
+                    f"this PriorTransformer has {name}={theirs[name]!r}, so it is no unCLIP prior. "
+                    "Give a prior like those of Karlo and Kandinsky"
+                )
+        implied = {"image_embed_dim": width, "max_text_len": theirs.get("num_embeddings", 77)}
+        for name, value in (implied | {"text_encodings_dim": width, "self_cond": False}).items():
+            if options.get(name) not in (None, value):
+                raise ValueError(f"{name} is {options[name]}, but the architecture needs {value}")
+        return options | implied
+
+
 BACKBONES = Kinds(
-    PriorBackboneConfig, PriorNetworkConfig, {"transformer": "dalle2_prior.network:DiffusionPriorNetwork"}
+    PriorBackboneConfig,
+    PriorNetworkConfig,
+    {
+        "transformer": "dalle2_prior.network:DiffusionPriorNetwork",
+        "diffusers-prior": "dalle2_prior.pretrained:DiffusersPrior",
+    },
 )
 
 
@@ -138,8 +179,11 @@ class PriorConfig(ClipConditionedConfig):
     """How noise grows with the timestep."""
     condition_on_text_encodings: bool = True
     """Read the token encodings as well as the text embedding, if the network has positions for them."""
-    standardize_embeds: bool = False
-    """Centre and scale each feature of both embeddings, with statistics from `fit_embed_statistics`."""
+    scheduler: SchedulerConfig | None = None
+    """A released prior's own timesteps, betas and clamp."""
+    standardize_embeds: bool | Literal["image"] = False
+    """Centre and scale each feature of both embeddings, or with `image` of that one alone, using statistics
+    from `fit_embed_statistics`."""
     image_embed_scale: PositiveFloat | None = None
     """Typical length of an embedding while it is diffused; the root of its width if unset."""
     sampling_clamp_l2norm: bool = False

@@ -102,7 +102,7 @@ class EmbeddingScaling(nn.Module):
         width, standardize = config.net.embed_dim, config.standardize_embeds
         self.length = config.image_embed_scale or width**0.5
         self.image = Standardizer(width) if standardize else None
-        self.text = Standardizer(width) if standardize else None
+        self.text = Standardizer(width) if standardize is True else None
         # Standardised features already add up to a length of about the root of the width.
         self.factor = self.length / width**0.5 if standardize else self.length
 

@@ -11,7 +11,7 @@ from diffusion_core.checks import check_tensor, refuse_unknown
 from diffusion_core.errors import InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.layers import Linear, sinusoidal_features
-from diffusion_core.pretrained import Pretrained
+from diffusion_core.successor import Successor
 
 from .config import PriorNetworkConfig
 from .inputs import checked_text, text_condition, without_text
@@ -37,11 +37,12 @@ class ContinuousTime(nn.Module):
         return self.mlp(sinusoidal_features(times, self.dim).to(next(self.parameters()).dtype))
 
 
-class DiffusionPriorNetwork(Pretrained):
+class DiffusionPriorNetwork(Successor):
     """The decoder-only transformer of Ramesh et al. (2022), section 2.2. Keywords: `PriorNetworkConfig`."""
 
     config_class = PriorNetworkConfig
     config: PriorNetworkConfig
+    _their_keys = ("causal_transformer.",)
 
     def __init__(self, dim: int, depth: int, **options: Any) -> None:
         super().__init__()

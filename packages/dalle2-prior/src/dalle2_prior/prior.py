@@ -47,7 +47,11 @@ class DiffusionPrior(ClipConditioned):
         check_embed_dim(config, "image_embed_dim", config.image_embed_dim)
         self.scaling = EmbeddingScaling(config).to(device_of(self.net))
         scheduler = NoiseScheduler(
-            config.beta_schedule, config.timesteps, config.loss_type, min_snr_gamma=config.min_snr_gamma
+            config.beta_schedule,
+            config.timesteps,
+            config.loss_type,
+            min_snr_gamma=config.min_snr_gamma,
+            **dict(config.scheduler or {}),
         )
         self.diffusion = Diffusion(scheduler, config.objective, self_cond=config.net.self_cond)
         self.diffusion.to(device_of(self.net))
@@ -77,10 +81,11 @@ class DiffusionPrior(ClipConditioned):
 
     def fit_embed_statistics(self, image_embed: Tensor, text_embed: Tensor) -> None:
         """Measure each feature's mean and spread on training embeddings. Call it before training."""
-        if not (self.scaling.image and self.scaling.text):
+        if not self.scaling.image:
             raise InputError("This prior keeps no statistics. Build it with standardize_embeds=True.")
         self.scaling.image.fit(image_embed, "image_embed")
-        self.scaling.text.fit(text_embed, "text_embed")
+        if self.scaling.text:
+            self.scaling.text.fit(text_embed, "text_embed")
 
     def forward(
         self,

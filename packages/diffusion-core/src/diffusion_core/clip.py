@@ -1,21 +1,23 @@
 """What the prior and the decoder need from a CLIP, and how they hold one."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
 from .errors import InputError
-from .pretrained import Borrowed, Pretrained
+from .pretrained import Borrowed
+from .successor import Successor
 
 Text = Tensor | str | Sequence[str]
 
 
 class EmbeddedText(NamedTuple):
-    text_embed: Tensor  # (batch, dim_latent), unit length
+    text_embed: Tensor  # (batch, dim_latent), unit length, except in a released model
     text_encodings: Tensor  # (batch, tokens, width), zero at padding
 
 
@@ -63,10 +65,11 @@ def check_same_clip(**identities: str | None) -> None:
         )
 
 
-class ClipConditioned(Pretrained):
+class ClipConditioned(Successor):
     """A model that may carry a frozen CLIP, which moves with it but is never trained or saved with it."""
 
     _frozen = Borrowed(None)
+    _their_keys = ("unets.0.", "net.causal_transformer.", "clip.")
 
     @property
     def clip(self) -> Clip | None:
@@ -88,6 +91,25 @@ class ClipConditioned(Pretrained):
         self._frozen = Borrowed(clip)
         if isinstance(clip, nn.Module):
             clip.eval().requires_grad_(False)
+
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        """The CLIP's weights are not in it. Its identity is, in the metadata that `torch.save` keeps."""
+        state = super().state_dict(*args, **options)
+        if own := getattr(state, "_metadata", {}).get(options.get("prefix", "")[:-1]):
+            own["clip_identity"] = self.config.clip_identity
+        return state
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
+        saved = metadata.get("clip_identity")
+        # The CLIP's weights may have been loaded since it was attached, so it is asked again.
+        if saved not in (None, self.config.clip_identity) and getattr(self.clip, "identity", saved) != saved:
+            warnings.warn(
+                f"These weights were saved beside another CLIP than this {self._model_name()}'s, and a state "
+                "dict does not hold the CLIP. Save that too, with clip.save_pretrained(folder), and build "
+                "the model with clip=load_clip(folder).",
+                stacklevel=2,
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if isinstance(clip := self.clip, nn.Module):

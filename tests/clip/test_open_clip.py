@@ -242,8 +242,31 @@ def test_a_model_keeps_its_own_tokenizer_context_and_normalisation(tower, tmp_pa
         adapter.tokenize("dog " * 6)
 
 
-def test_a_bare_name_says_which_weights_it_chose(small_vit_b_32, caplog):
+def test_a_bare_name_says_which_weights_it_chose(small_vit_b_32, recwarn):
     load_clip("ViT-B-32/openai")
-    assert "names no weights" not in caplog.text
-    load_clip("ViT-B/32")
-    assert "ViT-B/32 names no weights, so laion400m_e32 is used" in caplog.text
+    assert not any("names no weights" in str(each.message) for each in recwarn)
+    with pytest.warns(UserWarning, match="ViT-B/32 names no weights, so laion400m_e32 is used"):
+        load_clip("ViT-B/32")
+
+
+def test_our_merging_gives_the_ids_of_its_tokenizer(vit):
+    texts = ["aaaa猫猫の", "<start_of_text>a", "a<end_of_text>"]
+    assert torch.equal(load_clip(vit).tokenize(texts), open_clip.get_tokenizer(f"local-dir:{vit}")(texts))
+
+
+def test_its_own_filter_resizes_but_an_earlier_copy_keeps_bicubic(tmp_path):
+    model = write_model(tmp_path / "model", VIT, {"interpolation": "bilinear"})
+    adapter, images = load_clip(tmp_path / "model"), pictures(size=8).mul(255).round().div(255)
+    assert_matches(adapter, model, tmp_path / "model", images=images, atol=3e-3)
+    adapter.save_pretrained(tmp_path / "saved")
+    assert_close(load_clip(tmp_path / "saved").embed_image(images), adapter.embed_image(images))
+
+    record = json.loads((tmp_path / "saved" / "config.json").read_text())
+    del record["interpolation"]
+    (tmp_path / "saved" / "config.json").write_text(json.dumps(record))
+    earlier = load_clip(tmp_path / "saved")
+    enlarged = torch.nn.functional.interpolate(images, 32, mode="bicubic", antialias=True).clamp(0, 1)
+    assert earlier.identity == adapter.identity
+    assert_close(earlier.embed_image(images), adapter.embed_image(enlarged))
+    with pytest.raises(AssertionError):
+        assert_matches(earlier, model, tmp_path / "model", images=images, atol=3e-3)

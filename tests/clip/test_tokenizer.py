@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dalle2_clip_adapters.tokenizer import between, encode, frame
+from dalle2_clip_adapters.tokenizer import between, encode, frame, merged
 from diffusion_core.errors import InputError
 
 from .models import tiny_clip
@@ -79,3 +79,21 @@ def test_our_own_clip_never_imports_open_clip(tmp_path):
         "assert not {'open_clip', 'torchvision', 'timm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+@given(st.text("aab猫狗の", max_size=120))
+def test_unspaced_text_gives_open_clips_ids(text):
+    assert list(encode(text, 49408, 256)) == LIBRARY.encode(text)
+
+
+def test_the_work_on_unspaced_text_grows_with_its_length():
+    class Counting(dict):
+        asked = 0
+
+        def __contains__(self, pair):
+            self.asked += 1
+            return super().__contains__(pair)
+
+    ranks = Counting(LIBRARY.bpe_ranks)
+    assert "".join(merged("thecat" * 500, ranks)) == "thecat" * 500 + "</w>"
+    assert ranks.asked < 3 * 3000

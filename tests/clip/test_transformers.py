@@ -113,8 +113,24 @@ def test_an_incomplete_or_other_model_is_refused(small, tmp_path):
     weights = load_file(small / "model.safetensors")
     del weights["text_projection.weight"]
     save_file(weights, copy / "model.safetensors", {"format": "pt"})
-    with pytest.raises(CheckpointError, match=r"lacks weights, such as text_projection\.weight"):
+    with pytest.raises(CheckpointError, match=r"lacks text_projection\.weight"):
         TransformersClipAdapter(copy)
     transformers.BertConfig().save_pretrained(copy)
     with pytest.raises(InputError, match=r"of type bert\. Give a CLIP or a SigLIP"):
         load_clip(copy)
+
+
+def test_its_own_filter_resizes(small, tmp_path):
+    copy = shutil.copytree(small, tmp_path / "copy")
+    transformers.CLIPImageProcessor(size=32, crop_size=32, resample=2).save_pretrained(copy)
+    adapter, images = load_clip(copy), torch.rand(2, 3, 8, 8)
+    assert_close(adapter.embed_image(images), adapter.embed_image(F.interpolate(images, 32, mode="bilinear")))
+
+
+def test_loading_and_saving_are_quiet_and_leave_the_librarys_settings(small, tmp_path, capfd):
+    settings = transformers.utils.logging
+    before = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    load_clip(small).save_pretrained(tmp_path)
+    assert capfd.readouterr() == ("", "")
+    assert (settings.get_verbosity(), settings.is_progress_bar_enabled()) == before
+    assert settings.set_tqdm_hook(None) is None

@@ -125,3 +125,13 @@ def test_weights_and_identity_are_saved_and_load_into_a_model(adapter_class, bui
 def test_a_wrong_model_is_explained(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+@pytest.mark.parametrize("shape", [(3, 10), (3, 5, 10)])
+def test_an_x_clip_with_an_encoder_of_features_takes_floats(shape):
+    sizes = {"dim_text": 8, "dim_image": 8, "dim_latent": 8, "visual_image_size": 8, "visual_patch_size": 4}
+    own = {"text_encoder": torch.nn.Linear(10, 8), "text_encode_without_mask": True, "text_seq_len": 10}
+    model = x_clip.CLIP(**sizes, **own, visual_enc_depth=1).eval()
+    features = torch.randn(shape)
+    expected, _ = model(features, torch.rand(3, 3, 8, 8), return_latents=True)
+    assert_close(XClipAdapter(model).embed_text(features).text_embed, expected)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .adapters.coca import CoCaAdapter as CoCaAdapter
     from .adapters.open_clip import OpenAIClipAdapter as OpenAIClipAdapter
     from .adapters.open_clip import OpenClipAdapter as OpenClipAdapter
+    from .adapters.released import ReleasedClipAdapter as ReleasedClipAdapter
     from .adapters.transformers import TransformersClipAdapter as TransformersClipAdapter
     from .adapters.x_clip import XClipAdapter as XClipAdapter
     from .loading import load_clip as load_clip

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ from diffusion_core.pretrained import Pretrained, evaluating
 from .tokenizer import encode, is_readable, special_tokens, unpadded
 
 IMAGE_AXES = ("batch", "channels", "height", "width")
+Interpolation = Literal["bicubic", "bilinear", "nearest"]
 
 
 class ClipModel(Pretrained, ABC):
@@ -33,6 +34,10 @@ class ClipModel(Pretrained, ABC):
     image_channels: int
     max_text_len: int
     cast_record: Tensor
+    unit_length = True
+    """Whether embeddings are brought to unit length. The CLIP of a released model leaves them as they are."""
+    interpolation: Interpolation = "bicubic"
+    """The filter that resizes pictures."""
 
     _vocabulary_size: int
     _pad_id = 0
@@ -61,19 +66,22 @@ class ClipModel(Pretrained, ABC):
         with evaluating(self):
             embed, encodings = self._encode_text(text)
         padding = self.max_text_len - encodings.shape[1]
-        return EmbeddedText(F.normalize(embed, dim=-1), F.pad(encodings, (0, 0, 0, padding)))
+        return EmbeddedText(self._at_length(embed), F.pad(encodings, (0, 0, 0, padding)))
 
     def embed_image(self, image: Tensor) -> EmbeddedImage:
         """Unit-length embeddings of pictures in [0, 1], of any size, and their patches' encodings."""
         with evaluating(self):
             embed, encodings = self._encode_image(self._pixels(image))
-        return EmbeddedImage(F.normalize(embed, dim=-1), encodings)
+        return EmbeddedImage(self._at_length(embed), encodings)
 
     @abstractmethod
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
     def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]: ...
+
+    def _at_length(self, embed: Tensor) -> Tensor:
+        return F.normalize(embed, dim=-1) if self.unit_length else embed
 
     def _tokenize(self, texts: list[str]) -> Tensor:
         start, end = special_tokens(self._vocabulary_size)
@@ -113,7 +121,7 @@ class ClipModel(Pretrained, ABC):
     def _pixels(self, images: Tensor) -> Tensor:
         images = check_tensor("images", images, IMAGE_AXES).to(self.device)
         images = convert_channels(images, self.image_channels)
-        return resize(images, self.image_size, self._squashes_images).to(self.dtype)
+        return resize(images, self.image_size, self._squashes_images, self.interpolation).to(self.dtype)
 
     def _warn_cut(self) -> None:
         warn_once(self, f"A text is longer than this CLIP's {self.max_text_len} tokens; its end is cut off.")
@@ -154,7 +162,7 @@ class Published(ClipModel):
 
     def save_pretrained(self, folder: PathLike) -> None:
         self._save_model(Path(folder))
-        self._write_record(folder, identity=self.identity)
+        self._write_record(folder, identity=self.identity, interpolation=self.interpolation)
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
@@ -166,6 +174,8 @@ class Published(ClipModel):
         adapter._open_model(folder)
         adapter.config = cls.config_class.model_validate(record.get("config"))
         adapter.identity = record["identity"]
+        # Before the filter was recorded, every CLIP took bicubic, and its run's embeddings depend on that.
+        adapter.interpolation = known_filter(record.get("interpolation"))
         return adapter
 
     @abstractmethod
@@ -240,7 +250,14 @@ def convert_channels(images: Tensor, channels: int) -> Tensor:
     return rgb if channels == 3 else F.pad(rgb, (0, 0, 0, 0, 0, 1), value=1)
 
 
-def resize(images: Tensor, size: int, squash: bool = False) -> Tensor:
+def known_filter(name: Any) -> Interpolation:
+    """The filter of that name. Bicubic stands in for those that torch lacks, such as Lanczos."""
+    return name if name in get_args(Interpolation) else "bicubic"
+
+
+def resize(
+    images: Tensor, size: int, squash: bool = False, interpolation: Interpolation = "bicubic"
+) -> Tensor:
     """The central square, or with `squash` the whole picture, resized with antialiasing."""
     if not squash:
         height, width = images.shape[-2:]
@@ -248,4 +265,6 @@ def resize(images: Tensor, size: int, squash: bool = False) -> Tensor:
         images = images.narrow(2, (height - side) // 2, side).narrow(3, (width - side) // 2, side)
     if images.shape[-2:] == (size, size):
         return images
-    return F.interpolate(images.float(), (size, size), mode="bicubic", antialias=True).clamp(0, 1)
+    if interpolation == "nearest":
+        return F.interpolate(images, (size, size), mode="nearest-exact")
+    return F.interpolate(images.float(), (size, size), mode=interpolation, antialias=True).clamp(0, 1)

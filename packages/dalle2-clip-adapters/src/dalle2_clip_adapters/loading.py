@@ -12,7 +12,8 @@ from torch import nn
 
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError
-from diffusion_core.files import PathLike, atomic_path, read_json, write_json
+from diffusion_core.files import PathLike, atomic_path, write_json
+from diffusion_core.hub import Origin
 from diffusion_core.model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
 from diffusion_core.options import checked_classes
 from diffusion_core.pretrained import load_weights, read_tensors, write_tensors
@@ -20,21 +21,28 @@ from diffusion_core.versions import read_stamped, stamp
 
 from .adapters.coca import CoCaAdapter
 from .adapters.open_clip import OPEN_CLIP_CONFIG, OpenClipAdapter, by_name
+from .adapters.released import ReleasedClipAdapter, holds_towers
 from .adapters.transformers import TransformersClipAdapter
 from .adapters.x_clip import XClipAdapter
 from .base import ClipModel
 from .trainable.model import CLIP
 
 HOMEMADE = "UserClip"
+_OURS = (CLIP, OpenClipAdapter, TransformersClipAdapter, ReleasedClipAdapter, XClipAdapter, CoCaAdapter)
 _PASS_CLIP = "build it yourself, and pass it as clip= to from_pretrained"
 
 
-def save_clip(clip: Clip, folder: PathLike) -> None:
+def save_clip(clip: Clip, folder: PathLike, *, refer: str = "none") -> None:
     """Save one of our CLIPs, or any object that meets the `Clip` protocol, for `load_clip`.
 
     Of your own object, the weights are saved if it is a module, and so is `config` if that is a dict of
     its constructor's keywords. A warning says what to pass on loading if that cannot rebuild it.
+
+    `refer` is as in `save_pretrained`: the CLIP of a released model can name its files, and not copy them.
     """
+    if isinstance(clip, ReleasedClipAdapter):
+        clip.save_pretrained(folder, refer=refer)
+        return
     if isinstance(clip, ClipModel):
         clip.save_pretrained(folder)
         return
@@ -59,7 +67,7 @@ def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
     """A CLIP in eval mode, from any of:
 
     - a folder, or a Hub id, that holds a saved `CLIP`, a saved adapter, an open_clip model, or a CLIP or
-      SigLIP in the format of transformers;
+      SigLIP in the format of transformers, or a released model with its CLIP's towers;
     - an architecture of open_clip, with or without a tag: `ViT-B-32`, `ViT-B-32/laion2b_s34b_b79k`;
     - open_clip's `hf-hub:ID` or `local-dir:FOLDER`.
 
@@ -68,15 +76,18 @@ def load_clip(source: PathLike, *, classes: Sequence[type] = ()) -> Any:
     classes = checked_classes(classes)
     if isinstance(source, str) and not Path(source).is_dir() and (named := by_name(source)) is not None:
         return named
+    origin = Origin.of(source)  # These two kinds fetch only some of a repository's files.
+    record = origin.read_json(CONFIG_FILE) if origin.has(CONFIG_FILE) else {}
+    if not record and holds_towers(origin):
+        return ReleasedClipAdapter(origin)
+    if "model_type" in record and not origin.has(OPEN_CLIP_CONFIG):
+        return TransformersClipAdapter(source)
     folder = locate(source)
     if (folder / OPEN_CLIP_CONFIG).is_file():
         return OpenClipAdapter(folder)
-    record = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     if record.get("model") == HOMEMADE:
         return _load_homemade(folder, classes)
-    if "model_type" in record:
-        return TransformersClipAdapter(source)  # By its name, since only some of its files are here yet.
-    for model in (*classes, CLIP, OpenClipAdapter, TransformersClipAdapter, XClipAdapter, CoCaAdapter):
+    for model in (*classes, *_OURS):
         if issubclass(model, ClipModel) and record.get("model") == model._model_name():
             return model.from_pretrained(folder)
     raise CheckpointError(

@@ -5,8 +5,10 @@ which takes seconds. Merges are ordered by frequency, so the first few thousand 
 """
 
 import gzip
+import heapq
 import html
 import importlib.util
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
@@ -66,12 +68,26 @@ def _encode_text(text: str, size: int) -> tuple[int, ...]:
 @lru_cache(maxsize=2**16)
 def _encode_word(word: str, size: int) -> tuple[int, ...]:
     ids, ranks = _vocabulary(size)
-    pieces = [_SYMBOLS[byte] for byte in word.encode()]
-    pieces[-1] += WORD_END
-    while mergers := [(ranks[pair], at) for at, pair in enumerate(pairwise(pieces)) if pair in ranks]:
-        _, at = min(mergers)
-        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
-    return tuple(ids[piece] for piece in pieces)
+    return tuple(ids[piece] for piece in merged([_SYMBOLS[byte] for byte in word.encode()], ranks))
+
+
+def merged(symbols: Iterable[str], ranks: Mapping[tuple[str, ...], int]) -> list[str]:
+    """A word's pieces. The most frequent pair merges first; a heap finds it, since a word may fill a page."""
+    pieces = ["", *symbols, ""]  # An empty piece merges with none.
+    pieces[-2] += WORD_END
+    before, after = list(range(-1, len(pieces))), list(range(1, len(pieces) + 1))
+    mergers = sorted((ranks[pair], at) for at, pair in enumerate(pairwise(pieces)) if pair in ranks)
+    while mergers:
+        rank, at = heapq.heappop(mergers)
+        other = after[at]
+        if ranks.get((pieces[at], pieces[other])) != rank:  # One of the two has merged since.
+            continue
+        pieces[at], pieces[other] = pieces[at] + pieces[other], ""
+        after[at], before[after[other]] = after[other], at
+        for left in before[at], at:
+            if (pair := (pieces[left], pieces[after[left]])) in ranks:
+                heapq.heappush(mergers, (ranks[pair], left))
+    return [piece for piece in pieces if piece]
 
 
 @cache

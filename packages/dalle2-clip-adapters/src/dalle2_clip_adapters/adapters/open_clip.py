@@ -1,7 +1,8 @@
 """Pretrained models of open_clip, OpenAI's among them."""
 
-import logging
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,8 @@ from diffusion_core.errors import CheckpointError, InputError, import_extra, unk
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.pretrained import write_tensors
 
-from ..base import Published, draft_folder
-from ..tokenizer import between, frame, unpadded
-
-log = logging.getLogger(__name__)
+from ..base import Published, draft_folder, known_filter
+from ..tokenizer import between, frame, merged, unpadded
 
 DEFAULT_WEIGHTS = "laion400m_e32"
 HUB, LOCAL = "hf-hub:", "local-dir:"
@@ -57,9 +56,11 @@ class OpenClipAdapter(Published):
         self.dim_latent = self._architecture["embed_dim"]
         self.max_text_len = self._tokenizer.context_length
         self._squashes_images = self._preprocess.get("resize_mode") == "squash"
+        self.interpolation = known_filter(self._preprocess.get("interpolation"))
         self._has_clip_tokenizer = isinstance(self._tokenizer, open_clip.SimpleTokenizer)
         if self._has_clip_tokenizer:
             self._vocabulary_size = self._tokenizer.vocab_size
+            self._tokenizer.bpe = partial(_pieces, self._tokenizer.bpe_ranks, set(self._tokenizer.cache))
         else:
             self._vocabulary_size = len(self._tokenizer.tokenizer)
             self._pad_id = self._tokenizer.tokenizer.pad_token_id or 0
@@ -125,11 +126,9 @@ def by_name(source: str) -> OpenClipAdapter | None:
     if architecture_name(source) in architectures:
         tags = open_clip.list_pretrained_tags_by_model(architecture_name(source))
         chosen = DEFAULT_WEIGHTS if DEFAULT_WEIGHTS in tags else next(iter(tags), None)
-        if len(tags) > 1:
-            log.warning(
-                "%s names no weights, so %s is used. To choose, write %s/TAG, with one of: %s.",
-                *(source, chosen, source, ", ".join(tags)),
-            )
+        if chosen:
+            others = f" To choose, write {source}/TAG, with one of: {', '.join(tags)}." * (len(tags) > 1)
+            warnings.warn(f"{source} names no weights, so {chosen} is used.{others}", stacklevel=3)
         return OpenClipAdapter(source, chosen)
     if not name:
         raise InputError(f"{source} is not a folder, and is an {unknown_name('CLIP', source, architectures)}")
@@ -139,6 +138,11 @@ def by_name(source: str) -> OpenClipAdapter | None:
 def architecture_name(name: str) -> str:
     """open_clip's spelling of a name such as OpenAI's `ViT-L/14@336px`."""
     return name.replace("/", "-").replace("@", "-").removesuffix("px")
+
+
+def _pieces(ranks: dict[tuple[str, ...], int], special: set[str], word: str) -> str:
+    """What open_clip's `bpe` gives. Its own takes seconds for a paragraph without spaces."""
+    return word if word in special else " ".join(merged(word, ranks))
 
 
 def _load(source: str, weights: str | None) -> tuple[Any, dict[str, Any], Any]:

@@ -39,6 +39,7 @@ class XClipAdapter(Wrapper):
         self.max_text_len = self.model.text_seq_len
         self._pad_id = self.model.text_pad_id
         table = getattr(self.model.text_transformer, "token_emb", None)
+        self._takes_features = table is None
         self._vocabulary_size = (
             FULL_VOCABULARY if table is None else table.num_embeddings - self.model.use_mlm
         )
@@ -52,6 +53,8 @@ class XClipAdapter(Wrapper):
         return adapter
 
     def _encode_text(self, text: Text) -> tuple[Tensor, Tensor]:
+        if isinstance(text, Tensor) and text.is_floating_point() and self._takes_features:
+            return self._encode_features(text.to(self.device, self.dtype))
         model, ids = self.model, self._to_device(self._ids(text))
         mask = unpadded(ids, self._pad_id)
         if model.text_causal_mask:  # The embedding is read at the end token, which callers may leave out.
@@ -69,6 +72,18 @@ class XClipAdapter(Wrapper):
             return _mean_direction(model.to_text_latent(encodings)), encodings
         pooled = output.take_along_dim(end[..., None], dim=1) if model.text_causal_mask else output
         return model.to_text_latent(pooled[:, 0]), encodings
+
+    def _encode_features(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """For an encoder of the user's own that takes floats, such as audio or genes, in place of tokens."""
+        model = self.model
+        attended = () if model.text_encode_without_mask else (features != self._pad_id,)
+        output = model.text_transformer(features, *attended)
+        if output.ndim == 2:
+            return model.to_text_latent(output), output[:, None]
+        encodings = output[:, 1:] if model.text_has_cls_token else output
+        if model.use_all_token_embeds:
+            return _mean_direction(model.to_text_latent(encodings)), encodings
+        return model.to_text_latent(output[:, 0]), encodings
 
     def _encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         model = self.model

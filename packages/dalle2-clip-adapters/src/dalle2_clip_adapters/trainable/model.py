@@ -14,6 +14,7 @@ from diffusion_core.clip import Text
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 from diffusion_core.model_folder import locate
+from diffusion_core.successor import Successor
 
 from ..base import IMAGE_AXES, ClipModel, as_strings
 from ..tokenizer import between, encode, frame, is_readable, special_tokens, split_words, unpadded
@@ -40,11 +41,13 @@ class Encoded(NamedTuple):
     mask: Tensor | None = None  # (batch, tokens), False at padding
 
 
-class CLIP(ClipModel):
+class CLIP(ClipModel, Successor):
     """`clip(text, images, return_loss=True)` trains it. The keywords are those of `CLIPConfig`."""
 
     config_class = CLIPConfig
     config: CLIPConfig
+    _their_keys = ("text_transformer.", "visual_transformer.")
+    _their_remedy = "Its CLIP was x-clip's, so load them into an x_clip.CLIP, and wrap that in XClipAdapter."
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

@@ -242,6 +242,12 @@ def downsample(config: UnetConfig, width_in: int, width_out: int) -> nn.Module:
     return padded_conv(width_in, width_out, 2 if config.pixel_unshuffle_downsample else 4, stride=2)
 
 
+def upsample(config: UnetConfig, width_in: int, width_out: int) -> nn.Module:
+    if config.transposed_conv_upsample:
+        return nn.ConvTranspose2d(width_in, width_out, 4, stride=2, padding=1)
+    return Upsample(config, width_in, width_out)
+
+
 class Upsample(nn.Module):
     def __init__(self, config: UnetConfig, width_in: int, width_out: int) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from diffusion_core.backbone import Condition, join
 from diffusion_core.checks import check_tensor
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
-from diffusion_core.pretrained import Pretrained
+from diffusion_core.successor import Successor
 
 from ._kernels import channels_last
 from .blocks import (
@@ -21,9 +21,9 @@ from .blocks import (
     LinearAttention,
     ResidualBlock,
     SpatialSelfAttention,
-    Upsample,
     downsample,
     padded_conv,
+    upsample,
     zeroed,
 )
 from .conditioning import Conditioner, Context, Prepared
@@ -99,7 +99,7 @@ class UpLevel(nn.Module):
         )
         self.attention = _attention(config, level, width)
         doubles = level.number > 0 or config.memory_efficient
-        self.leave = Upsample(config, width, level.outer_width) if doubles else nn.Identity()
+        self.leave = upsample(config, width, level.outer_width) if doubles else nn.Identity()
 
     def forward(self, x: Tensor, context: Context, skips: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The level's output, before and after upsampling."""
@@ -141,11 +141,12 @@ class Head(nn.Module):
         return F.pixel_shuffle(x, self.patch_size) if self.patch_size > 1 else x
 
 
-class Unet(Pretrained):
+class Unet(Successor):
     """Takes the options of `UnetConfig`. Feature maps are channels-last throughout."""
 
     config_class = UnetConfig
     config: UnetConfig
+    _their_keys = ("init_conv.",)
 
     def __init__(self, dim: int, **options: Any) -> None:
         super().__init__()

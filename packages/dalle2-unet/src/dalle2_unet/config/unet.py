@@ -134,6 +134,8 @@ class UnetConfig(DecoderBackboneConfig):
     """Otherwise downsample by pixel-unshuffle and a 1x1 convolution; if off, by a strided 4x4 one."""
     pixel_shuffle_upsample: bool = True
     """Upsample by a 1x1 convolution and pixel-shuffle; if off, by doubling and a 3x3 convolution."""
+    transposed_conv_upsample: bool = False
+    """Upsample by a transposed 4x4 convolution, whatever `pixel_shuffle_upsample` says."""
     combine_upsample_fmaps: bool = False
     """The head also sees the output of every level."""
     final_conv_kernel_size: OddSize = 1

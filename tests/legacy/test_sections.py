@@ -69,9 +69,9 @@ def test_a_bare_architecture_takes_the_last_weights_and_says_so(monkeypatch):
 
 
 def test_mistakes_are_named():
-    with pytest.raises(ConfigError, match=r"unets\.0.*Did you mean 'dim_mults'"):
+    with pytest.warns(UserWarning, match=r"unets\.0\.dim_mult has no effect.*the nearest is dim_mults"):
         DecoderSection(unets=[{"dim": 8, "dim_mult": [1]}])
-    with pytest.raises(ConfigError, match="both at its top and inside decoder"):
-        with_nested_unets({"unets": [], "decoder": {"unets": []}})
+    with pytest.warns(UserWarning, match=r"older form of decoder\.unets"):
+        assert with_nested_unets({"unets": [1], "decoder": {"unets": [2]}}) == {"decoder": {"unets": [2]}}
     with pytest.raises(ConfigError, match="CoCaAdapter"):
         ClipSection(make="coca").create()

@@ -158,7 +158,7 @@ def test_every_key_takes_effect_or_is_named(here, kind, file):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"train": {"epocs": 1}}, "train: unknown option 'epocs'. Did you mean 'epochs'"),
+        ({"train": {"epochs": "many"}}, "train.epochs is 'many'"),
         ({"data": {"preprocessing": {"RandomHorizontalFlipp": True}}}, "Did you mean 'RandomHorizontalFlip'"),
         ({"data": {"splits": {"train": 0.9}}}, "add up to 1.15"),
         ({"data": {"shard_width": 5}}, "no shard from .*00000.tar"),
@@ -173,6 +173,38 @@ def test_every_key_takes_effect_or_is_named(here, kind, file):
 def test_a_mistake_is_named(here, change, message):
     with pytest.raises(ConfigError, match=message):
         translated(here, DECODER, change)
+
+
+@pytest.mark.parametrize(
+    ("file", "sections"),
+    [
+        (DECODER, "decoder data data.splits train evaluate tracker tracker.log tracker.load tracker.save"),
+        (PRIOR, "prior prior.net data train"),
+    ],
+)
+def test_a_leftover_key_in_any_section_only_gets_a_notice(here, file, sections):
+    plain, *_ = translated(here, file)
+    for path in ["leftover", *(f"{section}.leftover" for section in sections.split())]:
+        request, _, notices = translated(here, file, nested(path, 1))
+        assert request == plain
+        assert f"{path} has no effect: there is no such key." in notices
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("train.save_all", True),
+        ("tracker.tracker_type", "wandb"),
+        ("load", {"source": "local", "file_path": "old.pth"}),
+        ("data.embeddings_url", "elsewhere"),
+        ("unets", [UNET]),
+    ],
+)
+def test_an_older_key_gives_way_to_the_one_that_replaced_it(here, path, value):
+    newer = merged(DECODER, {"tracker": {"log": {"log_type": "console"}, "load": {"load_from": None}}})
+    request, _, notices = translated(here, newer, nested(path, value))
+    assert request == translated(here, newer)[0]
+    assert any(each.startswith(f"{path} has no effect: it is the older form") for each in notices)
 
 
 def test_shards_with_gaps_and_more_digits_than_their_width(here):

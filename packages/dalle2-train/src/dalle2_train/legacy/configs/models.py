@@ -3,8 +3,8 @@
 Each extends our own config with the keys and habits of those files, and `translated()` gives ours back.
 """
 
-import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import model_validator
@@ -12,24 +12,19 @@ from pydantic import model_validator
 import dalle2_prior
 import dalle2_unet
 from dalle2_prior.config import PriorConfig, PriorNetworkConfig
-from dalle2_unet.config import DecoderConfig
-from diffusion_core.config import Config, stated
+from dalle2_unet.config import DecoderConfig, UnetConfig
+from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError
+
+from .notices import Section, no_effect, notice, replaced, without_unknown
 
 if TYPE_CHECKING:
     from dalle2_clip_adapters.base import ClipModel
 
 
-def notice(message: str) -> None:
-    """Says that a key does not work as it is written. The command collects these, and prints them first."""
-    warnings.warn(message, stacklevel=2)
+class ClipSection(Section):
+    _prefix = "clip."
 
-
-def no_effect(path: str, reason: str) -> None:
-    notice(f"{path} has no effect: {reason}.")
-
-
-class ClipSection(Config):
     make: Literal["openai", "open_clip", "x-clip", "coca"] = "openai"
     """The library that the CLIP comes from."""
     model: str = "ViT-L/14"
@@ -41,24 +36,34 @@ class ClipSection(Config):
     def is_pretrained(self) -> bool:
         return self.make in ("openai", "open_clip")
 
+    def reading(self, name: str) -> str:
+        """What `--clip NAME` means beside this section: a bare architecture has the weights of `make`."""
+        import open_clip
+
+        from dalle2_clip_adapters.adapters.open_clip import architecture_name
+
+        tags = [] if Path(name).is_dir() else open_clip.list_pretrained_tags_by_model(architecture_name(name))
+        if self.make == "open_clip" and tags:
+            notice(
+                f"{name} names no weights. dalle2-pytorch took the last that open_clip lists, today "
+                f"{tags[-1]}, and so do we. To choose, write {name}/TAG."
+            )
+            return f"{name}/{tags[-1]}"
+        if "openai" in tags:
+            notice(
+                f"{name} is taken with OpenAI's weights, as in dalle2-pytorch. To choose, write {name}/TAG."
+            )
+            return f"{name}/openai"
+        return name
+
     def create(self) -> "ClipModel":
         """The pretrained CLIP that the section names, or an x-clip with fresh weights."""
         from dalle2_clip_adapters import OpenAIClipAdapter, XClipAdapter, load_clip
-        from dalle2_clip_adapters.adapters.open_clip import architecture_name
 
         if self.make == "openai":
             return OpenAIClipAdapter(self.model)
         if self.make == "open_clip":
-            import open_clip
-
-            tags = open_clip.list_pretrained_tags_by_model(architecture_name(self.model))
-            if not tags:
-                return load_clip(self.model)
-            notice(
-                f"clip.model names no weights. dalle2-pytorch took the last that open_clip lists, today "
-                f"{tags[-1]}, and so do we. To choose, write {self.model}/TAG."
-            )
-            return load_clip(f"{self.model}/{tags[-1]}")
+            return load_clip(self.reading(self.model))
         if self.make == "x-clip":
             return XClipAdapter.from_config(
                 XClipAdapter.config_class(base_model_kwargs=self.base_model_kwargs or {})
@@ -90,7 +95,7 @@ class DecoderSection(DecoderConfig):
     def _as_it_was_built(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        section = without_nulls(section)
+        section = without_unknown(without_nulls(section), cls.model_fields, "decoder.")
         sizes, unets = section.get("image_sizes"), section.get("unets")
         if isinstance(sizes, list | tuple) and all(isinstance(size, int) for size in sizes):
             section["image_sizes"] = sorted(set(sizes))
@@ -109,7 +114,9 @@ class NetworkSection(PriorNetworkConfig):
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, section: Any) -> Any:
-        return without_nulls(section) if isinstance(section, dict) else section
+        if not isinstance(section, dict):
+            return section
+        return without_unknown(without_nulls(section), cls.model_fields, "prior.net.")
 
 
 class PriorSection(PriorConfig):
@@ -136,7 +143,7 @@ class PriorSection(PriorConfig):
         section = without_nulls(section)
         if section.pop("image_cond_drop_prob", None):
             no_effect("image_cond_drop_prob", "the noisy input is never dropped")
-        return section
+        return without_unknown(section, cls.model_fields, "prior.")
 
 
 def with_nested_unets(file: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,9 +152,9 @@ def with_nested_unets(file: Mapping[str, Any]) -> dict[str, Any]:
     if "unets" not in file or not isinstance(decoder, dict):
         return dict(file)
     if "unets" in decoder:
-        raise ConfigError("The config has unets both at its top and inside decoder. Keep one.")
+        replaced("unets", "decoder.unets")
     rest = dict(file)
-    rest["decoder"] = decoder | {"unets": rest.pop("unets")}
+    rest["decoder"] = {"unets": rest.pop("unets")} | decoder
     return rest
 
 
@@ -170,7 +177,12 @@ def _unet_as_it_was_built(unet: dict[str, Any], index: int, decoder: dict[str, A
     for name, source in derived.items():
         if unet.pop(name, None):
             no_effect(f"unets.{index}.{name}", f"it follows from {source}")
-    return unet
+    if unet.pop("nearest_upsample", None):
+        no_effect(
+            f"unets.{index}.nearest_upsample",
+            "an import reads it from the tensors; otherwise turn off pixel_shuffle_upsample",
+        )
+    return unet if "kind" in unet else without_unknown(unet, UnetConfig.model_fields, f"unets.{index}.")
 
 
 def without_nulls(section: dict[str, Any]) -> dict[str, Any]:

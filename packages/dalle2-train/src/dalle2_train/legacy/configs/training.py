@@ -15,6 +15,7 @@ from diffusion_core.options import Share
 from ...evaluation.config import Keywords
 from ...workflow.config import read_settings
 from .models import DecoderSection, PriorSection, with_nested_unets, without_nulls
+from .notices import Section, replaced
 
 T = TypeVar("T")
 PerUnet: TypeAlias = T | list[T]
@@ -23,7 +24,9 @@ _FLAT_LOG = {"tracker_type": "log_type"} | {key: key for key in ("wandb_entity",
 _SAVING = ("save_all", "save_latest", "save_best")
 
 
-class Splits(Config):
+class Splits(Section):
+    _prefix = "data.splits."
+
     train: Annotated[float, Field(gt=0, le=1)] = 0.75
     val: Share = 0.15
     test: Share = 0.1
@@ -57,7 +60,9 @@ class Preprocessing(Config):
     ToTensor: Config | None = None  # It takes no keywords.
 
 
-class DecoderData(Config):
+class DecoderData(Section):
+    _prefix = "data."
+
     webdataset_base_url: str
     img_embeddings_url: str | None = None
     text_embeddings_url: str | None = None
@@ -93,9 +98,10 @@ class DecoderData(Config):
     def _older_name(cls, section: Any) -> Any:
         if not isinstance(section, dict) or "embeddings_url" not in section:
             return section
-        if "img_embeddings_url" in section:
-            raise ValueError("embeddings_url is the older name of img_embeddings_url. Keep one")
-        return {"img_embeddings_url" if key == "embeddings_url" else key: section[key] for key in section}
+        section = dict(section)
+        if (older := section.pop("embeddings_url")) and section.get("img_embeddings_url"):
+            replaced("data.embeddings_url", "data.img_embeddings_url")
+        return section | {"img_embeddings_url": section.get("img_embeddings_url") or older}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,7 +111,9 @@ class DecoderData(Config):
         return self
 
 
-class DecoderTraining(Config):
+class DecoderTraining(Section):
+    _prefix = "train."
+
     epochs: PositiveInt = 20
     lr: PerUnet[NonNegativeFloat] = 1e-4
     wd: PerUnet[NonNegativeFloat] = 0.01
@@ -128,7 +136,9 @@ class DecoderTraining(Config):
     unet_training_mask: list[bool] | None = None
 
 
-class DecoderEvaluation(Config):
+class DecoderEvaluation(Section):
+    _prefix = "evaluate."
+
     n_evaluation_samples: PositiveInt = 1000
     FID: Keywords | None = None
     IS: Keywords | None = None
@@ -136,7 +146,9 @@ class DecoderEvaluation(Config):
     LPIPS: Keywords | None = None
 
 
-class PriorData(Config):
+class PriorData(Section):
+    _prefix = "data."
+
     image_url: str
     meta_url: str | None = None
     splits: Splits = Splits()
@@ -145,7 +157,9 @@ class PriorData(Config):
     eval_every_seconds: PositiveFloat = 3600
 
 
-class PriorTraining(Config):
+class PriorTraining(Section):
+    _prefix = "train."
+
     epochs: PositiveInt = 1
     lr: NonNegativeFloat = 1.1e-4
     wd: NonNegativeFloat = 6.02e-2
@@ -164,7 +178,9 @@ class PriorTraining(Config):
     random_seed: NonNegativeInt = 0
 
 
-class LogSection(Config):
+class LogSection(Section):
+    _prefix = "tracker.log."
+
     log_type: Literal["console", "wandb", "dummy"] = "console"
     resume: bool = False
     wandb_resume: bool = False
@@ -176,7 +192,9 @@ class LogSection(Config):
     wandb_run_name: str | None = None
 
 
-class LoadSection(Config):
+class LoadSection(Section):
+    _prefix = "tracker.load."
+
     load_from: Literal["local", "url", "wandb"] | None = None
     only_auto_resume: bool = False
     resume: bool = False
@@ -197,7 +215,9 @@ class LoadSection(Config):
         return self
 
 
-class SaveSection(Config):
+class SaveSection(Section):
+    _prefix = "tracker.save."
+
     save_to: Literal["local", "wandb", "huggingface"] = "local"
     save_latest_to: str | None = None
     save_best_to: str | None = None
@@ -217,7 +237,9 @@ class SaveSection(Config):
         return self
 
 
-class TrackerSection(Config):
+class TrackerSection(Section):
+    _prefix = "tracker."
+
     data_path: str = ".tracker_data"
     overwrite_data_path: bool = False
     log: LogSection = LogSection()
@@ -225,7 +247,7 @@ class TrackerSection(Config):
     save: tuple[SaveSection, ...] = ()
 
 
-class TrainConfig(Config):
+class TrainConfig(Section):
     tracker: TrackerSection = TrackerSection()
 
     @classmethod
@@ -269,17 +291,18 @@ def _with_nested_tracker(file: dict[str, Any]) -> dict[str, Any]:
     if isinstance(tracker.get("save"), dict):
         tracker["save"] = [tracker["save"]]
     saving = {key: train[key] for key in _SAVING if key in train}
+    flat = [f"tracker.{key}" for key in _FLAT_LOG if key in tracker]
+    written = {"log": flat, "load": ["load"], "save": [f"train.{key}" for key in saving]}
     older = {
         "log": {new: tracker.pop(key) for key, new in _FLAT_LOG.items() if key in tracker},
         "load": _load_section(file.pop("load", None)),
         "save": [saving] if saving else None,
     }
     older = {name: section for name, section in older.items() if section}
-    if both := older.keys() & tracker.keys():
-        raise ConfigError(
-            f"The config has tracker.{min(both)}, and the older keys that it replaces. Keep one."
-        )
-    tracker |= older
+    for name in sorted(older.keys() & tracker.keys()):
+        for path in written[name]:
+            replaced(path, f"tracker.{name}")
+    tracker = older | tracker
     return file | {"tracker": tracker, "train": {key: train[key] for key in train if key not in _SAVING}}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from dalle2_clip_adapters import load_clip
 from dalle2_data.files.names import is_pipe
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.errors import ConfigError
@@ -22,7 +23,8 @@ from ...layout import CLIP, DECODER, PRIOR
 from ...stages.spec import Settings
 from ...workflow.config import NO_PRESET, merged
 from ...workflow.request import Loaders, Models, Request
-from ..configs.models import DecoderSection, PriorSection, no_effect, notice
+from ..configs.models import ClipSection, DecoderSection, PriorSection
+from ..configs.notices import no_effect, notice
 from ..configs.training import TrainDecoderConfig, TrainDiffusionPriorConfig
 from ..importing.checkpoint import import_checkpoint
 from .sections import decoder_settings, file_to_load, prior_settings, shard_pattern, tracker_settings
@@ -110,6 +112,9 @@ def _translated(config: TrainDecoderConfig | TrainDiffusionPriorConfig, request:
     device = torch.device("cuda" if torch.cuda.is_available() and request.device != "cpu" else "cpu")
     settings |= {"preset": NO_PRESET, "precision": half_precision(device) if config.train.amp else "fp32"}
     start, loaders = _starting_point(section, file_to_load(config.tracker), settings["seed"])
+    name = str(request.get("clip.pretrained") or "")
+    if name and request.clip is None and (meant := (section.clip or ClipSection()).reading(name)) != name:
+        loaders = {**loaders, name: lambda: {CLIP: load_clip(meant)}}
     return replace(request, loaders=loaders).over(merged(settings, tracker_settings(config.tracker), start))
 
 
@@ -155,7 +160,7 @@ def _starting_point(
 
     @cache
     def imported() -> Models:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows keeps open files.
             model = import_checkpoint(remote.download(str(foreign), Path(scratch)), section)
         return {part: model, CLIP: model.clip} if model.clip else {part: model}
 

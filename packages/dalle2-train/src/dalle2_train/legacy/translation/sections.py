@@ -14,7 +14,7 @@ from diffusion_core.errors import ConfigError
 
 from ...engine.checkpoints import remote
 from ...stages.spec import Settings
-from ..configs.models import no_effect, notice
+from ..configs.notices import no_effect, notice
 from ..configs.training import (
     DecoderData,
     LogSection,

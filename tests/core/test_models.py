@@ -150,3 +150,19 @@ def test_the_standardizer_whitens_each_feature_and_spares_constant_ones():
 def test_a_write_that_the_system_refuses_raises_its_error(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         write_tensors(tmp_path / "absent" / "model.safetensors", {"a": torch.zeros(1)})
+
+
+def test_a_repeated_key_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"a": {"lr": 1, "wd": 2, "lr": 3}}')
+    with pytest.raises(CheckpointError, match="gives 'lr' twice"):
+        read_json(tmp_path / "config.json")
+
+
+def test_true_is_not_read_as_a_number():
+    class Options(Config):
+        dropout: float | None = None
+        either: bool | int = 0
+
+    assert Options(dropout=False, either=True).to_dict() == {"dropout": 0, "either": True}
+    with pytest.raises(ConfigError, match="dropout: it is true, but should be a number"):
+        Options(dropout=True)

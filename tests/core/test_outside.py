@@ -181,7 +181,7 @@ def test_a_base_in_a_folder_is_copied_unless_asked_and_is_then_watched(base, tmp
 
     unet().save_pretrained(tmp_path / "other" / "unet")
     (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.raises(CheckpointError, match=r"base is not there"):
+    with pytest.raises(CheckpointError, match=r"which is not there. Put the base back"):
         Wrapper.from_pretrained(tmp_path / "slim")
     (tmp_path / "other").rename(tmp_path / "base")
     with pytest.raises(CheckpointError, match="have changed since"):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .errors import InputError as InputError
     from .guidance import Guidance as Guidance
     from .layers import sinusoidal_features as sinusoidal_features
+    from .lora import add_lora as add_lora
+    from .lora import merge_lora as merge_lora
     from .sampling import Inpainting as Inpainting
     from .sampling import Progress as Progress
     from .sampling import Step as Step

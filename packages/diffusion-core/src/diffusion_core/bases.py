@@ -41,7 +41,10 @@ class Base(Config):
         try:
             weights = Weights(self.origin.weights_files())
         except CheckpointError as error:
-            raise CheckpointError(f"{need}. {error}") from error
+            cause = (
+                f"which is not there. {remedy}" if self.origin.is_local else f"which is out of reach. {error}"
+            )
+            raise CheckpointError(f"{need}, {cause}") from error
         if self.fingerprint is not None and self.fingerprint != _fingerprint(weights):
             raise CheckpointError(f"{need}, whose weights have changed since. {remedy}")
         return weights, self.keys(weights, names)

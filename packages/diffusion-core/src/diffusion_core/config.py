@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 from typing_extensions import Self
 
 from .errors import ConfigError, unknown_name
@@ -38,6 +38,15 @@ class Config(BaseModel):
                 if key not in known:
                     raise ValueError(unknown_name("option", key, known))
         return options
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_true_as_a_number(cls, value: Any, validate: Any) -> Any:
+        """pydantic reads it as 1, so `dropout: on` would drop everything. False is a fair way to say 0."""
+        checked = validate(value)
+        if value is True and type(checked) in (int, float):
+            raise ValueError("it is true, but should be a number")
+        return checked
 
     @classmethod
     def _keeps_unknown_keys(cls) -> bool:

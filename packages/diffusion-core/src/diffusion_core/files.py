@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,11 +45,18 @@ def write_json(path: PathLike, content: Any) -> None:
 def read_json(path: PathLike) -> dict[str, Any]:
     """Read a JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        content = json.loads(Path(path).read_bytes())
+        content = json.loads(Path(path).read_bytes(), object_pairs_hook=_once_each)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it or restore it.") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} should hold a JSON object in braces, not {type(content).__name__}.")
+    return content
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a repeated key, `json` would keep the last value without a word."""
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError(f"it gives {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
     return content

@@ -67,6 +67,12 @@ def is_adapter(name: str) -> bool:
     return name.endswith((DOWN, UP))
 
 
+def adapters_of(model: nn.Module) -> dict[str, Tensor]:
+    """The live matrices of the adapters, by their names in files."""
+    tensors = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
+    return {name: tensor for name, tensor in tensors.items() if is_adapter(name)}
+
+
 def load_adapters(
     model: nn.Module, ranks: Mapping[str, int], tensors: Mapping[str, Tensor], source: object
 ) -> None:
@@ -75,9 +81,9 @@ def load_adapters(
         prefix, network = f"{path}." if path else "", model.get_submodule(path)
         own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
         with torch.random.fork_rng(devices=[]):
-            _inject(network, rank, [name.removesuffix(DOWN) for name in own if name.endswith(DOWN)])
-        live = {plain_name(name): tensor for name, tensor in network.state_dict().items()}
-        check_fit(own, {name: live[name] for name in live if is_adapter(name)}, source)
+            _inject(network, rank, _layers(own))
+        live = adapters_of(network)
+        check_fit(own, live, source)
         for name, tensor in own.items():
             live[name].copy_(tensor)
     for path, backbone in _backbones(model):
@@ -85,22 +91,45 @@ def load_adapters(
             _freeze(backbone)
 
 
+def unfitting(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
+    """The first adapted layer that a model without adapters lacks, or has in another shape."""
+    weights = dict(model.named_parameters())
+    for layer in _layers(tensors):
+        down, up, weight = tensors.get(layer + DOWN), tensors.get(layer + UP), weights.get(f"{layer}.weight")
+        if down is None or up is None or weight is None or (len(up), *down.shape[1:]) != weight.shape:
+            return layer
+    return None
+
+
 @torch.no_grad()
 def merge_adapters(model: nn.Module, tensors: Mapping[str, Tensor], source: object) -> None:
     """Add stored adapters to the weights of a model that has none. All must fit, or nothing changes."""
-    weights = dict(model.named_parameters())
-    layers = sorted({name.removesuffix(DOWN).removesuffix(UP) for name in tensors})
-    for layer in layers:
-        down, up, weight = tensors.get(layer + DOWN), tensors.get(layer + UP), weights.get(f"{layer}.weight")
-        if down is None or up is None or weight is None or (len(up), *down.shape[1:]) != weight.shape:
-            raise CheckpointError(
-                f"{source} does not fit: its adapter for {layer} matches no layer of the model. "
-                "Use the base that it was trained on."
-            )
-    for layer in layers:
-        weight = weights[f"{layer}.weight"]
+    if layer := unfitting(model, tensors):
+        raise CheckpointError(
+            f"{source} does not fit: its adapter for {layer} matches no layer of the model. "
+            "Use the base that it was trained on."
+        )
+    for layer in _layers(tensors):
+        weight = model.get_parameter(f"{layer}.weight")
         down, up = (tensors[layer + end].flatten(1).to(weight.device, torch.float32) for end in (DOWN, UP))
         weight.copy_(weight + (up @ down).view(weight.shape))
+
+
+def merge_lora(model: nn.Module) -> None:
+    """Undo `add_lora`, in place, but keep what the adapters learned: they are added to the weights."""
+    for path in ranks_of(model):
+        network = model.get_submodule(path)
+        tensors = adapters_of(network)
+        for layer in _layers(tensors):
+            network.set_submodule(layer, network.get_submodule(f"{layer}.base_layer"))
+        del vars(network)[_RANK], vars(network)["peft_config"]
+        merge_adapters(network, tensors, "The model")
+    for _, backbone in _backbones(model):
+        backbone.requires_grad_(True)
+
+
+def _layers(tensors: Collection[str]) -> list[str]:
+    return sorted({name.removesuffix(DOWN).removesuffix(UP) for name in tensors})
 
 
 def _backbones(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -13,7 +13,7 @@ from typing_extensions import Self
 from .bases import Refer, differences, read_bases
 from .config import Config, stated
 from .errors import CheckpointError, InputError
-from .files import PathLike, atomic_path, write_json
+from .files import PathLike, atomic_path, read_json, write_json
 from .hub import Origin
 from .lora import is_adapter, load_adapters, merge_adapters, networks, plain_name, ranks_of
 from .model_folder import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, locate
@@ -98,12 +98,19 @@ class Pretrained(nn.Module):
 
 
 def load_saved(
-    model: nn.Module, folder: Path, *, partial: bool = False, merge: bool = False, only: str = ""
-) -> None:
+    model: nn.Module,
+    folder: Path,
+    *,
+    partial: bool = False,
+    merge: bool = False,
+    only: str = "",
+    base: nn.Module | None = None,
+) -> set[str]:
     """Fill a model that has no adapters from what `save_pretrained` wrote, and from the bases named there.
 
     Stored adapters come back as layers that train on, or with `merge` are added to the weights. With
-    `partial`, tensors that were not saved keep their values. `only` is a prefix of the names to load.
+    `partial`, tensors that were not saved keep their values; their names are returned. `only` is a prefix of
+    the names to load. `base` stands in for the named bases, and hands over its tensors.
     """
     record = read_stamped(folder / CONFIG_FILE, FORMAT_VERSION)
     own = Weights([folder / WEIGHTS_FILE])
@@ -112,22 +119,36 @@ def load_saved(
     stored = [name for name in own.shapes if name.startswith(only)]
     adapters = [name for name in stored if ranks and is_adapter(name)]
     sources = [(own, {name: name for name in stored if not (ranks and is_adapter(name))})]
-    bases = read_bases(record, folder, only)
-    for base in bases:
-        if base.used:
-            found = {name for _, keys in sources for name in keys}
-            sources.append(base.open([name for name in needed if name not in found], folder))
-    shapes = {name: weights.shapes[key] for weights, keys in sources for name, key in keys.items()}
-    check_fit(shapes, {name: needed[name] for name in needed if name in shapes or not partial}, folder)
+    shapes = {name: own.shapes[name] for name in sources[0][1]}
+    given = {} if base is None else base.state_dict()
+    given = {name: tensor for name, tensor in given.items() if name in needed and name not in shapes}
+    shapes |= {name: tensor.shape for name, tensor in given.items()}
+    bases = read_bases(record, folder, only) if base is None else []
+    for each in bases:
+        if each.used:
+            weights, keys = each.open([name for name in needed if name not in shapes], folder)
+            sources.append((weights, keys))
+            shapes |= {name: weights.shapes[key] for name, key in keys.items()}
+    source = folder if base is None else f"{folder}, on this base,"
+    check_fit(shapes, {name: needed[name] for name in needed if name in shapes or not partial}, source)
+    if given:
+        model.load_state_dict(given, strict=False, assign=True)
     for weights, keys in sources:
         for batch in weights.batches(keys):
             model.load_state_dict(batch, strict=len(batch) == len(needed) and not only)
-    for base in reversed(bases):
-        mark(model.get_submodule(base.path), base.origin)
+    if base is None:
+        inherit_origins(model, folder, only)
     if merge:
         merge_adapters(model, own.read(adapters), folder)
     else:
         load_adapters(model, ranks, own.read(adapters), folder)
+    return needed.keys() - shapes.keys()
+
+
+def inherit_origins(model: nn.Module, folder: Path, only: str = "") -> None:
+    """Mark a model with the bases of the saved one, whose later state it holds."""
+    for base in reversed(read_bases(read_json(folder / CONFIG_FILE), folder, only)):
+        mark(model.get_submodule(base.path), base.origin)
 
 
 def check_saved(folder: Path) -> None:

@@ -73,11 +73,20 @@ def export(
         list[Path], Argument(help="Runs, finished or not. A part comes from the last that has it.")
     ],
     out: Annotated[Path, Option(help="A new or empty folder.")],
+    best: Annotated[
+        bool, Option("--best", help="Take the checkpoints with the lowest validation loss, not the newest.")
+    ] = False,
+    merge: Annotated[
+        bool, Option("--merge", help="Of a LoRA run, write the whole model, not the adapters alone.")
+    ] = False,
 ) -> None:
     """Write the EMA weights and a model card, without anything that only training needs."""
     from ..layout import PARTS, holds
+    from ..pipeline.adapters import LORA
     from ..pipeline.export import export
 
-    for stage, source in export(runs, out).items():
+    for stage, source in export(runs, out, best=best, merge=merge).items():
         say(f"{stage}: {source}")
     say(f"Wrote {', '.join(part for part in PARTS if holds(out, part))} and a model card to {out}.")
+    if (out / LORA).is_dir():
+        say(f"They name their base and do not copy it; --merge does. {out / LORA} is for peft and diffusers.")

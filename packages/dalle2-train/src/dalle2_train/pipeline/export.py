@@ -3,12 +3,11 @@
 import logging
 import os
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 import dalle2_clip_adapters
 from dalle2_prior import DiffusionPrior
@@ -17,64 +16,33 @@ from dalle2_unet.config import DecoderConfig
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
-from diffusion_core.model_folder import WEIGHTS_FILE
-from diffusion_core.pretrained import load_weights, read_tensors
+from diffusion_core.lora import DOWN, add_lora, merge_lora, plain_name
+from diffusion_core.pretrained import inherit_origins, load_saved
+from diffusion_core.weights import check_fit, load_weights, uninitialized
 
 from .. import layout
+from ..engine.checkpoints.file import Checkpoint
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, RUN_FILE
+from .adapters import write_adapters
+from .card import model_card
 from .config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
-from .parts import Models, save_models
+from .parts import Models
 
 log = logging.getLogger(__name__)
 
 # Runs may differ in these and still have trained Unets of one cascade.
 _FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "clip_identity"}
 
-# The model card, in the form that the Hugging Face Hub shows.
-_CARD = """\
----
-pipeline_tag: {task}
-tags: [unclip, dalle2, diffusion]
----
-
-# An unCLIP (DALL-E 2) model
-
-These are weights for inference, written by `dalle2-train export`.
-
-| Part | Class | Parameters |
-|---|---|---|
-{parts}
-
-{facts}
-
-## Use
-
-`FOLDER` stands for this folder.
-
-{command}Each part loads with its own package alone:
-
-```python
-{loads}
-```
-
-## Limits
-
-The model generates what resembles its training images, shares their biases, and can repeat them.
-Before you publish it, state here what those images were, and the licence.
-"""
-_LOADING = {
-    CLIP: "from dalle2_clip_adapters import load_clip\nclip = load_clip",
-    PRIOR: "from dalle2_prior import DiffusionPrior\nprior = DiffusionPrior.from_pretrained",
-    DECODER: "from dalle2_unet import Decoder\ndecoder = Decoder.from_pretrained",
-}
-
 
 class TrainedStage(NamedTuple):
-    source: Path
     config: dict[str, Any]  # Of the whole model, also for one Unet.
-    weights: Callable[[], dict[str, Tensor]]
-    step: int | None = None
+    saved: Path | None  # The folder of that model.
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def source(self) -> Path:
+        return Path(self.checkpoint.path if self.checkpoint else str(self.saved))
 
 
 def export(
@@ -83,39 +51,58 @@ def export(
     *,
     clip: Clip | PathLike | None = None,
     classes: Sequence[type] = (),
+    best: bool = False,
+    merge: bool = False,
 ) -> dict[str, Path]:
     """Write the newest EMA weights of a run, or of a list of runs, and a model card to the new folder `out`.
 
-    `clip` and `classes` are as in `DALLE2.from_pretrained`. Returns where each stage came from.
+    `best` takes each stage's checkpoint with the lowest validation loss. Of a LoRA run, the adapters are
+    written without their base, unless `merge` adds them to it. `clip` and `classes` are as in
+    `DALLE2.from_pretrained`. Returns where each stage came from.
     """
     runs, out = [Path(run)] if isinstance(run, str | os.PathLike) else list(map(Path, run)), Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out.samefile(Path())):
         raise InputError(f"{out} is in use already, and an export replaces nothing. Name a new folder.")
     if not runs:
         raise InputError("run is an empty list. Give the folder of a run, or several.")
-    stages = dict(sorted(ChainMap(*map(_trained_stages, reversed(runs))).items()))
+    stages = dict(sorted(ChainMap(*(_trained_stages(run, best) for run in reversed(runs))).items()))
     # The other stages learned the finished CLIP's embeddings, whatever its checkpoints hold.
     if clip is None and (finished := [run / CLIP for run in runs if layout.holds(run, CLIP)]):
         clip = finished[-1]
     if clip is not None:
         stages.pop(CLIP, None)
+    for name, stage in stages.items():
+        if best and not (stage.checkpoint and "loss" in stage.checkpoint.record.get("validation", {})):
+            log.warning("%s has no validated checkpoint, so its newest weights are taken.", name)
     sources = {name: stage.source for name, stage in stages.items()}
     if isinstance(clip, str | os.PathLike):
         clip, sources = dalle2_clip_adapters.load_clip(clip, classes=classes), {CLIP: Path(clip), **sources}
     models = _build(stages, clip, classes)
+    for model in filter(None, (models.prior, models.decoder) if merge else ()):
+        merge_lora(model)
     with atomic_path(out) as draft:
-        save_models(draft, models)
+        adapted = write_adapters(draft, models)
+        _save(draft, models, whole=not adapted)
         if models.decoder:
             write_pipeline(draft, _pipeline_defaults(runs, len(models.decoder.stages)))
-        steps = {name: stage.step for name, stage in stages.items() if stage.step}
-        (draft / "README.md").write_text(_model_card(models, steps, classes), encoding="utf-8")
+        steps = {name: each.checkpoint.record["step"] for name, each in stages.items() if each.checkpoint}
+        (draft / "README.md").write_text(model_card(models, steps, classes, adapted), encoding="utf-8")
     return sources
+
+
+def _save(folder: Path, models: Models, whole: bool) -> None:
+    if models.clip is not None:  # Never by reference to a folder, which could be the run's own.
+        dalle2_clip_adapters.save_clip(models.clip, folder / CLIP, refer="none" if whole else "hub")
+    for name, model in (PRIOR, models.prior), (DECODER, models.decoder):
+        if model:
+            model.save_pretrained(folder / name, refer="none" if whole else "any")
 
 
 def _build(stages: Mapping[str, TrainedStage], clip: Clip | None, classes: Sequence[type]) -> Models:
     def build(kind: Any, name: str, **parts: Any) -> Any:
-        model = kind.from_config(kind.config_class.model_validate(stages[name].config), **parts)
-        load_weights(model, stages[name].weights(), stages[name].source)
+        with uninitialized():
+            model = kind.from_config(kind.config_class.model_validate(stages[name].config), **parts)
+        _fill(model, "", stages[name])
         return model
 
     clip = build(dalle2_clip_adapters.CLIP, CLIP) if CLIP in stages else clip
@@ -138,28 +125,57 @@ def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
     return config.replace(cond_scale=scale[:unet_count]) if isinstance(scale, tuple) else config
 
 
-def _trained_stages(run: Path) -> dict[str, TrainedStage]:
+def _trained_stages(run: Path, best: bool) -> dict[str, TrainedStage]:
     """A checkpoint is never older than the finished model, so it replaces that."""
     stages = {}
     for part in layout.parts_in(run) - {CLIP}:
         config = layout.model_options(run, part)
-        unets = {layout.unet_stage(i + 1): f"stages.{i}." for i in range(len(config.get("unets", ())))}
-        for name, prefix in (unets if part == DECODER else {part: ""}).items():
-            stages[name] = TrainedStage(run / part, config, partial(_tensors_under, prefix, run / part))
+        unets = [layout.unet_stage(i + 1) for i in range(len(config.get("unets", ())))]
+        stages |= dict.fromkeys(unets if part == DECODER else [part], TrainedStage(config, run / part))
     for folder in sorted((run / CHECKPOINTS).glob("*")):
-        exported = folder.name in (CLIP, PRIOR) or layout.unet_number(folder.name)
-        checkpoint = CheckpointFolder(folder).newest_whole() if exported else None
+        name = folder.name
+        exported = name in (CLIP, PRIOR) or layout.unet_number(name)
+        checkpoint = _checkpoint_in(CheckpointFolder(folder), best) if exported else None
         if checkpoint and (config := checkpoint.record.get("metadata", {}).get("config")):
-            step = checkpoint.record["step"]
-            stages[folder.name] = TrainedStage(Path(checkpoint.path), config, checkpoint.weights, step)
+            stages[name] = TrainedStage(config, stages[name].saved if name in stages else None, checkpoint)
     if not stages and not layout.holds(run, CLIP):
         raise CheckpointError(f"{run} holds no trained model and no checkpoint. Give the folder of a run.")
     return stages
 
 
-def _tensors_under(prefix: str, folder: Path) -> dict[str, Tensor]:
-    tensors = read_tensors(folder / WEIGHTS_FILE)
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+def _checkpoint_in(folder: CheckpointFolder, best: bool) -> Checkpoint | None:
+    path = folder.best() if best else None
+    return Checkpoint(path) if path else folder.newest_whole()
+
+
+def _fill(model: nn.Module, path: str, stage: TrainedStage) -> None:
+    """Load the module at `path`. A LoRA checkpoint lacks the frozen weights, which the saved model gives."""
+    module, prefix = model.get_submodule(path), path and f"{path}."
+    if stage.checkpoint is None:
+        assert stage.saved
+        load_saved(model, stage.saved, only=prefix)
+        return
+    trained = stage.checkpoint.weights()
+    rank = next((len(tensor) for name, tensor in trained.items() if plain_name(name).endswith(DOWN)), None)
+    if rank is None:
+        load_weights(module, trained, stage.source)
+        if stage.saved:
+            inherit_origins(model, stage.saved, prefix)
+        return
+    if stage.saved is None:
+        raise CheckpointError(
+            f"{stage.source} holds only adapters, and the run has lost the model that they belong to. "
+            "Repeat its training command, which restores that."
+        )
+    absent = load_saved(model, stage.saved, only=prefix, partial=True)
+    add_lora(module, rank)
+    trainable = {name for name, weight in module.named_parameters() if weight.requires_grad}
+    own = module.state_dict()
+    needed = [
+        name for name in own if name in trained or name in trainable or prefix + plain_name(name) in absent
+    ]
+    check_fit(trained, {name: own[name] for name in needed}, stage.source)
+    module.load_state_dict(trained, strict=False)
 
 
 def _cascade(unets: Mapping[int, TrainedStage], classes: Sequence[type]) -> Decoder:
@@ -181,9 +197,10 @@ def _cascade(unets: Mapping[int, TrainedStage], classes: Sequence[type]) -> Deco
     if last < len(config.unets):
         log.warning("Only %d of %d Unets are trained, so the export ends there.", last, len(config.unets))
         config = _shortened(config, last)
-    decoder = Decoder.from_config(config, classes=classes)
+    with uninitialized():
+        decoder = Decoder.from_config(config, classes=classes)
     for number, unet in unets.items():
-        load_weights(decoder.stages[number - 1], unet.weights(), unet.source)
+        _fill(decoder, f"stages.{number - 1}", unet)
     return decoder
 
 
@@ -200,36 +217,7 @@ def _shortened(config: DecoderConfig, count: int) -> DecoderConfig:
         "beta_schedule": [plan.beta_schedule for plan in plans],
         "random_crop_sizes": [plan.crop_size for plan in plans],
         "use_blur_for_lowres_cond": [plan.blur_lowres for plan in plans],
+        "use_bicubic_for_lowres_cond": [plan.bicubic_lowres for plan in plans],
         "use_noise_for_lowres_cond": [plan.noise_lowres for plan in plans],
     }
     return config.replace(**cut)
-
-
-def _model_card(models: Models, steps: Mapping[str, int], classes: Sequence[type]) -> str:
-    """`steps` are the training steps of the stages for which they are known."""
-    clip, prior, decoder = models
-    parts = {name: model for name, model in models._asdict().items() if model is not None}
-    facts = []
-    if decoder:
-        sizes = ", then ".join(f"{stage.size[1]} by {stage.size[0]}" for stage in decoder.config.stages)
-        facts.append(f"- Images: {sizes} pixels; channels: {decoder.config.channels}.")
-    if steps:
-        facts.append(f"- Training steps: {'; '.join(f'{name} {count:,}' for name, count in steps.items())}.")
-    for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
-        facts.append(f"- Identity of the CLIP that the parts need: `{identity}`.")
-    unconditional = decoder and decoder.config.unconditional
-    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if clip is None else "")
-    generates = not classes and (unconditional or (prior and decoder))
-    own = f", classes=[{', '.join(each.__name__ for each in classes)}]" if classes else ""
-    return _CARD.format(
-        task="unconditional-image-generation" if unconditional else "text-to-image",
-        parts="\n".join(_table_row(name, model) for name, model in parts.items()),
-        facts="\n".join(facts),
-        command=f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n" if generates else "",
-        loads="\n\n".join(f'{_LOADING[name]}("FOLDER/{name}"{own})' for name in parts),
-    )
-
-
-def _table_row(name: str, model: object) -> str:
-    count = f"{sum(p.numel() for p in model.parameters()):,}" if isinstance(model, nn.Module) else "unknown"
-    return f"| `{name}` | {type(model).__name__} | {count} |"

@@ -1,7 +1,6 @@
 """What all trainers share: a model, its engines by name, and the calls that scripts make on them."""
 
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,8 +18,8 @@ from diffusion_core.files import PathLike
 from diffusion_core.seeds import seeded
 
 from ..engine.batches import to_device
-from ..engine.checkpoints.file import Checkpoint, Record, clip_identity, load_checkpoint, save_checkpoint
-from ..engine.checkpoints.remote import download
+from ..engine.checkpoints.file import Record, clip_identity, load_checkpoint, save_checkpoint
+from ..engine.checkpoints.remote import fetched
 from ..engine.engine import Engine
 from ..layout import unet_number
 
@@ -84,8 +83,7 @@ class Trainer(nn.Module):
 
     def _load(self, path: PathLike, only_model: bool, strict: bool, part: str | None = None) -> Record:
         """Loads `part`, or else all parts. Returns the file's record, with its extras unpacked."""
-        with tempfile.TemporaryDirectory() as scratch:
-            checkpoint = Checkpoint(download(str(path), Path(scratch)))
+        with fetched(str(path)) as checkpoint:
             record = checkpoint.record
             check_same_clip(**{str(path): record["clip_identity"], "the model's CLIP": clip_identity(self)})
             if part is None and unet_number(record.get("stage", "")) and record["stage"] in self.engines:

@@ -107,10 +107,18 @@ def _model(folder: Path) -> Facts:
     return {
         "holds": record.get("model"),
         "values": f"{count:,}",
+        "bases": ", ".join(
+            dict.fromkeys(_base(each["origin"]) for each in record.get("bases", ()) if each["used"])
+        ),
+        "LoRA rank": ", ".join(str(rank) for rank in sorted(set(record.get("lora", {}).values()))),
         "image sizes": ", ".join(str(size) for size in sizes if size),
         "CLIP identity": options.get("clip_identity") or record.get("identity"),
         **versions,
     }
+
+
+def _base(origin: Mapping[str, Any]) -> str:
+    return "@".join(filter(None, (origin["name"], origin["revision"])))
 
 
 def _stage(path: Path) -> Facts:

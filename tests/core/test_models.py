@@ -11,7 +11,7 @@ from diffusion_core import CheckpointError, ConfigError, InputError
 from diffusion_core.checks import check_tensor
 from diffusion_core.clip import ClipConditioned, fingerprint
 from diffusion_core.config import Config
-from diffusion_core.files import atomic_path
+from diffusion_core.files import atomic_path, read_json
 from diffusion_core.layers import Standardizer, sinusoidal_features
 from diffusion_core.options import ClipConditionedConfig
 from diffusion_core.pretrained import write_tensors

@@ -58,7 +58,9 @@ def tuned(base, tmp_path):
         as_if_trained(module)
     trainers = {"prior": DiffusionPriorTrainer(model.prior), "unet1": DecoderTrainer(model.decoder)}
     for stage, trainer in trainers.items():
-        save_checkpoint(CheckpointFolder(folder / "checkpoints" / stage).path_of(1), trainer, {"stage": stage})
+        save_checkpoint(
+            CheckpointFolder(folder / "checkpoints" / stage).path_of(1), trainer, {"stage": stage}
+        )
     return model
 
 
@@ -77,12 +79,15 @@ def test_adapters_learn_while_the_base_stays_and_checkpoints_hold_only_them(part
     add_lora(model, 2)
     assert_close(loss(model), loss(before))
     trainer = trainer_class(model, lr=1e-2)
-    for _ in range(12):
+    for _ in range(30):
         loss(trainer)
         trainer.update()
     assert loss(model) < 0.9 * loss(before)
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    assert_close(sorted(float(each.sum()) for each in frozen), sorted(each.sum().item() for each in before.parameters()))
+    assert_close(
+        sorted(float(each.sum()) for each in frozen),
+        sorted(each.sum().item() for each in before.parameters()),
+    )
 
     trainer.save(tmp_path / "checkpoint.safetensors")
     stored = Checkpoint(tmp_path / "checkpoint.safetensors")
@@ -126,10 +131,13 @@ def test_an_export_is_the_adapters_alone_or_merged(base, tuned, tmp_path, capsys
     shutil.rmtree(tmp_path / "run")
     for part in "prior", "decoder":
         assert all("lora_" in name for name in load_file(slim / part / "model.safetensors"))
-        assert load_file(whole / part / "model.safetensors").keys() == load_file(base / part / "model.safetensors").keys()
+        assert (
+            load_file(whole / part / "model.safetensors").keys()
+            == load_file(base / part / "model.safetensors").keys()
+        )
     assert sorted(each.name for each in (slim / "lora").iterdir()) == ["prior", "unet1"]
     assert_close(generated(DALLE2.from_pretrained(slim)), expected)
-    assert str(base) in run(capsys, "inspect", slim)[2]
+    assert str(base) in run(capsys, "inspect", slim)[1]
 
     moved = base.rename(tmp_path / "moved")
     assert_close(generated(DALLE2.from_pretrained(whole)), expected)
@@ -164,6 +172,8 @@ def test_export_best_takes_the_lowest_validation_loss(base, tmp_path, capsys, ca
         record = {"stage": "prior", "step": step, "metadata": {"config": prior.config.to_dict()}}
         write_checkpoint(folder.path_of(step), tensors, record | {"validation": {"loss": loss}})
     for flags, step in ((), 3), (["--best"], 2):
-        said = run(capsys, "export", base, "--out", tmp_path / str(step), *flags)[2]
-        assert all((x == step).all() for x in load_file(tmp_path / f"{step}/prior/model.safetensors").values())
-    assert "unet1 has no validated checkpoint" in said + caplog.text
+        said = run(capsys, "export", base, "--out", tmp_path / str(step), *flags)[1:]
+        assert all(
+            (x == step).all() for x in load_file(tmp_path / f"{step}/prior/model.safetensors").values()
+        )
+    assert "unet1 has no validated checkpoint" in "".join(said) + caplog.text

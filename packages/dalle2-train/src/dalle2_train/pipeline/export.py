@@ -92,7 +92,7 @@ def export(
 
 def _save(folder: Path, models: Models, whole: bool) -> None:
     if models.clip is not None:  # Never by reference to a folder, which could be the run's own.
-        dalle2_clip_adapters.save_clip(models.clip, folder / CLIP, refer="none" if whole else "hub")
+        dalle2_clip_adapters.save_clip(models.clip, folder / CLIP)
     for name, model in (PRIOR, models.prior), (DECODER, models.decoder):
         if model:
             model.save_pretrained(folder / name, refer="none" if whole else "any")

@@ -48,22 +48,27 @@ def inspect(path: Annotated[Path, Argument(help="A run, a model's folder or a ch
 
 
 def import_(
-    file: Annotated[Path, Argument(help="A decoder or a prior saved by dalle2-pytorch 1.15.6 or 1.1.0.")],
+    file: Annotated[
+        Path, Argument(help="A decoder or a prior saved by dalle2-pytorch, or a config of dalle2-laion.")
+    ],
     out: Annotated[Path, Option(help="A new folder, or the one that the other model was imported into.")],
     config: Annotated[Path | None, Option(help="Its JSON training config, if the file holds none.")] = None,
     no_ema: Annotated[bool, Option("--no-ema", help="Take the online weights, not the EMA's.")] = False,
     clip: Annotated[
         str | None, Option(help="Its CLIP, by name or folder, in place of what the file holds or names.")
     ] = None,
+    unet: Annotated[
+        list[int] | None, Option(help="Take only this Unet, counted from 1. A later one extends --out's.")
+    ] = None,
 ) -> None:
     """Convert a checkpoint of dalle2-pytorch, without running anything in it."""
-    from ..legacy.importing.checkpoint import import_into
+    from ..legacy.importing.folder import import_into
     from .next_step import after_import
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"Note: {message}")
-        written = import_into(out, file, config, use_ema=not no_ema, clip_name=clip)
+        written = import_into(out, file, config, use_ema=not no_ema, clip_name=clip, unets=unet or ())
     say(f"Wrote {' and '.join(str(out / part) for part in written)}.")
     say(after_import(out))
 

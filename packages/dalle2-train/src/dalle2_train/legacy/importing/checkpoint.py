@@ -1,7 +1,6 @@
-"""From one of the predecessor's checkpoints to one of our models, and into a folder like a run's."""
+"""From one of the predecessor's checkpoints to one of our models."""
 
 import re
-import shlex
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,18 +8,14 @@ from typing import Any
 
 from dalle2_clip_adapters import load_clip
 from dalle2_prior import DiffusionPrior
-from dalle2_prior.config import PriorConfig
 from dalle2_unet import Decoder
-from dalle2_unet.config import DecoderConfig
-from diffusion_core.clip import Clip, check_same_clip
+from diffusion_core.clip import Clip
 from diffusion_core.config import Config
-from diffusion_core.errors import CheckpointError, ConfigError, InputError
-from diffusion_core.files import PathLike, atomic_path, read_json
+from diffusion_core.errors import CheckpointError, ConfigError
+from diffusion_core.files import PathLike, read_json
 
-from ...layout import CLIP, DECODER, PRIOR, check_out, holds, model_options, parts_in
-from ...pipeline.config import PIPELINE_FILE
-from ..configs.models import DecoderSection, PriorSection, with_nested_unets
-from .keys import LAST, OLD
+from ..configs.models import ClipSection, DecoderSection, PriorSection, with_nested_unets
+from .keys import LAST, NORM_BIAS, OLD, OLDEST
 from .pickles import Inert, StoredTensor, Tensors, open_pickle, under
 from .weights import find_clip, load_decoder, load_prior
 
@@ -56,6 +51,8 @@ class Contents:
     def version(self) -> str:
         """The version whose layers the tensors have."""
         if self.kind == "decoder":
+            if any(name.startswith("unets.") and name.endswith(NORM_BIAS) for name in self.online):
+                return OLDEST
             old = any(".cross_attn.fn." in name for name in self.online)
         else:
             old = "net.null_text_encodings" not in self.online
@@ -102,7 +99,13 @@ def import_checkpoint(
     `config` is the training config, as a path or already read; it replaces the file's own. `clip` replaces
     the CLIP that the file holds or its config names. Warnings name whatever is left out.
     """
-    path = Path(path)
+    return read_model(Path(path), config, use_ema, clip)
+
+
+def read_model(
+    path: Path, config: ConfigSource, use_ema: bool, clip: Clip | ClipSection | str | None
+) -> Decoder | DiffusionPrior:
+    """`clip` may also be a section in place of the config's, or a name to read as the config means it."""
     with open_pickle(path) as saved:
         contents = Contents(saved, path)
         section = _model_section(contents, config, path)
@@ -110,8 +113,10 @@ def import_checkpoint(
         tensors = contents.tensors(use_ema)
         # An adapter keeps the model that it wraps under this name too.
         embedded = {name.removeprefix("clip."): tensor for name, tensor in under("clip.", tensors).items()}
-        if clip is None:
-            clip = find_clip(section.clip, embedded)
+        if isinstance(clip, str):
+            clip = load_clip((section.clip or ClipSection()).reading(clip))
+        if clip is None or isinstance(clip, ClipSection):
+            clip = find_clip(clip or section.clip, embedded)
         elif embedded:
             warnings.warn(f"Left out the {len(embedded)} tensors of the file's own CLIP.", stacklevel=2)
         try:
@@ -157,54 +162,3 @@ def _warn_of_doubts(contents: Contents, use_ema: bool) -> None:
             "For the online ones, add --no-ema (in Python, use_ema=False).",
             stacklevel=3,
         )
-
-
-def import_into(
-    out: Path, file: Path, config: Path | None, use_ema: bool, clip_name: str | None
-) -> list[str]:
-    """Add the file's model to `out`, and its CLIP if `out` has none. Returns the parts that were written."""
-    check_out(out, "imported models", lambda name: name == PIPELINE_FILE or name in parts_in(out))
-    model = import_checkpoint(file, config, use_ema=use_ema, clip=load_clip(clip_name) if clip_name else None)
-    part = PRIOR if isinstance(model, DiffusionPrior) else DECODER
-    if (out / part).exists():
-        raise InputError(f"{out} already holds a {part}. Remove {out / part}, or give another --out.")
-    _check_joins(out, part, model)
-    parts: dict[str, Any] = {CLIP: model.clip} if model.clip and not holds(out, CLIP) else {}
-    parts[part] = model
-    for name, module in parts.items():
-        with atomic_path(out / name) as draft:
-            module.save_pretrained(draft)
-    return list(parts)
-
-
-def _check_joins(out: Path, part: str, model: Decoder | DiffusionPrior) -> None:
-    """The new model and what `out` holds must use the same CLIP."""
-    kinds: dict[str, type[PriorConfig | DecoderConfig]] = {PRIOR: PriorConfig, DECODER: DecoderConfig}
-    earlier = {
-        str(out / name): kind.model_validate(model_options(out, name))
-        for name, kind in kinds.items()
-        if holds(out, name)
-    }
-    configs = {f"the new {part}": model.config, **earlier}
-    identities = {name: config.clip_identity for name, config in configs.items()}
-    widths = {name: _embedding_width(config) for name, config in configs.items()}
-    # If an earlier model records the CLIP's identity, the CLIP need not be loaded a second time.
-    if holds(out, CLIP) and not any(config.clip_identity for config in earlier.values()):
-        clip = load_clip(out / CLIP)
-        identities[str(out / CLIP)], widths[str(out / CLIP)] = clip.identity, clip.dim_latent
-    try:
-        check_same_clip(**identities)
-    except InputError as error:
-        if not holds(out, CLIP):
-            raise
-        flag = f"--clip {shlex.quote(str(out / CLIP))}"
-        raise InputError(f"{error} If it is one CLIP saved at two precisions, add {flag}.") from None
-    if len(set(widths.values())) > 1:
-        found = ", ".join(f"{width or 'none'} in {name}" for name, width in widths.items())
-        raise InputError(f"These parts have embeddings of different widths: {found}. Give another --out.")
-
-
-def _embedding_width(config: DecoderConfig | PriorConfig) -> int | None:
-    if isinstance(config, PriorConfig):
-        return config.net.embed_dim
-    return None if config.unconditional else config.unets[0].image_embed_dim

@@ -1,10 +1,11 @@
 """The names and shapes of the predecessor's tensors, translated into ours."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dalle2_prior.config import PriorConfig
@@ -12,7 +13,11 @@ from dalle2_unet.config import UnetConfig
 from dalle2_unet.unet import Unet
 from diffusion_core.errors import CheckpointError
 
-OLD, LAST = "1.1.0", "1.15.6"  # The versions that can be imported.
+OLDEST, OLD, LAST = (
+    "0.15.4",
+    "1.1.0",
+    "1.15.6",
+)  # The versions that can be imported; the first, only decoders.
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 _UNET_RENAMES: Renames = (
@@ -36,6 +41,7 @@ _UNET_RENAMES: Renames = (
     (r"^downs\.(\d+)\.4\.(?:1\.)?", r"down.\1.leave."),
     (r"^ups\.(\d+)\.2\.", r"up.\1.attention."),
     (r"^ups\.(\d+)\.3\.(?:net\.0|1)\.", r"up.\1.leave.conv."),
+    (r"^ups\.(\d+)\.3\.", r"up.\1.leave."),
     (r"^(?:(down)s\.(\d+)\.1|(up)s\.(\d+)\.0)\.", r"\1\3.\2\4.blocks.0."),
     (
         r"^(down|up)s\.(\d+)\.[12]\.(\d+)\.",
@@ -58,22 +64,41 @@ _UNET_RENAMES: Renames = (
     (r"\.fn\.", "."),
     (r"\.to_out\.0\.", ".to_out."),
     (r"\.to_out\.1\.", ".out_norm."),
-    (r"\.g$", ".weight"),
+    (r"\.(g|gamma)$", ".weight"),
 )
 
+# In 0.15.4 each gain has a bias beside it, which stays zero.
+NORM_BIAS = ".beta"
 # The predecessor stores these even where its options never read them.
 _SOMETIMES_UNUSED = re.compile(r"null_(image_embed|image_hiddens|text_embed)|norm_cond\.(weight|bias)")
 
 
 def arithmetic_options(version: str, attn_dim_head: int) -> dict[str, Any]:
     """The Unet options, beyond those that it saved, that make ours compute as that version did."""
-    if version != OLD:
+    if version == LAST:
         return {}
     return {
         "pixel_unshuffle_downsample": False,
         "sparse_attn_scale_values": False,
         "self_attn_scale": attn_dim_head**-0.5,
     }
+
+
+def oldest_upsampling(names: Iterable[str]) -> dict[str, bool]:
+    """In 0.15.4 a Unet upsamples by transposed convolutions, or with `nearest_upsample` by doubling."""
+    transposed = any(re.fullmatch(r"ups\.\d+\.3\.weight", name) for name in names)
+    return {"transposed_conv_upsample": transposed, "pixel_shuffle_upsample": False}
+
+
+def with_lowres_inputs(key: str, tensor: Tensor, shape: Sequence[int], config: UnetConfig) -> Tensor:
+    """In 0.15.4 the last convolution does not see the low-resolution image, so ours gives it no weight."""
+    if (
+        key == "head.conv.weight"
+        and config.lowres_cond
+        and tensor.shape[1:2] == (shape[1] - config.channels,)
+    ):
+        return F.pad(tensor, (0, 0, 0, 0, 0, config.channels))
+    return tensor
 
 
 def unet_key(name: str) -> str:
@@ -91,8 +116,9 @@ def unet_state(tensors: Mapping[str, Tensor], config: UnetConfig) -> dict[str, T
     state = _implied_tensors(config)
     for name, tensor in tensors.items():
         key = unet_key(name)
-        if key not in shapes and _SOMETIMES_UNUSED.fullmatch(name):
+        if key not in shapes and (_SOMETIMES_UNUSED.fullmatch(name) or name.endswith(NORM_BIAS)):
             continue
+        tensor = with_lowres_inputs(key, tensor, shapes.get(key, ()), config)
         if key not in shapes or not _fits(tensor.shape, shapes[key]):
             raise misfit(name, tuple(tensor.shape), tuple(shapes[key]) if key in shapes else "absent")
         state[key] = tensor.reshape(shapes[key])

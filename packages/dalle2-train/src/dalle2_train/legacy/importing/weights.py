@@ -23,7 +23,19 @@ from diffusion_core.errors import CheckpointError
 from diffusion_core.scheduler import MAX_BETA, SCHEDULES, NoiseScheduler
 
 from ..configs.models import ClipSection
-from .keys import OLD, arithmetic_options, misfit, prior_tensors, unet_key, unet_state, with_arithmetic
+from .keys import (
+    NORM_BIAS,
+    OLD,
+    OLDEST,
+    arithmetic_options,
+    misfit,
+    oldest_upsampling,
+    prior_tensors,
+    unet_key,
+    unet_state,
+    with_arithmetic,
+    with_lowres_inputs,
+)
 from .pickles import Tensors, under
 
 # Tables that follow from the config: they are computed anew, after a check of the betas.
@@ -35,6 +47,11 @@ _OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")
 
 def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Clip | None) -> Decoder:
     unets = [unet.replace(**arithmetic_options(version, unet.attn_dim_head)) for unet in config.unets]
+    if version == OLDEST:
+        unets = [
+            unet.replace(**oldest_upsampling(under(f"unets.{i}.", tensors))) for i, unet in enumerate(unets)
+        ]
+        config = config.replace(use_bicubic_for_lowres_cond=len(unets) > 1)
     with torch.device("meta"):
         decoder = Decoder.from_config(config.replace(unets=unets), clip=clip)
     if under("vaes.", tensors):
@@ -59,9 +76,14 @@ def load_decoder(config: DecoderConfig, tensors: Tensors, version: str, clip: Cl
         unet.load_state_dict({key: x for key, x in state.items() if not x.is_meta}, strict=False)
         for name, tensor in stored.items():
             if (key := unet_key(name)) in ours:
-                ours[key].copy_(tensor.read().reshape(ours[key].shape))
-            else:
+                shape = ours[key].shape
+                ours[key].copy_(with_lowres_inputs(key, tensor.read(), shape, unet.config).reshape(shape))
+            elif not name.endswith(NORM_BIAS):
                 unread.append(f"unets.{index}.{name}")
+            elif tensor.read().any():
+                raise CheckpointError(
+                    f"unets.{index}.{name} is not zero, as it is in {OLDEST}. Give that version's file."
+                )
     if unread:
         warnings.warn(f"Left out, since dalle2-pytorch never read them: {', '.join(unread)}.", stacklevel=1)
     return decoder.eval()

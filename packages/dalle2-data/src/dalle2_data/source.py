@@ -90,15 +90,17 @@ class Source:
         workers: int = 0,
         embeddings: PathLike | None = None,
         augmentation: Augmentation | None = None,
+        latents: PathLike | None = None,
     ) -> Stream:
         """Endless full batches, in a new order each epoch. Give every rank the same `seed`.
 
-        `image_size=None` skips the images. `embeddings` is a folder of stored embeddings to join on.
+        `image_size=None` skips the images. `embeddings` is a folder of stored embeddings to join on, and
+        `latents` one in the same layout that has each image's latents in their place.
         """
         share = Share(batch_size, rank, world_size, workers, seed)
         if not self.count:
             raise InputError("This split holds no samples to stream. Hold out more.")
-        loader = self._loader(image_size, channels, embeddings, augmentation)
+        loader = self._loader(image_size, channels, embeddings, augmentation, latents)
         return Stream(loader, self._blocks, self.fingerprint, share)
 
     def scan(
@@ -148,6 +150,7 @@ class Source:
         channels: int,
         embeddings: PathLike | None,
         augmentation: Augmentation | None = None,
+        latents: PathLike | None = None,
     ) -> Loader:
         if image_size is not None:
             self._require_images()
@@ -155,7 +158,9 @@ class Source:
         if embeddings is not None:
             folder = as_url(embeddings)
             join = self._joins[folder] = self._joins.get(folder) or open_join(self._store, folder)
+        encoded = None if latents is None else open_join(self._store, as_url(latents))
         if image_size is None and isinstance(join, CheckedJoin):
-            return Loader(join.stored)  # It holds the keys and captions too, so the images stay unread.
+            # It holds the keys and captions too, so the images stay unread.
+            return Loader(join.stored, latents=encoded)
         frame = None if image_size is None else Frame.of(image_size, channels, self._fit)
-        return Loader(self._store, join, frame, self._cache, augmentation, self._rules)
+        return Loader(self._store, join, frame, self._cache, augmentation, self._rules, encoded)

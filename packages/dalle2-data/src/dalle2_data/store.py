@@ -33,6 +33,7 @@ class Sample:
     pixels: np.ndarray | None = None
     image_embed: np.ndarray | None = None
     text_embed: np.ndarray | None = None
+    latents: np.ndarray | None = None
     shard: str | None = None
     extras: dict[str, bytes] = field(default_factory=dict)
     """The extra members of the sample that were requested from its shard."""

@@ -33,6 +33,8 @@ class Batch:
     image_embed: "Tensor | None"
     text_embed: "Tensor | None"
     keys: list[str]
+    latents: "Tensor | None" = None
+    """An autoencoder's stored latents, with one flat row for each image."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -69,14 +71,17 @@ class Loader:
         cache: PixelCache | None = None,
         augmentation: Augmentation | None = None,
         rules: Rules = RULES,
+        latents: Join | None = None,
     ) -> None:
+        self._latents = latents
         self.store, self._join, self._frame, self._rules = store, join, frame, rules
         self._augmentation = augmentation or Augmentation()
         self._pixels = cache.of(frame) if cache and frame and not self._augmentation.crop_scale else None
 
     def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         samples = self.store.by_part(rows, partial(self.store.read_part, with_images=with_images))
-        return self._join.attach(rows, samples) if self._join else samples
+        samples = self._join.attach(rows, samples) if self._join else samples
+        return self._latents.attach_latents(rows, samples) if self._latents else samples
 
     def prepare_each(
         self, rows: np.ndarray, prepare: Callable[[Sample], T], with_images: bool = True
@@ -137,4 +142,5 @@ def collate(samples: Sequence[Sample]) -> Batch:
         image_embed=stack([sample.image_embed for sample in samples]),
         text_embed=stack([sample.text_embed for sample in samples]),
         keys=[sample.key for sample in samples],
+        latents=stack([sample.latents for sample in samples]),
     )

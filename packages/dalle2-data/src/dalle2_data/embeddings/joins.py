@@ -6,6 +6,7 @@ import re
 import sqlite3
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,12 @@ class Join:
                 self.stored.problems.gap(sample.name)
             joined.append(sample if embeds else None)
         return joined
+
+    def attach_latents(self, rows: np.ndarray, samples: Sequence[Sample | None]) -> list[Sample | None]:
+        """The same for rows that hold an autoencoder's latents. The samples keep their embeddings."""
+        copies = self.attach(rows, [sample and replace(sample) for sample in samples])
+        pairs = zip(samples, copies, strict=True)
+        return [replace(own, latents=copy.image_embed) if own and copy else None for own, copy in pairs]
 
     def _locate(self, row: int, sample: Sample) -> int | None:
         return row

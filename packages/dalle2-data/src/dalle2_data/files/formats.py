@@ -20,6 +20,7 @@ SIDEWAYS = (5, 6, 7, 8)
 SVG_SIDE, MAX_SVG_SIDE = 1024, 4096
 HEIF_START = re.compile(rb"....ftyp(hei[cmsx]|hev[cmsx]|mif1|msf1)", re.DOTALL)
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_SCAN = re.compile(rb"\xff\xda\x00.[\x01-\x04].{11}", re.DOTALL)
 PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 CUT_SHORT = "is cut short, as by an unfinished download; fetch it again"
 
@@ -37,6 +38,8 @@ def load_as_shown(content: bytes, needed_side: int | None, notes: list[str]) -> 
         image.info["full_size"] = tuple(max(1, round(each * SVG_SIDE / side)) for each in image.size[::-1])
         image.format = "SVG"
         return image
+    if content.startswith(JPEG_START) and content.endswith(bytes(64)):
+        content = content.rstrip(b"\0")  # Downloaders reserve space with zeros, which decode without error.
     try:
         image = load(content, needed_side)
     except (OSError, ValueError, SyntaxError, RuntimeError) as error:
@@ -102,14 +105,24 @@ def _mended(content: bytes, error: Exception) -> bytes:
 
 def _is_whole_jpeg(content: bytes) -> bool:
     """libjpeg makes up what is missing. Nothing is, if it makes no difference which bytes follow."""
-    if content.endswith(bytes(64)):  # Downloaders reserve the file's space with zeros.
-        content = content.rstrip(b"\0")
+    content = content.removesuffix(JPEG_END[:1])
     noise = np.random.default_rng(0).bytes(256).replace(b"\xff", b"")
     more = b"".join(noise + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8))
     try:
-        return load(content + JPEG_END).tobytes() == load(content + more + JPEG_END).tobytes()
+        image, other = load(content + JPEG_END), load(content + more + JPEG_END)
     except OSError:
         return False
+    return image.tobytes() == other.tobytes() and _finished_coefficients(content) >= 64 * len(image.mode)
+
+
+def _finished_coefficients(jpeg: bytes) -> int:
+    """A progressive file may end between two of its scans. Each block has 64 for each channel."""
+    count = 0
+    for scan in JPEG_SCAN.finditer(jpeg + bytes(8), jpeg.rfind(JPEG_START)):  # A thumbnail comes earlier.
+        channels = scan[0][4]
+        first, last, bits = scan[0][5 + 2 * channels :][:3]
+        count += channels * (last - first + 1) * (bits % 16 == 0)
+    return count
 
 
 def _without_text(png: bytes) -> bytes:

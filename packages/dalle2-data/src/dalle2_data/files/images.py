@@ -111,7 +111,7 @@ def decode(
     try:
         image = load(content, needed_side) if rules == 1 else load_as_shown(content, needed_side, notes)
         return _finished(image, channels, notes)
-    except BadSample:
+    except (BadSample, InputError):
         raise
     except MemoryError:  # It says nothing about the file.
         raise InputError("Ran out of memory while decoding a picture. Use fewer workers.") from None

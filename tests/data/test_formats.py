@@ -205,6 +205,14 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_pixels(options):
         decode(content[:-200])
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_a_progressive_jpeg_needs_all_its_scans(mode):
+    content = saved(RED.convert(mode), "JPEG", progressive=True)
+    assert (pixels(content[:-2]) == pixels(content)).all()
+    with pytest.raises(BadSample, match="cut short"):
+        decode(content[: content.rindex(b"\xff\xda")])
+
+
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
 def test_a_cut_download_is_never_used(kind):
     content = saved(NOISE, kind)

@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 import sys
 
 import numpy as np
@@ -20,7 +21,7 @@ SIDEWAYS = (5, 6, 7, 8)
 SVG_SIDE, MAX_SVG_SIDE = 1024, 4096
 HEIF_START = re.compile(rb"....ftyp(hei[cmsx]|hev[cmsx]|mif1|msf1)", re.DOTALL)
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
-JPEG_SCAN = re.compile(rb"\xff\xda\x00.[\x01-\x04].{11}", re.DOTALL)
+JPEG_SCAN = re.compile(rb"\xff\xda\x00.([\x01-\x04])", re.DOTALL)
 PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 CUT_SHORT = "is cut short, as by an unfinished download; fetch it again"
 
@@ -118,9 +119,9 @@ def _is_whole_jpeg(content: bytes) -> bool:
 def _finished_coefficients(jpeg: bytes) -> int:
     """A progressive file may end between two of its scans. Each block has 64 for each channel."""
     count = 0
-    for scan in JPEG_SCAN.finditer(jpeg + bytes(8), jpeg.rfind(JPEG_START)):  # A thumbnail comes earlier.
-        channels = scan[0][4]
-        first, last, bits = scan[0][5 + 2 * channels :][:3]
+    for scan in JPEG_SCAN.finditer(jpeg, jpeg.rfind(JPEG_START)):  # A thumbnail comes earlier.
+        channels = ord(scan[1])
+        first, last, bits = struct.unpack_from("3B", jpeg, scan.end() + 2 * channels)
         count += channels * (last - first + 1) * (bits % 16 == 0)
     return count
 

@@ -10,7 +10,7 @@ from diffusion_core import CheckpointError, ConfigError, Diffusion, NoiseSchedul
 from diffusion_core.options import objective_name
 from diffusion_core.released_scheduler import scheduler_options
 
-from .noise import shared_noise
+from .noise import exact, shared_noise
 
 SHAPE = (2, 3, 4, 4)
 CASES = [
@@ -29,10 +29,10 @@ CASES = [
 
 @pytest.mark.parametrize(("cls", "config"), CASES)
 def test_the_steps_are_those_of_diffusers(cls, config):
-    theirs, learned = cls(**config), config.get("variance_type") == "learned_range"
+    theirs, learned = exact(cls(**config)), config.get("variance_type") == "learned_range"
 
     def network(x, t, _=None):
-        output = x * 0.9 + torch.sin(3 * x + t.reshape(-1, 1, 1, 1) / 100) * 0.3
+        output = x * 0.9 + torch.sin(x + t.reshape(-1, 1, 1, 1) / 100) * 0.3
         return torch.cat((output, output.cos()), dim=1) if learned else output
 
     options = scheduler_options({**theirs.config, "_class_name": cls.__name__})
@@ -49,7 +49,7 @@ def test_the_steps_are_those_of_diffusers(cls, config):
         for t, following in zip(times, [*times[1:], None], strict=True):
             stride = {"prev_timestep": following} if cls is UnCLIPScheduler else {}
             x = theirs.step(network(x, t), t, x, **stride).prev_sample
-    torch.testing.assert_close(ours, x, atol=2e-4, rtol=2e-4)
+    torch.testing.assert_close(ours, x, atol=5e-5, rtol=5e-5)
 
 
 @given(

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
@@ -15,6 +16,7 @@ from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.config import stated
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
+from diffusion_core.layers import visiting
 from diffusion_core.pretrained import device_of, evaluating
 from diffusion_core.sampling import Callback, Inpainting, Sampler, in_chunks
 from diffusion_core.seeds import Generators, item_generators
@@ -22,7 +24,7 @@ from diffusion_core.seeds import Generators, item_generators
 from ._kernels.convolution import fixed_kernels
 from .completion import completed, configure
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
-from .prompt import Prompt, batch_of, encodings_for, prompt_for
+from .prompt import Prompt, batch_of, check_count, encodings_for, prompt_for
 from .stage import DecoderStage
 
 
@@ -31,6 +33,7 @@ class Decoder(ClipConditioned):
 
     config_class = DecoderConfig
     config: DecoderConfig
+    _sampling_device: torch.device | None = None  # If set, each stage goes there only for its turn.
 
     def __init__(
         self,
@@ -156,11 +159,14 @@ class Decoder(ClipConditioned):
         stages = self._stages_between(start_at_unet_number, stop_at_unet_number, image)
         scales = per_unet("cond_scale", cond_scale, len(self.stages))
         steps = per_unet("timesteps", timesteps, len(self.stages))
+        if len(stages) > 1 and not isinstance(timesteps, Sequence):  # Karlo's upsampler is made for seven.
+            steps = [None if stage.has_last_step else timesteps for stage in self.stages]
         guidances = [Guidance(scales[stage.plan.number - 1], guidance_rescale) for stage in stages]
         unets = [stage.unet.config for stage in stages]
         negative = encodings_for(self, unets, "negative_text", negative_text, negative_text_encodings)
         prompt = prompt_for(self, unets, image_embed, text, text_encodings)
         batch = batch_of(batch_size, *prompt, image, inpaint_image, noise)
+        check_count("batch_size", batch, self.config)
         prompt = Prompt(prompt.image_embed, prompt.text_encodings, negative_image_embed, negative)
         prompt = prompt.checked(unets, batch)
         prompt.warn_if_unused(self, any(guidance.active for guidance in guidances), guidance_rescale)
@@ -173,8 +179,10 @@ class Decoder(ClipConditioned):
             known = self._check_images("inpaint_image", inpaint_image, batch)
             keep = check_tensor("inpaint_mask", inpaint_mask, (batch, *known.shape[2:]), "bool")
             inpainting = Inpainting(known, keep[:, None], inpaint_resample_times)
+            if stages[0].inpaints and inpaint_resample_times not in (1, 5):
+                warn_once(self, "Resampling has no effect on a Unet that was trained to inpaint.")
 
-        device = self.device
+        device = self._sampling_device or self.device
         per_item = item_generators(generator, batch, device), prompt, inpainting
         loop: dict[str, Any] = {"sampler": sampler, "eta": eta, "progress": progress, "callback": callback}
         with evaluating(self):
@@ -182,7 +190,7 @@ class Decoder(ClipConditioned):
                 count = stage.steps(steps[stage.plan.number - 1])
                 run = partial(stage.sample, guidance=guidance, timesteps=count, **loop)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
-                with alone, fixed_kernels(stage.unet, count):
+                with alone, visiting(stage, self._sampling_device), fixed_kernels(stage.unet, count):
                     images = in_chunks(run, batch, max_batch_size, device, *per_item, image, noise)
                 image, noise = images, None
         return images
@@ -208,13 +216,14 @@ class Decoder(ClipConditioned):
         refuse_unknown(unknown, self.invert)
         stage, count = self.stages[0], len(self.stages)
         images = self._check_images("images", images).to(self.device)
+        device = self._sampling_device or self.device
         prompt = prompt_for(self, [stage.unet.config], image_embed, text, text_encodings, images)
         prompt = prompt.checked([stage.unet.config], len(images))
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
         run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress, callback=callback)
-        with evaluating(self), fixed_kernels(stage.unet, steps):
-            return in_chunks(run, len(images), max_batch_size, self.device, prompt, images)
+        with evaluating(self), visiting(stage, self._sampling_device), fixed_kernels(stage.unet, steps):
+            return in_chunks(run, len(images), max_batch_size, device, prompt, images)
 
     @contextmanager
     def one_unet_in_gpu(self, unet_number: int) -> Iterator[None]:

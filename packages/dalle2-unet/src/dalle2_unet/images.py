@@ -24,6 +24,23 @@ def resize_mask(keep: Tensor, size: Size) -> Tensor:
     return F.adaptive_max_pool2d(_to_aspect(~keep, size).float(), size) == 0
 
 
+def grow_hole(keep: Tensor, size: Size) -> Tensor:
+    """Kandinsky's mask for latents: the nearest pixels, with the hole grown in all but two directions."""
+    hole = F.pad(F.interpolate((~keep).float(), size), (1, 1, 1, 1))
+    shifts = ((y, x) for y in range(3) for x in range(3) if (y, x) not in ((0, 2), (2, 0)))
+    return torch.stack([hole[..., y : y + size[0], x : x + size[1]] for y, x in shifts]).sum(0) == 0
+
+
+def random_masks(like: Tensor) -> Tensor:
+    """(batch, 1, height, width), False in a random rectangle of each item, which often reaches an edge."""
+    inside = []
+    for side in like.shape[2:]:
+        ends = (torch.rand(2, len(like), 1, device=like.device) * 2 - 0.5) * side
+        places = torch.arange(side, device=like.device)
+        inside.append((places >= ends.amin(0)) & (places <= ends.amax(0)))
+    return ~(inside[0][:, None, :, None] & inside[1][:, None, None, :])
+
+
 def random_crop(images: Tensor, side: int) -> Tensor:
     """A square from each picture, each at its own place."""
     for axis in (2, 3):

@@ -11,7 +11,11 @@ from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import ClipConditioned, Text
 from diffusion_core.errors import InputError
 
+from .config.decoder import DecoderConfig
 from .config.unet import DecoderBackboneConfig
+
+MOST_IMAGES = 1_000_000
+MOST_VALUES = 2**33  # 32 GiB in fp32.
 
 
 class Prompt(NamedTuple):
@@ -114,6 +118,17 @@ def condition_for(
         batch, prompt.image_embed, None, prompt.text_encodings, lowres_cond_img, lowres_noise_level
     )
     return drop(condition, image_cond_drop_prob, text_cond_drop_prob)
+
+
+def check_count(name: str, count: int, config: DecoderConfig) -> None:
+    """Refuse a call whose results alone would be absurdly large, before anything is made for it."""
+    height, width = config.stages[-1].size
+    most = min(MOST_IMAGES, MOST_VALUES // (config.channels * height * width))
+    if count > most:
+        raise InputError(
+            f"{name} is {count:,}, but one call generates at most {most:,} images of {width:,} by {height:,} "
+            "pixels. Ask for fewer at a time, or smaller ones."
+        )
 
 
 def batch_of(batch_size: int | None, *per_item: object) -> int:

@@ -29,7 +29,7 @@ from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import randn
 
 from .config.decoder import DecoderConfig, StagePlan
-from .images import degrade, enlarge, random_crop, resize, resize_mask
+from .images import degrade, enlarge, grow_hole, random_crop, random_masks, resize, resize_mask
 from .prompt import Prompt, condition_for
 
 
@@ -110,6 +110,8 @@ class DecoderStage(nn.Module):
             image_cond_drop_prob=self.config.image_cond_drop_prob,
             text_cond_drop_prob=self.config.text_cond_drop_prob,
         )
+        if self.inpaints:
+            condition = _showing(condition, Inpainting(clean, random_masks(clean)))
         plain = times is None and noise is None and teacher is None
         if self.training and plain and getattr(self.unet, "has_own_loss", False):
             return self.unet.loss(condition, clean)
@@ -152,15 +154,17 @@ class DecoderStage(nn.Module):
         if inpainting:
             known = resize(inpainting.known, self.plan.size)
             keep = resize_mask(inpainting.keep, self.plan.size)
-            coarse = resize_mask(keep, self.sample_shape[1:])
-            inpainting = inpainting._replace(known=self._encode(known), keep=coarse)
+            coarse = (grow_hole if self.inpaints else resize_mask)(keep, self.sample_shape[1:])
+            repeats = 1 if self.inpaints else inpainting.resample_times
+            inpainting = Inpainting(self._encode(known), coarse, repeats, fixed_noise=self.inpaints)
 
         if not self.threshold:
             warn_if_unstable(self.diffusion, timesteps)
         fallback = default_sampler(scheduler, timesteps) if eta is None else "ddim"
         sampler = sampler or self.config.sampler or fallback
+        denoiser = partial(self._denoiser, batch, prompt, guidance, lowres, level, inpainting)
         clean = sample(
-            self._denoiser(batch, prompt, guidance, lowres, level),
+            denoiser(),
             scheduler,
             (batch, *self.sample_shape) if noise is None else noise,
             sampler=sampler,
@@ -170,6 +174,7 @@ class DecoderStage(nn.Module):
             inpainting=inpainting,
             progress=progress,
             callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
+            last_denoise=denoiser(self.unet.last_step) if self.has_last_step else None,
         )
         images = self._decode(clean)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.
@@ -184,6 +189,16 @@ class DecoderStage(nn.Module):
     def steps(self, timesteps: int | None) -> int:
         """The number of sampling steps that was asked for, or else this stage's default."""
         return (self.plan.sample_timesteps or self.config.timesteps) if timesteps is None else timesteps
+
+    @property
+    def inpaints(self) -> bool:
+        """Whether the backbone is shown what inpainting keeps."""
+        return getattr(self.unet.config, "inpaints", False)
+
+    @property
+    def has_last_step(self) -> bool:
+        """Whether the backbone holds another, `last_step`, for the last step of sampling."""
+        return hasattr(self.unet, "last_step")
 
     @property
     def sample_shape(self) -> tuple[int, int, int]:
@@ -224,6 +239,8 @@ class DecoderStage(nn.Module):
         guidance: Guidance,
         lowres: Tensor | None = None,
         level: Tensor | None = None,
+        inpainting: Inpainting | None = None,
+        net: Any = None,
     ) -> Denoiser:
         config, options = self.config, self.unet.config
         condition = partial(condition_for, options, batch, lowres_cond_img=lowres, lowres_noise_level=level)
@@ -249,7 +266,10 @@ class DecoderStage(nn.Module):
             )
         else:
             guidance = UNGUIDED
-        return self.diffusion.denoiser(self._network(join(passes, batch)), guidance, self.threshold)
+        if self.inpaints:  # With nothing to keep, the whole image is the hole.
+            blank = torch.zeros(batch, *self.sample_shape, device=device_of(self.unet))
+            passes = [_showing(each, inpainting or Inpainting(blank, blank[:, :1].bool())) for each in passes]
+        return self.diffusion.denoiser(self._network(join(passes, batch), net), guidance, self.threshold)
 
     def _network(self, condition: Condition, net: Any = None) -> Network:
         channels_out = self.sample_shape[0] * (1 + self.plan.learned_variance)
@@ -279,3 +299,8 @@ class DecoderStage(nn.Module):
         decoded = self.vae.decode(clean.to(dtype_of(self.vae)))
         images = check_tensor("The result of vae.decode", decoded, shape).float().clamp(0, 1)
         return images if unit_range else images * 2 - 1
+
+
+def _showing(condition: Condition, inpainting: Inpainting) -> Condition:
+    mask = inpainting.keep.to(inpainting.known.dtype)
+    return condition._replace(inpaint_image=inpainting.known * mask, inpaint_mask=mask)

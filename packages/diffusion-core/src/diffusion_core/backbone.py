@@ -33,6 +33,10 @@ class Condition(NamedTuple):
     # When sampling, the conditions of the guidance passes before their rows were repeated and joined.
     # A backbone with a costly `prepare` can work on these, and repeat its results instead.
     passes: tuple["Condition", ...] = ()
+    # For a backbone whose config has `inpaints`: the clean sample, zero in the hole, and its mask, which is
+    # (batch, 1, height, width) and 1 where the sample is kept.
+    inpaint_image: Tensor | None = None
+    inpaint_mask: Tensor | None = None
 
 
 def drop(condition: Condition, image_prob: float = 0.0, text_prob: float = 0.0) -> Condition:
@@ -71,7 +75,7 @@ def repeat_and_join(parts: Sequence[Tensor], batch: int) -> Tensor:
 def cast(condition: Condition, dtype: torch.dtype) -> Condition:
     """With its embeddings and images in a backbone's dtype."""
     fields: dict[str, Any] = condition._asdict()
-    floats = ("image_embed", "text_embed", "text_encodings", "lowres_image")
+    floats = ("image_embed", "text_embed", "text_encodings", "lowres_image", "inpaint_image", "inpaint_mask")
     changes = {name: fields[name].to(dtype) for name in floats if fields[name] is not None}
     return condition._replace(**changes, passes=tuple(cast(each, dtype) for each in condition.passes))
 

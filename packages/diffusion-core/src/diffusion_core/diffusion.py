@@ -139,8 +139,8 @@ class Diffusion(nn.Module):
             clean = guidance.combine(to_clean(self.scheduler, noisy, t, prediction))
             # A variance cannot be extrapolated: it comes from the conditional pass.
             variance_mix = None if variance_mix is None else variance_mix[:batch]
-            if variance_mix is None and config.large_variance:
-                variance_mix = torch.ones_like(clean)
+            if config.fixed_variance:
+                variance_mix = torch.ones_like(clean) if config.fixed_variance == "large" else None
             return threshold(clean) if threshold else clean, variance_mix
 
         return denoise

@@ -1,7 +1,8 @@
 """The layers that our networks share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -138,3 +139,15 @@ class SelfAttention(nn.Module):
 
     def _unit(self, x: Tensor) -> Tensor:
         return F.normalize(x, dim=-1) if self.cosine else x
+
+
+@contextmanager
+def visiting(module: nn.Module, device: torch.device | None) -> Iterator[None]:
+    """Keep the module's children on `device` for a while, if one is given. A borrowed CLIP is no child."""
+    parts = nn.ModuleList(module.children() if device else ())
+    home = next(parts.parameters(), torch.empty(0)).device
+    try:
+        parts.to(device)
+        yield
+    finally:
+        parts.to(home)

@@ -53,8 +53,8 @@ class SchedulerConfig(Config):
     """Which timesteps sampling visits. The middle three are diffusers'; `quadratic` favours low noise."""
     steps_offset: NonNegativeInt = 0
     """Added to each timestep of the `leading` spacing."""
-    large_variance: bool = False
-    """Without a learned variance, ddpm steps add the variance beta, and not the posterior's."""
+    fixed_variance: Literal["small", "large"] | None = None
+    """What ddpm steps add: the posterior's variance, or beta. By default a learned one, or else the small."""
     clip_sample_range: PositiveFloat | None = None
     """Clamp each clean estimate to plus or minus this, be it pixels, latents or an embedding."""
     dynamic_thresholding_ratio: Share | None = None

@@ -28,12 +28,18 @@ _SCHEDULES = {
     "sigmoid": "sigmoid",
     "squaredcos_cap_v2": "cosine",
 }
+_VARIANCES = {
+    "fixed_small": "small",
+    "fixed_small_log": "small",
+    "fixed_large": "large",
+    "learned_range": None,
+}
 # The values that we follow. The first is the default.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "beta_schedule": tuple(_SCHEDULES),
     "prediction_type": ("epsilon", "sample", "v_prediction"),
     "timestep_spacing": ("leading", "trailing", "linspace"),
-    "variance_type": ("fixed_small", "fixed_small_log", "fixed_large", "learned_range"),
+    "variance_type": tuple(_VARIANCES),
     "thresholding": (False, True),
     "trained_betas": (None,),
     "rescale_betas_zero_snr": (False,),
@@ -68,7 +74,7 @@ def scheduler_options(config: Mapping[str, Any]) -> dict[str, Any]:
             beta_range=None if schedule == "cosine" else (found["beta_start"], found["beta_end"]),
             timestep_spacing=found["timestep_spacing"],
             steps_offset=found["steps_offset"] if found["timestep_spacing"] == "leading" else 0,
-            large_variance=found["variance_type"] == "fixed_large",
+            fixed_variance=_VARIANCES[found["variance_type"]],
             clip_sample_range=found["sample_max_value"] if dynamic else clamp,
             dynamic_thresholding_ratio=found["dynamic_thresholding_ratio"] if dynamic else None,
         ),

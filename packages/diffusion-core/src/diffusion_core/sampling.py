@@ -35,6 +35,7 @@ class Level(NamedTuple):
 
 
 CLEAN = Level(-1, 1.0, 0.0)
+MOST_RESAMPLES = 1000
 
 
 class Step(NamedTuple):
@@ -103,6 +104,8 @@ class Inpainting(NamedTuple):
     known: Tensor
     keep: Tensor  # True where `known` stays; broadcasts against it.
     resample_times: int = 5
+    # For a network that is shown `known` itself: it gets the starting noise at every step, as in Kandinsky.
+    fixed_noise: bool = False
 
 
 class Progress(NamedTuple):
@@ -157,13 +160,15 @@ def sample(
     """
     rule = _step_rule(sampler or default_sampler(scheduler, timesteps), eta)
     repeats = inpainting.resample_times if inpainting else 1
-    if repeats < 1:
-        raise InputError(f"inpaint_resample_times is {repeats}, but should be at least 1.")
+    if not 1 <= repeats <= MOST_RESAMPLES:
+        raise InputError(
+            f"inpaint_resample_times is {repeats}, but should be at least 1, and at most {MOST_RESAMPLES:,}."
+        )
     device = scheduler.betas.device
     shape = start.shape if isinstance(start, Tensor) else start
     noise = partial(randn, shape, item_generators(generator, shape[0], device), device)
 
-    x = widen(start) if isinstance(start, Tensor) else noise()
+    x = first = widen(start) if isinstance(start, Tensor) else noise()
     clean: Any = None
     before = None
     strides = even_strides(scheduler, timesteps)
@@ -174,8 +179,9 @@ def sample(
             if repeat:
                 x = now.alpha / to.alpha * x + math.sqrt(added_variance(to, now)) * noise()
                 before = None
-            if inpainting:
-                x = torch.where(inpainting.keep, now.alpha * inpainting.known + now.sigma * noise(), x)
+            if inpainting and not (inpainting.fixed_noise and step == 1):
+                added = first if inpainting.fixed_noise else noise()
+                x = torch.where(inpainting.keep, now.alpha * inpainting.known + now.sigma * added, x)
             clean, variance_mix = denoise(x, torch.full((len(x),), now.t, device=x.device), clean)
             moved = rule(Step(now, to, x, clean, variance_mix, before, noise, eta))
             x, before = check_tensor("The sampler's result", moved, x.shape), (now, clean)

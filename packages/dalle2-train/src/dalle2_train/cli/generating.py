@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MOST_IMAGES = 99_999
 # Alone these describe no image, whereas `generate RUN cat dog` may well mean two.
 _JOINING_WORDS = frozenset({"a", "an", "the", "of", "in", "on", "at", "by", "and", "with"})
-_RUN_HELP = "A run, an exported or imported folder, or a Hub id."
+_RUN_HELP = "A run, an export or a released model: a folder or a Hub id."
 
 Run = Annotated[str, Argument(help=_RUN_HELP)]
 ImageFile = Annotated[Path, Argument(help="An image file.")]
@@ -33,7 +33,9 @@ BatchSize = Annotated[int | None, Option(min=1, help="Images per batch. Lower it
 Eta = Annotated[float, Option(min=0, max=1, help="How freely the details may change; 0 is not at all.")]
 Frames = Annotated[int, Option(min=2, max=_MOST_IMAGES, help="Images in all, with the two ends.")]
 Strength = Annotated[float, Option(min=0, max=1, help="How far to go towards the target.")]
-Resample = Annotated[int, Option(min=1, help="Passes per step; more blend the hole in better.")]
+Prior = Annotated[str | None, Option(help="The model that holds the prior and CLIP, if they lie apart.")]
+Invert = Annotated[bool | None, Option(help="Start from the image's own noise; off for released models.")]
+Resample = Annotated[int, Option(min=1, max=1000, help="Passes per step; more blend the hole in better.")]
 
 
 @dataclass(kw_only=True)
@@ -43,15 +45,35 @@ class GenerationFlags:
     steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps.")] = None
     device: Device = None
     clip: Annotated[str | None, Option(help="The CLIP's name or folder, for a model without one.")] = None
+    prior: Prior = None
+    adapter: Annotated[str | None, Option(help="A LoRA to merge into the model: its export or file.")] = None
+    image_size: Annotated[str | None, Option(metavar="N|WxH", help="For Kandinsky; else 512.")] = None
 
-    def writer(self, run: str, batch_size: int | None = None, **options: Any) -> "ImageWriter":
-        """`options` are keywords of the `DALLE2` method that will be called."""
+    def writer(
+        self, run: str, batch_size: int | None = None, from_text: bool = False, **options: Any
+    ) -> "ImageWriter":
+        """`options` are keywords of the `DALLE2` method that will be called. Only `from_text` needs a prior."""
         from ..engine.runtime import make_runtime
         from ..pipeline.dalle2 import DALLE2
+        from ..pipeline.loading import load_model
+        from ..pipeline.placement import has_room, weight_bytes
         from ..pipeline.writer import ImageWriter
 
         device = make_runtime("fp32", self.device).device
-        model = DALLE2.from_pretrained(run, clip=self.clip).to(device)
+        parts, defaults = load_model(
+            run,
+            prior=self.prior,
+            clip=self.clip,
+            adapter=self.adapter,
+            image_size=self.image_size,
+            needs_decoder=True,
+            skip_prior=not from_text,
+        )
+        assert parts.decoder
+        model = DALLE2(prior=parts.prior, decoder=parts.decoder, **dict(defaults)).eval()
+        model = (
+            model.to(device) if has_room(device, weight_bytes(model, model.clip)) else model.offload(device)
+        )
         return ImageWriter(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
 
 
@@ -73,6 +95,7 @@ def generate(
     writer = flags.writer(
         run,
         batch_size,
+        from_text=True,
         cond_scale=guidance,
         prior_cond_scale=prior_guidance,
         guidance_rescale=guidance_rescale,
@@ -89,7 +112,7 @@ def dream(
 ) -> None:
     """Generate one image into the current folder."""
     _check_prompts(text)
-    GenerationFlags(out=Path()).writer(model, cond_scale=cond_scale).generate([text], 1)
+    GenerationFlags(out=Path()).writer(model, from_text=True, cond_scale=cond_scale).generate([text], 1)
 
 
 @with_flags
@@ -99,11 +122,14 @@ def variations(
     pictures: ImageFiles,
     num: Num = 4,
     eta: Eta = VARIATION_ETA,
+    invert: Invert = None,
     guidance: Guidance = None,
     batch_size: BatchSize = None,
 ) -> None:
     """Generate other images with the same content as the given ones."""
-    flags.writer(run, batch_size, eta=eta, cond_scale=guidance).variations(pictures, num)
+    flags.writer(run, batch_size, eta=eta, from_inversion=invert, cond_scale=guidance).variations(
+        pictures, num
+    )
 
 
 @with_flags
@@ -152,7 +178,13 @@ def inpaint(
 ) -> None:
     """Replace the masked part of an image."""
     writer = flags.writer(
-        run, batch_size, resample_times=resample, cond_scale=guidance, negative_text=negative, sampler=sampler
+        run,
+        batch_size,
+        prompt is not None,
+        resample_times=resample,
+        cond_scale=guidance,
+        negative_text=negative,
+        sampler=sampler,
     )
     writer.inpaint(picture, mask, prompt, num)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import PositiveInt
+from pydantic import Field
 
 from diffusion_core.config import Config
 from diffusion_core.files import PathLike, write_json
@@ -28,10 +28,12 @@ class DALLE2Config(Config):
     """The decoder's CFG scale, or one per Unet; 1 is no guidance."""
     prior_cond_scale: float = 1.0
     """The prior's CFG scale."""
-    prior_num_samples: PositiveInt = 2
+    prior_num_samples: int = Field(2, gt=0, le=10_000)
     """How many embeddings the prior samples for each image. The one nearest to the text is kept."""
     guidance_rescale: Share = 0.0
     """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
+    invert_variations: bool = True
+    """Variations start from the image's own noise. If off, as in released models, from fresh noise."""
 
 
 class _PipelineRecord(Config):

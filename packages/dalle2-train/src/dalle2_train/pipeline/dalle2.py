@@ -11,6 +11,7 @@ from typing_extensions import Self, Unpack
 
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
+from dalle2_unet.prompt import check_count
 from diffusion_core.checks import check_pixel_range, check_tensor
 from diffusion_core.clip import Clip
 from diffusion_core.errors import InputError
@@ -62,13 +63,24 @@ class DALLE2(nn.Module):
         prior: PathLike | None = None,
         clip: Clip | PathLike | None = None,
         classes: Sequence[type] = (),
+        adapter: PathLike | None = None,
+        image_size: int | tuple[int, int] | None = None,
     ) -> Self:
         """Load a run, an export or a released model, from a folder or a Hub id.
 
         `prior` names another such model, whose prior is used. `clip`, a model or its name, replaces its own.
         `classes` are your own backbones, autoencoders and CLIP adapters, if the model has any.
+        `adapter` is a LoRA to merge into it. `image_size`, a side or (height, width), is for Kandinsky.
         """
-        models, defaults = load_model(source, prior=prior, clip=clip, classes=classes, needs_decoder=True)
+        models, defaults = load_model(
+            source,
+            prior=prior,
+            clip=clip,
+            classes=classes,
+            adapter=adapter,
+            image_size=image_size,
+            needs_decoder=True,
+        )
         assert models.decoder
         return cls(prior=models.prior, decoder=models.decoder, **dict(defaults)).eval()
 
@@ -76,6 +88,14 @@ class DALLE2(nn.Module):
         """Save each part in a subfolder that its own package can load, beside the defaults for sampling."""
         save_models(Path(folder), Models(self.clip, self.prior, self.decoder))
         write_pipeline(folder, self.config)
+
+    def offload(self, device: torch.device | str) -> Self:
+        """For a small GPU: keep weights on the host, and move the prior and each Unet to `device` in turn.
+
+        The CLIP runs on the host.
+        """
+        self.decoder._sampling_device = torch.device(device)
+        return self.to("cpu")
 
     @property
     def clip(self) -> Clip | None:
@@ -107,6 +127,7 @@ class DALLE2(nn.Module):
         """
         if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise InputError(f"batch_size is {batch_size!r}, but should be a whole number of at least 1.")
+        check_count("batch_size", batch_size or 1, self.decoder.config)
         if text is None and not self.decoder.config.unconditional:
             raise InputError("The prompt is missing: this model generates from text. Give one or more.")
         embedded = None if text is None else self._encoder.embed_text("text", text, batch_size)
@@ -125,12 +146,22 @@ class DALLE2(nn.Module):
         *,
         eta: float = VARIATION_ETA,
         text: Prompts | None = None,
+        from_inversion: bool | None = None,
         **options: Unpack[Options],
     ) -> Tensor:
-        """Generate the same content again (section 3.1). `eta` 0 returns the image, and 1 varies it most."""
+        """Generate the same content again (section 3.1). `eta` 0 returns the image, and 1 varies it most.
+
+        Without `from_inversion`, the default of released models, only the image's embedding is used.
+        """
         self._check_images(images)
         if text is not None and not self.decoder.condition_on_text_encodings:
             raise InputError("A text is given, but this model's decoder reads no text. Leave it out.")
+        if not (self.config.invert_variations if from_inversion is None else from_inversion):
+            if eta != VARIATION_ETA:
+                raise InputError("eta needs the image's own noise. Add --invert, or from_inversion=True.")
+            settings = resolve(options, self.config, len(images), self.variations)
+            conditions = self._encoder.from_images(images, text)
+            return decode(self.decoder, batch_size=len(images), **conditions, **settings)
         settings = self._ddim(options, len(images), self.variations)
         rows = torch.arange(len(images))
         if text is None or isinstance(text, str):  # Repeats of an image share one inversion.
@@ -147,6 +178,7 @@ class DALLE2(nn.Module):
         """Blend the image `start` into the image `end` in `frames` steps, both included (section 3.2)."""
         if not isinstance(frames, int) or frames < 2:
             raise InputError(f"frames is {frames!r}, but should be at least 2, for the two ends.")
+        check_count("frames", frames, self.decoder.config)
         settings = self._ddim(options, 1, self.interpolate)
         shares, ends = torch.linspace(0, 1, frames), []
         for name, image in (("start", start), ("end", end)):
@@ -179,12 +211,13 @@ class DALLE2(nn.Module):
         before = self._encoder.from_images(images, source_text)
         source = self._encoder.embed_text("source_text", source_text, len(images))
         target = self._encoder.embed_text("target_text", target_text, len(images))
-        difference = target.text_embed - source.text_embed
+        length = before["image_embed"].norm(dim=-1, keepdim=True)  # A released model's embeddings are raw.
+        difference = F.normalize(target.text_embed, dim=-1) - F.normalize(source.text_embed, dim=-1)
         if (difference.norm(dim=-1) < 1e-4).any():
             raise InputError(
                 "The CLIP cannot tell the two texts apart. Let them differ in words that it knows."
             )
-        turned = slerp(before["image_embed"], F.normalize(difference, dim=-1), strength)
+        turned = slerp(before["image_embed"], F.normalize(difference, dim=-1) * length, strength)
         after = self._encoder.encodings(target) | {"image_embed": turned}
         settings = self._ddim(options, len(images), self.edit)
         noise = invert(self.decoder, images, before, settings)

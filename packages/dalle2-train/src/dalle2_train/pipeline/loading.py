@@ -1,16 +1,49 @@
 """From whatever a user calls a model to its parts and its defaults for sampling."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import dalle2_clip_adapters
 from dalle2_prior import DiffusionPrior
+from dalle2_unet import Decoder
 from diffusion_core.clip import Clip
-from diffusion_core.errors import CheckpointError
+from diffusion_core.config import stated
+from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
+from diffusion_core.hub import Origin
 from diffusion_core.model_folder import locate
 
-from ..layout import DECODER, PRIOR, holds
+from ..layout import CLIP, DECODER, PRIOR, holds
+from ..sizes import ImageSize, read_size
+from .adapters import apply_adapter
 from .config import DALLE2Config, read_pipeline
-from .parts import Models, load_models, why_no_decoder
+from .parts import Models, why_no_decoder
+from .released import PRIOR_DEFAULTS, Repository, find_repository
+
+_LONGEST_NAME = 200  # Of what is no folder. A Hub id has at most 193 characters.
+
+
+class Saved(NamedTuple):
+    """A run or an export, with the methods of a released `Repository`."""
+
+    folder: Path
+    classes: Sequence[type]
+
+    def prior(self, clip: Clip | None) -> DiffusionPrior | None:
+        return self._load(DiffusionPrior, PRIOR, clip)
+
+    def decoder(self, clip: Clip | None) -> Decoder | None:
+        return self._load(Decoder, DECODER, clip)
+
+    def defaults(self) -> DALLE2Config:
+        return read_pipeline(self.folder)
+
+    def _load(self, cls: Any, part: str, clip: Clip | None) -> Any:
+        if not holds(self.folder, part):
+            return None
+        return cls.from_pretrained(self.folder / part, clip=clip, classes=self.classes)
 
 
 def load_model(
@@ -19,14 +52,69 @@ def load_model(
     prior: PathLike | None = None,
     clip: Clip | PathLike | None = None,
     classes: Sequence[type] = (),
+    adapter: PathLike | None = None,
+    image_size: int | tuple[int, int] | str | None = None,
     needs_decoder: bool = False,
+    skip_prior: bool = False,
 ) -> tuple[Models, DALLE2Config]:
-    """A run, an export or a released model, from a folder or a Hub id. `prior` names another of these."""
-    folder = locate(source)
-    if needs_decoder and not holds(folder, DECODER):
-        raise CheckpointError(why_no_decoder(folder))
-    models = load_models(folder, clip, classes)
-    if prior is not None:
-        other = DiffusionPrior.from_pretrained(prior, subfolder=PRIOR, clip=models.clip, classes=classes)
-        models = models._replace(prior=other)
-    return models, read_pipeline(folder)
+    """A run, an export or a released model, from a folder or a Hub id. Parts that it lacks are `None`.
+
+    `prior` names another of these, whose prior is used, and whose CLIP too if the model has none.
+    """
+    own = _open(source, classes)
+    if needs_decoder:
+        _check_has_decoder(own)
+    size = None if image_size is None else read_size(image_size)
+    if size and not (isinstance(own, Repository) and own.family.any_size):
+        raise InputError(
+            f"{source} generates only the size that it was trained for. Leave out the image size."
+        )
+    apart = prior or (own.named_prior() if isinstance(own, Repository) else None)
+    other = _open(apart, classes) if apart else own
+    if apart and not (
+        holds(other.folder, PRIOR) if isinstance(other, Saved) else other.family.prior_scheduler
+    ):
+        raise CheckpointError(f"{apart} holds no prior. Give --prior a model that has one.")
+    if isinstance(clip, str | os.PathLike):
+        clip = dalle2_clip_adapters.load_clip(clip, classes=classes)
+    elif clip is None:
+        clip = _clip_of(own) or _clip_of(other)
+    models = Models(clip, None if skip_prior else other.prior(clip), own.decoder(clip))
+    theirs = other.defaults()
+    defaults = own.defaults().replace(**{name: getattr(theirs, name) for name in PRIOR_DEFAULTS})
+    if adapter is not None:
+        models, defaults = apply_adapter(models, defaults, adapter, classes)
+    if size and models.decoder:
+        models = models._replace(decoder=_at_size(models.decoder, size))
+    return models, defaults
+
+
+def _open(source: PathLike, classes: Sequence[type]) -> Saved | Repository:
+    if len(name := str(source)) > _LONGEST_NAME and not os.path.isdir(name):  # noqa: PTH112
+        raise InputError(
+            f"{name[:60]}... is not a folder or a Hub id. Name the model first, then the prompt."
+        )
+    return find_repository(Origin.of(source)) or Saved(locate(source), classes)
+
+
+def _at_size(decoder: Decoder, size: ImageSize) -> Decoder:
+    options = stated(decoder.config, without=("unets", "vae")) | {"image_size": size}
+    return Decoder(decoder.unets[0], clip=decoder.clip, vae=decoder.stages[0].vae, **options).eval()
+
+
+def _clip_of(model: Saved | Repository) -> Clip | None:
+    if isinstance(model, Repository):
+        return dalle2_clip_adapters.ReleasedClipAdapter(model.origin) if model.family.has_clip else None
+    if not holds(model.folder, CLIP):
+        return None
+    return dalle2_clip_adapters.load_clip(model.folder / CLIP, classes=model.classes)
+
+
+def _check_has_decoder(model: Saved | Repository) -> None:
+    if isinstance(model, Saved) and not holds(model.folder, DECODER):
+        raise CheckpointError(why_no_decoder(model.folder))
+    if isinstance(model, Repository) and not model.family.decoder:
+        raise CheckpointError(
+            f"{model.origin} holds a prior alone. Name a decoder, such as "
+            "kandinsky-community/kandinsky-2-2-decoder, and give this one as --prior."
+        )

@@ -17,12 +17,14 @@ from dalle2_unet import Decoder
 from dalle2_unet.config.decoder import per_unet
 from diffusion_core.clip import Clip, EmbeddedText, Text
 from diffusion_core.errors import InputError, unknown_name
+from diffusion_core.layers import visiting
 from diffusion_core.sampling import Callback, Sampler
 from diffusion_core.seeds import Generators, item_generators
 
 from .config import DALLE2Config
 
 _HOST = torch.device("cpu")
+_MOST_NAMED_WORDS = 6
 Prompts = Text | EmbeddedText
 Settings = dict[str, Any]  # The options as keywords of `Decoder.sample`.
 DecoderInputs = dict[str, Tensor]  # Its conditions, also as keywords.
@@ -91,12 +93,15 @@ class ConditionEncoder:
         if away and scale == 1 and not _is_guided(options):
             raise InputError("A negative prompt acts through guidance, which is off. Set a scale above 1.")
         if (prior := self.prior) is None:
-            raise InputError("Generating from text needs a prior. Train or import one for this model.")
+            raise InputError(
+                "Generating from text needs a prior. Train or import one, or name one: --prior NAME."
+            )
         reads = prior.config.reads_text_encodings
         # The prior has generators of its own, so that a negative text leaves the decoder's noise as it is.
         generators = item_generators(options["generator"], batch, _HOST)
 
         def sample(stage: str, text: EmbeddedText, scale: float, away: EmbeddedText | None) -> DecoderInputs:
+            text, away = (each and EmbeddedText(*(x.to(prior.device) for x in each)) for each in (text, away))
             image_embed = prior.sample(
                 text_embed=text.text_embed,
                 text_encodings=text.text_encodings if reads else None,
@@ -109,8 +114,9 @@ class ConditionEncoder:
             )
             return {"image_embed": image_embed, **self.encodings(text)}
 
-        conditions = sample("prior", text, scale, None if scale == 1 else away)
-        negatives = sample("negative_prior", away, 1.0, None) if away and _is_guided(options) else {}
+        with visiting(prior, self.decoder._sampling_device):
+            conditions = sample("prior", text, scale, None if scale == 1 else away)
+            negatives = sample("negative_prior", away, 1.0, None) if away and _is_guided(options) else {}
         return conditions | {f"negative_{name}": value for name, value in negatives.items()}
 
     def from_images(self, images: Tensor, text: Prompts | None) -> DecoderInputs:
@@ -144,7 +150,8 @@ class ConditionEncoder:
     def _warn_once(self, unknown: Iterable[str]) -> None:
         if words := [word for word in unknown if word not in self.named_words]:
             self.named_words.update(words)
-            named = ", ".join(repr(word[:40]) for word in words)
+            named = ", ".join(repr(word[:40]) for word in words[:_MOST_NAMED_WORDS])
+            named += f" and {more:,} more words" if (more := len(words) - _MOST_NAMED_WORDS) > 0 else ""
             message = f"This model never saw {named} in training, and cannot know what that means."
             warnings.warn(f"{message} Use the words of its captions.", stacklevel=2)
 
@@ -162,11 +169,23 @@ def _to_decoder_range(decoder: Decoder, images: Tensor) -> Tensor:
 
 
 def decode(decoder: Decoder, **keywords: Any) -> Tensor:
-    """Call `Decoder.sample`, whichever range of pixel values the decoder was trained on."""
+    """Call `Decoder.sample`, and refuse a result that would be saved as black pixels."""
+    images = _sample(decoder, **keywords)
+    if not images.is_meta and not images.isfinite().all():
+        raise InputError(
+            "The model generated pixels that are not finite numbers. If its training diverged, use "
+            "`dalle2-train export RUN --best` or train with a lower learning rate. Else lower the guidance, "
+            "and use fp32 or bf16."
+        )
+    return images.clamp(0, 1)
+
+
+def _sample(decoder: Decoder, **keywords: Any) -> Tensor:
+    """In [0, 1] but not clamped, whichever range of pixel values the decoder was trained on."""
     for name in keywords.keys() & {"image", "inpaint_image"}:
         keywords[name] = _to_decoder_range(decoder, keywords[name])
     images = decoder.sample(**keywords)
-    return (images if decoder.config.auto_normalize_img else (images + 1) / 2).clamp(0, 1)
+    return images if decoder.config.auto_normalize_img else (images + 1) / 2
 
 
 def invert(decoder: Decoder, images: Tensor, conditions: DecoderInputs, options: Settings) -> Tensor:
@@ -195,4 +214,5 @@ def reconstruct(
         defaults = defaults.replace(cond_scale=scale if guided else 1.0)
         keywords |= {"start_at_unet_number": unet_number, "stop_at_unet_number": unet_number}
         keywords |= {"image": images} if unet_number > 1 else {}
-    return decode(decoder, **keywords, **resolve(options, defaults, len(images), reconstruct))
+    # It serves validation, where a result that is not finite is a finding and must not end the training.
+    return _sample(decoder, **keywords, **resolve(options, defaults, len(images), reconstruct)).clamp(0, 1)

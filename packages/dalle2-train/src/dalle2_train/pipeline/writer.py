@@ -26,12 +26,14 @@ from diffusion_core.versions import stamp
 
 from .dalle2 import DALLE2
 from .images import to_pil
+from .placement import weight_bytes
 
 FORMAT_VERSION = 1
 _DIGITS = 5
 _LONGEST_NAME_BYTES = 80
 _LARGEST_BATCH = 64
-_BATCH_PIXELS_CPU, _BATCH_PIXELS_GPU = 2**16, 2**20
+_BATCH_PIXELS_SMALL, _BATCH_PIXELS_LARGE = 2**16, 2**20
+_LARGE_MODEL_BYTES = 2**32
 _Item = tuple[str | None, Path | None]  # The inputs of one image: a prompt and an image file.
 
 
@@ -60,13 +62,21 @@ class OutputFolder:
         record = stamp(FORMAT_VERSION, "dalle2_train") | {"seed": seed, **given}
         fields.add_text("dalle2", json.dumps(record))
         self._number += 1
-        words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", title).lower())  # Of any script.
-        name = "-".join(words).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore").strip("-") or "picture"
         # With the seed in the name, commands that share a folder at one time do not meet either.
-        path = self.path / f"{self._number:0{_DIGITS}d}-{name}-seed{seed}.png"
+        path = self.path / f"{self._number:0{_DIGITS}d}-{_file_name(title)}-seed{seed}.png"
         with atomic_path(path) as draft:
             image.save(draft, "PNG", pnginfo=fields)
         return path
+
+
+def _file_name(title: str) -> str:
+    """The title's first words, in any script. Marks stay with their letters: they are Hindi's vowels."""
+    name = ""
+    for character in unicodedata.normalize("NFKC", title[:1000]).lower():
+        is_mark = unicodedata.category(character).startswith("M") and name[-1:] not in ("", "-")
+        name += character if character.isalnum() or is_mark else "-"
+    words = "-".join(filter(None, name.split("-")))
+    return words.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore").strip("-") or "picture"
 
 
 class ImageWriter:
@@ -78,7 +88,9 @@ class ImageWriter:
         self.model, self.out = model, out
         self.size = model.decoder.config.stages[-1].size
         self.seed = secrets.randbelow(10**6) if seed is None else seed
-        pixels = _BATCH_PIXELS_CPU if model.decoder.device.type == "cpu" else _BATCH_PIXELS_GPU
+        # An offloaded model lies on the host, so it gets the smaller batches too.
+        small = model.decoder.device.type == "cpu" or weight_bytes(model.decoder) > _LARGE_MODEL_BYTES
+        pixels = _BATCH_PIXELS_SMALL if small else _BATCH_PIXELS_LARGE
         self.batch_size = batch_size or min(max(pixels // math.prod(self.size), 1), _LARGEST_BATCH)
         self.options = {name: value for name, value in options.items() if value is not None}
 

@@ -28,6 +28,9 @@ BACKBONES = Kinds(
     {
         "unet": "dalle2_unet.unet:Unet",
         "diffusers-unet2d": "dalle2_unet.pretrained.unet2d:DiffusersUnet2D",
+        "karlo-unet": "dalle2_unet.pretrained.karlo:KarloUnet",
+        "karlo-upsampler": "dalle2_unet.pretrained.karlo:KarloUpsampler",
+        "kandinsky-unet": "dalle2_unet.pretrained.kandinsky:KandinskyUnet",
     },
 )
 AUTOENCODERS = Kinds(

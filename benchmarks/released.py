@@ -41,9 +41,7 @@ KARLO = repositories.Sizes(
     sides=(64, 256),
 )
 KANDINSKY = KARLO._replace(embed=1280, widths=(384, 768, 1152, 1536), context=768)
-PROMPT = (
-    "a corgi in a hat"  # The tokenizer spells it out, so it has the tokens of a dozen words.
-)
+PROMPT = "a corgi in a hat"  # The tokenizer spells it out, so it has the tokens of a dozen words.
 STAGES = "prior", "unet1", "unet2"
 LIBRARIES = "diffusers", "ours"
 Generate = Callable[[Callable[[str], None]], Tensor]  # It names the stage whenever it has taken a step.
@@ -126,9 +124,8 @@ def karlo(folder: Path, steps: list[int], libraries: list[str]) -> None:
 
 @torch.no_grad()
 def kandinsky() -> None:
-    from dalle2_unet.pretrained.unet2d import plain_config
-
     from dalle2_unet.pretrained.kandinsky import KandinskyUnet
+    from dalle2_unet.pretrained.unet2d import plain_config
 
     torch.manual_seed(0)
     module: Any = repositories.randomised(repositories.kandinsky_unet(KANDINSKY))
@@ -149,9 +146,7 @@ def main() -> None:
     whole = commands.add_parser("karlo")
     whole.add_argument("folder", type=Path)
     whole.add_argument("--steps", type=int, nargs=3, default=[25, 25, 7], help="diffusers needs 2 or more")
-    whole.add_argument(
-        "--only", choices=LIBRARIES, nargs="*", default=LIBRARIES, help="keep other results"
-    )
+    whole.add_argument("--only", choices=LIBRARIES, nargs="*", default=LIBRARIES, help="keep other results")
     whole.add_argument("--in-process", choices=LIBRARIES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.model == "kandinsky":

@@ -181,7 +181,7 @@ def test_dream_saves_into_the_current_folder(saved, tmp_path, capsys, monkeypatc
         (["generate", "run", "cat", "--device", "gpu"], "'gpu' cannot be used"),
         (["generate", "run", "cat", "--guidance", "nan"], "finite"),
         (["generate", "run", "cat", "--clip", "run/prior"], "holds no CLIP"),
-        (["variations", "run", "a.png", "absent.png", "--batch-size", 1], "No such file"),
+        (["variations", "run", "a.png", "absent.png", "--batch-size", 1], "does not exist"),
         (["inpaint", "run", "a.png", "run/pipeline.json"], "is not a JPEG"),
         (["upscale", "run", "a.png"], "no upsampler"),
     ],

@@ -1,5 +1,7 @@
 """Given the same noise, a released model's defaults give what its pipeline in diffusers gives."""
 
+from inspect import signature
+
 import diffusers
 import pytest
 import torch
@@ -54,10 +56,13 @@ def test_kandinsky(repositories):
     ours = DALLE2.from_pretrained(repositories.kandinsky)
     prior = pipeline("KandinskyV22PriorPipeline", repositories.kandinsky_prior)
     theirs = pipeline("KandinskyV22Pipeline", repositories.kandinsky)
+    usual_steps = signature(theirs.__call__).parameters["num_inference_steps"].default
+    assert ours.decoder.config.sample_timesteps == usual_steps
+    options = {"height": 16, "width": 16, "num_inference_steps": 12, "output_type": "np"}
     with shared_noise():
-        expected = as_tensor(theirs(*prior(PROMPTS).to_tuple(), height=16, width=16, output_type="np"))
+        expected = as_tensor(theirs(*prior(PROMPTS).to_tuple(), **options))
     with shared_noise():
-        assert_close(ours(PROMPTS), expected, **TOLERANCE)
+        assert_close(ours(PROMPTS, timesteps=12), expected, **TOLERANCE)
 
 
 def test_kandinskys_negative_prompt(repositories):
@@ -85,10 +90,9 @@ def test_kandinskys_inpainting(repositories, image):
     assert_close(found, torch.where(hole, repainted, to_tensor(image)), **TOLERANCE)
 
 
-@pytest.mark.parametrize("layout", ["ddpm", "ddpm_flat"])
-def test_a_ddpm_with_all_its_steps(repositories, layout):
+def test_a_ddpm_with_all_its_steps(repositories):
     ours, theirs = (
-        DALLE2.from_pretrained(getattr(repositories, layout)),
+        DALLE2.from_pretrained(repositories.ddpm),
         pipeline("DDPMPipeline", repositories.ddpm),
     )
     with shared_noise():

@@ -52,7 +52,7 @@ class GenerationFlags:
     def writer(
         self, run: str, batch_size: int | None = None, from_text: bool = False, **options: Any
     ) -> "ImageWriter":
-        """`options` are keywords of the `DALLE2` method that will be called. Only `from_text` needs a prior."""
+        """`options` are keywords of the `DALLE2` method that is called. Only `from_text` needs a prior."""
         from ..engine.runtime import make_runtime
         from ..pipeline.dalle2 import DALLE2
         from ..pipeline.loading import load_model

@@ -72,7 +72,7 @@ def test_parquet_metadata_is_relative_to_its_own_folder(tmp_path):
     write_files(tmp_path / "train", IMAGES)
     pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "train/metadata.parquet")
     write_files(tmp_path / "test", {"a.png": encoded_image(9), "metadata.csv": "file_name,text\na.png,nine"})
-    assert dict(pairs(open_source(tmp_path))) == CLEAN | {9: "nine"}
+    assert dict(pairs(open_source(tmp_path, split="all"))) == CLEAN | {9: "nine"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
@@ -138,13 +138,13 @@ def test_a_missing_image_never_takes_a_namesake(tmp_path):
     files["train/metadata.csv"] = "file_name,text\n" + "".join(f"{n}.png,sample {n}\n" for n in range(6))
     source = open_source(write_files(tmp_path, files))
     assert scanned(source) == list(range(5))
-    assert source.problems[0] == "5.png: is in train/metadata.csv, but not found"
+    assert source.problems[0] == "5.png: is in a caption table, but not found (train/metadata.csv)"
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("metadata.csv", "foo,bar\na.png,x", "columns are: 'foo', 'bar'"),
+        ("metadata.csv", "foo,bar,baz\na.png,x,y", "columns 'bar', 'baz'. Choose one with --caption-column"),
         ("metadata.csv", "file,text\na.png,red, big", "line 2 has 3 cells"),
         ("metadata.csv", 'file,text\na.png,"red\nd.png,blue"\n', "line 2: a quote is never closed"),
         ("metadata.csv", "file,text,Text\na.png,x,y", "two columns"),
@@ -218,18 +218,13 @@ def test_untidy_parquet_gives_the_clean_result(tmp_path, form):
     assert dict(pairs(source)) == CLEAN and source.problems == []
 
 
-def test_parquet_that_holds_the_images_is_named_for_what_it_is(tmp_path):
-    rows = [{"image": {"bytes": encoded_image(0), "path": None}, "text": "zero"}]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train-00000-of-00001.parquet")
-    with pytest.raises(InputError, match="holds the pictures themselves"):
-        open_source(tmp_path)
-
-
 def test_what_pandas_makes_of_empty_cells_is_no_caption(tmp_path):
     records = [{"image_id": float(n), "text": f"sample {n}" if n else float("nan")} for n in range(5)]
     files = {f"{n}.png": encoded_image(n) for n in range(5)} | {"metadata.json": json.dumps(records)}
     source = open_source(write_files(tmp_path, files))
-    assert scanned(source) == [1, 2, 3, 4] and source.problems == ["0: has no caption in metadata.json"]
+    assert scanned(source) == [1, 2, 3, 4] and source.problems == [
+        "0.png: has no caption in its table (metadata.json)"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -246,10 +241,10 @@ def test_metadata_without_captions_hides_no_sidecars(tmp_path, files):
 
 
 def test_captions_that_are_not_found_are_named(tmp_path):
-    files = {"images/0.png": encoded_image(0), "texts/0.txt": "zero", "labels.json": '[{"file": "0.png", '}
+    files = {"images/0.png": encoded_image(0), "texts/1.txt": "one", "labels.json": '[{"file": "0.png", '}
     source = open_source(write_files(tmp_path, files))
     assert not source.has_captions
-    assert {line.split(":")[0] for line in source.problems} == {"texts/0.txt", "labels.json"}
+    assert {line.split(":")[0] for line in source.problems} == {"texts/1.txt", "labels.json"}
 
 
 def test_bare_names_never_take_a_namesake_from_another_folder(tmp_path):
@@ -259,10 +254,10 @@ def test_bare_names_never_take_a_namesake_from_another_folder(tmp_path):
         rows = "".join(f"{n % 100}.png,sample {n}\n" for n in numbers)
         write_files(tmp_path, {f"{name}.csv": f"file,text\n{rows}"})
     (tmp_path / "val/3.png").unlink()
-    assert sorted(scanned(open_source(tmp_path))) == [*range(100, 140), 200, 201, 202]
+    assert sorted(scanned(open_source(tmp_path, split="all"))) == [*range(100, 140), 200, 201, 202]
     (tmp_path / "val.csv").rename(tmp_path / "other.csv")
     with pytest.raises(InputError, match=r"other\.csv lists '0\.png', but several pictures"):
-        open_source(tmp_path)
+        open_source(tmp_path, split="all")
 
 
 def test_full_paths_in_a_folder_that_is_reached_by_a_link(tmp_path):

@@ -142,7 +142,7 @@ def test_statistics_that_promise_more_than_the_tar_holds(tmp_path):
     write_shards(tmp_path, [9])
     source = open_source(write_files(tmp_path, {"00000_stats.json": '{"successes": 10}'}))
     assert sorted(scanned(source)) == list(range(9))
-    assert source.problems[0] == "00000.tar: holds 9 samples, not 10"
+    assert source.problems[0] == "00000.tar: does not hold the samples that were counted (9, not 10)"
 
 
 class Marker:
@@ -291,7 +291,7 @@ def test_an_empty_first_shard_costs_only_its_own_share(tmp_path, monkeypatch):
     write_files(tmp_path, {f"{n:05d}_stats.json": '{"successes": 20}' for n in range(5)} | {"00000.tar": b""})
     source = open_source(tmp_path)
     assert source.has_captions and sorted(scanned(source)) == numbers[20:]
-    with pytest.raises(InputError, match=r"unusable.*00000\.tar: holds 0 samples, not 20"):
+    with pytest.raises(InputError, match=r"unusable.*00000\.tar: does not hold .*0, not 20"):
         scanned(open_source(write_files(tmp_path, {"00001.tar": b""})))
 
 

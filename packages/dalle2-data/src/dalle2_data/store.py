@@ -63,6 +63,16 @@ class Store(ABC):
     def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterable[Sample | None]:
         """One entry for each row: None where the sample is a gap, or unusable and named in `problems`."""
 
+    def images_in(self, part: int) -> np.ndarray | None:
+        """The number of each row's image, if a split is to hold out random images and not the last rows."""
+        return None
+
+    def images_at(self, block: Block) -> np.ndarray | None:
+        """`images_in` for the rows of a block."""
+        part = int(np.searchsorted(self._starts, block[0], side="right")) - 1
+        images = self.images_in(part)
+        return None if images is None else images[np.asarray(block) - self._starts[part]]
+
     @property
     def is_random_access(self) -> bool:
         """Whether rows can be read in any order at no cost, as in a folder or a Python data set."""

@@ -1,10 +1,16 @@
 """What a path or URL says, without a look at the file."""
 
+import mimetypes
 import os
 import re
 from pathlib import Path
 
 LITTER = frozenset({"Thumbs.db", "desktop.ini", "lost+found", "__MACOSX", "@eaDir", "$RECYCLE.BIN"})
+# Programs, arrays, and what cameras and training tools leave beside images.
+NOT_TEXT = frozenset(
+    {"py", "pyc", "ipynb", "sh", "js", "npy", "npz", "pt", "pth", "safetensors", "aae", "thm", "lrv"}
+)
+OTHER_MEDIA = frozenset({"webp", "avif", "jfif", "hif", "ogg", "flac", "mkv", "m4a", "m4v"})
 
 
 def is_pipe(url: str) -> bool:
@@ -44,6 +50,25 @@ def file_number(url: str) -> int | None:
 
 def without_suffix(path: str) -> str:
     return path.rpartition(".")[0]
+
+
+def extension_of(path: str) -> str:
+    return path.rpartition(".")[2].lower()
+
+
+def is_notice(path: str) -> bool:
+    """Whether a file is about the data set as a whole, as a README is."""
+    return path.rpartition("/")[2].lower().startswith(("readme", "licen", "copying", "changelog"))
+
+
+def may_hold_captions(path: str) -> bool:
+    kind = mimetypes.types_map.get(f".{extension_of(path)}", "")
+    is_media = kind.startswith(("image/", "audio/", "video/")) or extension_of(path) in OTHER_MEDIA
+    return not (is_media or is_notice(path) or extension_of(path) in NOT_TEXT)
+
+
+def is_parquet(url: str) -> bool:
+    return (url.partition("?")[0] if is_web(url) else url).lower().endswith(".parquet")
 
 
 def is_litter(name: str) -> bool:

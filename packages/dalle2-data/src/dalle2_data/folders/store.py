@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +12,10 @@ import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files.images import EXTENSIONS, FORMAT_NAMES, UNSUPPORTED_EXTENSIONS
-from ..files.names import is_litter, is_shard
+from ..files.images import FORMAT_NAMES, RULES, Rules, extensions, unsupported_extensions
+from ..files.names import extension_of, is_litter, is_shard, may_hold_captions
+from ..files.storage import NOT_A_FILE
+from ..layouts.helpers import find_copies
 from ..problems import Problems
 from ..store import Sample, Store
 from . import tables
@@ -22,6 +24,8 @@ CONTACT_SHEET = "contact-sheet.png"
 """What `dalle2-train check .` leaves among the images."""
 SIDECAR_EXTENSIONS = ("txt", "caption")
 TEXT_TABLE = "captions.txt"
+UNFINISHED_EXTENSIONS = ("part", "partial", "crdownload", "download", "incomplete", "aria2")
+ARCHIVE_EXTENSIONS = ("zip", "7z", "rar", "gz", "bz2", "xz", "zst")
 HASHED_IMAGES = 256
 HASHED_BYTES = 1 << 16
 
@@ -36,80 +40,133 @@ class Listing:
     sidecars: list[str] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    """Any other file that could hold captions."""
 
 
 @dataclass
-class Captioned:
-    pairs: list[tuple[str, str]]
-    """(image, caption); an image may have several."""
-    origin: str
-    expected: int
-    """How many pairs there would be if nothing were wrong."""
+class Found:
+    """What some files say about the images."""
+
+    captions: dict[str, list[str]] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why an image has no caption, although a file should give it one."""
+    splits: dict[str, str] = field(default_factory=dict)
+    missing: list[tuple[str, str, str | None]] = field(default_factory=list)
+    """The table, the file name and the split of each row whose image is not there."""
+    files: set[str] = field(default_factory=set)
+    """The files that were used."""
+    refusals: dict[str, InputError] = field(default_factory=dict)
+    """Why a file could not be used."""
+    origins: list[str] = field(default_factory=list)
+    from_side_files: bool = False
+    are_numbers: bool = False
+
+    def fill(self, other: "Found") -> None:
+        """Take from `other` what is still lacking."""
+        self.refusals |= other.refusals
+        self.splits = other.splits | self.splits
+        if other.captions.keys() - self.captions.keys() or (other.faults and not self.captions):
+            self.captions, self.faults = other.captions | self.captions, other.faults | self.faults
+            self.missing += other.missing
+            self.files |= other.files
+            self.origins += other.origins
+            self.from_side_files |= other.from_side_files
+            self.are_numbers |= other.are_numbers
 
 
-def list_folder(root: Path, problems: Problems) -> Listing:
+@dataclass
+class Samples:
+    images: list[str]
+    """An image is listed once for each of its captions."""
+    captions: list[str] | None = None
+    origin: str = ""
+    bad: int = 0
+    """How many more there would be if nothing were wrong."""
+    left_out: str = ""
+
+    @classmethod
+    def of(cls, pairs: Sequence[tuple[str, str]], origin: str, bad: int = 0) -> "Samples":
+        return cls([image for image, _ in pairs], [caption for _, caption in pairs], origin, bad)
+
+
+def list_folder(root: Path, problems: Problems, rules: Rules = RULES) -> Listing:
     listing = Listing(root)
     kinds = {
-        **dict.fromkeys(EXTENSIONS, listing.images),
-        **dict.fromkeys(UNSUPPORTED_EXTENSIONS, listing.unsupported),
+        **dict.fromkeys(unsupported_extensions(rules), listing.unsupported),
+        **dict.fromkeys(extensions(rules), listing.images),
         **dict.fromkeys(SIDECAR_EXTENSIONS, listing.sidecars),
         **dict.fromkeys(tables.EXTENSIONS, listing.tables),
     }
-    visited: set[str] = set()
-
-    def unreadable(error: OSError) -> None:
-        problems.note(str(error.filename), f"cannot be listed ({error.strerror})")
-
-    for folder, subfolders, files in os.walk(root, onerror=unreadable, followlinks=True):
-        real = os.path.realpath(folder)
-        # Links may loop, and a run kept inside the data has images of its own.
-        if real in visited or (visited and "run.json" in files):
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
-        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        for name in files:
-            if is_litter(name) or name == CONTACT_SHEET:
-                continue
-            lower = name.lower()
-            kind = listing.tables if lower == TEXT_TABLE else kinds.get(lower.rpartition(".")[2])
-            if kind is not None:
-                kind.append(prefix + name)
-            elif is_shard(name):
-                listing.shards.append(prefix + name)
-    for paths in listing.images, listing.unsupported, listing.sidecars, listing.tables:
+    for name, entry in _walk(root, problems):
+        extension = extension_of(entry.name)
+        kind = listing.tables if entry.name.lower() == TEXT_TABLE else kinds.get(extension)
+        is_broken = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110
+        if is_broken and (rules > 1 or kind is not listing.images):
+            problems.note(name, "is a link to a file that is not there")
+        elif not is_broken and not entry.is_file():  # Opening a FIFO would wait for ever.
+            problems.note(name, NOT_A_FILE)
+        elif kind is not None:
+            kind.append(name)
+        elif is_shard(name):
+            listing.shards.append(name)
+        elif extension in UNFINISHED_EXTENSIONS:
+            problems.note(name, "is an unfinished download, so it is left out")
+        elif may_hold_captions(name):
+            listing.others.append(name)
+    copies = find_copies(listing.images)
+    for name in sorted(copies):
+        problems.note(name, "lies beside the same picture in another format, so it is left out")
+    listing.images = [name for name in listing.images if name not in copies]
+    for paths in listing.images, listing.unsupported, listing.sidecars, listing.tables, listing.others:
         paths.sort()
     return listing
+
+
+def _walk(root: Path, problems: Problems) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Unlike `os.walk`, this tells files from pipes and devices without a system call for each."""
+    visited, pending = set[str](), [""]
+    while pending:
+        folder = root / (prefix := pending.pop())
+        try:
+            entries = [entry for entry in os.scandir(folder) if not is_litter(entry.name)]
+        except OSError as error:
+            problems.note(str(folder), f"cannot be listed ({error.strerror})")
+            continue
+        # Links may loop, and a run kept inside the data has images of its own.
+        if (real := os.path.realpath(folder)) in visited or (prefix and (folder / "run.json").is_file()):
+            continue
+        visited.add(real)
+        folders = {e.name for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())}  # noqa: PTH112
+        pending += [f"{prefix}{name}/" for name in sorted(folders, reverse=True)]
+        yield from (
+            (prefix + e.name, e) for e in entries if e.name not in folders and e.name != CONTACT_SHEET
+        )
 
 
 class Folder(Store):
     """One row for each caption of each image, or for each image where there are no captions."""
 
-    def __init__(self, listing: Listing, captioned: Captioned | None, problems: Problems) -> None:
+    def __init__(self, listing: Listing, samples: Samples, problems: Problems) -> None:
         self.location, self.problems = str(listing.root), problems
-        self.keys = [image for image, _ in captioned.pairs] if captioned else listing.images
-        self.captions = [caption for _, caption in captioned.pairs] if captioned else None
+        self.keys, self.captions = samples.images, samples.captions
         for name in listing.unsupported:
             problems.note(name, "has a format that is not supported; convert it to JPEG or PNG")
         if not self.keys:
-            cause = f" ({problems.lines[0]})" if problems.lines else ""
-            raise InputError(
-                f"Found no usable pictures in {listing.root}{cause}. Give a folder of {FORMAT_NAMES} "
-                "files, a caption table, .tar shards or stored embeddings."
-            )
-        problems.finish_listing(captioned.expected if captioned else len(self.keys))
+            raise no_pictures(listing, problems)
+        problems.finish_listing(len(self.keys) + samples.bad)
 
         numbers: dict[str, int] = {}
         self.image_of_row = np.array([numbers.setdefault(key, len(numbers)) for key in self.keys])
         self.part_sizes = [len(self.keys)]
-        self.has_captions = captioned is not None
-        if captioned is None:
+        self.has_captions = self.captions is not None
+        if not self.has_captions:
             self.summary = "pictures with no captions"
         elif len(numbers) < len(self.keys):
-            self.summary = f"captions of {len(numbers):,} pictures, from {captioned.origin}"
+            self.summary = f"captions of {len(numbers):,} pictures, from {samples.origin}"
         else:
-            self.summary = f"pictures with captions from {captioned.origin}"
+            self.summary = f"pictures with captions from {samples.origin}"
+        self.summary += samples.left_out
         self.fingerprint = self._fingerprint(list(numbers))
 
     def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> Iterator[Sample]:
@@ -131,3 +188,11 @@ class Folder(Store):
                     with open(path, "rb") as file:  # noqa: PTH123
                         digest.update(file.read(HASHED_BYTES))
         return digest.hexdigest()[:16]
+
+
+def no_pictures(listing: Listing, problems: Problems) -> InputError:
+    cause = f" ({problems.lines[0]})" if problems.lines else ""
+    remedy = f"Give a folder of {FORMAT_NAMES} files, a caption table, shards, Parquet or stored embeddings"
+    if archive := next((name for name in listing.others if extension_of(name) in ARCHIVE_EXTENSIONS), None):
+        cause, remedy = "", f"Unpack {archive} first"
+    return InputError(f"Found no usable pictures in {listing.root}{cause}. {remedy}.")

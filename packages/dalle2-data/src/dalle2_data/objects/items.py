@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from PIL import Image
 from diffusion_core.errors import InputError
 
 from ..files.images import EXTENSIONS, decode, is_image_name
-from ..files.text import tidy_caption
-from ..folders.tables import CAPTION_COLUMNS, FILE_COLUMNS
+from ..files.storage import read_file
+from ..layouts.columns import CAPTION_COLUMNS, FILE_COLUMNS, SURE_COLUMNS, column_named, known_columns
 from ..problems import BadSample
+from ..reading import Reading
 from ..shards.tars import decode_member
 
 CHANNEL_COUNTS = (1, 3, 4)
@@ -31,18 +31,26 @@ ClassNames = Mapping[str | int, Sequence[str]]
 class ItemReader:
     """Reads tuples, dictionaries or bare images that are laid out like the `examples`."""
 
-    def __init__(self, examples: Sequence[Any], class_names: ClassNames, with_captions: bool) -> None:
+    def __init__(self, examples: Sequence[Any], class_names: ClassNames, reading: Reading) -> None:
         if not examples:
             raise InputError("Found no readable items in the data set. Check it.")
         rows = list(map(_fields, examples))
         # A missing value says nothing about its column, so each column is judged by one that is present.
         columns = {name: value for row in rows[::-1] for name, value in row.items() if value is not None}
-        self._image_field = _image_field(columns)
+        self._reading, by_name = reading, {str(name): name for name in columns}
+
+        def chosen(wanted: str | None) -> Any:
+            return None if wanted is None else by_name[column_named(by_name, wanted, "The data set")]
+
+        self._image_field = _image_field(columns, chosen(reading.image_column))
         columns.pop(self._image_field)
-        self._caption_field = _caption_field(columns, class_names) if with_captions else None
+        self._caption_field = chosen(reading.caption_column)
+        if self._caption_field is None and reading.captions == "auto":
+            self._caption_field = _caption_field(columns, class_names)
         self.has_captions = self._caption_field is not None
         self._class_names = class_names.get(self._caption_field) if self._caption_field else None
-        self.has_caption_lists = isinstance(columns.get(self._caption_field), list | tuple)
+        is_list = isinstance(columns.get(self._caption_field), list | tuple)
+        self.has_caption_lists = is_list or reading.caption_lines == "each"
         # The range belongs to the data set: one bright image in [-1, 1] looks like an image in [0, 1].
         images = [row.get(self._image_field) for row in rows]
         self._range = _range_of([_array(image) for image in images if isinstance(image, Array)], FLOAT_RANGES)
@@ -59,7 +67,7 @@ class ItemReader:
         if isinstance(value, Mapping):  # Hugging Face's Image feature, when it is not decoded.
             value = value["bytes"] or value["path"]
         if isinstance(value, str | os.PathLike):
-            return Path(value).read_bytes()
+            return read_file(os.fspath(value))
         if isinstance(value, Image.Image):
             return decode(value, channels=4 if value.has_transparency_data else 3)
         if isinstance(value, Array):
@@ -81,8 +89,8 @@ class ItemReader:
             return [caption for each in value for caption in self._captions(each)]
         if isinstance(value, bytes):
             value = decode_member("json" if self._caption_field == "json" else "txt", value)
-        if isinstance(value, Mapping) and "caption" in value:
-            return self._captions(value["caption"])
+        if isinstance(value, Mapping) and (keys := known_columns(map(str, value), SURE_COLUMNS)):
+            return self._captions(value[keys[0]])
         if self._class_names and value is not None and not isinstance(value, str):
             value = self._class_names[int(value)].replace("_", " ") if value >= 0 else None
         if value is not None and not isinstance(value, str):
@@ -90,7 +98,7 @@ class ItemReader:
                 f"A caption must be text, but the data set gives {value!r:.60}. Make it give a string "
                 f"(for a class number, the name of the class), {NO_CAPTIONS}."
             )
-        return [caption] if (caption := tidy_caption(value or "")) else []
+        return self._reading.captions_in(value or "")
 
 
 def _fields(item: Any) -> dict[Any, Any]:
@@ -99,16 +107,21 @@ def _fields(item: Any) -> dict[Any, Any]:
     return dict(enumerate(item if isinstance(item, tuple | list) else [item]))
 
 
-def _image_field(columns: Mapping[Any, Any]) -> str | int:
+def _image_field(columns: Mapping[Any, Any], wanted: str | int | None) -> str | int:
     def is_image(value: Any) -> bool:
         is_encoded = isinstance(value, Mapping) and set(value) == {"bytes", "path"}
         return is_encoded or isinstance(value, Image.Image) or (isinstance(value, Array) and value.ndim > 1)
 
     named = [name for name in columns if name in (0, "image", "img") or str(name).lower() in EXTENSIONS]
-    found = named or [name for name, value in columns.items() if is_image(value)]
+    found = (
+        [wanted]
+        if wanted is not None
+        else named or [name for name, value in columns.items() if is_image(value)]
+    )
     if len(found) != 1:
         raise InputError(
-            f"Cannot tell which of the data set's columns {list(columns)} holds the image. Name it 'image'."
+            f"Cannot tell which of the data set's columns {list(columns)} holds the image. "
+            "Choose one with image_column=."
         )
     value = columns[found[0]]
     is_path = isinstance(value, str) and "://" not in value and is_image_name(value)
@@ -125,7 +138,8 @@ def _caption_field(columns: Mapping[Any, Any], class_names: ClassNames) -> str |
     if known := next((by_name[name] for name in ("1", *CAPTION_COLUMNS) if name in by_name), None):
         return known
     record = columns.get("json", {})
-    if "caption" in record if isinstance(record, Mapping) else b'"caption"' in record:
+    record = record if isinstance(record, Mapping) else decode_member("json", record)
+    if isinstance(record, Mapping) and known_columns(map(str, record), SURE_COLUMNS):
         return "json"
     labels = [name for name in columns if name in class_names]
     texts = [
@@ -137,7 +151,7 @@ def _caption_field(columns: Mapping[Any, Any], class_names: ClassNames) -> str |
     if texts or len(labels) > 1:
         raise InputError(
             f"Cannot tell which of the data set's columns {texts + labels} holds the captions. "
-            f"Rename that one to 'caption', {NO_CAPTIONS}."
+            f"Choose one with caption_column=, {NO_CAPTIONS}."
         )
     return labels[0] if labels else None
 

@@ -24,8 +24,10 @@ from diffusion_core.errors import InputError
 from diffusion_core.seeds import seeded
 
 from ..files.images import encode_png
+from ..files.storage import Unavailable
 from ..files.text import storable
 from ..problems import BadSample, Problems, logger
+from ..reading import Reading
 from ..store import Sample, Store, fingerprint_of
 from .items import ClassNames, ItemReader
 
@@ -35,12 +37,9 @@ MAX_COPIED, MAX_REPEATS = 10_000_000, 10_000
 ONE_PASS = "Give one finite pass over the data: training shuffles and repeats it by itself."
 
 
-def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
+def open_object(data: Any, reading: Reading, problems: Problems) -> Store:
     """The data is read under a fixed seed, so that random transforms give the same in every process."""
-    if isinstance(data, Mapping):
-        if "train" not in data and len(data) != 1:
-            raise InputError(f"The data has no 'train' split among {list(data)[:8]}. Give one of the splits.")
-        data = data["train" if "train" in data else next(iter(data))]
+    data = _split_of(data, reading)
     class_names, data = _class_names(data), _undecoded(data)
 
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
@@ -49,7 +48,7 @@ def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
             untouched = _random_numbers()
         with seeded(0, HOST):
             examples = [item for item in _items(data, probes) if not isinstance(item, OSError)]
-            reader = ItemReader(examples, class_names, with_captions)
+            reader = ItemReader(examples, class_names, reading)
             if not reader.has_caption_lists:
                 store = Indexed(data, reader, problems, probes)
                 if store.take_fingerprint() == store.fingerprint and _random_numbers() == untouched:
@@ -64,7 +63,17 @@ def open_object(data: Any, with_captions: bool, problems: Problems) -> Store:
     with seeded(0, HOST):
         items = iter(_whole_pass(data) if isinstance(data, wds.DataPipeline) else data)
         examples = list(islice(items, PROBES))
-        return Copied(chain(examples, items), ItemReader(examples, class_names, with_captions), problems)
+        return Copied(chain(examples, items), ItemReader(examples, class_names, reading), problems)
+
+
+def _split_of(data: Any, reading: Reading) -> Any:
+    if not isinstance(data, Mapping):
+        reading.refuse("the data set is not a dictionary of splits", "split")
+        return data
+    name = reading.split or (next(iter(data)) if len(data) == 1 else "train")
+    if name not in data:
+        raise InputError(f"The data has no {name!r} split among {list(data)[:8]}. Choose one with split=.")
+    return data[name]
 
 
 def _items(data: Any, rows: Iterable[int]) -> Iterator[Any]:
@@ -73,7 +82,16 @@ def _items(data: Any, rows: Iterable[int]) -> Iterator[Any]:
         try:
             yield data[row]
         except OSError as error:
-            yield error
+            yield _if_bad(error)
+
+
+def _if_bad(error: Exception) -> Exception:
+    """Pillow's errors about a file's content have no number. A failed read says nothing about an item."""
+    if getattr(error, "errno", None):
+        raise Unavailable(
+            f"Cannot read an item of the data set: {error}. Restore it, and try again."
+        ) from error
+    return error
 
 
 def _class_names(data: Any) -> ClassNames:
@@ -147,7 +165,7 @@ class Indexed(ObjectStore):
             if len(captions) > 1:
                 raise BadSample("has several captions, unlike the other items")
         except (BadSample, OSError) as error:
-            self.problems.skip(name, str(error))
+            self.problems.skip(name, str(_if_bad(error)))
             return None
         # The key is stored beside the embedding, so the digest reveals an image that has changed since.
         return Sample(f"{row}-{_digest(image)}", name, captions[0] if captions else None, image)

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import IO, NamedTuple
@@ -17,10 +18,12 @@ from ..embeddings.files import Embeds, gaps
 from ..files.names import base_name, is_pipe
 from ..files.storage import Denied, Missing, read_bytes
 from ..problems import BadSample, Problems
+from ..reading import Reading
 from ..store import Sample, Store, fingerprint_of, spread
 from ..threads import OpenParts, in_parallel
 from .arrays import ShardArrays
-from .tars import Entry, Member, Tar, decode_member, find_caption_field, first_of, read_caption
+from .captions import ShardCaptions
+from .tars import Entry, Member, Tar, decode_member, first_of
 
 IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
 TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
@@ -44,8 +47,11 @@ class Shards(Store):
         urls: Sequence[str],
         problems: Problems,
         arrays: ShardArrays | None = None,
-        with_captions: bool = True,
+        reading: Reading | None = None,
+        left_out: str = "",
     ) -> None:
+        """Without `reading`, the caller reads the members itself, and each image is one sample."""
+        self._reading, self._has_several = reading or Reading(), False
         self._urls, self.problems, self._arrays = urls, problems, arrays
         self.location = urls[0] + (f" and {len(urls) - 1:,} more shards" if urls[1:] else "")
         self._open_shards: OpenParts[tuple[Tar, np.ndarray]] = OpenParts(OPEN_PARTS)
@@ -64,34 +70,53 @@ class Shards(Store):
 
         self._fields = first.field_names.union(*(count.fields for count in counts))
         self._extra_fields: Sequence[str] = ()
-        self._caption_field = find_caption_field(self._fields, first) if with_captions else None
+        self._captions = ShardCaptions(self._fields, first, self._reading)
         # Embedding files beside the shards take the place of members.
         image_files, text_files = (arrays.files.images, arrays.files.texts) if arrays else (None, None)
         self._image_field = None if image_files else first_of(IMAGE_EMBED_FIELDS, self._fields)
         self._text_field = None if text_files else first_of(TEXT_EMBED_FIELDS, self._fields)
         self._first_embeddings: dict[str, tuple[tuple[int, ...], str]] = {}
 
-        self.has_captions = self._caption_field is not None
+        self.has_captions = self._reads_captions = bool(self._captions.fields)
         self.has_image_embed = bool(image_files or self._image_field)
         self.has_text_embed = bool(text_files or self._text_field)
+        if reading and reading.captions == "auto" and not self.has_captions:
+            self._captions.note_unused(self._fields, problems)
+        # A stored text embedding belongs to one caption.
+        if reading and not (arrays or self.has_text_embed) and self._captions.are_several():
+            self._has_several, self._open_shards = True, OpenParts(OPEN_PARTS)
+            counts = in_parallel(self._count_samples, range(len(urls)), threads=8)
+            self.part_sizes = [count.samples for count in counts]
+            vars(self).pop("_starts", None)
+
         kinds = ["captions" if self.has_captions else "no captions"]
         kinds += ["image embeddings"] * self.has_image_embed + ["text embeddings"] * self.has_text_embed
-        self.summary = f"pictures in {len(urls):,} shard{'s' if urls[1:] else ''}, with {', '.join(kinds)}"
+        shards = f"{len(urls):,} shard{'s' if urls[1:] else ''}"
+        self.summary = (
+            f"{'samples' if self._has_several else 'pictures'} in {shards}, with {', '.join(kinds)}{left_out}"
+        )
         contents = [(count.samples, count.checksum) for count in counts]
-        self.fingerprint = fingerprint_of(self.has_captions, contents, arrays.files.digests if arrays else [])
+        choices = [item for item in self._reading.choices.items() if item[0] not in ("captions", "split")]
+        digests = arrays.files.digests if arrays else []
+        self.fingerprint = fingerprint_of(self.has_captions, contents, digests, *choices)
+
+    def images_in(self, part: int) -> np.ndarray | None:
+        if not self._has_several:
+            return None
+        return np.array([entry.image.offset for entry in self._shard(part)[0].entries])
 
     def choose_extras(self, fields: Sequence[str]) -> None:
         """From now on, read these members into `Sample.extras`, and no captions."""
         for field in fields:
             if field not in self._fields:
                 raise InputError(unknown_name("extra key", field, self._fields))
-        self._extra_fields, self._caption_field = fields, None
+        self._extra_fields, self._reads_captions = fields, False
 
     def read_part(self, part: int, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         (tar, array_rows), shard = self._shard(part), self._urls[part]
         held, stated = len(tar.entries), self.part_sizes[part]
         if held != stated:
-            reason = f"holds {held:,} samples, not {stated:,}"
+            reason = f"does not hold the samples that were counted ({held:,}, not {stated:,})"
             self.problems.lose(base_name(shard), reason, max(stated - held, 0))
         present = rows[rows < held]
         entries = [tar.entries[row] for row in present.tolist()]
@@ -108,7 +133,7 @@ class Shards(Store):
         try:
             if entry.is_ambiguous:
                 raise BadSample("shares its key with another sample")
-            caption = read_caption(file, entry, self._caption_field) if self._caption_field else None
+            captions = self._captions.read(file, entry) if self._reads_captions else []
             fields = filter(None, [self._image_field, self._text_field])
             embeds: dict[str | None, np.ndarray] = {f: self._embedding(file, entry, f, name) for f in fields}
             extras = {field: entry.read(file, field) for field in self._extra_fields}
@@ -119,6 +144,9 @@ class Shards(Store):
         if stored is None or any(gaps(embed[None])[0] for embed in embeds.values()):
             self.problems.gap(name)
             return None
+        if captions[1:] and not self._has_several:
+            self.problems.note(name, "has several captions, of which only the first is used")
+        caption = captions[entry.caption] if captions else None
         sample = Sample(entry.key, name, caption, image, shard=shard, extras=extras)
         sample.image_embed = embeds.get(self._image_field, stored.image)
         sample.text_embed = embeds.get(self._text_field, stored.text)
@@ -142,7 +170,10 @@ class Shards(Store):
         """The tar, and each entry's row in the shard's embedding files, if it has such."""
 
         def open_shard(part: int) -> tuple[Tar, np.ndarray]:
-            tar = Tar(self._urls[part], known_to_exist=known_to_exist)
+            tar = Tar(self._urls[part], reading=self._reading, known_to_exist=known_to_exist)
+            if self._has_several:
+                counts = zip(tar.entries, self._captions.counts(tar, tar.entries), strict=True)
+                tar.entries = [replace(entry, caption=i) for entry, count in counts for i in range(count)]
             if tar.damage:
                 self.problems.note(base_name(self._urls[part]), tar.damage)
             keys = [entry.key for entry in tar.entries]
@@ -151,7 +182,7 @@ class Shards(Store):
         return self._open_shards.get(part, open_shard)
 
     def _count_samples(self, part: int) -> ShardCount:
-        if stated := _count_from_stats(self._urls[part]):
+        if not self._has_several and (stated := _count_from_stats(self._urls[part])):
             return stated
         tar, _ = self._shard(part, known_to_exist=False)
         checksum = zlib.crc32(json.dumps([(entry.key, entry.fields) for entry in tar.entries]).encode())

@@ -14,25 +14,26 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from diffusion_core.errors import InputError
 
-from ..files.images import EXTENSIONS, decode, is_image_name
-from ..files.names import is_litter, without_suffix
+from ..files.images import Rules, decode, extensions
+from ..files.names import extension_of, is_litter, may_hold_captions
 from ..files.storage import Blob
-from ..files.text import decode_text, tidy_caption
+from ..files.text import decode_text
 from ..problems import BadSample
+from ..reading import Reading
+from .keys import find_keys
 
 MAX_MEMBER_BYTES = 512 << 20
 MAX_PADDING = 1 << 20
 # webdataset writes one before each member, doubling the time to list a tar. Equal ones are checked once.
 TIMESTAMP_HEADER = re.compile(rb"(.{156}x.{355})\d+ mtime=[\d.]+\n\0", re.DOTALL)
 CAPTION_FIELDS = ("txt", "caption", "text")
-JSON_SAMPLES_TRIED = 16
+MAX_STRAYS = 100
 DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(CAPTION_FIELDS, decode_text),
     **dict.fromkeys(("cls", "index", "id"), int),
@@ -59,6 +60,8 @@ class Entry:
     fields: dict[str, Member]
     """By what follows the key in a member's name, such as "txt" or "jpg"."""
     is_ambiguous: bool = False
+    caption: int = 0
+    """Which of the image's captions this sample has."""
 
     def read(self, file: IO[bytes], name: str) -> bytes:
         if name not in self.fields:
@@ -67,9 +70,12 @@ class Entry:
 
 
 class Tar:
-    """`entries` are the samples, in stored order. `damage` says why there may have been more."""
+    """`entries` are the samples, in stored order. `damage` says why there may have been more.
 
-    def __init__(self, url: str, known_to_exist: bool = True) -> None:
+    `strays` are some of the members that belong to no sample.
+    """
+
+    def __init__(self, url: str, reading: Reading, known_to_exist: bool = True) -> None:
         self.blob = Blob(url, known_to_exist)
         self.damage: str | None = None
         with self.blob.open() as file:
@@ -77,8 +83,27 @@ class Tar:
         if is_compressed:
             self.blob = Blob(url, fill=self._decompress)
         with self.blob.open() as file:
-            self.entries = _group(self._list(file))
+            self.entries = self._group(self._list(file), reading)
         self.field_names = {name for entry in self.entries for name in entry.fields}
+
+    def _group(self, members: Iterable[tuple[str, Member]], reading: Reading) -> list[Entry]:
+        from webdataset.tariterators import group_by_keys
+
+        copies = defaultdict(list)  # webdataset refuses a name that is repeated.
+        for name, member in members:
+            if not any(map(is_litter, name.split("/"))):
+                copies[name].append(member)
+        samples, keys = find_keys(list(copies), reading, self.blob.url)
+        self.strays = [name for name in copies if name not in keys and may_hold_captions(name)][:MAX_STRAYS]
+        places: dict[str, Member] = {}
+        for name in copies:
+            if name in samples:
+                places.setdefault(samples[name], copies[name][0])
+        # webdataset groups only neighbours, so the members are put in the order of their images.
+        names = sorted(keys, key=lambda name: (places[keys[name][0]], name not in samples))
+        contents = ((name, [(member, name in samples) for member in copies[name]]) for name in names)
+        files = ({"fname": name, "data": data, "__url__": ""} for name, data in contents)
+        return [_entry(sample, reading.rules) for sample in group_by_keys(files, keys=keys.get, lcase=False)]
 
     def _decompress(self, target: IO[bytes]) -> None:
         try:
@@ -119,48 +144,23 @@ class Tar:
         self.damage = self.damage or ("is cut short or damaged" if is_tar else "is not a readable tar file")
 
 
-def _group(members: Iterable[tuple[str, Member]]) -> list[Entry]:
-    """Each image is a sample, and other members join it by name."""
-    from webdataset.tariterators import group_by_keys
-
-    copies, images = defaultdict(list), dict[str, Member]()  # webdataset refuses a name that is repeated.
-    for name, member in members:
-        if not any(map(is_litter, name.split("/"))):
-            copies[name].append(member)
-            if is_image_name(name):
-                images.setdefault(without_suffix(name), member)
-
-    @cache
-    def split(name: str) -> tuple[str, str]:
-        """(key, suffix). webdataset's own rule would give img.v1.jpg and img.v2.jpg one key."""
-        key = without_suffix(name)
-        while key and key not in images:
-            key = without_suffix(key)
-        return key, name[len(key) :]
-
-    # webdataset groups only neighbours, so the members are put in the order of their images.
-    names = [name for name in copies if split(name)[0]]
-    names.sort(key=lambda name: (images[split(name)[0]], not is_image_name(name)))
-    files = ({"fname": name, "data": copies[name], "__url__": ""} for name in names)
-    return list(map(_entry, group_by_keys(files, keys=split, lcase=False)))
-
-
-def _entry(sample: dict[str, Any]) -> Entry:
-    files = [(name[1:].lower(), member) for name in sample if name[0] == "." for member in sample[name]]
-    entry = Entry(sample["__key__"], files[0][1], dict(files[:1]))
-    for suffix, member in files[1:]:
+def _entry(sample: dict[str, Any], rules: Rules) -> Entry:
+    """The sample's image comes first."""
+    files = [(name[1:].lower(), *copy) for name in sample if name[0] == "." for copy in sample[name]]
+    entry = Entry(sample["__key__"], files[0][1], {files[0][0]: files[0][1]})
+    for suffix, member, is_sample in files[1:]:
         extension, _, rest = suffix.partition(".")
-        field = rest if rest and extension in EXTENSIONS else suffix  # As in dog.jpg.txt
-        entry.is_ambiguous |= suffix in EXTENSIONS or field in entry.fields
-        if suffix not in EXTENSIONS:
+        field = rest if rest and extension in extensions(rules) else suffix  # As in dog.jpg.txt
+        entry.is_ambiguous |= is_sample or field in entry.fields
+        if not is_sample:
             entry.fields[field] = max(member, entry.fields.get(field, member))  # The last that was stored.
     return entry
 
 
-def decode_member(field: str, data: bytes) -> Any:
+def decode_member(field: str, data: bytes, as_text: bool = False) -> Any:
     """Plain formats are decoded. Anything else stays bytes, so no member is ever unpickled."""
-    kind = field.rpartition(".")[2]
-    if kind in EXTENSIONS:
+    kind = "txt" if as_text else extension_of(field)
+    if kind in extensions():
         return decode(data)
     try:
         return DECODERS.get(kind, bytes)(data)
@@ -170,24 +170,3 @@ def decode_member(field: str, data: bytes) -> Any:
 
 def first_of(names: Collection[str], fields: Collection[str]) -> str | None:
     return next((name for name in names if name in fields), None)
-
-
-def find_caption_field(fields: Collection[str], tar: Tar) -> str | None:
-    """A text member, or else the JSON one if the first samples of `tar` keep their captions there."""
-    if field := first_of(CAPTION_FIELDS, fields):
-        return field
-    with tar.blob.open() as file:
-        for entry in tar.entries[:JSON_SAMPLES_TRIED]:
-            with suppress(BadSample):
-                read_caption(file, entry, "json")
-                return "json"
-    return None
-
-
-def read_caption(file: IO[bytes], entry: Entry, field: str) -> str:
-    content = decode_member(field, entry.read(file, field))
-    if field == "json":
-        content = content.get("caption") if isinstance(content, dict) else None
-    if isinstance(content, str) and (caption := tidy_caption(content)):
-        return caption
-    raise BadSample(f"has no caption in its .{field} member")

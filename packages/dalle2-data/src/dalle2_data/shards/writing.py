@@ -1,7 +1,6 @@
 """Packing a data set into WebDataset shards, in img2dataset's layout."""
 
 import hashlib
-import io
 import math
 from collections.abc import Iterable
 from itertools import islice
@@ -9,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.versions import stamp
 
 from ..batches.order import Order, as_rows
-from ..files.images import FORMATS, decode, encode_png
+from ..files.images import decode, encode_png
+from ..files.storage import read_file
 from ..files.text import storable
 from ..source import Progress, Source
 from ..store import Sample
@@ -63,13 +62,13 @@ def _shuffled(source: Source) -> Order:
 
 
 def _members(sample: Sample) -> Members:
-    image, extension = sample.image, None
-    height, width = decode(image, needed_side=1).info["full_size"]  # A damaged file is found here.
-    content = Path(image).read_bytes() if isinstance(image, str) else image
-    if isinstance(content, bytes):
-        with Image.open(io.BytesIO(content), formats=FORMATS) as opened:
-            extension, channels = KEPT_FORMATS.get(opened.format or ""), 3 + opened.has_transparency_data
-        content = content if extension else decode(content, channels)
+    content = read_file(sample.image) if isinstance(sample.image, str) else sample.image
+    facts = decode(content, needed_side=1).info  # A damaged file is found here.
+    height, width = facts["full_size"]
+    extension = KEPT_FORMATS.get(facts.get("format") or "") if isinstance(content, bytes) else None
+    if isinstance(content, bytes) and not extension:
+        image = decode(content, channels=4)
+        content = image.convert("RGB") if image.getchannel("A").getextrema() == (255, 255) else image
     caption = sample.caption and storable(sample.caption)
     members = {
         extension or "png": content if isinstance(content, bytes) else encode_png(content),

@@ -71,9 +71,10 @@ class Source:
             raise InputError(f"Cannot hold out {held_out_count} of {self.count} samples. Hold out fewer.")
         rest, held = copy.copy(self), copy.copy(self)
         if (images := self._store.image_of_row) is None:
-            rest._blocks, held._blocks = hold_out(self._blocks, held_out_count)
+            rest._blocks, held._blocks = hold_out(self._blocks, held_out_count, self._store.images_at)
         else:
-            rest._blocks, held._blocks = hold_out_images(self._blocks[0], images, held_out_count)
+            (rows,) = self._blocks
+            rest._blocks, held._blocks = hold_out_images(rows, images[rows], held_out_count)
         rest.fingerprint += f"-{held_out_count}"
         held.fingerprint += f"+{held_out_count}"
         return rest, held

@@ -1,7 +1,7 @@
 """The order of an epoch, each rank's share of it and the splits, computed without listing all samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -128,8 +128,13 @@ class Share:
         return list(pairwise([*starts, stop]))
 
 
-def hold_out(blocks: Sequence[Block], count: int) -> Split:
-    """Take `count` rows from the ends of a few blocks, so that reading them opens few files."""
+def hold_out(
+    blocks: Sequence[Block], count: int, images_at: Callable[[Block], np.ndarray | None] = lambda _: None
+) -> Split:
+    """Take `count` rows from a few blocks, so that reading them opens few files.
+
+    They are a block's last rows, or those of random images where `images_at` numbers the images.
+    """
     order = np.random.default_rng(0).permutation(len(blocks))
     totals = np.cumsum([len(blocks[i]) for i in order])
     needed = int(np.searchsorted(totals, count)) + 1
@@ -137,16 +142,22 @@ def hold_out(blocks: Sequence[Block], count: int) -> Split:
     # Each chosen block gives in proportion to its size. Rounding the running total makes the sum exact.
     shares = np.diff([0, *(total * count // chosen_totals[-1] for total in chosen_totals)])
     taken = dict(zip(order.tolist(), shares.tolist(), strict=False))
-    edges = [len(block) - taken.get(i, 0) for i, block in enumerate(blocks)]
-    kept = [block[:edge] for block, edge in zip(blocks, edges, strict=True) if edge]
-    held = [block[edge:] for block, edge in zip(blocks, edges, strict=True) if edge < len(block)]
-    return kept, held
+    kept, held = [], []
+    for i, block in enumerate(blocks):
+        edge = len(block) - taken.get(i, 0)
+        if 0 < edge < len(block) and (images := images_at(block)) is not None:
+            (rest,), (out,) = hold_out_images(block, images, taken[i])
+        else:
+            rest, out = block[:edge], block[edge:]
+        kept.append(rest)
+        held.append(out)
+    return list(filter(len, kept)), list(filter(len, held))
 
 
-def hold_out_images(block: Block, image_of_row: np.ndarray, count: int) -> Split:
+def hold_out_images(block: Block, image_of_each: np.ndarray, count: int) -> Split:
     """Hold out all rows of random images until there are at least `count`. One image is always kept."""
     rows = as_rows(block)
-    images, numbers, sizes = np.unique(image_of_row[rows], return_inverse=True, return_counts=True)
+    images, numbers, sizes = np.unique(image_of_each, return_inverse=True, return_counts=True)
     order = np.random.default_rng(0).permutation(len(images))
     needed = int(np.searchsorted(np.cumsum([0, *sizes[order]]), count))
     is_held = np.isin(numbers, order[: min(needed, len(images) - 1)])

@@ -64,7 +64,9 @@ def is_notice(path: str) -> bool:
 def may_hold_captions(path: str) -> bool:
     kind = mimetypes.types_map.get(f".{extension_of(path)}", "")
     is_media = kind.startswith(("image/", "audio/", "video/")) or extension_of(path) in OTHER_MEDIA
-    return not (is_media or is_notice(path) or extension_of(path) in NOT_TEXT)
+    return not (
+        is_media or is_notice(path) or path.endswith("-problems.log") or extension_of(path) in NOT_TEXT
+    )
 
 
 def is_parquet(url: str) -> bool:

@@ -15,6 +15,9 @@ def decode_text(data: bytes) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Windows-1252. Text that would come out garbled raises ValueError."""
     from bs4 import UnicodeDammit
 
+    if not data:  # It would log that it cannot decode this.
+        return ""
+
     # It tries the encodings in order. Statistical detectors misread text as short as a caption.
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
     text, is_unicode = decoded.unicode_markup or "", str(decoded.original_encoding).startswith("utf")

@@ -27,16 +27,16 @@ class ShardCaptions:
 
     def __init__(self, fields: Collection[str], tar: Tar, reading: Reading) -> None:
         """`fields` are the members that occur in any shard, and `tar` is the first with samples."""
-        self._tar, self._reading = tar, reading
-        self._refusal: Unclear | None = None
-        self.fields, self._key = self._find(sorted(fields)) if reading.captions == "auto" else ([], None)
+        self._reading = reading
+        self._refusal = ""
+        self.fields, self._key = self._find(sorted(fields), tar) if reading.captions == "auto" else ([], None)
 
-    def _find(self, fields: list[str]) -> tuple[list[str], str | None]:
+    def _find(self, fields: list[str], tar: Tar) -> tuple[list[str], str | None]:
         wanted = self._reading.caption_column
         if not wanted and (field := first_of(CAPTION_FIELDS, fields)):
             return [field], None
         if self._reading.rules == 1:
-            has_captions = any(self._in_record(record, "caption") for record in self._first("json"))
+            has_captions = any(self._in_record(record, "caption") for record in _first(tar, "json"))
             return (["json"], "caption") if has_captions else ([], None)
         texts = [field for field in fields if extension_of(field) in TEXT_EXTENSIONS]
         if wanted:
@@ -47,25 +47,15 @@ class ShardCaptions:
             texts = [field for field in texts if OTHER_WORDS.isdisjoint(words_in(field))]
         for field in (field for field in fields if extension_of(field) == "json"):
             try:
-                key = find_caption_key(self._first(field), wanted, f"The .{field} member")
+                key = find_caption_key(_first(tar, field), wanted, f"The .{field} member")
             except Unclear as error:
-                key, self._refusal = None, error
+                key, self._refusal = None, str(error)
             if key and (not texts or known_columns([key], SURE_COLUMNS)):
                 return [field], key
         if wanted:
             members = ", ".join(fields[:8])
-            raise self._refusal or Unclear(
-                f"The shards have no text called {wanted!r}. Their members: {members}."
-            )
+            raise Unclear(self._refusal or f"The shards have no text called {wanted!r}, only {members}.")
         return texts, None
-
-    def _first(self, field: str) -> list[Any]:
-        contents = []
-        with self._tar.blob.open() as file:
-            for entry in self._tar.entries[:SAMPLES_TRIED]:
-                with suppress(BadSample):
-                    contents.append(decode_member(field, entry.read(file, field)))
-        return contents
 
     def _in_record(self, record: Any, key: str) -> list[str]:
         if self._reading.rules > 1:
@@ -96,23 +86,32 @@ class ShardCaptions:
         with tar.blob.open() as file:
             return [count(file, entry) for entry in entries]
 
-    def are_several(self) -> bool:
+    def are_several(self, tar: Tar) -> bool:
         if not self.fields:
             return False
-        first = self._tar.entries[: SAMPLES_TRIED**2]
-        return self._reading.caption_lines == "each" or max(self.counts(self._tar, first)) > 1
+        first = tar.entries[: SAMPLES_TRIED**2]
+        return self._reading.caption_lines == "each" or max(self.counts(tar, first)) > 1
 
-    def note_unused(self, fields: Collection[str], problems: Problems) -> None:
+    def note_unused(self, fields: Collection[str], tar: Tar, problems: Problems) -> None:
         shard, reason = (
-            base_name(self._tar.blob.url),
+            base_name(tar.blob.url),
             f"{UNUSED} ({self._refusal})" if self._refusal else UNUSED,
         )
         # `pack` and img2dataset record that a picture has no caption.
         is_blank = all(
-            isinstance(each, dict) and each.get("caption", 1) is None for each in self._first("json")
+            isinstance(each, dict) and each.get("caption", 1) is None for each in _first(tar, "json")
         )
         for field in sorted(fields):
             if may_hold_captions(field) and not (field == "json" and is_blank and not self._refusal):
                 problems.warn(f"{shard}: each .{field} member", reason)
-        for name in self._tar.strays:
+        for name in tar.strays:
             problems.warn(f"{shard}: {name}", UNUSED)
+
+
+def _first(tar: Tar, field: str) -> list[Any]:
+    contents = []
+    with tar.blob.open() as file:
+        for entry in tar.entries[:SAMPLES_TRIED]:
+            with suppress(BadSample):
+                contents.append(decode_member(field, entry.read(file, field)))
+    return contents

@@ -81,9 +81,9 @@ class Shards(Store):
         self.has_image_embed = bool(image_files or self._image_field)
         self.has_text_embed = bool(text_files or self._text_field)
         if reading and reading.captions == "auto" and not self.has_captions:
-            self._captions.note_unused(self._fields, problems)
+            self._captions.note_unused(self._fields, first, problems)
         # A stored text embedding belongs to one caption.
-        if reading and not (arrays or self.has_text_embed) and self._captions.are_several():
+        if reading and not (arrays or self.has_text_embed) and self._captions.are_several(first):
             self._has_several, self._open_shards = True, OpenParts(OPEN_PARTS)
             counts = in_parallel(self._count_samples, range(len(urls)), threads=8)
             self.part_sizes = [count.samples for count in counts]

@@ -92,7 +92,7 @@ def export(
 
 def _save(folder: Path, models: Models, whole: bool) -> None:
     if models.clip is not None:  # Never by reference to a folder, which could be the run's own.
-        dalle2_clip_adapters.save_clip(models.clip, folder / CLIP)
+        dalle2_clip_adapters.save_clip(models.clip, folder / CLIP, refer="none" if whole else "hub")
     for name, model in (PRIOR, models.prior), (DECODER, models.decoder):
         if model:
             model.save_pretrained(folder / name, refer="none" if whole else "any")
@@ -137,7 +137,13 @@ def _trained_stages(run: Path, best: bool) -> dict[str, TrainedStage]:
         exported = name in (CLIP, PRIOR) or layout.unet_number(name)
         checkpoint = _checkpoint_in(CheckpointFolder(folder), best) if exported else None
         if checkpoint and (config := checkpoint.record.get("metadata", {}).get("config")):
-            stages[name] = TrainedStage(config, stages[name].saved if name in stages else None, checkpoint)
+            part = DECODER if layout.unet_number(name) else name
+            # A model that gains a Unet or conditioning waits among the checkpoints until it is whole.
+            saved = next((each / part for each in (run, run / CHECKPOINTS) if layout.holds(each, part)), None)
+            stages[name] = TrainedStage(config, saved, checkpoint)
+            kept = len(layout.model_options(saved.parent, part).get("unets", ())) if saved else 0
+            for number in range(1, kept + 1) if kept < len(config.get("unets", ())) else ():
+                stages.setdefault(layout.unet_stage(number), TrainedStage(config, saved))
     if not stages and not layout.holds(run, CLIP):
         raise CheckpointError(f"{run} holds no trained model and no checkpoint. Give the folder of a run.")
     return stages

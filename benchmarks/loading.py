@@ -52,7 +52,8 @@ def cases(layers: int) -> dict[str, tuple[Write, Load]]:
         model.save_pretrained(folder, refer="any")
 
     def outside(folder: Path, dtype: torch.dtype = torch.float32, **options: Any) -> None:
-        filled(partial(PriorTransformer, num_layers=layers)).to(dtype).save_pretrained(folder, **options)
+        model = filled(partial(PriorTransformer, num_layers=layers))
+        model.type(dtype).save_pretrained(folder, **options)
 
     def load(folder: Path) -> nn.Module:
         return load_outside(PriorTransformer, Origin.of(folder))

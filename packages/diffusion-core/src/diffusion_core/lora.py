@@ -112,7 +112,7 @@ def merge_adapters(model: nn.Module, tensors: Mapping[str, Tensor], source: obje
     for layer in _layers(tensors):
         weight = model.get_parameter(f"{layer}.weight")
         down, up = (tensors[layer + end].flatten(1).to(weight.device, torch.float32) for end in (DOWN, UP))
-        weight.copy_(weight + (up @ down).view(weight.shape))
+        weight += (up @ down).view(weight.shape)
 
 
 def merge_lora(model: nn.Module) -> None:

@@ -184,8 +184,13 @@ def load_outside(cls: Any, origin: Origin, *, partial: bool = False, **options: 
     Those libraries only warn of tensors that are missing. With `partial`, the files may hold more than the
     model needs, as they do for one tower of a CLIP.
     """
-    folder = origin.fetch_weights()
-    options = {"use_safetensors": origin.weights_files()[0].suffix != ".bin", **options}
+    folder, files = origin.fetch_weights(), origin.weights_files()
+    weights = Weights(files)
+    options = {"use_safetensors": files[0].suffix != ".bin", **options}
+    # Asked for the files' own dtype, as transformers is by default, diffusers maps them and casts nothing.
+    if hasattr(cls, "load_config"):
+        dtypes = {each.dtype for each in weights.read(weights.shapes).values() if each.is_floating_point()}
+        options = {"torch_dtype": dtypes.pop() if len(dtypes) == 1 else torch.float32, **options}
     try:
         with torch.random.fork_rng(devices=[]):
             module, report = cls.from_pretrained(str(folder), output_loading_info=True, **options)
@@ -199,20 +204,18 @@ def load_outside(cls: Any, origin: Origin, *, partial: bool = False, **options: 
             raise CheckpointError(
                 f"{origin} does not fit its config: it {verb} {names[0]}. Use files that belong together."
             )
-    if any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in module.parameters()):
-        # Casting at once would hold the mapped file and its copy together.
-        names = [name for name, weight in module.named_parameters() if weight.dtype != torch.float32]
-        _widen(module, names, Weights(origin.weights_files()))
+    _widen(module, weights)
     mark(module, origin)
     return module.eval()
 
 
-def _widen(module: nn.Module, names: Iterable[str], weights: Weights) -> None:
-    keys = {name: key for name in names if (key := weights.key_of(name))}
-    for batch in weights.batches(keys):
+def _widen(module: nn.Module, weights: Weights) -> None:
+    """Cast to fp32 in batches. All at once, the mapped files and their copy would lie in memory together."""
+    narrow = (name for name, weight in module.named_parameters() if weight.dtype != torch.float32)
+    for batch in weights.batches({name: key for name in narrow if (key := weights.key_of(name))}):
         for name in batch:
             module.get_parameter(name).data = batch[name].float()
-    module.float()
+    nn.Module.float(module)
 
 
 def load_into(module: nn.Module, origin: Origin) -> None:

@@ -14,7 +14,7 @@ from diffusion_core.versions import read_stamped
 Record = TypeVar("Record", bound=Config)
 
 CLIP, PRIOR, DECODER = PARTS = ("clip", "prior", "decoder")
-VQGAN, EMBEDDINGS, CHECKPOINTS, SAMPLES = "vqgan", "embeddings", "checkpoints", "samples"
+VQGAN, EMBEDDINGS, LATENTS, CHECKPOINTS, SAMPLES = "vqgan", "embeddings", "latents", "checkpoints", "samples"
 RUN_FILE = "run.json"
 
 

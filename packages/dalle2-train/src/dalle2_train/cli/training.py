@@ -80,6 +80,7 @@ class PriorFlags(TrainingFlags):
 @dataclass(kw_only=True)
 class DecoderFlags(PriorFlags):
     image_size: ImageSize = None
+    vae: Annotated[str | None, Option(help="A pretrained autoencoder, whose latents are diffused.")] = None
     unet: Annotated[list[int] | None, Option(min=1, help="Of the cascade, train only this Unet.")] = None
 
 

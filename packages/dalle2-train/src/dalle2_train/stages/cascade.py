@@ -22,6 +22,7 @@ _PLANNED = {
     "image_sizes": "size",
     "vae": "vae",
     "beta_schedule": "beta_schedule",
+    "scheduler": "scheduler",
     "learned_variance": "learned_variance",
     "p2_loss_weight_gamma": "p2_loss_weight_gamma",
     "sample_timesteps": "sample_timesteps",
@@ -29,12 +30,22 @@ _PLANNED = {
     "random_crop_sizes": "crop_size",
     "use_blur_for_lowres_cond": "blur_lowres",
     "use_noise_for_lowres_cond": "noise_lowres",
+    "use_bicubic_for_lowres_cond": "bicubic_lowres",
 }
 
 
 def new_cascade(decoder: Settings, situation: Situation) -> Settings:
     """A preset's decoder, at the sizes that were asked for or that suit the data."""
-    decoder = with_sizes(decoder, _choose_sizes(decoder["model"]["image_sizes"], situation))
+    designed = decoder["model"]["image_sizes"]
+    in_latents = situation.vae and situation.option("vqgan.unets") in (None, [1])
+    downscale = situation.vae["downscale"] if situation.vae and in_latents else 1
+    decoder = with_sizes(decoder, _choose_sizes(designed, downscale, situation))
+    if situation.vae:
+        # Latents are not clamped, and an estimate from predicted noise is wild at the noisiest steps.
+        decoder["model"]["predict_x_start_for_latent_diffusion"] = True
+    first = decoder["model"]["unets"][0]
+    if in_latents and short_side(decoder["model"]["image_sizes"][0]) // downscale < designed[0]:
+        first["patch_size"] = 1  # The autoencoder has shrunk the image enough.
     for unet in () if situation.has_text else decoder["model"]["unets"]:
         unet["cond_on_text_encodings"] = False  # Every kind of network has this option.
     if not (situation.has_clip or situation.uses_stored_embeddings):
@@ -60,7 +71,7 @@ def inherited_cascade(decoder: Settings, situation: Situation) -> Settings:
     return {"model": grown.model_dump(mode="json"), "train": trainings + added["train"][len(sizes) :]}
 
 
-def cascade_sizes(first: int, size: ImageSize) -> list[ImageSize]:
+def cascade_sizes(first: int, size: ImageSize, multiple: int = _SIDE_MULTIPLE) -> list[ImageSize]:
     """The sizes that lead to `size`, when the first Unet is made for a side of about `first`.
 
     All have the same shape, because an upsampler would otherwise learn to stretch.
@@ -70,7 +81,7 @@ def cascade_sizes(first: int, size: ImageSize) -> list[ImageSize]:
         return [size]
     if height == width:
         return [first, *_sizes_above(first, size)]
-    unit = [side // math.gcd(height, width) * _SIDE_MULTIPLE for side in (height, width)]
+    unit = [side // math.gcd(height, width) * multiple for side in (height, width)]
     times = max(round(first / math.sqrt(math.prod(unit))), 1)
     start = [side * times for side in unit]
     return [start, *_sizes_above(start, size)] if start[0] < height else [size]
@@ -96,17 +107,19 @@ def short_side(size: Any) -> int:
     return min(both, default=0) if all(isinstance(side, int) for side in both) else 0
 
 
-def _choose_sizes(preset_sizes: list[int], situation: Situation) -> list[Any]:
+def _choose_sizes(designed: list[int], downscale: int, situation: Situation) -> list[Any]:
+    """The first Unet was designed for a number of positions, which in latents make a larger image."""
     if sizes := situation.option("decoder.model.image_sizes"):
         if situation.image_size or not isinstance(sizes, list):
             raise ConfigError("Give either --image-size, or a list in decoder.model.image_sizes.")
         return sizes
+    first, multiple = designed[0] * downscale, _SIDE_MULTIPLE * downscale
     if situation.image_size:
-        return cascade_sizes(preset_sizes[0], situation.image_size)
+        return cascade_sizes(first, situation.image_size, multiple)
     # A model that is larger than its data would only learn the blur of upscaling.
-    found = [min(size) for size in collect_stats(situation.source, 64).sizes]
-    side = statistics.median(found or preset_sizes)
-    return cascade_sizes(preset_sizes[0], min(preset_sizes[-1], math.ceil(side / _SIZE_STEP) * _SIZE_STEP))
+    side = statistics.median([min(size) for size in collect_stats(situation.source, 64).sizes] or designed)
+    step = max(_SIZE_STEP, multiple)
+    return cascade_sizes(first, min(max(first, designed[-1]), math.ceil(side / step) * step))
 
 
 def _sizes_above(start: ImageSize, size: Any) -> list[ImageSize]:

@@ -1,14 +1,16 @@
 """The CLIP stage. A run trains a CLIP of its own unless it is given a pretrained one."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import model_validator
 from typing_extensions import Self
 
+import dalle2_clip_adapters
 from dalle2_clip_adapters.trainable.config import CLIPConfig
 
 from ..layout import CLIP
-from .spec import Recipe, Settings, Situation, StageSpec, Training
+from .spec import Footprint, Recipe, RunOptions, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -47,9 +49,13 @@ class ClipStage(StageSpec):
     def inputs(self) -> set[str]:
         return {"images", "captions"} if self.model else set()
 
-    def recipe(self, stage: str, session: "Session") -> Recipe:
-        import dalle2_clip_adapters
+    def check(self, config: RunOptions, classes: Sequence[type]) -> Any:
+        return self.model and dalle2_clip_adapters.CLIP.from_config(self.model)
 
+    def footprint(self, stage: str, model: Any) -> Footprint:
+        return Footprint(model, model.image_size**2, model.image_size**2)
+
+    def recipe(self, stage: str, session: "Session") -> Recipe:
         from ..trainers import ClipTrainer
 
         clip = session.build(dalle2_clip_adapters.CLIP, self.model)

@@ -1,6 +1,7 @@
 """The decoder's stages: one for each Unet of the cascade."""
 
 import copy
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from typing_extensions import Self
 
 import dalle2_unet
 from dalle2_unet.config import DecoderConfig
-from dalle2_unet.config.decoder import per_unet
+from dalle2_unet.config.decoder import AUTOENCODERS, per_unet
 from diffusion_core.errors import ConfigError
 
 from ..layout import (
@@ -31,7 +32,7 @@ from ..pipeline.config import DALLE2Config
 from ..sizes import ImageSize, compact, shown
 from .autoencoder import AutoencoderStage
 from .cascade import inherited_cascade, new_cascade
-from .spec import Recipe, RunOptions, Settings, Situation, StageSpec, Training
+from .spec import Footprint, Recipe, RunOptions, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -114,6 +115,11 @@ class CascadeStages(StageSpec):
             model = model.replace(vae=vqgan.for_each_unet(vqgan.model, len(model.unets)))
         return dalle2_unet.Decoder.from_config(model, classes=classes)
 
+    def footprint(self, stage: str, model: Any) -> Footprint:
+        own = model.stages[_index(stage)]
+        pixels, downscale = math.prod(own.plan.size), own.plan.vae.downscale if own.plan.vae else 1
+        return Footprint(own, pixels, ((own.plan.crop_size or 0) ** 2 or pixels) // downscale**2)
+
     def notes(self, session: "Session") -> Iterator[str]:
         specs = session.config.specs
         yield f"Images: {' to '.join(shown(stage.size) for stage in self.model.stages)}."
@@ -128,6 +134,7 @@ class CascadeStages(StageSpec):
     def recipe(self, stage: str, session: "Session") -> Recipe:
         from ..evaluation.networks import load_metrics
         from ..trainers import DecoderTrainer
+        from .latents import stored_latents
 
         decoder, index = self._decoder(session), _index(stage)
         unet = decoder.config.unets[index]
@@ -135,6 +142,8 @@ class CascadeStages(StageSpec):
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
             inputs = {"images": batch.images}
+            if batch.latents is not None:
+                inputs["latents"] = batch.latents.view(-1, *decoder.stages[index].sample_shape)
             if not decoder.config.auto_normalize_img and batch.images is not None:
                 inputs["images"] = batch.images * 2 - 1
             if unet.cond_on_image_embeds:
@@ -158,6 +167,7 @@ class CascadeStages(StageSpec):
             inputs_of=inputs_of,
             validate=partial(validate_unet, decoder=decoder, samples=samples, metrics=metrics, clip=clip),
             save=save,
+            training_reading=stored_latents(session, decoder.stages[index]),
         )
 
     def _decoder(self, session: "Session") -> "dalle2_unet.Decoder":
@@ -165,7 +175,7 @@ class CascadeStages(StageSpec):
         run, parts, saved = session.folder, {}, session.saved(DECODER)
         config = self.model if self.model.unconditional else session.bound_to_clip(self.model)
         if vqgan := getattr(session.config, VQGAN):
-            vae = dalle2_unet.VQGanVAE.from_pretrained(run / VQGAN)
+            vae = AUTOENCODERS.find(vqgan.model.kind).from_pretrained(run / VQGAN)
             parts["vae"] = vqgan.for_each_unet(vae, len(config.unets))
         before = DecoderConfig.model_validate(model_options(saved.parent, DECODER)) if saved else None
         extends = bool(before and self.extends(before))

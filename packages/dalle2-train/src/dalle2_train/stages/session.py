@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,31 +66,29 @@ class Embedder:
 
     def write(self, source: Source, folder: Path, workers: int, console: bool = True) -> None:
         """Writes the embeddings that `folder` lacks, shared out among the processes."""
-        runtime = self.runtime
 
         def embed(batch: Batch) -> tuple[Tensor, Tensor | None]:
             return self.images(batch), self.text(batch.captions).text_embed if batch.captions else None
 
-        ranks.wait()  # The first wait sets up the connections, and must not be the long one.
-        with closing(Bar()) as bar:
-            write_embeddings(
-                source,
-                folder,
-                embed,
-                self.clip.identity,
-                image_size=self.clip.image_size,
-                batch_size=BATCH_SIZE,
-                rank=runtime.process_index,
-                world_size=runtime.num_processes,
-                workers=workers,
-                interpolation=getattr(self.clip, "interpolation", "bicubic"),
-                progress=_shown_on(bar) if console and runtime.is_main_process else None,
-            )
-        ranks.wait()
-        ranks.see_files(folder, folder.glob("*/[!.]*") if runtime.is_local_main_process else [])
+        clip = self.clip
+        reading = {"image_size": clip.image_size, "interpolation": getattr(clip, "interpolation", "bicubic")}
+        write = partial(
+            write_embeddings, source, folder, embed, clip.identity, batch_size=BATCH_SIZE, **reading
+        )
+        write_together(partial(write, workers=workers), folder, self.runtime, "embed" if console else None)
 
 
-def _shown_on(bar: Bar) -> Callable[[int, int], None]:
+def write_together(write: Callable[..., None], folder: Path, runtime: Runtime, label: str | None) -> None:
+    """Calls `write_embeddings` in every process, and waits until all of them see the files."""
+    ranks.wait()  # The first wait sets up the connections, and must not be the long one.
+    with closing(Bar()) as bar:
+        progress = _shown_on(bar, label) if label and runtime.is_main_process else None
+        write(rank=runtime.process_index, world_size=runtime.num_processes, progress=progress)
+    ranks.wait()
+    ranks.see_files(folder, folder.glob("*/[!.]*") if runtime.is_local_main_process else [])
+
+
+def _shown_on(bar: Bar, label: str) -> Callable[[int, int], None]:
     began_at, began_with = 0.0, 0
 
     def progress(done: int, total: int) -> None:
@@ -100,7 +98,7 @@ def _shown_on(bar: Bar) -> Callable[[int, int], None]:
             began_at, began_with = time.monotonic(), done
             return
         left = (time.monotonic() - began_at) / (done - began_with) * (total - done)
-        bar.show(done / total, f"embed: {done:,} of {total:,} images, {timedelta(seconds=round(left))} left")
+        bar.show(done / total, f"{label}: {done:,} of {total:,} images, {timedelta(0, round(left))} left")
 
     return progress
 
@@ -177,18 +175,18 @@ class Session:
         model_class: type[Model],
         config: Any,
         saved: Path | None = None,
-        partial: bool = False,
+        extended: bool = False,
         **parts: Any,
     ) -> Model:
         """The model with its initial weights: those in the folder `saved`, or else seeded ones.
 
-        With `partial`, the folder has only some of them.
+        If the model is `extended`, the folder has only some of them.
         """
-        fresh = partial or not saved
+        fresh = extended or not saved
         with seeded(self.config.seed, self.runtime.device), nullcontext() if fresh else uninitialized():
             model = model_class.from_config(config, **parts)
         if saved:
-            load_saved(model, saved, partial=partial)
+            load_saved(model, saved, partial=extended)
         return model
 
     def apply_lora(self, stage: str, module: nn.Module) -> None:

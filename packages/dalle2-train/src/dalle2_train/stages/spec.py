@@ -60,6 +60,14 @@ class Recipe(NamedTuple):
     training_inputs_of: Callable[["Batch"], Mapping[str, Any]] | None = None
 
 
+class Footprint(NamedTuple):
+    """What the memory of a stage is estimated from."""
+
+    module: Any
+    pixels_read: int = 0  # Of one sample.
+    pixels_computed: int = 0  # Fewer, if it trains on crops or latents.
+
+
 @dataclass
 class Situation:
     """What a preset is fitted to: the data, and what the user asked for."""
@@ -71,6 +79,7 @@ class Situation:
     origin: Settings  # With --from, the options of each model that is fine-tuned, by its section.
     adapts: bool = False  # Those models take no prompts, and are to learn to.
     grows: bool = False  # They are to get upsamplers that lead to `image_size`.
+    vae: Settings | None = None  # The options of the autoencoder of --vae.
     fresh: Settings = field(default_factory=dict)  # The preset that has the options of new models.
 
     def __post_init__(self) -> None:
@@ -140,6 +149,10 @@ class StageSpec(Config):
 
     def check(self, config: "RunOptions", classes: Sequence[type]) -> Any:
         """Raises `ConfigError` before anything trains. It returns the model, if it builds one to try it."""
+
+    def footprint(self, stage: str, model: Any) -> Footprint:
+        """`model` is the one that `check` built."""
+        return Footprint(model)
 
     def notes(self, session: "Session") -> Iterable[str]:
         """What to tell the user before training starts."""

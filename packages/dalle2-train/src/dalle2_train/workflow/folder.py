@@ -120,7 +120,7 @@ class RunFolder:
             vars(self).pop("record", None)
             remove_drafts(self.path)
             # Deeper only in the run's own folders: the data may lie here too.
-            for name in *SPECS, layout.EMBEDDINGS, layout.CHECKPOINTS, layout.SAMPLES:
+            for name in *SPECS, layout.EMBEDDINGS, layout.LATENTS, layout.CHECKPOINTS, layout.SAMPLES:
                 remove_drafts(self.path / name, deep=True)
             yield
 

@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
+from dalle2_unet.config.decoder import AUTOENCODERS
 from diffusion_core.errors import InputError
+from diffusion_core.hub import Origin
+from diffusion_core.model_folder import CONFIG_FILE
 
-from ..layout import CLIP, DECODER, PRIOR
+from ..layout import CLIP, DECODER, PRIOR, VQGAN
 from ..pipeline.config import DALLE2Config
 from ..pipeline.loading import load_model
 from ..sizes import compact
 from ..stages.spec import Situation
-from .config import ADAPT, ADAPT_GPU, FINETUNE, FINETUNE_LARGE, NO_PRESET
-from .request import Models, Request
+from .config import ADAPT, ADAPT_GPU, FINETUNE, FINETUNE_LARGE, NO_PRESET, lookup
+from .request import VAE, Models, Request
 
 _LARGE = 300_000_000  # Parameters of one model.
 
@@ -36,7 +39,10 @@ class Inheritance(NamedTuple):
             grows = request.image_size not in (None, compact(config.stages[-1].size))
         elif options and request.image_size:
             raise InputError("--image-size adds upsamplers to a decoder, and --from has none. Leave it out.")
-        return Situation(source, request.command, request.get, request.image_size, options, adapts, grows)
+        vae = self.models[VQGAN].config.model_dump(mode="json") if VQGAN in self.models else None
+        return Situation(
+            source, request.command, request.get, request.image_size, options, adapts, grows, vae
+        )
 
     def preset(self, situation: Situation, automatic: str) -> str:
         """`automatic` is the preset of a run that starts from nothing."""
@@ -49,7 +55,7 @@ class Inheritance(NamedTuple):
 
 
 def inherit(request: Request) -> Inheritance:
-    """Loads what `--from`, `--prior` and `--clip` name."""
+    """Loads what `--from`, `--prior`, `--clip` and `--vae` name."""
     origin, clip = (str(request.get(path) or "") for path in ("init_from", "clip.pretrained"))
     models, drawing = {}, DALLE2Config()
     if origin in request.loaders:
@@ -64,4 +70,15 @@ def inherit(request: Request) -> Inheritance:
         if not (found.prior or found.decoder):
             raise InputError(f"{origin} holds no trained prior or decoder. Give --from a finished run.")
         models |= {name: model for name, model in found._asdict().items() if model is not None}
-    return Inheritance(models, drawing)
+    return Inheritance(models | autoencoder_of(request), drawing)
+
+
+def autoencoder_of(request: Request) -> Models:
+    """The one that `--vae` names, if any: diffusers', or one that a run holds."""
+    if not (name := request.get(VAE)):
+        return {}
+    origin = Origin.of(str(name))
+    record = origin.read_json(CONFIG_FILE) if origin.has(CONFIG_FILE) else {}
+    if kind := lookup(record, "config.kind"):
+        return {VQGAN: AUTOENCODERS.find(kind).from_pretrained(name)}
+    return {VQGAN: AUTOENCODERS.find("diffusers-autoencoder").load(origin)}

@@ -1,5 +1,6 @@
 """What one command will train. Every mistake that can be found before training is refused here."""
 
+import re
 import shlex
 import warnings
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from ..layout import CLIP, EMBEDDINGS, unet_number
 from ..stages import SPECS
 from .config import RunConfig, differences
 from .folder import Progress, RunFolder, check_same_data
+from .limits import check_memory
+from .repair import Repair, find_repairs, origins_again
 from .request import Models, Request
 from .resolving import Hardware, new_config, resumed_config
 
@@ -31,31 +34,39 @@ class Plan(NamedTuple):
     frozen: set[str]  # Sections that must not train on, because something has been built on them.
     finished: dict[str, Progress]
     inherited: Sequence[str]  # The stages that start from the weights of --from.
+    repairs: list[Repair]
 
 
 def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Hardware) -> tuple[Plan, Models]:
     """The plan, and the models from elsewhere that a new run must copy into its folder."""
-    inherited: Models = {}
+    repairs = []
     if begun := folder.begun:
         check_same_data(folder, source, request.place)
-        config, given = resumed_config(folder, request, source, hardware), folder.inherited
+        config, inherited = resumed_config(folder, request, source, hardware)
+        given, repairs = folder.inherited, find_repairs(folder)
+        inherited |= origins_again(repairs, folder, request)
     else:
         config, inherited = new_config(request, source, hardware)
         tuned = [(spec, inherited[name]) for name, spec in config.specs.items() if name in inherited]
         given = tuple(
-            stage for spec, model in tuned if spec.name != CLIP for stage in spec.stages_in(model.config)
+            stage for spec, model in tuned if spec.trainings for stage in spec.stages_in(model.config)
         )
     _check_inherited(config, given)
     _check_clip(config, source, inherited)
     if lack := _what_the_data_lacks(config, source):
         raise InputError(f"Cannot train on {source}. {lack}")
-    _check_models(config, inherited, request.classes)
+    built = _built_models(config, request.classes)
+    _check_shapes(config, inherited, built)
     _warn_of_unused(request.classes, config)
     stages = _stages(request, config, source)
+    for stage in stages:
+        if (spec := config.spec_of(stage)).name in built:
+            footprint, lora = spec.footprint(stage, built[spec.name]), bool(config.lora) and stage in given
+            check_memory(stage, spec.option_of(stage), footprint, spec.stages[stage], lora, hardware.memory)
     _check_order(request, config, folder)
     frozen = {name for spec in config.specs.values() if begun & spec.stages.keys() for name in spec.built_on}
     frozen |= {CLIP} if EMBEDDINGS in begun else set()
-    return Plan(config, stages, frozen, folder.finished, given), inherited
+    return Plan(config, stages, frozen, folder.finished, given, repairs), inherited
 
 
 def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:
@@ -96,7 +107,8 @@ def _check_clip(config: RunConfig, source: Source, inherited: Models) -> None:
     clip, uses_stored = inherited.get(CLIP), config.data.embeddings == "stored"
     identity = clip.identity if clip else source.clip_identity if uses_stored else None
     for name in inherited.keys() - {CLIP}:
-        check_same_clip(clip=identity, **{f"the {name}'s CLIP": inherited[name].config.clip_identity})
+        trained_with = getattr(inherited[name].config, "clip_identity", None)
+        check_same_clip(clip=identity, **{f"the {name}'s CLIP": trained_with})
     if not (clip and uses_stored and source.has_image_embed):
         return
     check_same_clip(**{"--clip": clip.identity, "the data's embeddings": source.clip_identity})
@@ -135,15 +147,25 @@ def _what_the_data_lacks(config: RunConfig, source: Source) -> str | None:
     return None
 
 
-def _check_models(config: RunConfig, inherited: Models, classes: Sequence[type]) -> None:
+def _built_models(config: RunConfig, classes: Sequence[type]) -> Models:
+    """Each model that can be tried, by its section."""
+    built = {}
     for name, spec in config.specs.items():
-        # The meta device takes no memory, but a user's constructor may read the values of a tensor.
-        with torch.device("cpu" if classes else "meta"):
-            built = spec.check(config, classes)
-        if built is None or name not in inherited:
-            continue
-        for tensor, was, now in differences(_shapes(inherited[name]), _shapes(built)):
-            if was is None and spec.extends(inherited[name].config):
+        try:
+            # The meta device takes no memory, but a user's constructor may read the values of a tensor.
+            with torch.device("cpu" if classes else "meta"):
+                built[name] = spec.check(config, classes)
+        except (RuntimeError, TypeError) as error:
+            if not re.search("overflow|can't allocate", str(error), re.IGNORECASE):
+                raise
+            raise ConfigError(f"{name}.model is too large for any memory. Give smaller widths.") from None
+    return {name: model for name, model in built.items() if model is not None}
+
+
+def _check_shapes(config: RunConfig, inherited: Models, built: Models) -> None:
+    for name in sorted(inherited.keys() & built.keys()):
+        for tensor, was, now in differences(_shapes(inherited[name]), _shapes(built[name])):
+            if was is None and config.specs[name].extends(inherited[name].config):
                 continue
             raise ConfigError(
                 f"The options change the {name} that is fine-tuned: {tensor} is {was or 'absent'} in it, "

@@ -33,6 +33,7 @@ from .config import (
     without_replaced,
 )
 from .folder import RunFolder
+from .limits import check_limits
 
 if TYPE_CHECKING:
     from diffusion_core.clip import Clip
@@ -42,8 +43,9 @@ Models = dict[str, Any]  # By the name of their folder in a run.
 Loaders = Mapping[str, Callable[[], Models]]
 Overrides = Mapping[str, Any] | Sequence[str] | str
 
+VAE = "vqgan.pretrained"
 # The option that a flag sets, where their names differ.
-_FLAG_OPTIONS = {"from_": "init_from", "prior": "prior_from"} | {
+_FLAG_OPTIONS = {"from_": "init_from", "prior": "prior_from", "vae": VAE} | {
     name: f"data.{name}" for name in DataOpening.model_fields
 }
 MODEL_NAMES = ("init_from", "prior_from")  # Options that hold a folder or a Hub id.
@@ -72,6 +74,7 @@ class Request:
         """Refuses at once what is wrong whatever the data and the device."""
         for layer in self.options:
             _check_keys(layer, RunConfig)
+            check_limits(layer)
             if layer.get("minutes") and layer.get("steps"):
                 raise ConfigError("Both minutes and steps are given. Keep one.")
         if name := self.get("preset"):
@@ -196,7 +199,7 @@ def _with_absolute_places(layer: Settings) -> Settings:
             return [absolute(each) for each in place]
         return as_url(place) if isinstance(place, str) else place
 
-    places = [*_PLACES, *(path for path in MODEL_NAMES if not _is_hub_id(lookup(layer, path)))]
+    places = [*_PLACES, *(path for path in (*MODEL_NAMES, VAE) if not _is_hub_id(lookup(layer, path)))]
     return merged(layer, from_paths({path: absolute(lookup(layer, path)) for path in places}))
 
 

@@ -1,9 +1,12 @@
 """A run's config: the user's options on top of a preset or, once the run has begun, of its stored config."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import torch
 
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
@@ -27,8 +30,8 @@ from .config import (
     trainings,
 )
 from .folder import RunFolder
-from .origin import Inheritance, inherit
-from .request import MODEL_NAMES, Models, Request
+from .origin import Inheritance, autoencoder_of, inherit
+from .request import MODEL_NAMES, VAE, Models, Request
 
 _MOST_WORKERS = 8
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
@@ -38,7 +41,7 @@ _LORA_RATE = 10  # Adapters start at zero and are few, so they take larger steps
 # These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
 _FIXED_FROM_THE_START = (
     *("preset", "seed", "init_from", "prior_from", "lora", "clip.pretrained", "clip.model"),
-    *("data.held_out", "data.max_samples", "data.embeddings"),
+    *("data.held_out", "data.max_samples", "data.embeddings", "data.fit", "data.rules"),
 )
 # What `defaults` must be told again, to plan as it did at first.
 _FIRST_CHOICES = ("preset", "data.embeddings", "data.max_samples", "clip.pretrained")
@@ -49,6 +52,7 @@ class Hardware(NamedTuple):
     gpus: int
     cores: int  # Of this machine.
     neighbours: int = 1  # The number of processes on this machine.
+    memory: float = math.inf  # The bytes of one process's device.
 
     @classmethod
     def of(cls, runtime: Runtime) -> "Hardware":
@@ -56,7 +60,12 @@ class Hardware(NamedTuple):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # A laptop's GPU is nearer to its cores than to the cards that the larger presets are for.
         gpus = 0 if runtime.device.type in ("cpu", "mps") else processes
-        return cls(processes, gpus, cores, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        neighbours, memory = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), math.inf
+        if runtime.device.type == "cuda" and torch.cuda.is_available():
+            memory = torch.cuda.get_device_properties(runtime.device).total_memory
+        elif not gpus and hasattr(os, "sysconf"):
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / neighbours
+        return cls(processes, gpus, cores, neighbours, memory)
 
     @property
     def workers(self) -> int:
@@ -169,7 +178,10 @@ def _widths(config: RunConfig, source: Source, clip: Clip | None) -> tuple[int |
     return clip.dim_latent, text if text and not source.has_captions else clip.embed_text(["a"])[1].shape[-1]
 
 
-def resumed_config(folder: RunFolder, request: Request, source: Source, hardware: Hardware) -> RunConfig:
+def resumed_config(
+    folder: RunFolder, request: Request, source: Source, hardware: Hardware
+) -> tuple[RunConfig, Models]:
+    """The config, and an autoencoder if `--vae` brings one only now."""
     old, specs = folder.config.model_dump(mode="json"), folder.config.specs
     # The sections that the request adds, or gives a new image size, come from the preset again.
     renewed = [name for name in SPECS if name not in specs and (request.command == name or request.get(name))]
@@ -177,13 +189,17 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
     if resized := request.image_size not in (None, *sizes.values()):
         _check_change(folder, "--image-size", next(iter(sizes.values()), None), request.image_size)
         renewed += sizes
-    preset = {}
+    if request.get(VAE) not in (None, lookup(old, VAE)):
+        _check_change(folder, VAE, lookup(old, VAE), request.get(VAE))
+        renewed += [*sizes, VAE.partition(".")[0]]
+    preset, models = {}, {}
     if renewed or resized:
         if old["init_from"]:
             raise ConfigError("A run that fine-tunes keeps the models and the image size that it began with.")
         first_choices = from_paths({path: lookup(old, path) for path in _FIRST_CHOICES})
         again = replace(request, options=(*request.options, first_choices))
-        preset = defaults(again, source, hardware, Inheritance({}))
+        models = autoencoder_of(again.over(from_paths({VAE: lookup(old, VAE)})))
+        preset = defaults(again, source, hardware, Inheritance(models))
     config = request.laid_on(old | {name: preset.get(name) for name in renewed})
     # A folder that has since been deleted looks like a Hub id.
     same = [path for path in MODEL_NAMES if old[path] and as_url(getattr(config, path) or "") == old[path]]
@@ -197,7 +213,7 @@ def resumed_config(folder: RunFolder, request: Request, source: Source, hardware
     before = fitted(folder.config, source, clip, request.classes)
     for change in differences(before.model_dump(mode="json"), config.model_dump(mode="json")):
         _check_change(folder, *change)
-    return config
+    return config, models
 
 
 def _check_change(folder: RunFolder, path: str, was: object, now: object) -> None:

@@ -32,6 +32,7 @@ from ..pipeline.dalle2 import DALLE2
 from ..stages.session import Embedder, Session
 from .folder import RunFolder, check_same_data
 from .plan import Plan, make_plan
+from .repair import set_aside
 from .request import Models, Overrides, Request, make_request
 from .resolving import Hardware
 from .runner import Runner, explained
@@ -52,6 +53,7 @@ def train(
     from_: PathLike | None = None,
     prior: PathLike | None = None,
     lora: int | None = None,
+    vae: PathLike | None = None,
     unet: int | Sequence[int] | None = None,
     captions: str | None = None,
     precision: str | None = None,
@@ -170,11 +172,13 @@ def _start(
         elif not folder.begun:
             # An earlier command may have copied models in, and stopped before it had trained anything.
             for copy in folder.models():
-                if folder.config.init_from or copy == folder.clip:
+                if folder.config.init_from or getattr(folder.config.specs.get(copy.name), "pretrained", None):
                     shutil.rmtree(copy)
         folder.write(plan.config, request.place, source.fingerprint, plan.inherited)
+        for repair in plan.repairs:
+            set_aside(folder, repair.section)
         if CLIP in inherited:
-            save_clip(inherited.pop(CLIP), folder.clip)
+            save_clip(inherited.pop(CLIP), folder.clip, refer="hub")
         for name, model in inherited.items():
             is_whole = name not in plan.config.specs or not plan.config.specs[name].extends(model.config)
             model.save_pretrained((folder.path if is_whole else folder.checkpoints) / name, refer="hub")

@@ -11,6 +11,7 @@ from diffusion_core.errors import CheckpointError, InputError
 
 from ..engine import ranks
 from ..engine.config import Budget
+from ..engine.errors import Diverged
 from ..engine.loop import Loop
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
@@ -20,6 +21,7 @@ from ..stages.spec import Recipe
 from .config import RunConfig
 from .folder import Progress, RunFolder
 from .plan import Plan
+from .repair import Repair
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300
@@ -36,9 +38,11 @@ class Runner:
     tracker: Tracker
 
     def train_stages(self) -> None:
+        for repair in self.plan.repairs:
+            self._rebuild(repair)
         for stage in self.plan.stages:
             if self._has_work(stage):
-                self._train(stage)
+                self._train(stage, self.budget(stage))
 
     def say(self, message: str) -> None:
         self.session.runtime.print(message, flush=True)
@@ -71,20 +75,32 @@ class Runner:
             )
         return True
 
-    def _train(self, stage: str) -> None:
+    def _rebuild(self, repair: Repair) -> None:
+        """A stage with no steps to take loads its checkpoint, and saves the model."""
+        self.say(repair.notice(self.session.folder, self.plan.config.init_from))
+        for stage in repair.stages:
+            del self.session.finished[stage]
+        for stage in repair.stages:
+            self._train(stage, Budget(steps=0))
+
+    def _train(self, stage: str, budget: Budget) -> None:
         """Trains the stage's model, and saves it with its EMA weights."""
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
         at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
         with explained(stage, f"{spec.option_of(stage)}.max_batch_size", at_once):
-            progress = self._fit(stage, recipe)
+            try:
+                progress = self._fit(stage, recipe, budget)
+            except Diverged as error:
+                lower = f"--set {spec.option_of(stage)}.lr={min(training.lr / 4, 1e-3):.1e}"
+                raise Diverged(f"{error.args[0]} Its rate is {training.lr:g}; try {lower}.") from None
         recipe.trainer.engine.copy_ema_to_model()
         ranks.on_main(lambda: recipe.save(self.folder.path / spec.name))
         ranks.on_main(lambda: self.folder.finish(stage, progress))
         self.session.finished[stage] = progress
         self.see_models()
 
-    def _fit(self, stage: str, recipe: Recipe) -> Progress:
+    def _fit(self, stage: str, recipe: Recipe, budget: Budget) -> Progress:
         config, runtime, train = self.plan.config, self.session.runtime, self.session.train
         reading = {
             "rank": runtime.process_index,
@@ -105,7 +121,7 @@ class Runner:
             recipe.trainer,
             train.stream(batch_size, seed=config.seed, augmentation=augmentation, **reading),
             recipe.training_inputs_of or recipe.inputs_of,
-            budget=self.budget(stage),
+            budget=budget,
             folder=self.folder.checkpoints / stage,
             seed=config.seed,
             tracker=self.tracker,

@@ -35,13 +35,39 @@ def test_every_way_of_saving_gives_the_same_options(tmp_path, text, encoding):
         ("a.yaml", "", "keys and values"),
         ("a.yaml", "[" * 5000, "not valid YAML"),
         ("a.yaml", "#" * (2 << 20), "1 MiB"),
+        ("a.json", '{"seed": 1' + "0" * 5000 + "}", "not valid JSON"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_an_ambiguous_file_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ConfigError, match=message):
         read_settings(tmp_path / name)
+
+
+def test_a_section_whose_lines_are_commented_out_is_not_dropped_in_silence(tmp_path):
+    (tmp_path / "a.yaml").write_text("seed: 1\nprior:\n#  train: {lr: 1}\n")
+    with pytest.warns(UserWarning, match="'prior' in line 2 .* turned off"):
+        read_settings(tmp_path / "a.yaml")
+
+
+def test_an_unknown_encoding_is_named(tmp_path):
+    (tmp_path / "a.yaml").write_bytes("# Мой запуск на ночь\nseed: 1".encode("cp1251"))
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        read_settings(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 10.000", "Write 10 or 10000"),
+        ('{"steps": 10.000}', "Write 10 or 10000"),
+        ("decoder: {train: {ema_beta: off}}", "decoder.train.0.ema_beta is false, but should be a number"),
+    ],
+)
+def test_what_only_looks_like_a_number_is_refused(pictures, tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    assert message in refuse("run", pictures, "--out", tmp_path / "run", "--config", tmp_path / "a.yaml")
 
 
 @pytest.mark.parametrize("value", ["010", "1:30", "2024-01-01"])
@@ -53,6 +79,7 @@ def test_a_number_changes_one_entry_of_a_list_and_a_name_all():
     base = {"train": [{"lr": 1}, {"lr": 2}]}
     assert merged(base, parse_assignment("train.1.lr=5")) == {"train": [{"lr": 1}, {"lr": 5}]}
     assert merged(base, parse_assignment("train.lr=5")) == {"train": [{"lr": 5}, {"lr": 5}]}
+    assert merged(base, {"train": {"0": {"lr": 7}, "lr": 5}}) == {"train": [{"lr": 7}, {"lr": 5}]}
     assert base == {"train": [{"lr": 1}, {"lr": 2}]}
 
 

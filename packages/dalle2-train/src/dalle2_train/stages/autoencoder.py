@@ -14,7 +14,7 @@ from dalle2_unet.vqgan.config import VQGanVAEConfig
 from diffusion_core.errors import ConfigError
 
 from ..layout import DECODER, SAMPLES, VQGAN
-from .cascade import short_side
+from ..sizes import sides
 from .spec import Footprint, Recipe, RunOptions, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class AutoencoderStage(StageSpec):
         sizes, numbers = preset[DECODER]["model"]["image_sizes"], situation.option("vqgan.unets")
         if isinstance(numbers, list):
             sizes = [size for number, size in enumerate(sizes, start=1) if number in numbers] or sizes
-        preset[VQGAN]["model"]["image_size"] = short_side(sizes[0])
+        preset[VQGAN]["model"]["image_size"] = min(sides(sizes[0]))
 
     def for_each_unet(self, vae: Any, count: int) -> list[Any]:
         """The decoder's `vae` option."""

@@ -5,8 +5,12 @@ import math
 import statistics
 from typing import Any
 
+from pydantic import Field
+
 from dalle2_data.stats import collect_stats
 from dalle2_unet.config import DecoderConfig
+from dalle2_unet.config.decoder import Size
+from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 
 from ..layout import DECODER
@@ -34,6 +38,12 @@ _PLANNED = {
 }
 
 
+class CascadeSizes(Config):
+    """The preset is fitted to the sizes, so they are checked before the rest."""
+
+    image_sizes: tuple[Size, ...] = Field(min_length=1)
+
+
 def new_cascade(decoder: Settings, situation: Situation) -> Settings:
     """A preset's decoder, at the sizes that were asked for or that suit the data."""
     designed = decoder["model"]["image_sizes"]
@@ -44,7 +54,7 @@ def new_cascade(decoder: Settings, situation: Situation) -> Settings:
         # Latents are not clamped, and an estimate from predicted noise is wild at the noisiest steps.
         decoder["model"]["predict_x_start_for_latent_diffusion"] = True
     first = decoder["model"]["unets"][0]
-    if in_latents and short_side(decoder["model"]["image_sizes"][0]) // downscale < designed[0]:
+    if in_latents and min(sides(decoder["model"]["image_sizes"][0])) // downscale < designed[0]:
         first["patch_size"] = 1  # The autoencoder has shrunk the image enough.
     for unet in () if situation.has_text else decoder["model"]["unets"]:
         unet["cond_on_text_encodings"] = False  # Every kind of network has this option.
@@ -95,16 +105,10 @@ def with_sizes(decoder: Settings, sizes: list[Any]) -> Settings:
             model[name] = _one_each(model[name], len(sizes))
     if crops := model.get("random_crop_sizes"):
         model["random_crop_sizes"] = [
-            crop if crop and crop < short_side(size) else None
+            crop if crop and crop < min(sides(size)) else None
             for crop, size in zip(crops, sizes, strict=True)
         ]
     return {"model": model, "train": _one_each(decoder["train"], len(sizes))}
-
-
-def short_side(size: Any) -> int:
-    """Of a side or a [height, width] pair. Anything else gives 0, and is refused with the whole config."""
-    both = size if isinstance(size, list) else [size]
-    return min(both, default=0) if all(isinstance(side, int) for side in both) else 0
 
 
 def _choose_sizes(designed: list[int], downscale: int, situation: Situation) -> list[Any]:
@@ -112,7 +116,7 @@ def _choose_sizes(designed: list[int], downscale: int, situation: Situation) -> 
     if sizes := situation.option("decoder.model.image_sizes"):
         if situation.image_size or not isinstance(sizes, list):
             raise ConfigError("Give either --image-size, or a list in decoder.model.image_sizes.")
-        return sizes
+        return CascadeSizes(image_sizes=sizes).to_dict()["image_sizes"]
     first, multiple = designed[0] * downscale, _SIDE_MULTIPLE * downscale
     if situation.image_size:
         return cascade_sizes(first, situation.image_size, multiple)

@@ -33,13 +33,11 @@ def stored_latents(session: Session, stage: DecoderStage) -> dict[str, Any]:
     needs_images = plan.lowres_size or data.embeddings == "on_the_fly" or stage.config.channels != 3
     if plan.vae is None or plan.vae.kind != "diffusers-autoencoder" or varies or needs_images:
         return {}
-    folder, identity = (
-        session.folder / LATENTS,
-        f"{fingerprint(stage.vae)} {shown(plan.size)} {data.fit} {session.train.fingerprint}",
-    )
+    folder = session.folder / LATENTS
+    identity = f"{fingerprint(stage.vae)} at {shown(plan.size)}"
 
     def drop_stale() -> None:
-        """The autoencoder, the size and the data may change until the Unet has a checkpoint."""
+        """The autoencoder and the size may change until the Unet has a checkpoint."""
         manifest = read_manifest(folder.as_posix())
         if manifest and manifest.clip_identity != identity:
             shutil.rmtree(folder)

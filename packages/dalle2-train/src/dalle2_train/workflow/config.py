@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
@@ -21,6 +22,8 @@ from ..stages.spec import RunOptions, Settings
 Section = TypeVar("Section", bound=Config)
 
 MAX_FILE_BYTES = 1 << 20
+# 10.000 is ten thousand in much of the world. It stays text, and is refused where an integer is expected.
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 NO_PRESET = "none"
 # These have no models of their own, and train those of --from.
 FINETUNE, FINETUNE_LARGE, ADAPT, ADAPT_GPU = TUNING_PRESETS = (
@@ -61,7 +64,13 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if value.tag == "tag:yaml.org,2002:null" and not value.value:
+                warnings.warn(
+                    f"{key.value!r} in line {key.start_mark.line + 1} of the options has no value, so it is "
+                    "turned off. If you mean that, write null; else remove it, or check the indentation.",
+                    stacklevel=1,
+                )
             if str(key.value) in seen:
                 raise yaml.YAMLError(f"{key.value!r} is given twice {key.start_mark}")
             seen.add(str(key.value))
@@ -70,7 +79,7 @@ class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         # YAML 1.1 reads 010 as 8, 1:30 as 90 and 2024-01-01 as a date, and 1e-3 as no number.
         if kind is yaml.ScalarNode and implicit[0]:
-            if re.fullmatch(r"[-+]?(0\d+|\d[\d_]*[:-]\d.*)", value):
+            if re.fullmatch(r"[-+]?(0\d+|\d[\d_]*[:-]\d.*)", value) or _THOUSANDS.fullmatch(value):
                 return self.DEFAULT_SCALAR_TAG
             if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value):
                 return "tag:yaml.org,2002:float"
@@ -86,10 +95,19 @@ def read_settings(file: PathLike) -> Settings:
         raise ConfigError(f"{path} is larger than 1 MiB, so it is no config. Check the path.")
     try:
         text = decode_text(path.read_bytes()).replace("\xa0", " ")
-        settings = json.loads(text, object_pairs_hook=lambda pairs: _once_each(pairs, path))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    except (json.JSONDecodeError, RecursionError) as error:
+    except ValueError as error:
+        raise ConfigError(f"Cannot read {path}: {error}.") from None
+    try:
+        settings = json.loads(
+            text,
+            object_pairs_hook=lambda pairs: _once_each(pairs, path),
+            parse_float=lambda number: number if _THOUSANDS.fullmatch(number) else float(number),
+        )
+    except ConfigError:
+        raise
+    except (ValueError, RecursionError) as error:
         if path.suffix.lower() == ".json":
             near = text[getattr(error, "pos", 0) :][:30]
             raise ConfigError(
@@ -125,6 +143,19 @@ def with_assignments(section: Section, name: str, assignments: Iterable[str]) ->
             raise ConfigError(f"--set {text} does not apply. Here each key starts with `{name}.`.")
         settings = merged(settings, layer[name])
     return type(section).model_validate(settings)
+
+
+def check_readings(given: Any, read: Any, path: str = "") -> None:
+    """Refuses what pydantic would take for a number, but hardly was one. `read` is the validated config."""
+    if isinstance(given, list) and isinstance(read, list):
+        given, read = dict(enumerate(given)), dict(enumerate(read))
+    if isinstance(given, dict) and isinstance(read, dict):
+        for key in given.keys() & read.keys():
+            check_readings(given[key], read[key], f"{path}.{key}" if path else key)
+    elif isinstance(given, bool) and type(read) in (int, float):
+        raise ConfigError(f"{path} is {str(given).lower()}, but should be a number.")
+    elif isinstance(given, str) and type(read) is int and _THOUSANDS.fullmatch(given):
+        raise ConfigError(f"{path} is {given}, which is ambiguous. Write {read} or {read}000.")
 
 
 def _once_each(pairs: list[tuple[str, Any]], source: object) -> Settings:
@@ -204,8 +235,8 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
 
 
 def _merged_entries(entries: list[Any], layer: Mapping[Any, Any]) -> list[Any]:
-    """A number changes that entry, and a name every entry."""
-    for key, value in layer.items():
+    """A name changes every entry, and then a number that entry, whatever the order of the keys."""
+    for key, value in sorted(layer.items(), key=lambda item: str(item[0]).isdecimal()):
         if not str(key).isdecimal():
             entries = [merged(entry, {key: value}) for entry in entries]
         elif int(key) < len(entries):

@@ -21,6 +21,7 @@ from ..sizes import ImageSize, read_size
 from ..stages.spec import DataOpening, DataSection, Settings, open_data
 from .config import (
     RunConfig,
+    check_readings,
     from_paths,
     load_preset,
     lookup,
@@ -106,7 +107,9 @@ class Request:
                 for training in trainings(settings):
                     training |= {"steps": None, "epochs": None}
             settings = merged(settings, layer)
-        return RunConfig.model_validate(settings)
+        config = RunConfig.model_validate(settings)
+        check_readings(settings, config.model_dump(mode="json"))
+        return config
 
     def data_section(self, stored: DataSection | None = None) -> DataSection:
         layers = (layer["data"] for layer in self.options if "data" in layer)

@@ -12,7 +12,7 @@ from typer import Argument, Option, echo
 
 from diffusion_core.errors import InputError
 
-from .flags import Captions, Device, ImageSize, set_flag, with_flags
+from .flags import DataFlags, Device, ImageSize, set_flag, with_flags
 
 if TYPE_CHECKING:
     from dalle2_data import Source
@@ -60,9 +60,8 @@ class BasicFlags:
 
 
 @dataclass(kw_only=True)
-class TrainingFlags(BasicFlags):
+class TrainingFlags(DataFlags, BasicFlags):
     config: Annotated[Path | None, Option(help="A YAML or JSON file of options.")] = None
-    captions: Captions = None
     precision: Precision = None
     compile: Annotated[bool | None, Option(help="Put each loss through torch.compile.")] = None
 
@@ -156,11 +155,12 @@ def decoder(
     _train(flags.request("decoder", data), out, config_file)
 
 
+@with_flags
 def embed(
     data: Data,
     out: Annotated[Path, Option(help="A run's folder, or with --clip a new folder for the embeddings.")],
+    flags: DataFlags,
     clip: Clip = None,
-    captions: Captions = None,
     workers: Annotated[int | None, Option(min=0, help="Readers per process. Else as for `run`.")] = None,
     precision: Precision = None,
     device: Device = None,
@@ -173,9 +173,7 @@ def embed(
         raise InputError(
             "Give either a run's folder as --out, to embed with its CLIP, or --clip and a new folder."
         )
-    request = BasicFlags(device=device).request(
-        "embed", data, clip=clip, captions=captions, precision=precision
-    )
+    request = BasicFlags(device=device).request("embed", data, clip=clip, precision=precision, **vars(flags))
     source = request.open_data(folder)
 
     from ..workflow import run as workflow

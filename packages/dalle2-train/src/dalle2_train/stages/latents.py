@@ -34,10 +34,10 @@ def stored_latents(session: Session, stage: DecoderStage) -> dict[str, Any]:
     if plan.vae is None or plan.vae.kind != "diffusers-autoencoder" or varies or needs_images:
         return {}
     folder = session.folder / LATENTS
-    identity = f"{fingerprint(stage.vae)} at {shown(plan.size)}"
+    identity = f"{fingerprint(stage.vae)} {shown(plan.size)} {data.fit} {session.train.fingerprint}"
 
     def drop_stale() -> None:
-        """The autoencoder and the size may change until the Unet has a checkpoint."""
+        """The autoencoder, the size and the data may change until the Unet has a checkpoint."""
         manifest = read_manifest(folder.as_posix())
         if manifest and manifest.clip_identity != identity:
             shutil.rmtree(folder)

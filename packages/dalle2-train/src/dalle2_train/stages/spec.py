@@ -168,6 +168,18 @@ class DataOpening(Config):
 
     captions: Literal["auto", "folders", "none"] = "auto"
     """Look for captions, take each image's folder name as its caption, or leave captions out."""
+    image_column: str | None = None
+    """The column, JSON key or shard member that holds or names the image, where that is ambiguous."""
+    caption_column: str | None = None
+    """The same for the caption."""
+    caption_lines: Literal["auto", "joined", "first", "each"] = "auto"
+    """Whether a caption of several lines is one caption, is cut to its first line, or gives a sample each."""
+    split: str | None = None
+    """A split's name, or `all`; by default all but the test and validation splits."""
+    fit: Literal["crop", "pad"] = "crop"
+    """Whether an image of another shape loses its edges, or is kept whole on white."""
+    rules: Literal[1, 2] = 2
+    """1 reads the data exactly as version 0.1 did. A run that began then keeps it."""
     image_embeddings: str | None = None
     """A folder of one `.npy` file per shard, or what `embed` or clip-retrieval wrote for the images."""
     text_embeddings: str | None = None
@@ -185,6 +197,12 @@ class DataOpening(Config):
         if any(is_pipe(place) for place in places if place):
             raise ValueError("embeddings cannot be read through pipe:. Give their folder's path or URL")
         return self
+
+
+def data_options(first_line: bool | None = None, **flags: Any) -> Settings:
+    """The options of `DataOpening` that those of the flags set which were given."""
+    flags = flags | {"caption_lines": "first" if first_line else None}
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def open_data(data: Any, opening: DataOpening) -> Source:

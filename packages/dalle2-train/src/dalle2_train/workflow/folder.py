@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import field_validator
 from typing_extensions import TypedDict
 
 from dalle2_data import Source
@@ -20,7 +21,7 @@ from .. import layout
 from ..engine.checkpoints.folder import remove_drafts
 from ..stages import SPECS
 from ..stages.spec import DataOpening, open_data
-from .config import RunConfig
+from .config import RunConfig, merged
 
 FORMAT_VERSION = 1
 
@@ -38,6 +39,12 @@ class RunRecord(Config):
     finished: dict[str, Progress]
     config: RunConfig
     inherited: tuple[str, ...] | None = None  # The stages that start from the weights of --from.
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _keep_the_first_rules(cls, config: Any) -> Any:
+        """Version 0.1 read data in its own way, and stored no word of that."""
+        return merged({"data": {"rules": 1}}, config) if isinstance(config, dict) else config
 
 
 class RunFolder:

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 
 from dalle2_data import Source
-from diffusion_core.clip import check_same_clip
+from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import ConfigError, InputError
 
 from ..layout import CLIP, EMBEDDINGS, unet_number
+from ..sizes import sides
 from ..stages import SPECS
 from .config import RunConfig, differences
+from .data_notes import data_notes
 from .folder import Progress, RunFolder, check_same_data
 from .limits import check_memory
 from .repair import Repair, find_repairs, origins_again
@@ -35,6 +37,7 @@ class Plan(NamedTuple):
     finished: dict[str, Progress]
     inherited: Sequence[str]  # The stages that start from the weights of --from.
     repairs: list[Repair]
+    notes: list[str]  # What a new run will lose of its data.
 
 
 def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Hardware) -> tuple[Plan, Models]:
@@ -66,7 +69,17 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     _check_order(request, config, folder)
     frozen = {name for spec in config.specs.values() if begun & spec.stages.keys() for name in spec.built_on}
     frozen |= {CLIP} if EMBEDDINGS in begun else set()
-    return Plan(config, stages, frozen, folder.finished, given, repairs), inherited
+    notes = [] if begun else _notes(config, source, inherited.get(CLIP))
+    return Plan(config, stages, frozen, folder.finished, given, repairs, notes), inherited
+
+
+def _notes(config: RunConfig, source: Source, pretrained: Clip | None) -> list[str]:
+    sizes = [sides(spec.image_size) for spec in config.specs.values() if hasattr(spec, "image_size")]
+    size, source = sizes[0] if sizes else None, config.data.used_part(source)
+    if CLIP in config.stages:
+        model = getattr(config, CLIP).model
+        return data_notes(source, size, model.text_seq_len, model.num_text_tokens)
+    return data_notes(source, size, getattr(pretrained, "max_text_len", None))
 
 
 def _stages(request: Request, config: RunConfig, source: Source) -> list[str]:

@@ -18,7 +18,7 @@ from diffusion_core.files import PathLike
 from diffusion_core.options import checked_classes
 
 from ..sizes import ImageSize, read_size
-from ..stages.spec import DataOpening, DataSection, Settings, open_data
+from ..stages.spec import DataOpening, DataSection, Settings, data_options, open_data
 from .config import (
     RunConfig,
     check_readings,
@@ -46,9 +46,7 @@ Overrides = Mapping[str, Any] | Sequence[str] | str
 
 VAE = "vqgan.pretrained"
 # The option that a flag sets, where their names differ.
-_FLAG_OPTIONS = {"from_": "init_from", "prior": "prior_from", "vae": VAE} | {
-    name: f"data.{name}" for name in DataOpening.model_fields
-}
+_FLAG_OPTIONS = {"from_": "init_from", "prior": "prior_from", "vae": VAE}
 MODEL_NAMES = ("init_from", "prior_from")  # Options that hold a folder or a Hub id.
 _PLACES = (
     "data.image_embeddings",
@@ -134,7 +132,9 @@ def make_request(
     **flags: Any,
 ) -> Request:
     """The layers are the config file, then the flags, then each --set. Each of `flags` sets one option."""
+    reading = {name: flags.pop(name) for name in (*DataOpening.model_fields, "first_line") if name in flags}
     options = {_FLAG_OPTIONS.get(name, name): value for name, value in flags.items()}
+    options["data"] = data_options(**reading) or None
     adapter = None if isinstance(clip, str | os.PathLike) else clip
     if adapter is not None and (isinstance(adapter, type) or not hasattr(adapter, "identity")):
         wanted = "a name, a folder, or an object that meets the diffusion_core.Clip protocol"

@@ -56,6 +56,11 @@ def train(
     vae: PathLike | None = None,
     unet: int | Sequence[int] | None = None,
     captions: str | None = None,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    split: str | None = None,
+    first_line: bool = False,
+    fit: str | None = None,
     precision: str | None = None,
     compile: bool | None = None,
     device: torch.device | str | None = None,
@@ -220,6 +225,7 @@ def _introduction(runner: Runner, source: Source) -> Iterator[str]:
     )
     if source.has_image_embed and config.data.embeddings != "stored":
         yield "The data's own embeddings are not used. To use them, give --clip the CLIP that made them."
+    yield from runner.plan.notes
     if not source.has_images:
         yield "There are no images, so only the prior is trained."
     for spec in config.specs.values():

@@ -1,0 +1,47 @@
+"""The flags that say how a run reads its data."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from dalle2_train.workflow.folder import RunFolder, reopen
+
+from .commands import refuse, succeed, train
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """Wide black images, and a table with two columns of text."""
+    (folder := tmp_path / "data").mkdir()
+    for number in range(4):
+        Image.new("RGB", (48, 16)).save(folder / f"{number}.png")
+    rows = [{"file_name": f"{n}.png", "text": "long", "short": f"night {n}\nsecond line"} for n in range(4)]
+    (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder
+
+
+def test_a_run_remembers_its_columns_and_its_fit(wide, tmp_path):
+    out = tmp_path / "run"
+    assert "Cropping" not in train(
+        "run", wide, out, "--caption-column", "short", "--first-line", "--fit", "pad"
+    )
+    batch = next(reopen(RunFolder(out))[0].scan(4, image_size=12))
+    assert batch.captions == [f"night {number}" for number in range(4)]
+    assert batch.images.mean().item() == pytest.approx(2 / 3, abs=0.02)
+    assert "finished earlier" in succeed("run", wide, "--out", out)
+    assert "data.fit pad" in refuse("run", wide, "--out", out, "--fit", "crop")
+
+
+def test_a_run_says_what_it_will_not_see(wide, tmp_path, caplog):
+    (wide / "metadata.jsonl").unlink()
+    (wide / "labels.json").write_text('{"about": "some text that names no image"}')
+    assert "loses 67%" in train("run", wide, tmp_path / "run", steps=1)
+    assert "labels.json" in caplog.text
+
+
+def test_a_run_stored_without_rules_keeps_the_first_ones(run):
+    record = json.loads((run / "run.json").read_text())
+    assert record["config"]["data"].pop("rules") == 2
+    (run / "run.json").write_text(json.dumps(record))
+    assert RunFolder(run).config.data.rules == 1

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from dalle2_clip_adapters import load_clip
-from dalle2_prior import DiffusionPrior
+from dalle2_prior import DiffusionPrior, _kernels
 from dalle2_prior.config import DiffusersPriorConfig
 from dalle2_prior.pretrained import released_prior
 from diffusion_core.errors import ConfigError
@@ -127,6 +127,15 @@ def test_it_is_guided_without_its_clip_after_saving(prior, clip, tmp_path):
 def test_the_module_still_works_by_itself(prior, theirs, clip):
     inputs = clip, TEXTS, torch.randn(3, WIDTH), 500
     assert_close(predict(prior.net.module, *inputs), predict(theirs, *inputs))
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (2, 3, 5), (9, 5)])
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_the_layer_for_few_rows_is_a_linear_layer(shape, bias, monkeypatch):
+    monkeypatch.setattr(_kernels, "_MOST_ROWS", 8)
+    layer, x = _kernels.FewRowsLinear(5, 7, bias), torch.randn(shape)
+    assert_close(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
 
 
 def test_other_models_of_that_class_are_refused():

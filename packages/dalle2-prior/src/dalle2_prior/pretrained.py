@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from diffusion_core.backbone import Condition, repeat_and_join
 from diffusion_core.clip import Clip
 from diffusion_core.errors import ConfigError, import_extra
-from diffusion_core.layers import Linear
 from diffusion_core.pretrained import Pretrained
 
+from ._kernels import FewRowsLinear
 from .config import DiffusersPriorConfig
 from .inputs import embed_text
 from .prior import DiffusionPrior
@@ -77,7 +77,7 @@ class DiffusersPrior(Pretrained):
         self.module.set_attn_processor(CachingProcessor())
         for layer in self.module.modules():
             if type(layer) is nn.Linear:
-                layer.__class__ = Linear
+                layer.__class__ = FewRowsLinear
         for statistic in self.module.clip_mean, self.module.clip_std:
             statistic.requires_grad_(False)
         width, like = config.embed_dim, self.module.clip_mean

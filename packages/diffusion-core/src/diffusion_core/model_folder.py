@@ -1,7 +1,11 @@
 """The folder of a saved model: its files, and finding it on disk or the Hub. It imports no torch."""
 
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from .errors import CheckpointError
 from .files import PathLike
 from .hub import explaining_hub_errors, hub_id
 
@@ -26,3 +30,27 @@ def locate(source: PathLike, subfolder: str = "") -> Path:
     with explaining_hub_errors(name):
         folder = snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)
     return Path(folder, subfolder)
+
+
+def inner_checksums(folder: Path) -> dict[str, int]:
+    """The CRC-32 of the weights that outside libraries wrote to subfolders, for the config's `checksums`."""
+    return {
+        file.relative_to(folder).as_posix(): _crc32(file) for file in sorted(folder.glob("*/*.safetensors"))
+    }
+
+
+def check_inner_files(folder: Path, record: Mapping[str, Any]) -> None:
+    """`record` is the folder's config file. An older one has no checksums."""
+    found = inner_checksums(folder) if record.get("checksums") else {}
+    for name, checksum in record.get("checksums", {}).items():
+        if found.get(name) != checksum:
+            cause = "is damaged: it was altered, and fails its checksum" if name in found else "is missing"
+            raise CheckpointError(f"{folder / name} {cause}. Copy it again.")
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

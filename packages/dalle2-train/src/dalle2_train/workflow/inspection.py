@@ -97,6 +97,9 @@ def _model(folder: Path) -> Facts:
     file = folder / WEIGHTS_FILE
     if "identity" in record:  # A pretrained CLIP's weights lie in a subfolder, which its own library reads.
         file = next(folder.glob("*/*.safetensors"), file)
+    if towers := record.get("towers"):  # A released CLIP that is named, not copied.
+        bases = ", ".join(dict.fromkeys(map(_base, towers.values())))
+        return {"holds": record.get("model"), "bases": bases, "CLIP identity": record["identity"], **versions}
     try:
         with safe_open(file, "numpy") as tensors:
             count = sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118

@@ -22,7 +22,7 @@ def fed(monkeypatch):
 
     def spy(forward):
         def spied(self, *args, **inputs):
-            calls.extend([inputs] * self.training)
+            calls.extend([inputs] * (self.training and torch.is_grad_enabled()))
             return forward(self, *args, **inputs)
 
         return spied

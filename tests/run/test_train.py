@@ -66,14 +66,14 @@ def test_train_is_the_run_command_and_leaves_the_process_as_it_was(
 
 def test_each_keyword_reaches_its_option(pictures, tmp_path):
     flags = {"seed": np.int64(3), "precision": "bf16", "compile": False, "captions": "none", "device": "cpu"}
-    config = {"decoder": {"train": {"lr": 0.5, "betas": (0.5, 0.6)}}, "seed": 9}
-    options = {"config": config, "set": ["decoder.train.1.lr=0.25"], "image_size": 32, "unet": 2}
+    config = {"decoder": {"train": {"lr": 0.005, "betas": (0.5, 0.6)}}, "seed": 9}
+    options = {"config": config, "set": ["decoder.train.1.lr=0.0025"], "image_size": 32, "unet": 2}
     assert train(str(pictures), out=tmp_path, **QUICK, **flags, **options) is None
     config = RunFolder(tmp_path).config
     assert (config.seed, config.precision, config.data.captions) == (3, "bf16", "none")
     assert [(each.lr, each.betas) for each in config.stages.values()] == [
-        (0.5, (0.5, 0.6)),
-        (0.25, (0.5, 0.6)),
+        (0.005, (0.5, 0.6)),
+        (0.0025, (0.5, 0.6)),
     ]
     assert config.decoder.model.image_sizes == (16, 32) and steps_of(tmp_path) == {"unet2": 2}
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from dalle2_unet.config.decoder import AUTOENCODERS
@@ -12,7 +14,8 @@ from diffusion_core.model_folder import CONFIG_FILE
 from ..layout import CLIP, DECODER, PRIOR, VQGAN
 from ..pipeline.config import DALLE2Config
 from ..pipeline.loading import load_model
-from ..sizes import compact
+from ..pipeline.released import find_repository
+from ..sizes import compact, sides
 from ..stages.spec import Situation
 from .config import ADAPT, ADAPT_GPU, FINETUNE, FINETUNE_LARGE, NO_PRESET, lookup
 from .request import VAE, Models, Request
@@ -28,6 +31,10 @@ class Inheritance(NamedTuple):
     def tuned(self) -> Models:
         """The models that can train on."""
         return {name: self.models[name] for name in (PRIOR, DECODER) if name in self.models}
+
+    @property
+    def is_large(self) -> bool:
+        return any(sum(map(Tensor.numel, model.parameters())) >= _LARGE for model in self.tuned.values())
 
     def situation(self, request: Request, source: Source) -> Situation:
         options = {name: model.config.model_dump(mode="json") for name, model in self.tuned.items()}
@@ -50,8 +57,7 @@ class Inheritance(NamedTuple):
             return ADAPT if automatic == "tiny" else ADAPT_GPU
         if situation.grows or not self.tuned:
             return automatic
-        counts = (sum(weight.numel() for weight in model.parameters()) for model in self.tuned.values())
-        return FINETUNE_LARGE if max(counts) >= _LARGE else FINETUNE
+        return FINETUNE_LARGE if self.is_large else FINETUNE
 
 
 def inherit(request: Request) -> Inheritance:
@@ -65,8 +71,11 @@ def inherit(request: Request) -> Inheritance:
     elif clip:
         models[CLIP] = request.clip or load_clip(clip, classes=request.classes)
     if origin and origin not in request.loaders:
-        prior = request.get("prior_from")
-        found, drawing = load_model(origin, prior=prior, clip=models.get(CLIP), classes=request.classes)
+        # A model that draws at any size is tuned at the one asked for. Any other grows to it.
+        released = find_repository(Origin.of(origin))
+        size = request.image_size if released and released.family.any_size else None
+        parts = {"prior": request.get("prior_from"), "clip": models.get(CLIP), "classes": request.classes}
+        found, drawing = load_model(origin, image_size=size and sides(size), **parts)
         if not (found.prior or found.decoder):
             raise InputError(f"{origin} holds no trained prior or decoder. Give --from a finished run.")
         models |= {name: model for name, model in found._asdict().items() if model is not None}

@@ -19,6 +19,7 @@ from ..layout import CLIP
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
+    FINETUNE_LARGE,
     NO_PRESET,
     TUNING_PRESETS,
     RunConfig,
@@ -102,6 +103,8 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
         situation.fresh = load_preset(automatic if name in TUNING_PRESETS else name)
         if situation.origin and not situation.adapts:
             preset["drawing"] = inheritance.drawing.model_dump(mode="json")
+        if inheritance.is_large:  # Also when it only grows, the whole model is evaluated.
+            preset["evaluation"] = load_preset(FINETUNE_LARGE)["evaluation"]
         _fit_preset(preset, request, situation)
         stored = situation.uses_stored_embeddings
 

@@ -17,7 +17,7 @@ from diffusion_core.checks import check_tensor, warn_once
 from diffusion_core.clip import EmbeddedImage, EmbeddedText, Text, fingerprint
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike
-from diffusion_core.model_folder import CONFIG_FILE, locate
+from diffusion_core.model_folder import CONFIG_FILE, check_inner_files, inner_checksums, locate
 from diffusion_core.pretrained import Pretrained, evaluating
 
 from .tokenizer import encode, is_readable, special_tokens, unpadded
@@ -162,7 +162,10 @@ class Published(ClipModel):
 
     def save_pretrained(self, folder: PathLike) -> None:
         self._save_model(Path(folder))
-        self._write_record(folder, identity=self.identity, interpolation=self.interpolation)
+        checksums = inner_checksums(Path(folder))
+        self._write_record(
+            folder, identity=self.identity, interpolation=self.interpolation, checksums=checksums
+        )
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, subfolder: str = "") -> Self:  # type: ignore[override]
@@ -170,6 +173,7 @@ class Published(ClipModel):
         record = cls._read_record(folder)
         if not isinstance(record.get("identity"), str):
             raise CheckpointError(f"{folder / CONFIG_FILE} has lost the CLIP's identity. Copy it again.")
+        check_inner_files(folder, record)
         adapter = cls.__new__(cls)
         adapter._open_model(folder)
         adapter.config = cls.config_class.model_validate(record.get("config"))

@@ -86,8 +86,11 @@ class ReleasedClipAdapter(TransformersTowers):
 
     def embed_blank_image(self) -> Tensor:
         """(1, dim_latent) for the picture that is zero once normalised: Kandinsky's unguided embedding."""
+        before = self.image_tower
         self._loaded_image_tower()
-        return self.embed_image(self.pixel_mean.expand(1, -1, self.image_size, self.image_size)).image_embed
+        embed, _ = self.embed_image(self.pixel_mean.expand(1, -1, self.image_size, self.image_size))
+        self.image_tower = before  # Kandinsky's fills 7 GB, and drawing from text has no other use for it.
+        return embed
 
     def save_pretrained(self, folder: PathLike, *, refer: str = "none") -> None:
         """With `refer` "hub", towers from the Hub are named and not copied; with "any", all are."""

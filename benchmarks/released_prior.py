@@ -84,7 +84,7 @@ def timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=25, help="At least 2, which diffusers needs.")
     parser.add_argument("--repeats", type=int, default=3, help="Our time is the best of this many.")
     parser.add_argument("--prompts", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=10, help="A prompt's length, with start and end.")

@@ -38,6 +38,8 @@ def fit_note(stats: Stats, frame: Frame) -> str:
     mean = statistics.fmean(losses.values())
     if frame.fit == "pad":
         return f"Padding to {shape} keeps every picture whole. It fills {mean:.0%} of the area with white."
+    if not mean:
+        return f"Every picture has the shape of {shape}, so nothing is cropped."
     note = f"Cropping to {shape} loses {mean:.0%} of the pictures' area."
     worst = sorted(
         (name for name in losses if losses[name] > LARGE_LOSS), key=lambda name: (-losses[name], name)

@@ -32,7 +32,7 @@ def test_data_that_is_away_stops_the_embedding_and_leaves_no_gap(tmp_path, kind,
             data.rename(tmp_path / "away")
         return embed(batch)
 
-    source = Source(open_source(data)._store, rules=rules)
+    source = open_source(data, rules=rules)
     with pytest.raises(storage.Unavailable, match="no longer there"):
         write(source, tmp_path / "stored", leaving)
     assert not source.problems

@@ -16,7 +16,6 @@ from PIL.PngImagePlugin import PngInfo
 from dalle2_data import Augmentation, open_source, read_picture
 from dalle2_data.files.images import decode
 from dalle2_data.problems import BadSample
-from dalle2_data.source import Source
 from diffusion_core import InputError
 
 from .numbered import write_files
@@ -233,10 +232,12 @@ def test_the_first_rules_give_the_first_pixels_and_skip_the_same_files(tmp_path)
         "c.jpg": saved(RED, "JPEG")[:-2],
         "d.jpg": saved(RED, "HEIF"),
     }
-    store = open_source(write_files(tmp_path, files), max_bad_share=1)._store
-    (old,), (new,) = (Source(store, rules=rules).scan(8, image_size=1) for rules in (1, 2))
+    write_files(tmp_path, files | {"e.svg": svg(""), "f.heic": saved(RED, "HEIF")})
+    (old,), (new,) = (
+        open_source(tmp_path, rules=rules, max_bad_share=1).scan(8, image_size=1) for rules in (1, 2)
+    )
     assert (old.images.flatten(1) * 255).round().tolist() == [[255, 0, 0], [16, 16, 16]]
-    assert len(new) == 4
+    assert len(new) == 6
 
 
 def test_a_fifo_is_refused_unopened(tmp_path):
@@ -249,7 +250,7 @@ def test_a_fifo_is_refused_unopened(tmp_path):
 
 @pytest.mark.parametrize(("size", "rows", "columns"), [(16, (4, 12), (0, 16)), ((8, 32), (0, 8), (8, 24))])
 def test_padding_keeps_the_whole_picture_in_every_reader(tmp_path, size, rows, columns):
-    source = Source(open_source(write_files(tmp_path, {"a.png": saved(RED)}))._store, fit="pad")
+    source = open_source(write_files(tmp_path, {"a.png": saved(RED)}), fit="pad")
     read = read_picture(tmp_path / "a.png", size, fit="pad")
     expected = torch.ones_like(read)
     expected[1:, slice(*rows), slice(*columns)] = 0
@@ -260,7 +261,7 @@ def test_padding_keeps_the_whole_picture_in_every_reader(tmp_path, size, rows, c
 
 
 def test_random_crops_are_taken_from_the_padded_picture(tmp_path):
-    source = Source(open_source(write_files(tmp_path, {"a.png": saved(RED)}))._store, fit="pad")
+    source = open_source(write_files(tmp_path, {"a.png": saved(RED)}), fit="pad")
     images = next(
         iter(source.stream(16, image_size=18, augmentation=Augmentation(crop_scale=(0.5625, 0.5625))))
     ).images

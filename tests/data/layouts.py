@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .numbered import encoded_image
+from .numbered import encoded_image, write_tar
 
 NS = range(4)
 
@@ -265,4 +265,31 @@ NO_CAPTIONS = {
         images("a/{}.png", [0, 1]) | images("b/{}.png", [0, 1]) | each("text/{}.txt"),
         "text/0.txt",
     ),
+}
+
+
+def as_json(record):
+    return lambda n: json.dumps(record(n))
+
+
+def shard(folder, files):
+    members = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
+    return write_tar(folder / "0.tar", members)
+
+
+SHARDS = {
+    "the first dot": images("{}.image.png") | each("{}.caption.txt") | others("{}.depth.png"),
+    "the first dot and plain text": images("d.1/{}.rgb.png") | each("d.1/{}.txt"),
+    "masks": images("{}.png")
+    | others("{}.mask.png")
+    | others("{}_seg.png")
+    | others("{}.x.png")
+    | each("{}.txt"),
+    "a prompt": images("{}.png")
+    | each("{}.json", as_json(lambda n: {"prompt": say(n), "negative_prompt": "a b"})),
+    "nested JSON": images("{}.png") | each("{}.info.json", as_json(lambda n: {"meta": {"text": say(n)}})),
+    "named text": images("{}.png") | each("{}.blip.txt") | each("{}.url.txt", lambda n: "http://example.org"),
+    "an archive of folders": images("set/images/{}.png")
+    | others("set/masks/{}.png")
+    | each("set/text/{}.txt"),
 }

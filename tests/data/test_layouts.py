@@ -6,7 +6,21 @@ import pytest
 from dalle2_data import open_source
 from diffusion_core import InputError
 
-from .layouts import FLAT, NO_CAPTIONS, NS, ONE_CAPTION, TWO_CAPTIONS, each, images, lines, others, say
+from .layouts import (
+    FLAT,
+    NO_CAPTIONS,
+    NS,
+    ONE_CAPTION,
+    SHARDS,
+    TWO_CAPTIONS,
+    as_json,
+    each,
+    images,
+    lines,
+    others,
+    say,
+    shard,
+)
 from .numbered import encoded_image, spelled, write_files, write_tar
 
 UNUSED = "is not used, though captions are missing"
@@ -171,33 +185,6 @@ def test_special_files_and_unfinished_downloads_are_named(tmp_path):
 def test_an_archive_of_pictures_is_named(tmp_path):
     with pytest.raises(InputError, match=r"Unpack images\.zip first"):
         open_source(write_files(tmp_path, {"images.zip": b"PK"}))
-
-
-def as_json(record):
-    return lambda n: json.dumps(record(n))
-
-
-def shard(folder, files):
-    members = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
-    return write_tar(folder / "0.tar", members)
-
-
-SHARDS = {
-    "the first dot": images("{}.image.png") | each("{}.caption.txt") | others("{}.depth.png"),
-    "the first dot and plain text": images("d.1/{}.rgb.png") | each("d.1/{}.txt"),
-    "masks": images("{}.png")
-    | others("{}.mask.png")
-    | others("{}_seg.png")
-    | others("{}.x.png")
-    | each("{}.txt"),
-    "a prompt": images("{}.png")
-    | each("{}.json", as_json(lambda n: {"prompt": say(n), "negative_prompt": "a b"})),
-    "nested JSON": images("{}.png") | each("{}.info.json", as_json(lambda n: {"meta": {"text": say(n)}})),
-    "named text": images("{}.png") | each("{}.blip.txt") | each("{}.url.txt", lambda n: "http://example.org"),
-    "an archive of folders": images("set/images/{}.png")
-    | others("set/masks/{}.png")
-    | each("set/text/{}.txt"),
-}
 
 
 @pytest.mark.parametrize("layout", SHARDS)

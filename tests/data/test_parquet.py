@@ -1,16 +1,20 @@
 import json
+import re
 import shutil
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from huggingface_hub import HfFileSystem
 
 from dalle2_data import open_source, write_shards
 from dalle2_data.embeddings.writing import write_embeddings
 from dalle2_data.parquet import store
 from diffusion_core import InputError
 
+from ..core.hub_server import Handler, local_hub
 from .numbered import embed, encoded_image, numbers_of, scanned, take
 from .servers import web_server
 
@@ -53,6 +57,40 @@ def test_every_way_to_name_the_files(hub):
     assert scanned(open_source(hub, split="test")) == list(range(40, 44))
     assert scanned(open_source(names[1])) == list(range(20, 40))
     fsspec.filesystem("memory").rm(memory, recursive=True)
+
+
+def test_a_data_set_on_the_hub_is_read_through_the_real_client(hub, tmp_path, monkeypatch):
+    def entry(path):
+        kind, name = "file" if path.is_file() else "directory", path.relative_to(hub).as_posix()
+        return {"type": kind, "path": name, "size": path.stat().st_size, "oid": "0" * 40}
+
+    class DataSets(Handler):
+        def do_GET(self):
+            address = urlsplit(self.path)
+            route, name = re.search(r"me/dogs(?:/([\w-]+)/main/?(.*))?", unquote(address.path)).groups()
+            if route == "resolve":
+                start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+                return self.answer(206, (hub / name).read_bytes()[start : last + 1])
+            if route == "paths-info":
+                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                found = [entry(hub / path) for path in asked if (hub / path).exists()]
+            elif route == "tree" and not (hub / name).is_dir():
+                return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+            elif route == "tree":
+                is_deep = "recursive=true" in address.query.lower()
+                found = list(map(entry, (hub / name).glob("**/*" if is_deep else "*")))
+            else:
+                found = {"id": "me/dogs", "sha": "0" * 40}
+            return self.answer(200, json.dumps(found).encode())
+
+        do_POST = do_GET
+
+    with local_hub(monkeypatch, tmp_path / "cache") as server:
+        server.RequestHandlerClass = DataSets
+        monkeypatch.setattr(HfFileSystem, "cachable", False)
+        source = open_source("hf://datasets/me/dogs")
+        assert scanned(source) == list(range(40)) and source.fingerprint == open_source(hub).fingerprint
+        assert scanned(open_source("hf://datasets/me/dogs/data/test-*")) == list(range(40, 44))
 
 
 def test_an_epoch_is_shuffled_across_row_groups_reads_each_once_and_resumes(hub, monkeypatch):

@@ -1,4 +1,4 @@
-"""Captioned folders, WebDataset shards and stored embeddings for training unCLIP."""
+"""Captioned folders, WebDataset shards, Parquet files and stored embeddings for training unCLIP."""
 
 from typing import TYPE_CHECKING
 

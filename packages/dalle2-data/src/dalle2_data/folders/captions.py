@@ -44,20 +44,24 @@ def find_samples(listing: Listing, reading: Reading, problems: Problems, table: 
         search.raise_if_refused(found, is_bare)
     if table or not is_bare or not lacking.isdisjoint(found.faults):
         _note_missing(found, kept, problems)
-        samples = _captioned(images, found, problems)
+        samples = _captioned(images, found, kept, problems)
     else:
         reading.refuse(f"no captions were found in {listing.root}", "image_column", *CAPTION_CHOICES)
         has_names = reading.captions == "folders" or (reading.captions == "auto" and _have_meaning(images))
         samples = _from_folder_names(listing, images) if has_names else Samples(images)
         if found.captions:
-            problems.warn(found.origins[0], "has captions only for a split that is not read; see --split")
+            problems.warn(
+                next(iter(found.origins)), "has captions only for a split that is not read; see --split"
+            )
     if reading.captions == "auto":
         search.note_unused(found, lacking if images else {""}, kept)
     samples.left_out = leaving_out(counts.keys() - kept)
     return samples
 
 
-def _captioned(images: Sequence[str], found: Found, problems: Problems) -> Samples:
+def _captioned(
+    images: Sequence[str], found: Found, kept: Collection[str | None], problems: Problems
+) -> Samples:
     pairs = [(image, caption) for image in images for caption in sorted(set(found.captions.get(image, ())))]
     lacking = [image for image in images if image not in found.captions]
     known = [*found.captions, *found.faults] if lacking else []
@@ -78,7 +82,9 @@ def _captioned(images: Sequence[str], found: Found, problems: Problems) -> Sampl
             bad += 1
         else:
             problems.note(image, "is in no caption table, so it is left out")
-    origins = list(dict.fromkeys(found.origins))
+    origins = [origin for origin, split in found.origins.items() if split in (None, *kept)] or [
+        *found.origins
+    ]
     if found.are_numbers:
         problems.warn(origins[0], "gives class numbers as captions; write the names of the classes instead")
     return Samples.of(pairs, ", ".join(origins[:3]) + (", ..." if origins[3:] else ""), bad)

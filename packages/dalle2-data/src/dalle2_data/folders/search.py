@@ -100,10 +100,15 @@ class Search:
         """Some images have no caption, or all if `is_bare`. A table meant for them is not passed over."""
         is_chosen = self._reading.image_column or self._reading.caption_column
         for name, error in found.refusals.items():
-            is_meant = name == self._table or _is_meant(name)
             # Tools leave JSON and text of all kinds, so those get more leniency than a spreadsheet.
-            is_made = extension_of(name) in tables.EXTENSIONS - {"json"}
-            if is_bare and (is_meant or is_chosen) if isinstance(error, Unclear) else is_meant or is_made:
+            is_json = extension_of(name) == "json"
+            is_meant = name == self._table or (_is_meant(name) and not (is_json and _is_metadata(name)))
+            if isinstance(error, Unclear):
+                is_fatal = is_bare and (is_meant or is_chosen)
+            else:
+                is_sheet = extension_of(name) in tables.EXTENSIONS and not is_json and name.count("/") < 2
+                is_fatal = _is_metadata(name) or (is_bare and (is_meant or is_sheet))
+            if is_fatal:
                 raise error
         if self._table and is_bare and not found.files:
             raise InputError(

@@ -195,5 +195,5 @@ def _found(owners: Owners, captions: dict[str, list[str] | Exception], origin: s
                 found.faults[image] = f"its caption file is unusable ({name}: {each or 'it has no caption'})"
             else:
                 found.captions.setdefault(image, []).extend(each)
-    found.origins = [origin] if found.captions else []
+    found.origins = {origin: None} if found.captions else {}
     return found

@@ -58,7 +58,8 @@ class Found:
     """The files that were used."""
     refusals: dict[str, InputError] = field(default_factory=dict)
     """Why a file could not be used."""
-    origins: list[str] = field(default_factory=list)
+    origins: dict[str, str | None] = field(default_factory=dict)
+    """Where the captions come from, in words, and the split that each place is for."""
     from_side_files: bool = False
     are_numbers: bool = False
 
@@ -70,7 +71,7 @@ class Found:
             self.captions, self.faults = other.captions | self.captions, other.faults | self.faults
             self.missing += other.missing
             self.files |= other.files
-            self.origins += other.origins
+            self.origins |= other.origins
             self.from_side_files |= other.from_side_files
             self.are_numbers |= other.are_numbers
 

@@ -197,7 +197,7 @@ def _add(
 ) -> None:
     if rows.certainty is not None:
         found.files.add(name)
-        found.origins.append(rows.origin)
+        found.origins[rows.origin] = split
         found.are_numbers |= rows.certainty == Certainty.NUMBER
     for file, captions, own_split, image in zip(rows.files, rows.captions, rows.splits, images, strict=True):
         # A bare name in test.csv is not the training image of that name.

@@ -104,9 +104,15 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 def rows_of(
     parquet: Any, columns: Sequence[str], groups: Sequence[int] | None = None, batch_size: int = 16
 ) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+
     for group in range(parquet.num_row_groups) if groups is None else groups:
         for batch in parquet.iter_batches(batch_size, [group], list(columns), use_threads=False):
             yield from batch.to_pylist()
+            if (
+                batch.nbytes > BUFFER_BYTES // 2
+            ):  # Arrow's allocator would keep the large pages that it freed.
+                pa.default_memory_pool().release_unused()
 
 
 def image_in(cell: Any) -> bytes | None:

@@ -118,7 +118,8 @@ def decode(
     except Image.DecompressionBombError:
         raise BadSample(f"has more than {MAX_PIXELS:,} pixels; shrink it") from None
     except UnidentifiedImageError:
-        raise BadSample(f"is not a {FORMAT_NAMES} picture" if content else "is empty") from None
+        names = FORMAT_NAMES.replace("HEIC, SVG, ", "") if rules == 1 else FORMAT_NAMES
+        raise BadSample(f"is not a {names} picture" if content else "is empty") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise BadSample(f"is unreadable ({error})") from None
 

@@ -67,8 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("source", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--minutes", type=float, default=3)
-    parser.add_argument("--per-prompt", type=int, default=4)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--per-prompt", type=int, default=8)
+    parser.add_argument("--base", default=BASE)
     options = parser.parse_args()
     work, count = options.work, options.per_prompt
     data, embeddings = work / "data", work / "embeddings"
@@ -80,7 +81,7 @@ def main() -> None:
     assert not words & {prompt[2:-1] for prompt in new}
 
     dalle2_train("embed", data, "--clip", CLIP, "--out", embeddings)
-    base = ["--from", BASE]
+    base = ["--from", options.base]
     clip = ["--clip", CLIP, "--set", f"data.image_embeddings={embeddings}"]
     # The runs' own evaluation is cut short, since with SigLIP it would outlast their training.
     brief = [f"--set=evaluation.{name}=4" for name in ("samples", "validation_samples", "pictures")]

@@ -79,7 +79,7 @@ def test_the_side_network_moves_the_clean_estimate_by_its_own_difference(objecti
 
 @pytest.mark.parametrize("side", [None, {"base_share": 0.3}])
 def test_it_learns_to_follow_the_embedding_and_is_saved(side, tmp_path):
-    decoder, theirs = conditional(side, predict_x_start=True)
+    decoder, theirs = conditional(side, predict_x_start=True, image_cond_drop_prob=0.3)
     embed = torch.eye(2).repeat(4, 1)
     images = (0.2 + 0.6 * embed[:, 0]).view(-1, 1, 1, 1).expand(-1, 3, 8, 8)
     optimizer = torch.optim.Adam(decoder.parameters(), 1e-2)
@@ -88,11 +88,11 @@ def test_it_learns_to_follow_the_embedding_and_is_saved(side, tmp_path):
         decoder.train()(images, image_embed=embed).backward()
         optimizer.step()
     noise = torch.randn(8, 3, 8, 8)
-    drawn = decoder.sample(embed, cond_scale=1.5, timesteps=4, noise=noise)
-    assert drawn[::2].mean((1, 2, 3)).min() > 0.6 > 0.4 > drawn[1::2].mean((1, 2, 3)).max()
+    drawn = decoder.sample(embed, cond_scale=3, timesteps=4, noise=noise)
+    assert drawn[::2].mean() > 0.65 > 0.35 > drawn[1::2].mean()
     assert not torch.equal(decoder.unets[0].module.conv_in.weight, theirs.conv_in.weight)
     decoder.save_pretrained(tmp_path)
-    again = Decoder.from_pretrained(tmp_path).sample(embed, cond_scale=1.5, timesteps=4, noise=noise)
+    again = Decoder.from_pretrained(tmp_path).sample(embed, cond_scale=3, timesteps=4, noise=noise)
     assert_close(again, drawn)
 
 

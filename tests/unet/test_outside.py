@@ -74,7 +74,8 @@ def test_the_side_network_moves_the_clean_estimate_by_its_own_difference(objecti
     own = (net.side.diffusion.scheduler.snr.log() - snr.log()[:, None]).abs().argmin(1)
     given, null = (net.side.unet(x, own, image_embed=embed, image_cond_drop_prob=p) for p in (0, 1))
     moved = net._to_clean(x, times, both[:2]) - net._to_clean(x, times, both[2:])
-    assert (moved - (given - null)).norm() < 0.05 * moved.norm()
+    fade = 1 / (1 + snr.view(2, 1, 1, 1) / 4)
+    assert (moved - fade * (given - null)).norm() < 0.05 * moved.norm()
 
 
 @pytest.mark.parametrize("side", [None, {"base_share": 0.3}])

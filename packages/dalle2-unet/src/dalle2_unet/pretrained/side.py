@@ -18,6 +18,8 @@ from ..conditioning import Prepared
 from ..config.unet import UnetConfig
 from ..unet import Unet
 
+# The true term shrinks with the noise's variance. The small Unet's errors do not, and would show as a grid.
+_FADING_SNR = 4
 _BANDS = 10  # Of noise levels, each with its own share.
 _MEMORY = 0.97  # Both networks keep learning, so older comparisons of them fade by this much per new one.
 
@@ -55,8 +57,9 @@ class SideNetwork(nn.Module):
         null = self.unet(noisy, times, condition=prepared[1]).float()
         given = self.unet(noisy.repeat(passes, 1, 1, 1), times.repeat(passes), condition=prepared[0]).float()
         share = at((self.sums[0] / self.sums[1].clamp_min(1e-12)).clamp(0, 1), band, noisy)
-        change = share * (null - base) + (given.unflatten(0, (passes, -1)) - null)
-        return change.flatten(0, 1)
+        fade = 1 / (1 + snr.view_as(share) / _FADING_SNR)
+        given = given.unflatten(0, (passes, -1))
+        return torch.lerp(fade * (given - null), given - base, share).flatten(0, 1)
 
     @torch.no_grad()
     def compare(self, noisy: Tensor, snr: Tensor, base: Tensor, clean: Tensor, null: Prepared) -> None:

@@ -2,8 +2,8 @@
 
 By Bayes' rule, a conditional denoiser is the unconditional one plus a term that points towards the condition.
 The base supplies the first. The second is the difference between a small Unet's estimates with and without
-the embedding, in which that Unet's blur largely cancels. It costs a hundredth of the base per image, so on a
-small budget it learns the embedding far sooner than the base could.
+the embedding, in which that Unet's blur largely cancels. An image costs it a small part of what it costs the
+base, so on a small budget it learns the embedding from many more images than the base could.
 """
 
 import torch

@@ -1,6 +1,7 @@
 """Any pixel `UNet2DModel` as a decoder's backbone, with embedding conditioning that starts at zero."""
 
 import json
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,9 @@ class Prepared(NamedTuple):
 
 
 def plain_config(module: Any) -> dict[str, Any]:
-    """diffusers' config of the module as JSON's types, without its notes on versions and paths."""
-    return {name: value for name, value in json.loads(module.to_json_string()).items() if name[0] != "_"}
+    """The options that diffusers built the module with, as JSON's types."""
+    taken = signature(type(module)).parameters
+    return {name: value for name, value in json.loads(module.to_json_string()).items() if name in taken}
 
 
 class DiffusersUnet2D(Pretrained):

@@ -62,6 +62,8 @@ def convolve(layer: nn.Conv2d, x: Tensor, to_kernel: TensorMap) -> Tensor:
                 kept.room -= size * fits
             if form := kept.layers[layer][1]:
                 return form(x)
+            if side := winograd.streaming_side(layer, x):
+                return winograd.streamed(to_kernel(weight), bias, x, side)
             if side := winograd.tile_side(layer, x, passes=1):
                 return _prepare(layer, to_kernel(weight), bias, x, side)(x)
         if winograd.pays_in_one_pass(layer, x):

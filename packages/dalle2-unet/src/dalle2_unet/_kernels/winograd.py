@@ -20,6 +20,7 @@ from . import TensorMap, packed
 _NARROWEST = 64  # In narrower layers the transforms cost what they save.
 _TILES_AT_ONCE = 64  # Few enough to stay in the cache, and enough to pay for reading the kernel.
 _TILES_IN_ALL = 1024  # Transforming a kernel takes as long as a few hundred tiles save, and much memory.
+_STREAMED_TILES, _STREAMED_CHANNELS = range(32, _TILES_IN_ALL), 160
 _FEWEST_TRAINING_TILES = 128
 _TRAINING_TILES = 4, 512  # Their side, and how many are transformed at once.
 # The kernel's gradient comes from MKL, which leaves AVX-512 unused on AMD, unlike a plain convolution.
@@ -176,6 +177,33 @@ def prepared(
     row = (1, positions * width_in, 1, tiling.tiles)
     multiply = packed(transformed, biases.flatten(), row, (0, 0), (1, 1), (1, 1), positions)
     return lambda x: tiling.map(multiply, x, width_out)
+
+
+def streaming_side(layer: nn.Conv2d, x: Tensor) -> int | None:
+    """The side of the tile for `streamed`, if the kernel is so much larger than the tiles that it pays."""
+    sides = (4, 2) if _width(layer) >= 512 else (4,) if _width(layer) >= 256 else ()
+    return next((side for side in sides if _tile_count(layer, x, side) in _STREAMED_TILES), None)
+
+
+def streamed(kernel: Tensor, bias: Tensor, x: Tensor, side: int) -> Tensor:
+    """The convolution by a wide kernel that is not kept. It is transformed by slices, never whole."""
+    tiling, transform = Tiling.of(x.shape, side, _TILES_IN_ALL), kernel_transform(side)
+    positions, (width_out, width_in) = len(transform), kernel.shape[:2]
+
+    def multiply(row: Tensor) -> Tensor:
+        tiles = row.permute(0, 2, 3, 1).view(-1, positions, width_in).transpose(0, 1)
+        products = x.new_empty(tiling.tiles, positions, width_out)
+        memory = x.new_empty(positions * _STREAMED_CHANNELS * width_in)
+        for part, place in zip(
+            kernel.split(_STREAMED_CHANNELS), products.split(_STREAMED_CHANNELS, 2), strict=True
+        ):
+            transformed = memory[: positions * len(part) * width_in].view(positions, -1)
+            torch.mm(transform, part.reshape(-1, 9).T, out=transformed)
+            place.copy_((tiles @ transformed.view(positions, -1, width_in).mT).transpose(0, 1))
+        products[:, side + 3] += bias  # At position (1, 1), as in `prepared`.
+        return products.view(1, 1, tiling.tiles, -1).permute(0, 3, 1, 2)
+
+    return tiling.map(multiply, x, width_out)
 
 
 class WinogradConvolution(torch.autograd.Function):

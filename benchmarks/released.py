@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
@@ -25,7 +26,7 @@ from torch import Tensor
 from diffusion_core.backbone import Condition, drop
 from diffusion_core.files import atomic_path
 from tests.released import repositories
-from tests.released.noise import shared_noise
+from tests.released.noise import exact, shared_noise
 
 KARLO = repositories.Sizes(
     embed=768,
@@ -48,8 +49,14 @@ Generate = Callable[[Callable[[str], None]], Tensor]  # It names the stage whene
 
 
 def load_theirs(folder: Path, steps: list[int]) -> Generate:
-    pipeline = diffusers.UnCLIPPipeline(**repositories.read_parts(folder))
+    parts = {key: exact(x) if "scheduler" in key else x for key, x in repositories.read_parts(folder).items()}
+    pipeline = diffusers.UnCLIPPipeline(**parts)
     names = (f"{stage}_num_inference_steps" for stage in ("prior", "decoder", "super_res"))
+
+    schedulers = pipeline.prior_scheduler, pipeline.decoder_scheduler, pipeline.super_res_scheduler
+    for scheduler, count in zip(schedulers, steps, strict=True):
+        if count == 1:
+            allow_one_step(scheduler)
 
     def generate(stepped: Callable[[str], None]) -> Tensor:
         stages = iter(STAGES)
@@ -65,6 +72,15 @@ def load_theirs(folder: Path, steps: list[int]) -> Generate:
         return torch.from_numpy(images[0]).permute(2, 0, 1)
 
     return generate
+
+
+def allow_one_step(scheduler: Any) -> None:
+    """diffusers divides by zero. Like ours, its lone step now returns the estimate from pure noise."""
+    step = scheduler.step
+    scheduler.timesteps, scheduler.set_timesteps = scheduler.timesteps[:1], lambda *_, **__: None
+    scheduler.step = lambda *given, **named: SimpleNamespace(
+        prev_sample=step(*given, **named).pred_original_sample
+    )
 
 
 def load_ours(folder: Path, steps: list[int]) -> Generate:
@@ -145,7 +161,7 @@ def main() -> None:
     commands.add_parser("kandinsky")
     whole = commands.add_parser("karlo")
     whole.add_argument("folder", type=Path)
-    whole.add_argument("--steps", type=int, nargs=3, default=[25, 25, 7], help="diffusers needs 2 or more")
+    whole.add_argument("--steps", type=int, nargs=3, default=[25, 25, 7], help="for each of the stages")
     whole.add_argument("--only", choices=LIBRARIES, nargs="*", default=LIBRARIES, help="keep other results")
     whole.add_argument("--in-process", choices=LIBRARIES, help=argparse.SUPPRESS)
     options = parser.parse_args()

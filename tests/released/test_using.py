@@ -208,10 +208,10 @@ def test_a_prior_alone_loads_for_training(repositories):
         (
             "model_index.json",
             {"_class_name": "StableDiffusionPipeline"},
-            "a StableDiffusionPipeline of diffusers",
+            "diffusers, of class StableDiffusionPipeline",
         ),
         ("model_index.json", {"_class_name": ["own", "Code"]}, "'Code'"),
-        ("config.json", {"_class_name": "AutoencoderKL"}, "a AutoencoderKL of diffusers"),
+        ("config.json", {"_class_name": "AutoencoderKL"}, "diffusers, of class AutoencoderKL"),
         ("config.json", {"model_type": "bert"}, "transformers, of type bert"),
     ],
 )

@@ -6,11 +6,14 @@ from typing import Any
 from .errors import CheckpointError
 from .options import SchedulerConfig
 
-# Each class, with the sampler that takes its steps and the defaults in which it differs from the others.
+# Each class, with the sampler that takes its steps and the options that it lacks, whatever a file says.
 _CLASSES: dict[str, tuple[str, dict[str, Any]]] = {
     "DDPMScheduler": ("ddpm", {}),
     "DDIMScheduler": ("ddim", {}),
-    "UnCLIPScheduler": ("ddpm", {"beta_schedule": "squaredcos_cap_v2", "timestep_spacing": "linspace"}),
+    "UnCLIPScheduler": (
+        "ddpm",
+        {"beta_schedule": "squaredcos_cap_v2", "timestep_spacing": "linspace", "thresholding": False},
+    ),
 }
 _DEFAULTS = {
     "num_train_timesteps": 1000,
@@ -51,11 +54,11 @@ def scheduler_options(config: Mapping[str, Any]) -> dict[str, Any]:
     name = str(config.get("_class_name"))
     if name not in _CLASSES:
         raise CheckpointError(f"The model's scheduler is a {name:.60}, but we load {', '.join(_CLASSES)}.")
-    sampler, own_defaults = _CLASSES[name]
+    sampler, fixed = _CLASSES[name]
     given = {key: value for key, value in config.items() if value is not None}
     if given.get("predict_epsilon") is False:  # Files from before `prediction_type`.
         given.setdefault("prediction_type", "sample")
-    found = _DEFAULTS | {key: values[0] for key, values in _CHOICES.items()} | own_defaults | given
+    found = _DEFAULTS | {key: values[0] for key, values in _CHOICES.items()} | given | fixed
     for key, values in _CHOICES.items():
         if found[key] not in values:
             raise CheckpointError(

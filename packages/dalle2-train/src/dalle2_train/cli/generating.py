@@ -3,11 +3,12 @@
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from diffusion_core.errors import InputError
+from diffusion_core.errors import InputError, unknown_name
+from diffusion_core.options import SamplerName
 
 from ..pipeline.config import EDIT_STRENGTH, INTERPOLATION_FRAMES, RESAMPLE_TIMES, VARIATION_ETA
 from .flags import Device, with_flags
@@ -57,8 +58,12 @@ class GenerationFlags:
         from ..pipeline.dalle2 import DALLE2
         from ..pipeline.loading import load_model
         from ..pipeline.placement import has_room, weight_bytes
-        from ..pipeline.writer import ImageWriter
+        from ..pipeline.writer import ImageWriter, OutputFolder
 
+        # Loading may download gigabytes, so what can be checked without the model comes first.
+        OutputFolder(self.out, 1)
+        if options.get("sampler") not in (None, *get_args(SamplerName)):
+            raise InputError(unknown_name("sampler", options["sampler"], get_args(SamplerName)))
         device = make_runtime("fp32", self.device).device
         parts, defaults = load_model(
             run,

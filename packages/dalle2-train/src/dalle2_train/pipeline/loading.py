@@ -31,6 +31,10 @@ class Saved(NamedTuple):
     folder: Path
     classes: Sequence[type]
 
+    @property
+    def has_prior(self) -> bool:
+        return holds(self.folder, PRIOR)
+
     def prior(self, clip: Clip | None) -> DiffusionPrior | None:
         return self._load(DiffusionPrior, PRIOR, clip)
 
@@ -71,9 +75,7 @@ def load_model(
         )
     apart = prior or (own.named_prior() if isinstance(own, Repository) else None)
     other = _open(apart, classes) if apart else own
-    if apart and not (
-        holds(other.folder, PRIOR) if isinstance(other, Saved) else other.family.prior_scheduler
-    ):
+    if apart and not other.has_prior:
         raise CheckpointError(f"{apart} holds no prior. Give --prior a model that has one.")
     if isinstance(clip, str | os.PathLike):
         clip = dalle2_clip_adapters.load_clip(clip, classes=classes)

@@ -44,6 +44,10 @@ class Repository(NamedTuple):
     origin: Origin
     family: Family
 
+    @property
+    def has_prior(self) -> bool:
+        return self.family.prior_scheduler is not None
+
     def prior(self, clip: Any) -> DiffusionPrior | None:
         from dalle2_prior.pretrained import released_prior
 
@@ -110,7 +114,7 @@ def find_repository(origin: Origin) -> Repository | None:
         return None
     name = record.get("_class_name")
     if not isinstance(name, str) or name not in _FAMILIES:
-        found = f"a {name!s:.80} of diffusers" if name else "a model of an unknown kind"
+        found = f"a model of diffusers, of class {name!s:.80}" if name else "a model of an unknown kind"
         if kind := record.get("model_type"):
             found = f"a model of transformers, of type {kind!s:.80}"
         raise CheckpointError(f"{origin} is {found}. {_SUPPORTED}")

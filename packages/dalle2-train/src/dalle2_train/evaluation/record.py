@@ -25,11 +25,12 @@ IMAGE_FOLDER = "evaluation"
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
 LARGEST_SIDE = 256
+FORGETTING = "forgetting"
 
 Scores = dict[str, float]
 """By metric. `<metric>_error` is a standard error; what could not be measured is absent."""
 Parts = dict[str, Scores]
-"""By part: `clip`, `prior`, `vqgan`, `unet1`, `unet2`, ..., `decoder` (the whole cascade) and `pipeline`."""
+"""By part: `clip`, `prior`, `vqgan`, `unet1`, ..., `decoder` (the cascade), `pipeline` and `forgetting`."""
 
 
 class Comparison(Config):
@@ -48,6 +49,14 @@ class Gallery(Config):
     pictures: list[str]
 
 
+class BeforeAndAfter(Config):
+    """The file names of the images that the base and the fine-tuned model generated from the same noise."""
+
+    prompt: str
+    base: str
+    tuned: str
+
+
 class Evaluation(Config):
     held_out: bool
     """False if training data had to stand in."""
@@ -60,6 +69,7 @@ class Evaluation(Config):
     """By kind of weights: `ema`, and `online` if asked for."""
     comparisons: list[Comparison]
     galleries: list[Gallery]
+    old_prompts: tuple[BeforeAndAfter, ...] = ()
 
 
 def steps_trained(run: Path) -> dict[str, int]:
@@ -100,6 +110,7 @@ def write_evaluation(run: Path, evaluation: Evaluation) -> None:
     write_json(run / RECORD_FILE, stamp(FORMAT_VERSION, "dalle2_train") | evaluation.model_dump())
     used = {name for gallery in evaluation.galleries for name in gallery.pictures}
     used |= {name for each in evaluation.comparisons for name in each.model_dump().values()}
+    used |= {name for each in evaluation.old_prompts for name in (each.base, each.tuned)}
     for path in (run / IMAGE_FOLDER).glob("[0-9a-f]" * 16 + ".png"):
         if path.name not in used:
             path.unlink()

@@ -29,9 +29,10 @@ from . import batches
 from .batches import Results, at_most, compared, embed_source, pairs_of
 from .config import EvaluationConfig
 from .decoder import DecoderEvaluator
+from .forgetting import Forgetting
 from .metrics import non_finite
 from .networks import load_metrics
-from .record import Evaluation, Parts, Scores, steps_trained, write_evaluation
+from .record import FORGETTING, Evaluation, Parts, Scores, steps_trained, write_evaluation
 
 FEWEST_HELD_OUT = 4
 PRIOR_STEPS = 64  # As in Ramesh et al. (2022).
@@ -70,17 +71,20 @@ def evaluate_run(
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
-    def score(models: Models) -> tuple[Parts, DecoderEvaluator | None]:
-        """The scores of prior and decoder, and the evaluator that holds the decoder's images."""
+    def score(models: Models) -> tuple[Parts, DecoderEvaluator | None, Forgetting | None]:
+        """The scores of prior and decoder, and what holds the images that they rest on."""
         _, prior, decoder = models
         parts = {layout.PRIOR: prior_scores(prior, samples, config, runtime)} if prior else {}
         if decoder is None:
-            return parts, None
+            return parts, None, None
         pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
         evaluator = DecoderEvaluator(pipeline, source, samples, config, runtime)
-        return parts | evaluator.scores(metrics), evaluator
+        parts |= evaluator.scores(metrics)
+        if forgetting := Forgetting.of(run, pipeline, config.batch_size, runtime):
+            parts[FORGETTING] = forgetting.scores(samples)
+        return parts, evaluator, forgetting
 
-    parts, evaluator = score(models)
+    parts, evaluator, forgetting = score(models)
     if models.clip:
         parts = {layout.CLIP: clip_scores(samples)} | parts
     if models.clip and train and not stand_in:
@@ -111,6 +115,7 @@ def evaluate_run(
         scores={weights: _finite(each) for weights, each in scores.items()},
         galleries=evaluator.write_galleries(run) if evaluator else [],
         comparisons=on_main(lambda: evaluator.write_comparisons(run)) if evaluator else [],
+        old_prompts=on_main(lambda: forgetting.write(run)) if forgetting else [],
     )
     on_main(lambda: write_evaluation(run, evaluation))
     return evaluation

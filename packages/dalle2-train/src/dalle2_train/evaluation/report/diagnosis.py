@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...layout import CLIP, PRIOR, VQGAN, unet_number
-from ..record import Parts, Scores
+from ..record import FORGETTING, Parts, Scores
 from .names import part_title
 
 Level = Literal["weak", "unclear", "fair", "good"]
@@ -16,7 +16,16 @@ STANDARD_ERRORS = 1.65  # A one-sided bound of 95%.
 FEWEST_IMAGES = 4
 TRAIN_LONGER = "Unless it is overfitting, train it longer with more --minutes or --steps."
 NEW_VQGAN = "Training its Unet longer cannot fix that. Start a new run with a larger vqgan.train.share."
-_IN_A_SENTENCE = {"Prior": "the prior", "VQGAN": "the VQGAN", part_title("pipeline"): "the whole pipeline"}
+PRESERVE = (
+    "To keep more, fine-tune into a new folder without --no-preserve, and if need be with "
+    "--set tuning.ratio=3 and more --minutes."
+)
+_IN_A_SENTENCE = {
+    "Prior": "the prior",
+    "VQGAN": "the VQGAN",
+    part_title("pipeline"): "the whole pipeline",
+    part_title(FORGETTING): "the fine-tuning",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ def diagnose(parts: Parts) -> dict[str, Finding]:
     return {
         part_title(name): min(_findings(name, scores), key=lambda finding: LEVELS.index(finding.level))
         for name, scores in parts.items()
-        if name in (CLIP, PRIOR, VQGAN, "pipeline") or unet_number(name)
+        if name in (CLIP, PRIOR, VQGAN, "pipeline", FORGETTING) or unet_number(name)
     }
 
 
@@ -52,6 +61,8 @@ def _findings(part: str, scores: Scores) -> Iterator[Finding]:
     elif part == VQGAN:  # It is judged like a Unet, by its reconstructions of the real images.
         for finding in _unet(scores, "latents"):
             yield replace(finding, remedy=NEW_VQGAN) if finding.level in ("weak", "fair") else finding
+    elif part == FORGETTING:
+        yield _forgetting(scores)
     elif number := unet_number(part):
         yield from _unet(scores, "embedding" if number == 1 else "low-resolution image")
     else:
@@ -60,17 +71,24 @@ def _findings(part: str, scores: Scores) -> Iterator[Finding]:
 
 
 def summary(findings: dict[str, Finding]) -> tuple[Level, str]:
-    """One sentence. Of equally bad parts it names the first, because the later ones build on it."""
+    """One sentence. Of equally bad parts it names the first, because the later ones build on it.
+
+    After fine-tuning it goes on to say what was kept, which the new data's images cannot show.
+    """
     if not findings:
         return "unclear", "There is nothing to judge yet."
-    title, worst = min(findings.items(), key=lambda item: LEVELS.index(item[1].level))
+    tuning_first = sorted(findings.items(), key=lambda item: item[0] != part_title(FORGETTING))
+    title, worst = min(tuning_first, key=lambda item: LEVELS.index(item[1].level))
     subject = _IN_A_SENTENCE.get(title, title)
-    return worst.level, {
+    sentence = {
         "weak": f"The weak link is {subject}: it {worst.verdict}.",
         "unclear": f"No stage is clearly weak, but {subject} {worst.verdict}.",
         "fair": f"Every stage works. The most is to be gained in {subject}, which {worst.verdict}.",
         "good": "Every stage does its job.",
     }[worst.level]
+    if tuning := findings.get(part_title(FORGETTING)):
+        sentence = f"{sentence} {tuning.evidence} {tuning.remedy}".rstrip()
+    return worst.level, sentence
 
 
 def _bounds(scores: Scores, name: str) -> tuple[float, float]:
@@ -142,6 +160,21 @@ def _follows_captions(scores: Scores, what: str, remedy: str) -> Finding:
         fair=("loses some of the caption", remedy),
         good="follows the caption",
     )
+
+
+def _forgetting(scores: Scores) -> Finding:
+    if "kept" not in scores or _bounds(scores, "base_match")[0] < 0.6:
+        evidence = (
+            "The CLIP cannot tell what was forgotten, so compare the old prompts' images in the report."
+        )
+        return Finding("unclear", "cannot be judged", evidence)
+    kept = scores["kept"]
+    evidence = f"The base's prompts keep {min(max(kept, 0), 1):.0%} of their match with their images."
+    if _bounds(scores, "kept")[1] < 0.75:
+        return Finding("weak", "has made the model forget its old prompts", evidence, PRESERVE)
+    if kept < 0.9:
+        return Finding("fair", "has changed what some old prompts draw", evidence, PRESERVE)
+    return Finding("good", "has kept the old prompts", evidence)
 
 
 def _prior(scores: Scores) -> Iterator[Finding]:

@@ -11,14 +11,18 @@ _PARTS = {
     "vqgan": "VQGAN",
     "decoder": "Decoder",
     "pipeline": "Caption to image",
+    "forgetting": "Fine-tuning",
 }
 
 # In the order of the tables. A metric that is not listed, such as an FID, already has its full name.
 METRICS = {
+    "kept": "Share of their match that the old prompts keep",
     "match": "Match rate among captions",
     "picture_match": "Match rate among the real images",
     "training_match": "Match rate on training data",
     "real_match": "Match rate of the real images",
+    "base_match": "Match rate of the base",
+    "similarity_to_base": "Cosine to the base's image from the same noise",
     "image_to_text_recall_at_1": "Recall at 1, image to caption",
     "image_to_text_recall_at_5": "Recall at 5, image to caption",
     "text_to_image_recall_at_1": "Recall at 1, caption to image",
@@ -55,7 +59,7 @@ def figure(metric: str, scores: Mapping[str, float]) -> str:
     if metric not in scores:
         return ""
     value, error = scores[metric], scores.get(f"{metric}_error")
-    if re.search(r"match$|_recall_at_|^gain_over_text|^variety|^non_finite", metric):
+    if re.search(r"match$|^kept|_recall_at_|^gain_over_text|^variety|^non_finite", metric):
         return f"{value:.1%}" + ("" if error is None else f" ± {100 * error:.1f}")
     if "similarity" in metric:
         return f"{value:.3f}"

@@ -107,7 +107,7 @@ def test_fine_tuning_starts_from_the_weights_and_outlives_its_origin(run, finish
     assert same(weights(out, "clip"), weights(finished, "clip"))
     for part in "prior", "decoder":
         before, after = weights(finished, part), weights(out, part)
-        assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 2e-4
+        assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 2e-3
     shutil.rmtree(run)
     succeed("run", data, "--out", out, "--from", run, "--steps", 2)
     assert steps_of(out) == {"prior": 2, "unet1": 2}

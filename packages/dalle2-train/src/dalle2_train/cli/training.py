@@ -74,6 +74,10 @@ class PriorFlags(TrainingFlags):
     ] = None
     prior: Annotated[str | None, Option(help="Its prior, if that lies apart, as Kandinsky's does.")] = None
     lora: Annotated[int | None, Option(min=1, metavar="RANK", help="Train only LoRA adapters.")] = None
+    preserve: Annotated[
+        bool | None,
+        Option(help="Keep what --from can draw; on by default. Turn it off for a new collection."),
+    ] = None
 
 
 @dataclass(kw_only=True)

@@ -19,6 +19,7 @@ from ..engine.config import CheckpointConfig, EngineConfig, Precision, TrackerCo
 from ..evaluation.config import EvaluationConfig
 from ..pipeline.config import DALLE2Config
 from ..sizes import ImageSize
+from .tuning import TuningConfig
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -258,6 +259,8 @@ class RunOptions(Config):
 
     data: DataSection = DataSection()
     """How the data is read."""
+    tuning: TuningConfig | None = None
+    """With `--from`: keeping what the base can draw, and learning new words."""
     drawing: DALLE2Config = DALLE2Config()
     """The finished run's defaults for generating images."""
     evaluation: EvaluationConfig = EvaluationConfig()

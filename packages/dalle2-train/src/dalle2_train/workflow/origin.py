@@ -20,6 +20,7 @@ from ..stages.spec import Situation
 from .config import ADAPT, ADAPT_GPU, FINETUNE, FINETUNE_LARGE, NO_PRESET, lookup
 from .request import VAE, Models, Request
 
+_PRESET_SIZE, _MOST_RATE_FACTOR = 100_000_000, 10
 _LARGE = 300_000_000  # Parameters of one model.
 
 
@@ -50,6 +51,15 @@ class Inheritance(NamedTuple):
         return Situation(
             source, request.command, request.get, request.image_size, options, adapts, grows, vae
         )
+
+    def rate_factor(self, part: str) -> float:
+        """For the rates of the finetune preset. Adam's best rate falls with the width of a network."""
+        count = sum(weight.numel() for weight in self.models[part].parameters())
+        return min(max((_PRESET_SIZE / count) ** 0.5, 1), _MOST_RATE_FACTOR)
+
+    def takes_prompts(self, situation: Situation) -> bool:
+        """Whether the models draw from prompts as they are, so that there is something to preserve."""
+        return self.models.keys() >= {CLIP, PRIOR, DECODER} and not situation.grows
 
     def preset(self, situation: Situation, automatic: str) -> str:
         """`automatic` is the preset of a run that starts from nothing."""

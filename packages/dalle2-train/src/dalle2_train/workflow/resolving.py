@@ -19,6 +19,7 @@ from ..layout import CLIP
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
+    FINETUNE,
     FINETUNE_LARGE,
     NO_PRESET,
     TUNING_PRESETS,
@@ -41,7 +42,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 1000, 100
 _LORA_RATE = 10  # Adapters start at zero and are few, so they take larger steps than whole weights do.
 # These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
 _FIXED_FROM_THE_START = (
-    *("preset", "seed", "init_from", "prior_from", "lora", "clip.pretrained", "clip.model"),
+    *("preset", "seed", "init_from", "prior_from", "lora", "tuning", "clip.pretrained", "clip.model"),
     *("data.held_out", "data.max_samples", "data.embeddings", "data.fit", "data.rules"),
 )
 # What `defaults` must be told again, to plan as it did at first.
@@ -107,6 +108,18 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
             preset["evaluation"] = load_preset(FINETUNE_LARGE)["evaluation"]
         _fit_preset(preset, request, situation)
         stored = situation.uses_stored_embeddings
+    for part in inheritance.tuned if name == FINETUNE and not request.get("lora") else ():
+        for training in trainings({part: preset[part]}):
+            training["lr"] = float(f"{training['lr'] * inheritance.rate_factor(part):.2g}")
+    if inheritance.takes_prompts(situation):
+        preset.setdefault("tuning", None if name == NO_PRESET else {})
+    elif request.get("tuning") in (None, {"preserve": False}):
+        preset.pop("tuning", None)
+    else:
+        raise ConfigError(
+            "--preserve and the tuning options need a model in --from that has a CLIP, a prior and a "
+            "decoder, and keeps its size. Leave them out."
+        )
 
     count = source.count
     held_out = min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT) if count >= _FEWEST_TO_SPLIT else 0

@@ -36,6 +36,7 @@ from .repair import set_aside
 from .request import Models, Overrides, Request, make_request
 from .resolving import Hardware
 from .runner import Runner, explained
+from .tuning import prepare_tuning
 
 
 def train(
@@ -53,6 +54,7 @@ def train(
     from_: PathLike | None = None,
     prior: PathLike | None = None,
     lora: int | None = None,
+    preserve: bool | None = None,
     vae: PathLike | None = None,
     unet: int | Sequence[int] | None = None,
     captions: str | None = None,
@@ -102,6 +104,8 @@ def execute(request: Request, source: Source, folder: RunFolder, notices: Sequen
     """Trains what `request` asks for, resuming whatever `folder` holds. True in the main process."""
     with ExitStack() as stack:
         runner = _start(request, source, folder, notices, stack)
+        if not ranks.on_main(lambda: bool(folder.begun)):
+            prepare_tuning(runner.session, runner.say)
         runner.train_stages()
         if source.problems:
             runner.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")

@@ -129,8 +129,10 @@ def load_saved(
             weights, keys = each.open([name for name in needed if name not in shapes], folder)
             sources.append((weights, keys))
             shapes |= {name: weights.shapes[key] for name, key in keys.items()}
-    source = folder if base is None else f"{folder}, on this base,"
-    check_fit(shapes, {name: needed[name] for name in needed if name in shapes or not partial}, source)
+    remedy = "" if base is None else "Use the base that it was trained on."
+    check_fit(
+        shapes, {name: needed[name] for name in needed if name in shapes or not partial}, folder, remedy
+    )
     if given:
         model.load_state_dict(given, strict=False, assign=True)
     for weights, keys in sources:

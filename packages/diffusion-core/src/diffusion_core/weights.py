@@ -141,7 +141,7 @@ def _reading(file: object) -> Iterator[None]:
         raise CheckpointError(f"{file} is missing or damaged ({cause}). Copy it again.") from error
 
 
-def check_fit(stored: Mapping[str, Any], needed: Mapping[str, Any], source: object) -> None:
+def check_fit(stored: Mapping[str, Any], needed: Mapping[str, Any], source: object, remedy: str = "") -> None:
     """Name the first tensor that is absent from either side, or differs in shape. Shapes may stand in."""
     for name in {**needed, **stored}:
         has, needs = (
@@ -151,7 +151,7 @@ def check_fit(stored: Mapping[str, Any], needed: Mapping[str, Any], source: obje
         if has != needs:
             raise CheckpointError(
                 f"{source} does not fit: {name} is {has} in the file and {needs} in the model. "
-                "Use the settings that it was saved with."
+                + (remedy or "Use the settings that it was saved with.")
             )
 
 

@@ -13,6 +13,7 @@ pytest.importorskip("diffusers")
 
 QUICK = "--steps", 1, "--set", "evaluation={validation_samples: 2, samples: 2, pictures: 1}"
 QUICK += "--set", "decoder.model.sample_timesteps=2"
+FEW_REPLAYED = "--set", "tuning={samples: 2, sample_timesteps: 2}"
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +44,7 @@ def test_a_large_model_keeps_its_upsampler_and_trains_on_raw_embeddings(
     released, pictures, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("dalle2_train.workflow.origin._LARGE", 1000)
-    start = "--from", released.karlo_variations, "--prior", released.karlo
+    start = "--from", released.karlo_variations, "--prior", released.karlo, *FEW_REPLAYED
     assert "prior, unet1; preset finetune-large" in succeed(
         "run", pictures, "--out", tmp_path, *start, *QUICK
     )
@@ -64,6 +65,15 @@ def test_a_large_model_keeps_its_upsampler_and_trains_on_raw_embeddings(
 
 def test_kandinsky_is_tuned_in_its_latents_at_the_size_asked_for(released, pictures, tmp_path):
     said = succeed(
-        "decoder", pictures, "--out", tmp_path, "--from", released.kandinsky, "--image-size", 64, *QUICK
+        "decoder",
+        pictures,
+        "--out",
+        tmp_path,
+        "--from",
+        released.kandinsky,
+        "--image-size",
+        64,
+        *QUICK,
+        *FEW_REPLAYED,
     )
     assert "Images: 64x64." in said and (tmp_path / "latents").exists()

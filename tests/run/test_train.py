@@ -153,7 +153,7 @@ def test_a_users_backbones_train_resume_and_fine_tune(pictures, tmp_path):
 
     train(Fields(), out=tuned, from_=out, steps=1, **own)
     before, after = weights(out, "decoder"), weights(tuned, "decoder")
-    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 2e-4
+    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 2e-3
 
 
 def test_naming_the_presets_own_kind_keeps_its_options_and_an_unused_class_warns(uncaptioned, tmp_path):

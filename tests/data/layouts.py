@@ -87,6 +87,9 @@ ONE_CAPTION = {
     | others("val/img/{}.png")
     | each("val/txt/{}.txt", lambda n: "held out"),
     "flat captions of nested images": images("images/x/y/a{}.png") | each("texts/a{}.caption"),
+    "names like a licence's": images("license_plate{}.png")
+    | each("license_plate{}.txt")
+    | {"LICENSE.txt": "a0 a b"},
     "a word after the name": FLAT | each("a{}_caption.txt"),
     "an unpacked shard": images("{}.image.png") | each("{}.caption.txt"),
     "JSON beside": FLAT | each("a{}.json", lambda n: json.dumps({"seed": n, "prompt": say(n)})),
@@ -246,6 +249,8 @@ NO_CAPTIONS = {
         ),
         "a0.png.json",
     ),
+    "numbers elsewhere": (CLASSES | each("labels/{}.txt", str), "labels/0.txt"),
+    "another version's caption": (images("a.v{}.png", [1]) | {"a.v2.txt": "a dog"}, "a.v2.txt"),
     "numbered classes": (CLASSES | {"classes.txt": "0 cat\n1 dog\n2 cow\n3 hen\n"}, "classes.txt"),
     "class numbers": (
         CLASSES | {"x.csv": lines(lambda n: f"{n}.png,{n // 2}", head="file,label\n")},

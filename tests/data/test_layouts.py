@@ -129,6 +129,7 @@ def test_the_lines_of_a_caption(tmp_path):
         (["001.Black_Tern", "002.Jay"], ["Black Tern", "Jay"]),
         (["3_musketeers", "dog"], ["3 musketeers", "dog"]),
         (["bullet train", "test tube"], ["bullet train", "test tube"]),
+        (["bus", "train", "tram", "van"], ["bus", "train", "tram", "van"]),
         (["mask", "no_mask"], ["mask", "no mask"]),
         (["normal", "pneumonia"], ["normal", "pneumonia"]),
         (["seg_train/sea", "seg_train/train_station", "seg_test/sea"], ["sea", "train station"]),

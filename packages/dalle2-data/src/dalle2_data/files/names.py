@@ -11,6 +11,7 @@ NOT_TEXT = frozenset(
     {"py", "pyc", "ipynb", "sh", "js", "npy", "npz", "pt", "pth", "safetensors", "aae", "thm", "lrv"}
 )
 OTHER_MEDIA = frozenset({"webp", "avif", "jfif", "hif", "ogg", "flac", "mkv", "m4a", "m4v"})
+NOTICE = re.compile(r"(?i)readme.*|(licen[cs]es?|copying|changelog)(\.\w+)?")
 
 
 def is_pipe(url: str) -> bool:
@@ -58,7 +59,7 @@ def extension_of(path: str) -> str:
 
 def is_notice(path: str) -> bool:
     """Whether a file is about the data set as a whole, as a README is."""
-    return path.rpartition("/")[2].lower().startswith(("readme", "licen", "copying", "changelog"))
+    return bool(NOTICE.fullmatch(path.rpartition("/")[2]))
 
 
 def may_hold_captions(path: str) -> bool:

@@ -54,7 +54,7 @@ def find_samples(listing: Listing, reading: Reading, problems: Problems, table: 
                 next(iter(found.origins)), "has captions only for a split that is not read; see --split"
             )
     if reading.captions == "auto":
-        search.note_unused(found, lacking if images else {""}, kept)
+        search.note_unused(found, lacking, kept)
     samples.left_out = leaving_out(counts.keys() - kept)
     return samples
 
@@ -82,11 +82,9 @@ def _captioned(
             bad += 1
         else:
             problems.note(image, "is in no caption table, so it is left out")
-    origins = [origin for origin, split in found.origins.items() if split in (None, *kept)] or [
-        *found.origins
-    ]
+    origins = [origin for origin, split in found.origins.items() if split in (None, *kept)]
     if found.are_numbers:
-        problems.warn(origins[0], "gives class numbers as captions; write the names of the classes instead")
+        problems.warn(next(iter(found.origins)), "gives class numbers as captions; write their names instead")
     return Samples.of(pairs, ", ".join(origins[:3]) + (", ..." if origins[3:] else ""), bad)
 
 
@@ -114,6 +112,8 @@ def folder_name(image: str) -> str:
 
 def _have_meaning(images: Collection[str]) -> bool:
     names = set(map(folder_name, images))
+    if len(names) > 3:  # Among several classes, it is the vehicle.
+        names.discard("train")
     if any(map(PLAIN_FOLDER.fullmatch, names)) or all(map(_is_role, names)):
         return False
     return len(names) > 1 or all(map(REPEATS.match, names))

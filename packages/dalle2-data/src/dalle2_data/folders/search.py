@@ -27,7 +27,9 @@ class Search:
         self.helpers = find_helpers(listing.images)
         self.folder_splits = splits_of_folders(listing.images, reading.split)
         files = sorted([*listing.sidecars, *listing.tables, *listing.others])
-        self._files = [table] if table else [name for name in files if not is_notice(name)]
+        stems = set(map(without_suffix, listing.images))
+        files = [name for name in files if without_suffix(name) in stems or not is_notice(name)]
+        self._files = [table] if table else files
         self._file_splits = splits_of_files(self._files, reading.split)
         self._tables = Tables(listing, self.helpers, reading, problems)
         self._owners: Owners = {}

@@ -23,6 +23,7 @@ TEXT_EXTENSIONS = ("txt", "caption", "captions", "text", "cap", "prompt", "tags"
 RECORD_EXTENSIONS = ("json", "yaml", "yml")
 FILES_PER_TASK = 4096
 ENDING = re.compile(r"(?i)(\.[^./]*|[-_ ](caption|prompt|text|tag|description)s?[-_]?\d*)$")
+IMAGE_ENDING = re.compile(r"\.(image|img|rgb|input|target)$")
 COORDINATES = re.compile(r"\s*(\S+[ ,]+)?(-?\d[\d.e-]*[ ,\t]+){3}-?\d[\d.e-]*([ ,\t]|$)", re.MULTILINE)
 FIELD = re.compile(r"[\w .@-]{1,20}[:=]")
 
@@ -60,7 +61,7 @@ def owners_beside(images: Sequence[str], files: Collection[str]) -> Owners:
 def owners_elsewhere(images: Collection[str], files: Collection[str], beside: Collection[str]) -> Owners:
     """For `dog.en.txt`, and for `captions/a/dog.txt` with `images/a/dog.jpg`."""
     stems = {image: fold(without_suffix(image)) for image in images}
-    same_folder = unique((ENDING.sub("", stem), image) for image, stem in stems.items())
+    same_folder = unique((IMAGE_ENDING.sub("", stem), image) for image, stem in stems.items())
     same_folder |= unique((stem, image) for image, stem in stems.items())
     mirrored = unique((key, image) for image, stem in stems.items() for key in _one_folder_less(stem))
     # A file among the captions of its own folder has lost its image, and must not take a namesake.
@@ -109,8 +110,11 @@ def read_texts(root: Path, names: Sequence[str]) -> dict[str, str | Exception]:
 def from_texts(root: Path, owners: Owners, reading: Reading, are_beside: bool) -> Found:
     texts = read_texts(root, list(owners))
     readable = {name: text for name, text in texts.items() if isinstance(text, str) and text.strip()}
-    if 2 * sum(bool(COORDINATES.match(text)) for text in readable.values()) > len(readable):
-        return Found()  # The boxes of an object detector.
+    numbers = (
+        COORDINATES.match(text) or not (are_beside or _has_letters(text)) for text in readable.values()
+    )
+    if 2 * sum(map(bool, numbers)) > len(readable):
+        return Found()  # The boxes of an object detector, or the numbers of classes.
     is_lists = reading.caption_lines == "auto" and _are_lists(readable.values(), are_beside)
     split = lines_of if is_lists else reading.captions_in
     captions = {name: split(text) if isinstance(text, str) else text for name, text in texts.items()}

@@ -15,7 +15,7 @@ _CLASSES: dict[str, tuple[str, dict[str, Any]]] = {
         {"beta_schedule": "squaredcos_cap_v2", "timestep_spacing": "linspace", "thresholding": False},
     ),
 }
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "num_train_timesteps": 1000,
     "beta_start": 1e-4,
     "beta_end": 0.02,
@@ -31,7 +31,7 @@ _SCHEDULES = {
     "sigmoid": "sigmoid",
     "squaredcos_cap_v2": "cosine",
 }
-_VARIANCES = {
+_VARIANCES: dict[str, Any] = {
     "fixed_small": "small",
     "fixed_small_log": "small",
     "fixed_large": "large",

@@ -109,6 +109,7 @@ class NoiseScheduler(nn.Module):
     def sampling_times(self, count: int) -> list[int]:
         """The `count` timesteps that sampling visits, from the noisiest."""
         total, spacing, index = self.num_timesteps, self.config.timestep_spacing, np.arange(count)
+        times: np.ndarray
         if spacing == "even" or count == 1:  # A lone step starts from pure noise under any spacing.
             times = total * (index + 1) // count - 1
         elif spacing == "leading":

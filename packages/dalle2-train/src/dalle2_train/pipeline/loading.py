@@ -101,7 +101,7 @@ def _open(source: PathLike, classes: Sequence[type]) -> Saved | Repository:
 
 def _at_size(decoder: Decoder, size: ImageSize) -> Decoder:
     options = stated(decoder.config, without=("unets", "vae")) | {"image_size": size}
-    return Decoder(decoder.unets[0], clip=decoder.clip, vae=decoder.stages[0].vae, **options).eval()
+    return Decoder(decoder.stages[0].unet, clip=decoder.clip, vae=decoder.stages[0].vae, **options).eval()
 
 
 def _clip_of(model: Saved | Repository) -> Clip | None:

@@ -101,7 +101,7 @@ class ConditionEncoder:
         generators = item_generators(options["generator"], batch, _HOST)
 
         def sample(stage: str, text: EmbeddedText, scale: float, away: EmbeddedText | None) -> DecoderInputs:
-            text, away = (each and EmbeddedText(*(x.to(prior.device) for x in each)) for each in (text, away))
+            text, away = _moved(text, prior.device), _moved(away, prior.device) if away else None
             image_embed = prior.sample(
                 text_embed=text.text_embed,
                 text_encodings=text.text_encodings if reads else None,
@@ -133,7 +133,7 @@ class ConditionEncoder:
         if self.decoder.config.unconditional:
             raise InputError("This model was trained without captions, so it takes no prompt. Leave it out.")
         if isinstance(text, EmbeddedText):
-            embed, encodings = (tensor.to(self.decoder.device) for tensor in text)
+            embed, encodings = _moved(text, self.decoder.device)
         else:
             text = text.to(self.decoder.device) if isinstance(text, Tensor) else text
             embed, encodings = self._needed_clip().embed_text(text)
@@ -162,6 +162,10 @@ class ConditionEncoder:
                 "ViT-L-14/openai, or in Python a name or your own adapter as clip=."
             )
         return self.clip
+
+
+def _moved(text: EmbeddedText, device: torch.device) -> EmbeddedText:
+    return EmbeddedText(*(tensor.to(device) for tensor in text))
 
 
 def _to_decoder_range(decoder: Decoder, images: Tensor) -> Tensor:

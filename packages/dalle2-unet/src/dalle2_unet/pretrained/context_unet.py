@@ -44,8 +44,10 @@ class CachedContextProcessor:
         keys, values = (torch.cat((cached, layer(tokens)), dim=1) for cached, layer in pairs)
         if context.present is not None:
             mask = F.pad(context.present, (0, tokens.shape[1]), value=True)[:, None, None]
-        heads = (y.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for y in (attn.to_q(tokens), keys, values))
-        mixed = F.scaled_dot_product_attention(*heads, attn_mask=mask).transpose(1, 2).flatten(2)
+        queries, keys, values = (
+            y.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for y in (attn.to_q(tokens), keys, values)
+        )
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
         projection, dropout = attn.to_out
         return add_tokens(x, dropout(projection(mixed)))
 

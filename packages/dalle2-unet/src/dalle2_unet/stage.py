@@ -89,12 +89,8 @@ class DecoderStage(nn.Module):
         latents: Tensor | None = None,
         times: Tensor | None = None,
         noise: Tensor | None = None,
-        teacher: Any = None,
     ) -> Tensor:
-        """The loss on `images`, at least as large as this stage's, or on the `latents` that `encode` gave.
-
-        With `teacher`, a frozen backbone like this stage's, the target is that one's prediction.
-        """
+        """The loss on `images`, at least as large as this stage's, or on the `latents` that `encode` gave."""
         if latents is None:
             clean, lowres, level = self._example(self._check_images(images))
         else:
@@ -112,13 +108,12 @@ class DecoderStage(nn.Module):
         )
         if self.inpaints:
             condition = _showing(condition, Inpainting(clean, random_masks(clean)))
-        plain = times is None and noise is None and teacher is None
+        plain = times is None and noise is None
         if self.training and plain and getattr(self.unet, "has_own_loss", False):
             return self.unet.loss(condition, clean)
         times = None if times is None else check_tensor("times", times, (batch,), "integer")
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
-        taught = None if teacher is None else self._network(condition, teacher)
-        return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise, teacher=taught)
+        return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise)
 
     def encode(self, images: Tensor) -> Tensor:
         """What is diffused for these images. A first stage can train on it, so it is computed only once."""

@@ -18,8 +18,8 @@ from diffusion_core.versions import check_stamp, stamp
 
 from ..engine.runtime import Runtime
 from ..pipeline.dalle2 import DALLE2
-from ..pipeline.sampling import ConditionEncoder, decode, resolve
 from .batches import Results, embedded, gathered, generators, own_share, take
+from .sampling import from_text
 
 FORMAT_VERSION = 1
 REPLAY = "replay"
@@ -35,13 +35,10 @@ def draw_samples(
     For training, the image embedding is the prior's, with the errors that the decoder meets in use.
     """
     wanted, results = _unmade(prompts, purpose), []
-    encoder = ConditionEncoder(pipeline.clip, pipeline.prior, pipeline.decoder, pipeline.config, set())
     for batch in own_share(wanted, size, runtime):
-        seeded = options | {"generator": generators(batch, purpose)}
-        settings = resolve(seeded, pipeline.config, len(batch), draw_samples)
-        text = encoder.embed_text("text", batch.captions or [], len(batch))
-        conditions = encoder.from_text(text, None, None, settings)
-        images = decode(pipeline.decoder, **conditions, **settings).nan_to_num()
+        seeds = generators(batch, purpose)
+        images, conditions = from_text(pipeline, batch.captions, len(batch), generator=seeds, **options)
+        images = images.nan_to_num()
         drawn = embedded(replace(batch, images=images), pipeline.clip)
         if purpose == "training":
             drawn = replace(drawn, image_embed=conditions["image_embed"].float().cpu())

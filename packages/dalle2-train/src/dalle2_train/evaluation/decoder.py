@@ -24,6 +24,7 @@ from .config import EvaluationConfig
 from .metrics import clip_score, cosines, match_rate, non_finite, numbered, pixel_scores
 from .networks import NetworkMetric, score_features
 from .record import Comparison, Gallery, Parts, Scores, write_images
+from .sampling import from_text
 
 IMAGES_PER_PROMPT = 4
 PIPELINE = "pipeline"
@@ -46,7 +47,7 @@ class DecoderEvaluator:
     def from_captions(self, batch: Batch) -> Tensor:
         """What a user gets for the captions, or for no prompt from an unconditional decoder."""
         text = self._text(batch) if self.conditional else None
-        return self.pipeline(text, batch_size=len(batch), generator=generators(batch, "caption"))
+        return from_text(self.pipeline, text, len(batch), generator=generators(batch, "caption"))[0]
 
     def from_embeddings(self, batch: Batch, unet_number: int | None = None) -> Tensor:
         """What the cascade, or one Unet alone, generates from the real images' embeddings."""

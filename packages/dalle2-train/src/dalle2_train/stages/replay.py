@@ -1,8 +1,7 @@
 """Keeping what the base of a fine-tuning run can draw, by training on the base's own samples too.
 
-A Unet takes them as data, as in DreamBooth (Ruiz et al., 2023). Matching the base's predictions on them
-instead learns the subject more slowly, and keeps less. The prior does match those (Li and Hoiem, 2016),
-because a few hundred embeddings would narrow its variety.
+A Unet takes them as data, as in DreamBooth (Ruiz et al., 2023). The prior instead matches the base's
+predictions on them (Li and Hoiem, 2016), since a few hundred embeddings as data would narrow its variety.
 """
 
 import copy

@@ -14,8 +14,8 @@ class TuningConfig(Config):
     """How many of those join a batch for each new image. The prior's loss on them grows in proportion."""
     samples: PositiveInt = 256
     """How many images the base generates for it, before training starts."""
-    sample_timesteps: PositiveInt = 12
-    """The DDIM steps of each Unet for those images."""
+    sample_timesteps: PositiveInt = 25
+    """The most steps that a Unet takes for those images."""
     prompts: tuple[str, ...] = ()
     """The prompts to preserve. By default they are the base's captions, or else made of words it knows."""
     learn_words: bool = True

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from itertools import cycle, islice
+from typing import Any
 
 import torch
 
@@ -52,9 +53,11 @@ def prepare_tuning(session: Session, say: Callable[[str], None]) -> None:
         say(f"Preserving the base: drawing {trained:,} images for {len(prompts):,} prompts from {origin}.")
     # Where there are enough prompts, forgetting is measured on others than those that are trained on.
     repeated = list(islice(cycle(prompts), trained + compared))
-    quick = {"sampler": "ddim", "timesteps": min(tuning.sample_timesteps, decoder.config.timesteps)}
+    # Without guidance: a Unet that learned guided images would be guided twice when it is used.
+    steps = [min(stage.steps(None), tuning.sample_timesteps) for stage in decoder.stages]
+    plain: dict[str, Any] = {"cond_scale": 1.0, "timesteps": steps}
     with explained("Drawing the base's images", "evaluation.batch_size", size):
-        for_training = draw_samples(base, repeated[:trained], "training", size, runtime, **quick)
+        for_training = draw_samples(base, repeated[:trained], "training", size, runtime, **plain)
         for_evaluation = draw_samples(base, repeated[trained:], "evaluation", size, runtime)
     ranks.on_main(lambda: write_samples(run, "training", for_training))
     ranks.on_main(lambda: write_samples(run, "evaluation", for_evaluation))

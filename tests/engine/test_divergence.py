@@ -2,6 +2,7 @@
 
 import math
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -58,6 +59,16 @@ def test_a_collapse_to_the_untrained_loss_is_divergence(tmp_path):
     """As when CLIP maps everything to one point. No checkpoint saw the good loss in between."""
     with pytest.raises(Diverged, match=r"rose from 2\.5 to 4\.8 at step 60"):
         scripted(tmp_path, 60, lambda step: 2.5 if 10 < step < 50 else 4.8)
+
+
+@pytest.mark.parametrize(("ends_at", "diverged"), [(1.2, True), (0.4, True), (0.05, False)])
+def test_weights_that_explode_must_have_a_loss_to_show_for_it(tmp_path, ends_at, diverged):
+    engine = Engine(Scripted(lambda step: ends_at if step else 1.0), EngineConfig(use_ema=False))
+    engine.module.step = lambda: engine.step
+    stream = Stream(on_batch=lambda number, batch: batch + 0 * engine.module.weight.data.fill_(number**2))
+    with pytest.raises(Diverged, match="weights grew") if diverged else nullcontext():
+        train(tmp_path, 10, engine=engine, stream=stream)
+    assert saved(tmp_path) == ([] if diverged else [10])
 
 
 def test_a_spike_that_passes_is_not_saved_and_stops_nothing(tmp_path):

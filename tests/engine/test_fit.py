@@ -146,9 +146,9 @@ def test_a_time_budget_counts_what_was_spent_and_drives_the_schedule(tmp_path, c
 def test_a_slow_first_step_takes_neither_the_budget_nor_the_warm_up(tmp_path, clock, long_warmup):
     rows, model = Rows(), toy()
     compiling = model.register_forward_pre_hook(lambda *_: clock.wait(300) or compiling.remove())
-    engine = Engine(model, EngineConfig(lr=1))
+    engine = Engine(model, EngineConfig(lr=0.01))
     train(tmp_path, engine=engine, budget=Budget(seconds=20), stream=clock(), tracker=Tracker([rows], 1))
-    assert [row["lr"] for row in rows.rows[:6]] == pytest.approx([0, 0, 0.25, 0.5, 0.75, 1])
+    assert [row["lr"] * 100 for row in rows.rows[:6]] == pytest.approx([0, 0, 0.25, 0.5, 0.75, 1])
 
 
 def test_no_validation_comes_just_before_the_last_one(tmp_path, clock):

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.nn.utils import get_total_norm
 
 from diffusion_core.seeds import seeded
 
@@ -16,6 +17,9 @@ from .errors import Diverged
 # The loss has diverged when its rise above the best exceeds all of these. The last two are for a loss near
 # zero, which changes by large shares that mean nothing.
 _SHARE_OF_BEST, _SHARE_OF_PROGRESS, _SMALLEST_RISE = 0.75, 0.5, 0.1
+# Exploded weights can have the loss of a constant output, which is about that of an untrained model. Sound
+# training does not grow their norm by more than this between two looks, unless the loss falls steeply too.
+_MOST_GROWTH = 5
 # A spike may pass, so training goes on unsaved for this many looks.
 _MOST_BAD_LOOKS = 3
 _FIRST_LOOK = 16
@@ -31,7 +35,7 @@ class Watch:
     def __init__(self, engines: Mapping[str, Engine], seed: int, first: float | None) -> None:
         self.engines, self.seed, self.first = engines, seed, first
         self.name, self.engine = next(iter(engines.items()))
-        self.best = self.loss = math.nan
+        self.best = self.loss = self._good_loss = self._good_norm = math.nan
         self._inputs: Mapping[str, Any] | None = None
         self._began_at, self._bad_looks = self.engine.step, 0
 
@@ -39,6 +43,7 @@ class Watch:
         """Keeps the first batch that has a finite loss."""
         if self._inputs is None and math.isfinite(loss := self._measure(inputs)):
             self._inputs, self.best, self.loss = inputs, loss, loss
+            self._good_loss, self._good_norm = loss, self._norm()
             if self.first is None:  # Older checkpoints lack it. An untrained model's loss is about 1.
                 self.first = max(loss, 1.0) if self._began_at else loss
 
@@ -52,19 +57,32 @@ class Watch:
         """Whether the weights are good. Raises if they stay bad, or are bad at the `last` look."""
         if self._inputs is not None:
             self.loss = self._measure(self._inputs)
-        progress = (self.first or 0) - self.best
-        allowed = max(_SHARE_OF_BEST * abs(self.best), _SHARE_OF_PROGRESS * progress, _SMALLEST_RISE)
-        if math.isfinite(self.loss) and self.loss <= self.best + allowed:
+        norm = self._norm()
+        if not (fault := self._fault(norm)):
             self.best, self._bad_looks = min(self.best, self.loss), 0
+            self._good_loss, self._good_norm = self.loss, norm
             return True
         self._bad_looks += 1
         if last or self._bad_looks >= _MOST_BAD_LOOKS:
-            rose = f"rose from {self.best:.3g} to {self.loss:.3g}"
-            raise Diverged(
-                f"{self.name} diverged: its training loss "
-                f"{rose if math.isfinite(self.loss) else 'is not finite'} at step {self.engine.step:,}."
-            )
+            raise Diverged(f"{self.name} diverged: {fault} at step {self.engine.step:,}.")
         return False
+
+    def _fault(self, norm: float) -> str | None:
+        if not math.isfinite(self.loss):
+            return "its training loss is not finite"
+        progress = (self.first or 0) - self.best
+        allowed = max(_SHARE_OF_BEST * abs(self.best), _SHARE_OF_PROGRESS * progress, _SMALLEST_RISE)
+        if self.loss > self.best + allowed:
+            return f"its training loss rose from {self.best:.3g} to {self.loss:.3g}"
+        growth = norm / max(self._good_norm, 1)
+        if growth > _MOST_GROWTH and self.loss > self._good_loss / math.sqrt(growth):
+            return f"its weights grew {growth:.3g} times, and its training loss is {self.loss:.3g}"
+        return None
+
+    @torch.no_grad()
+    def _norm(self) -> float:
+        (norm,) = ranks.largest(float(get_total_norm(list(self.engine.module.parameters()))))
+        return norm
 
     @torch.no_grad()
     def _measure(self, inputs: Mapping[str, Any]) -> float:

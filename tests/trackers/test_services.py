@@ -41,8 +41,8 @@ def hub(monkeypatch):
     state.api = api = client.return_value
     api.upload_file.side_effect = upload_file
     api.list_lfs_files.side_effect = lambda _: list(state.stored.values())
-    api.list_repo_refs.side_effect = lambda _: SimpleNamespace(
-        branches=[], tags=[SimpleNamespace(target_commit=name) for name in state.trees]
+    api.list_repo_refs.side_effect = lambda _, include_pull_requests: SimpleNamespace(
+        branches=[], pull_requests=[], tags=[SimpleNamespace(target_commit=name) for name in state.trees]
     )
     api.list_repo_tree.side_effect = lambda _, revision, recursive: [
         SimpleNamespace(lfs=SimpleNamespace(sha256=oid)) for oid in state.trees[revision].values()
@@ -63,7 +63,8 @@ def hub(monkeypatch):
 def test_the_hub_keeps_only_the_latest_and_the_best(tmp_path, hub, caplog):
     round_trip(tmp_path, "hf://owner/repository/run")
     assert set(hub.trees["main"]) == {"run/toy/latest.safetensors", "run/toy/best.safetensors"}
-    assert set(hub.stored) == set(hub.trees["main"].values())
+    assert len(hub.stored) == 3  # The first machine's last upload is not the second's to delete.
+    assert set(hub.stored) > set(hub.trees["main"].values())
     hub.api.create_repo.assert_called_with("owner/repository", private=True, exist_ok=True)
     assert "public" not in caplog.text and "Could not" not in caplog.text
 
@@ -77,6 +78,22 @@ def test_tagged_versions_and_other_files_on_the_hub_stay(tmp_path, hub):
         train(tmp_path, steps, checkpoints=config)
     assert set(hub.stored) == {"theirs", *hub.trees["v1"].values(), *hub.trees["main"].values()}
     assert len(hub.stored) == 3
+
+
+def test_a_run_that_starts_anew_deletes_nothing_of_the_one_before(tmp_path, hub):
+    config = CheckpointConfig(copy_to=("hf://owner/repository",))
+    train(tmp_path / "long", 9, checkpoints=config)
+    (earlier,) = hub.stored
+    for steps in 1, 2, 3:
+        train(tmp_path / "anew", steps, checkpoints=config)
+    assert set(hub.stored) == {earlier, *hub.trees["main"].values()}
+
+
+def test_the_newest_upload_stays_though_the_hub_does_not_list_it_yet(tmp_path, hub):
+    hub.api.list_repo_tree.side_effect = lambda *_, **__: [SimpleNamespace(lfs=SimpleNamespace(sha256="old"))]
+    for steps in 1, 2:
+        train(tmp_path, steps, checkpoints=CheckpointConfig(copy_to=("hf://owner/repository",)))
+    assert set(hub.stored) == set(hub.trees["main"].values())
 
 
 def test_a_public_repository_is_named_once_before_the_first_step(tmp_path, hub, caplog):
@@ -121,21 +138,27 @@ def test_copies_to_wandb_go_to_their_entity_and_are_not_staged(tmp_path, wandb, 
 
 def test_a_wandb_copy_counts_once_it_has_arrived_and_replaces_older_ones(tmp_path, wandb, monkeypatch):
     run = Mock(entity="team", project="toys", offline=False, disabled=False)
-    versions = [
-        Mock(state="COMMITTED", aliases=aliases, tags=tags)
-        for aliases, tags in ((["latest"], []), (["paper"], []), ([], ["keep"]), ([], []))
-    ]
-    api, wait = create_autospec(wandb.Api), Mock(side_effect=[ValueError("over quota"), None])
+    run.log_artifact.side_effect = lambda artifact: artifact.finalize()
+    versions = [Mock(digest="another run's", aliases=[], tags=[])]
+    marks = [None, (["paper"], []), ([], ["keep"]), ([], []), ([], [])]
+
+    def wait(artifact):
+        if not (mark := marks.pop(0)):
+            raise ValueError("over quota")
+        versions.append(Mock(digest=artifact.digest, aliases=mark[0], tags=mark[1]))
+
+    api = create_autospec(wandb.Api)
     api.return_value.artifacts.return_value = versions
     monkeypatch.setattr(wandb, "run", run)
     monkeypatch.setattr(wandb, "Api", api)
     monkeypatch.setattr(wandb.Artifact, "wait", wait)
     config = CheckpointConfig(copy_to=("wandb://team/toys",))
     train(tmp_path / "run", 2, checkpoints=config)
-    assert not list((tmp_path / "run").glob(".copied-*")) and not versions[-1].delete.called
-    train(tmp_path / "run", 3, checkpoints=config)
+    assert not list((tmp_path / "run").glob(".copied-*"))
+    for steps in 3, 4, 5, 6:
+        train(tmp_path / "run", steps, checkpoints=config)
     assert list((tmp_path / "run").glob(".copied-*"))
-    assert [version.delete.called for version in versions] == [False, False, False, True]
+    assert [version.delete.called for version in versions] == [False, False, False, True, False]
 
 
 def failure(wandb, cause):

@@ -44,13 +44,26 @@ def upload(path: Path, url: str) -> bool:
     """Replaces the copy at `url`. Returns whether the file has arrived, as opposed to being queued."""
     service = service_of(url)
     service.warn_if_public(url)
-    if not service.upload(path, url):
-        return False
+    arrived, version = service.upload(path, url)
     try:
-        service.drop_old_versions(url)
+        if version and (replaced := _replaced_by(version, url, path.parent)):
+            service.drop(url, replaced)
     except Exception as error:  # The copy itself is safe.
         log.warning("Could not delete the older versions of %s, which use up your quota: %s", url, error)
-    return True
+    return arrived
+
+
+def _replaced_by(version: str, url: str, folder: Path) -> set[str]:
+    """Notes an upload, and returns the earlier ones from `folder` that are no longer the latest or the best.
+
+    Only these may be deleted. Any other version is another run's, and may be the last copy of its model.
+    """
+    stage_url, _, name = url.rpartition("/")
+    with (folder / f".uploads-{_short_hash(stage_url)}").open("a+", errors="replace") as ledger:
+        ledger.write(f"\n{name} {version}")
+        ledger.seek(0)
+        uploads = [line.strip().partition(" ")[::2] for line in ledger]
+    return {each for _, each in uploads} - set(dict(uploads).values())
 
 
 def download(url: str, folder: Path) -> Path:
@@ -144,7 +157,11 @@ class Copier:
 
 def _receipt(path: Path, url: str) -> Path:
     """Names the file that last reached `url`. Losing it costs only another upload."""
-    return path.with_name(f".copied-{hashlib.sha256(url.encode()).hexdigest()[:12]}")
+    return path.with_name(f".copied-{_short_hash(url)}")
+
+
+def _short_hash(url: str) -> str:
+    return hashlib.sha256(url.encode()).hexdigest()[:12]
 
 
 def _signature(path: Path) -> str:

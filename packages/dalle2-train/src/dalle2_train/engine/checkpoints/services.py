@@ -3,9 +3,11 @@
 import logging
 import secrets
 import shutil
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 
@@ -14,6 +16,11 @@ from diffusion_core.errors import InputError, import_extra
 from .file import SUFFIX
 
 log = logging.getLogger(__name__)
+
+
+class Upload(NamedTuple):
+    arrived: bool = True  # If not, the service only noted it for later.
+    version: str | None = None  # Its id, at a service that keeps what an upload replaces.
 
 
 def service_of(url: str) -> "Service":
@@ -30,12 +37,11 @@ class Service:
     def warn_if_public(self, url: str) -> None:
         pass
 
-    def upload(self, path: Path, url: str) -> bool:
-        """Returns once the file has arrived, or False if the service only noted it for later."""
+    def upload(self, path: Path, url: str) -> Upload:
         raise NotImplementedError
 
-    def drop_old_versions(self, url: str) -> None:
-        """For a service that keeps what an upload replaces."""
+    def drop(self, url: str, versions: Collection[str]) -> None:
+        """Deletes those of `versions` that are still stored, unless somebody has marked them."""
 
     def download(self, url: str, folder: Path) -> Path:
         """Raises `FileNotFoundError` only if the service accepted the login and has no such file."""
@@ -51,7 +57,7 @@ class Fsspec(Service):
                 f"Cannot use {place}: {error}. Check the URL and the installed extras."
             ) from error
 
-    def upload(self, path: Path, url: str) -> bool:
+    def upload(self, path: Path, url: str) -> Upload:
         filesystem, target = fsspec.url_to_fs(url)
         folder = target.rpartition("/")[0]
         draft = f"{folder}/.partial-{secrets.token_hex(4)}"
@@ -62,7 +68,7 @@ class Fsspec(Service):
         finally:
             if filesystem.exists(draft):
                 filesystem.rm_file(draft)
-        return True
+        return Upload()
 
     def download(self, url: str, folder: Path) -> Path:
         from dalle2_data.files import storage
@@ -82,28 +88,27 @@ class Hub(Service):
     def warn_if_public(self, url: str) -> None:
         _warn_if_public(_split(url)[0])
 
-    def upload(self, path: Path, url: str) -> bool:
+    def upload(self, path: Path, url: str) -> Upload:
         from huggingface_hub import HfApi
+        from huggingface_hub.utils.sha import sha_fileobj
 
         repository, name = _split(url)
         hub = HfApi()
         hub.create_repo(repository, private=True, exist_ok=True)
         hub.upload_file(path_or_fileobj=str(path), path_in_repo=name, repo_id=repository)
-        return True
+        with path.open("rb") as file:
+            return Upload(version=sha_fileobj(file).hex())
 
-    def drop_old_versions(self, url: str) -> None:
-        """Frees what this stage's two names held before, unless some branch or tag still shows it."""
+    def drop(self, url: str, versions: Collection[str]) -> None:
+        """A file that a branch, a tag or a pull request shows, under any name, stays."""
         from huggingface_hub import HfApi
 
-        repository, name = _split(url)
-        hub = HfApi()
-        # Both, because a file that was uploaded as the latest may have lived on as the best.
-        names = {f"{name.rpartition('/')[0]}/{label}{SUFFIX}" for label in ("latest", "best")}
-        stored = [file for file in hub.list_lfs_files(repository) if file.filename in names]
-        refs = hub.list_repo_refs(repository)
+        repository, hub = _split(url)[0], HfApi()
+        stored = [file for file in hub.list_lfs_files(repository) if file.file_oid in versions]
+        refs = hub.list_repo_refs(repository, include_pull_requests=True)
         shown = {
             lfs.sha256
-            for ref in (*refs.branches, *refs.tags)
+            for ref in (*refs.branches, *refs.tags, *(refs.pull_requests or ()))
             for entry in hub.list_repo_tree(repository, revision=ref.target_commit, recursive=True)
             if (lfs := getattr(entry, "lfs", None))
         }
@@ -145,7 +150,7 @@ class Wandb(Service):
     def __init__(self) -> None:
         self.wandb = import_extra("wandb", "dalle2-train", "wandb")
 
-    def upload(self, path: Path, url: str) -> bool:
+    def upload(self, path: Path, url: str) -> Upload:
         place, name = _split(url)
         entity, project = place.split("/")
         artifact = self.wandb.Artifact(_artifact_name(name), type="model")
@@ -158,15 +163,15 @@ class Wandb(Service):
                 run = stack.enter_context(self.wandb.init(**options, reinit="create_new"))
             run.log_artifact(artifact)
             if run.offline or run.disabled:
-                return False
+                return Upload(arrived=False)
             artifact.wait()
-        return True
+        return Upload(version=artifact.digest)
 
-    def drop_old_versions(self, url: str) -> None:
+    def drop(self, url: str, versions: Collection[str]) -> None:
         """A version that somebody gave an alias or a tag stays. The newest has the alias `latest`."""
         place, name = _split(url)
         for version in list(self.wandb.Api().artifacts("model", f"{place}/{_artifact_name(name)}")):
-            if version.state == "COMMITTED" and not (version.aliases or version.tags):
+            if version.digest in versions and not (version.aliases or version.tags):
                 version.delete()
 
     def download(self, url: str, folder: Path) -> Path:

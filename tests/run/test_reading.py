@@ -2,6 +2,8 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -45,3 +47,15 @@ def test_a_run_stored_without_rules_keeps_the_first_ones(run):
     assert record["config"]["data"].pop("rules") == 2
     (run / "run.json").write_text(json.dumps(record))
     assert RunFolder(run).config.data.rules == 1
+
+
+def test_a_run_remembers_its_image_column_and_its_split(wide, tmp_path):
+    (data := tmp_path / "parquet").mkdir()
+    Image.new("RGB", (16, 16), "white").save(tmp_path / "white.png")
+    black, white = ({"bytes": file.read_bytes()} for file in (wide / "0.png", tmp_path / "white.png"))
+    for split, count in ("train", 5), ("test", 3):
+        columns = {"before": [black] * count, "after": [white] * count}
+        pq.write_table(pa.table(columns), data / f"{split}-00000-of-00001.parquet")
+    train("run", data, out := tmp_path / "run", "--image-column", "after", "--split", "test", steps=1)
+    images = next(reopen(RunFolder(out))[0].scan(8, image_size=8)).images
+    assert len(images) == 3 and images.min() == 1

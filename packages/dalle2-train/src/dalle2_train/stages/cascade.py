@@ -116,7 +116,7 @@ def _choose_sizes(designed: list[int], downscale: int, situation: Situation) -> 
     if sizes := situation.option("decoder.model.image_sizes"):
         if situation.image_size or not isinstance(sizes, list):
             raise ConfigError("Give either --image-size, or a list in decoder.model.image_sizes.")
-        return CascadeSizes(image_sizes=sizes).to_dict()["image_sizes"]
+        return CascadeSizes(image_sizes=tuple(sizes)).to_dict()["image_sizes"]
     first, multiple = designed[0] * downscale, _SIDE_MULTIPLE * downscale
     if situation.image_size:
         return cascade_sizes(first, situation.image_size, multiple)

@@ -53,7 +53,8 @@ class ClipStage(StageSpec):
         return self.model and dalle2_clip_adapters.CLIP.from_config(self.model)
 
     def footprint(self, stage: str, model: Any) -> Footprint:
-        return Footprint(model, model.image_size**2, model.image_size**2)
+        patch = model.config.visual_patch_size if model.config.visual_type == "vit" else 1
+        return Footprint(model, model.image_size**2, (model.image_size // patch) ** 2)
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
         from ..trainers import ClipTrainer

@@ -70,12 +70,18 @@ class Embedder:
         def embed(batch: Batch) -> tuple[Tensor, Tensor | None]:
             return self.images(batch), self.text(batch.captions).text_embed if batch.captions else None
 
-        clip = self.clip
-        reading = {"image_size": clip.image_size, "interpolation": getattr(clip, "interpolation", "bicubic")}
         write = partial(
-            write_embeddings, source, folder, embed, clip.identity, batch_size=BATCH_SIZE, **reading
+            write_embeddings,
+            source,
+            folder,
+            embed,
+            self.clip.identity,
+            image_size=self.clip.image_size,
+            interpolation=getattr(self.clip, "interpolation", "bicubic"),
+            batch_size=BATCH_SIZE,
+            workers=workers,
         )
-        write_together(partial(write, workers=workers), folder, self.runtime, "embed" if console else None)
+        write_together(write, folder, self.runtime, "embed" if console else None)
 
 
 def write_together(write: Callable[..., None], folder: Path, runtime: Runtime, label: str | None) -> None:

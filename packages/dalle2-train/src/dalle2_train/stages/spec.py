@@ -66,7 +66,7 @@ class Footprint(NamedTuple):
 
     module: Any
     pixels_read: int = 0  # Of one sample.
-    pixels_computed: int = 0  # Fewer, if it trains on crops or latents.
+    pixels_computed: int = 0  # Fewer, if it trains on crops, patches or latents.
 
 
 @dataclass

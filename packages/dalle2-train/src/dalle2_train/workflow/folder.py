@@ -141,12 +141,16 @@ class RunFolder:
                 data_fingerprint=fingerprint,
                 finished=self.finished,
                 config=config,
-                inherited=inherited,
+                inherited=tuple(inherited),
             )
         )
 
     def finish(self, stage: str, progress: Progress) -> None:
         self._save(self.record.replace(finished=self.finished | {stage: progress}))
+
+    def unfinish(self, stages: Sequence[str]) -> None:
+        finished = {stage: done for stage, done in self.finished.items() if stage not in stages}
+        self._save(self.record.replace(finished=finished))
 
     def _save(self, record: RunRecord) -> None:
         write_json(self.record_file, record.model_dump(mode="json") | stamp(FORMAT_VERSION))

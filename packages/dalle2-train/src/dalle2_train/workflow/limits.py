@@ -1,9 +1,11 @@
 """Refusing absurd sizes before anything is made: by a stated limit, or by an estimate of memory."""
 
 import math
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from diffusion_core.errors import ConfigError
@@ -22,6 +24,9 @@ LIMITS = {
     "batch_size": 10**6,
     "lora": 1024,
     "prior_num_samples": 1000,
+    "tuning.ratio": 1000,
+    "tuning.samples": 100_000,
+    "evaluation.pictures": 10_000,
     "*cond_scale": 1000,
     "*timesteps": 100_000,
     "*depth": 1000,
@@ -35,6 +40,7 @@ LIMITS = {
 }
 ANY_NUMBER, LONGEST_LIST = 10**12, 256
 
+_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _BYTES = 4
 _STATE_COPIES = {"adamw": 3, "muon": 2}  # The gradient and the optimizer's moments.
 _VALUES_PER_PIXEL = 50  # What even the narrowest network keeps for its backward pass.
@@ -43,7 +49,7 @@ _VALUES_PER_PIXEL = 50  # What even the narrowest network keeps for its backward
 def check_limits(settings: Any, path: str = "") -> None:
     """Takes a layer of options as it was given, because validating an absurd one can itself take for ever."""
     if isinstance(settings, list):
-        if len(settings) > LONGEST_LIST:
+        if len(settings) > LONGEST_LIST and path != "tuning.prompts":
             raise ConfigError(f"{path} has {len(settings):,} entries, but may have at most {LONGEST_LIST}.")
         settings = dict(enumerate(settings))
     if isinstance(settings, Mapping):
@@ -89,6 +95,15 @@ def check_memory(
         f"Training {stage} takes at least {needed:,.1f} GB of memory, and there are {memory / 1e9:.1f} GB. "
         + remedy
     )
+
+
+def host_memory() -> float:
+    """In bytes. A container may be allowed less than its machine has."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
+    for file in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit, it holds "max".
+            sizes.append(int(Path(file).read_text()))
+    return min(sizes)
 
 
 def _widths(module: "nn.Module") -> int:

@@ -85,7 +85,7 @@ def inherit(request: Request) -> Inheritance:
         released = find_repository(Origin.of(origin))
         size = request.image_size if released and released.family.any_size else None
         parts = {"prior": request.get("prior_from"), "clip": models.get(CLIP), "classes": request.classes}
-        found, drawing = load_model(origin, image_size=size and sides(size), **parts)
+        found, drawing = load_model(origin, image_size=sides(size) if size else None, **parts)
         if not (found.prior or found.decoder):
             raise InputError(f"{origin} holds no trained prior or decoder. Give --from a finished run.")
         models |= {name: model for name, model in found._asdict().items() if model is not None}

@@ -62,8 +62,10 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     _check_shapes(config, inherited, built)
     _warn_of_unused(request.classes, config)
     stages = _stages(request, config, source)
+    # What has trained with these options is no absurd size, and may only need its report on a small machine.
+    proven = {stage for stage in begun if config.stages.get(stage) == folder.config.stages.get(stage)}
     for stage in stages:
-        if (spec := config.spec_of(stage)).name in built:
+        if (spec := config.spec_of(stage)).name in built and stage not in proven:
             footprint, lora = spec.footprint(stage, built[spec.name]), bool(config.lora) and stage in given
             check_memory(stage, spec.option_of(stage), footprint, spec.stages[stage], lora, hardware.memory)
     _check_order(request, config, folder)

@@ -12,10 +12,10 @@ from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from dalle2_data.files.names import as_url
 from diffusion_core.clip import Clip
-from diffusion_core.errors import ConfigError
+from diffusion_core.errors import CheckpointError, ConfigError
 
 from ..engine.runtime import Runtime
-from ..layout import CLIP
+from ..layout import CLIP, holds
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
@@ -32,6 +32,7 @@ from .config import (
     trainings,
 )
 from .folder import RunFolder
+from .limits import host_memory
 from .origin import Inheritance, autoencoder_of, inherit
 from .request import MODEL_NAMES, VAE, Models, Request
 
@@ -65,8 +66,8 @@ class Hardware(NamedTuple):
         neighbours, memory = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), math.inf
         if runtime.device.type == "cuda" and torch.cuda.is_available():
             memory = torch.cuda.get_device_properties(runtime.device).total_memory
-        elif not gpus and hasattr(os, "sysconf"):
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / neighbours
+        elif not gpus:
+            memory = host_memory() / neighbours
         return cls(processes, gpus, cores, neighbours, memory)
 
     @property
@@ -223,13 +224,23 @@ def resumed_config(
 
     clip = request.clip
     if clip is None and lookup(old, "clip.pretrained"):
-        clip = load_clip(folder.clip, classes=request.classes)
+        clip = _copied_clip(folder, request.classes)
     config = fitted(config, source, clip, request.classes)
     # An older release may have left a width unstated, and filling it in is no change.
     before = fitted(folder.config, source, clip, request.classes)
     for change in differences(before.model_dump(mode="json"), config.model_dump(mode="json")):
         _check_change(folder, *change)
     return config, models
+
+
+def _copied_clip(folder: RunFolder, classes: Sequence[type]) -> Clip:
+    if not holds(folder.path, CLIP):
+        origin = getattr(folder.config, CLIP).pretrained
+        raise CheckpointError(
+            f"{folder.clip} is lost. It came from {origin}, and has no checkpoint to rebuild it from. "
+            "Restore it, or copy that folder from a new run with the same options."
+        )
+    return load_clip(folder.clip, classes=classes)
 
 
 def _check_change(folder: RunFolder, path: str, was: object, now: object) -> None:

@@ -185,7 +185,7 @@ def _start(
                     shutil.rmtree(copy)
         folder.write(plan.config, request.place, source.fingerprint, plan.inherited)
         for repair in plan.repairs:
-            set_aside(folder, repair.section)
+            set_aside(folder, repair)
         if CLIP in inherited:
             save_clip(inherited.pop(CLIP), folder.clip, refer="hub")
         for name, model in inherited.items():

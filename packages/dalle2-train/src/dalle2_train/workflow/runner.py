@@ -88,7 +88,8 @@ class Runner:
         """Trains the stage's model, and saves it with its EMA weights."""
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
-        recipe = preserving(recipe, stage, self.session)
+        if budget.steps != 0:
+            recipe = preserving(recipe, stage, self.session)
         at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
         with explained(stage, f"{spec.option_of(stage)}.max_batch_size", at_once):
             try:

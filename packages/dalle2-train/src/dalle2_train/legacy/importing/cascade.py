@@ -67,7 +67,7 @@ def joined(picks: Sequence[Pick]) -> Decoder:
         "predict_x_start": tuple(plan.objective == "x0" for plan in plans),
         "predict_v": tuple(plan.objective == "v" for plan in plans),
     }
-    unets = [pick.decoder.unets[pick.number - 1] for pick in picks]
+    unets = [pick.decoder.stages[pick.number - 1].unet for pick in picks]
     clip = next((pick.decoder.clip for pick in picks if pick.decoder.clip is not None), None)
     return Decoder(unets, clip=clip, **options).eval()
 

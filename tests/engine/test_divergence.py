@@ -71,6 +71,16 @@ def test_weights_that_explode_must_have_a_loss_to_show_for_it(tmp_path, ends_at,
     assert saved(tmp_path) == ([] if diverged else [10])
 
 
+def test_one_small_batch_that_gets_worse_is_no_divergence(tmp_path):
+    class Unlucky(nn.Linear):
+        def forward(self, images):
+            is_first = torch.equal(images, next(iter(Stream())))
+            return self.weight.sum() * 0 + (3.0 if is_first and engine.step > 20 else 1.0)
+
+    engine = Engine(Unlucky(1, 1), EngineConfig(use_ema=False))
+    assert train(tmp_path, 40, engine=engine)[1].steps == 40
+
+
 def test_a_spike_that_passes_is_not_saved_and_stops_nothing(tmp_path):
     config = CheckpointConfig(every_steps=5, keep_last=None)
     scripted(tmp_path, 15, lambda step: 9.0 if 9 <= step <= 11 else 1.0, checkpoints=config)

@@ -11,6 +11,7 @@ from torch.nn.utils import get_total_norm
 from diffusion_core.seeds import seeded
 
 from . import ranks
+from .batches import batch_size
 from .engine import Engine
 from .errors import Diverged
 
@@ -23,29 +24,37 @@ _MOST_GROWTH = 5
 # A spike may pass, so training goes on unsaved for this many looks.
 _MOST_BAD_LOOKS = 3
 _FIRST_LOOK = 16
+_ENOUGH_SAMPLES = 32
 
 
 class Watch:
     """Follows the training loss of one fixed batch with fixed noise, which only the weights can change.
 
     The steps' own losses would not do: with small batches they vary a hundredfold, and none of them shows
-    what the last update did. `first` is the stage's loss before any training, if that is known.
+    what the last update did. Sound training can move the loss of a few samples too, so a small batch is
+    joined by the next ones, whose mean must confirm a rise. `first` is the stage's loss before any training,
+    if that is known.
     """
 
     def __init__(self, engines: Mapping[str, Engine], seed: int, first: float | None) -> None:
         self.engines, self.seed, self.first = engines, seed, first
         self.name, self.engine = next(iter(engines.items()))
-        self.best = self.loss = self._good_loss = self._good_norm = math.nan
-        self._inputs: Mapping[str, Any] | None = None
+        self._batches: list[Mapping[str, Any]] = []
+        self._wanted = 0
+        self._best = self._good_loss = self._good_norm = math.nan
+        self._best_mean: float | None = None
         self._began_at, self._bad_looks = self.engine.step, 0
 
     def offer(self, inputs: Mapping[str, Any]) -> None:
-        """Keeps the first batch that has a finite loss."""
-        if self._inputs is None and math.isfinite(loss := self._measure(inputs)):
-            self._inputs, self.best, self.loss = inputs, loss, loss
-            self._good_loss, self._good_norm = loss, self._norm()
+        """Keeps the first batch that has a finite loss, and those that join it."""
+        if not self._batches and math.isfinite(loss := self._measure(inputs, 0)):
+            self._best, self._good_loss, self._good_norm = loss, loss, self._norm()
+            (size,) = ranks.largest(batch_size(inputs.values()))
+            self._wanted = min(math.ceil(_ENOUGH_SAMPLES / max(size, 1)), _FIRST_LOOK)
             if self.first is None:  # Older checkpoints lack it. An untrained model's loss is about 1.
                 self.first = max(loss, 1.0) if self._began_at else loss
+        if len(self._batches) < self._wanted:
+            self._batches.append(inputs)
 
     @property
     def due(self) -> bool:
@@ -55,29 +64,34 @@ class Watch:
 
     def look(self, last: bool = False) -> bool:
         """Whether the weights are good. Raises if they stay bad, or are bad at the `last` look."""
-        if self._inputs is not None:
-            self.loss = self._measure(self._inputs)
-        norm = self._norm()
-        if not (fault := self._fault(norm)):
-            self.best, self._bad_looks = min(self.best, self.loss), 0
-            self._good_loss, self._good_norm = self.loss, norm
+        losses = [self._measure(inputs, index) for index, inputs in enumerate(self._batches)] or [math.nan]
+        loss, mean, norm = losses[0], sum(losses) / len(losses), self._norm()
+        if not (fault := self._fault(loss, mean, norm)):
+            self._best, self._good_loss, self._good_norm = min(self._best, loss), loss, norm
+            if len(losses) == self._wanted and math.isfinite(mean):
+                self._best_mean = mean if self._best_mean is None else min(self._best_mean, mean)
+            self._bad_looks = 0
             return True
         self._bad_looks += 1
         if last or self._bad_looks >= _MOST_BAD_LOOKS:
             raise Diverged(f"{self.name} diverged: {fault} at step {self.engine.step:,}.")
         return False
 
-    def _fault(self, norm: float) -> str | None:
-        if not math.isfinite(self.loss):
+    def _fault(self, loss: float, mean: float, norm: float) -> str | None:
+        if not math.isfinite(loss):
             return "its training loss is not finite"
-        progress = (self.first or 0) - self.best
-        allowed = max(_SHARE_OF_BEST * abs(self.best), _SHARE_OF_PROGRESS * progress, _SMALLEST_RISE)
-        if self.loss > self.best + allowed:
-            return f"its training loss rose from {self.best:.3g} to {self.loss:.3g}"
+        # Only the first batch was measured before this command's steps could harm the weights.
+        best_mean = self._best if self._best_mean is None else self._best_mean
+        if not (self._is_near(loss, self._best) or self._is_near(mean, best_mean)):
+            return f"its training loss rose from {self._best:.3g} to {loss:.3g}"
         growth = norm / max(self._good_norm, 1)
-        if growth > _MOST_GROWTH and self.loss > self._good_loss / math.sqrt(growth):
-            return f"its weights grew {growth:.3g} times, and its training loss is {self.loss:.3g}"
+        if growth > _MOST_GROWTH and loss > self._good_loss / math.sqrt(growth):
+            return f"its weights grew {growth:.3g} times, and its training loss is {loss:.3g}"
         return None
+
+    def _is_near(self, loss: float, best: float) -> bool:
+        progress = (self.first or 0) - best
+        return loss <= best + max(_SHARE_OF_BEST * abs(best), _SHARE_OF_PROGRESS * progress, _SMALLEST_RISE)
 
     @torch.no_grad()
     def _norm(self) -> float:
@@ -85,9 +99,9 @@ class Watch:
         return norm
 
     @torch.no_grad()
-    def _measure(self, inputs: Mapping[str, Any]) -> float:
+    def _measure(self, inputs: Mapping[str, Any], index: int) -> float:
         engine = self.engine
-        with seeded(self.seed, engine.device), ExitStack() as stack:
+        with seeded(self.seed + index, engine.device), ExitStack() as stack:
             for each in self.engines.values():
                 stack.enter_context(each.buffers_kept())
             loss = float(engine.loss(max_batch_size=engine.config.max_batch_size, **inputs))

@@ -98,6 +98,7 @@ def autoencoder_of(request: Request) -> Models:
         return {}
     origin = Origin.of(str(name))
     record = origin.read_json(CONFIG_FILE) if origin.has(CONFIG_FILE) else {}
-    if kind := lookup(record, "config.kind"):
+    if "format_version" in record:
+        kind = lookup(record, "config.kind") or "vqgan"  # Version 0.1 had no other kind, and named none.
         return {VQGAN: AUTOENCODERS.find(kind).from_pretrained(name)}
     return {VQGAN: AUTOENCODERS.find("diffusers-autoencoder").load(origin)}

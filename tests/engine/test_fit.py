@@ -116,7 +116,7 @@ def test_seed_stage_and_step_each_change_the_noise(tmp_path):
         model = toy()
         model.register_forward_pre_hook(lambda *_: noise.append(torch.rand(1).item()))
         train(tmp_path / str(number), 3, engine=Engine(model), **options)
-    assert len(set(noise)) == 9 + 1  # The watch for divergence always uses the same noise.
+    assert len(set(noise)) == 9 + 3  # The watch for divergence has a fixed noise for each batch.
 
 
 def test_a_finished_run_is_loaded_and_a_larger_budget_extends_it(tmp_path):

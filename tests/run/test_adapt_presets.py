@@ -16,7 +16,7 @@ EVERY_STEP = ["--set", "decoder.model.unets.0.side.base_share=1"]
     ("options", "has_side", "lr"),
     [
         (EVERY_STEP, True, 5e-5),
-        ([*EVERY_STEP, "--lora", 2], True, 5e-5),
+        ([*EVERY_STEP, "--lora", 2], True, 5e-4),
         (["--preset", "adapt-gpu"], False, 1e-4),
     ],
 )
@@ -27,6 +27,7 @@ def test_the_base_moves_at_its_own_rate(options, has_side, lr, pictures, tmp_pat
     succeed("run", pictures, "--out", run, "--from", tmp_path / "base", "--steps", 2, *options)
     net = Decoder.from_pretrained(run / "decoder").unets[0]
     assert (net.side is not None) == has_side == (net.embedder is None)
+    assert not has_side or net.module.lr_scale * 2.5e-3 == pytest.approx(lr)
     # Adam moves a weight by at most about its rate in each step.
     moved = net.module.mid_block.resnets[0].conv1.weight - base.mid_block.resnets[0].conv1.weight
     assert 0 < moved.abs().max() < 2.1 * lr

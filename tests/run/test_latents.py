@@ -52,6 +52,12 @@ def test_augmented_images_are_encoded_at_each_step_and_the_autoencoder_may_come_
     assert not (tmp_path / "latents").exists()
 
 
+def test_the_vqgan_of_another_run_serves(pictures, tmp_path):
+    train("vqgan", pictures, tmp_path / "first", steps=1)
+    train("decoder", pictures, tmp_path / "run", "--vae", tmp_path / "first" / "vqgan", "--captions", "none")
+    assert same(weights(tmp_path / "run", "vqgan"), weights(tmp_path / "first", "vqgan"))
+
+
 def test_what_is_no_autoencoder_is_named(pictures, finished, tmp_path):
     start = "run", pictures, "--out", tmp_path / "run", "--preset", "debug"
     assert "AutoencoderKL" in refuse(*start, "--vae", finished / "prior")

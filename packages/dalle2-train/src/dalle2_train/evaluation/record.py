@@ -12,7 +12,7 @@ from diffusion_core.config import Config
 from diffusion_core.files import atomic_path, write_json
 from diffusion_core.versions import stamp
 
-from ..engine.trackers import read_metrics
+from ..engine.trackers import iter_metrics
 from ..layout import read_record
 from ..pipeline.images import to_pil
 
@@ -73,7 +73,7 @@ class Evaluation(Config):
 
 
 def steps_trained(run: Path) -> dict[str, int]:
-    return {row["stage"]: row["step"] for row in read_metrics(run)}
+    return {row["stage"]: row["step"] for row in iter_metrics(run)}
 
 
 def write_images(run: Path, images: "Tensor") -> list[str]:

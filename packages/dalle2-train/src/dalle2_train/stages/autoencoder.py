@@ -57,7 +57,7 @@ class AutoencoderStage(StageSpec):
         if situation.vae:
             if situation.option("vqgan.model") or situation.option("vqgan.train"):
                 raise ConfigError("The autoencoder of --vae is used as it is. Leave out the options for it.")
-            preset[VQGAN] = {"model": situation.vae}
+            preset[VQGAN] = {"model": situation.vae.model_dump(mode="json")}
             return
         sizes, numbers = preset[DECODER]["model"]["image_sizes"], situation.option("vqgan.unets")
         if isinstance(numbers, list):

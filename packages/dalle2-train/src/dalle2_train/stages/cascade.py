@@ -48,7 +48,7 @@ def new_cascade(decoder: Settings, situation: Situation) -> Settings:
     """A preset's decoder, at the sizes that were asked for or that suit the data."""
     designed = decoder["model"]["image_sizes"]
     in_latents = situation.vae and situation.option("vqgan.unets") in (None, [1])
-    downscale = situation.vae["downscale"] if situation.vae and in_latents else 1
+    downscale = situation.vae.downscale if situation.vae and in_latents else 1
     decoder = with_sizes(decoder, _choose_sizes(designed, downscale, situation))
     if situation.vae:
         # Latents are not clamped, and an estimate from predicted noise is wild at the noisiest steps.

@@ -80,7 +80,7 @@ class Situation:
     origin: Settings  # With --from, the options of each model that is fine-tuned, by its section.
     adapts: bool = False  # Those models take no prompts, and are to learn to.
     grows: bool = False  # They are to get upsamplers that lead to `image_size`.
-    vae: Settings | None = None  # The options of the autoencoder of --vae.
+    vae: Any = None  # The config of the autoencoder of --vae.
     fresh: Settings = field(default_factory=dict)  # The preset that has the options of new models.
 
     def __post_init__(self) -> None:

@@ -47,7 +47,7 @@ class Inheritance(NamedTuple):
             grows = request.image_size not in (None, compact(config.stages[-1].size))
         elif options and request.image_size:
             raise InputError("--image-size adds upsamplers to a decoder, and --from has none. Leave it out.")
-        vae = self.models[VQGAN].config.model_dump(mode="json") if VQGAN in self.models else None
+        vae = self.models[VQGAN].config if VQGAN in self.models else None
         return Situation(
             source, request.command, request.get, request.image_size, options, adapts, grows, vae
         )
@@ -98,7 +98,7 @@ def autoencoder_of(request: Request) -> Models:
         return {}
     origin = Origin.of(str(name))
     record = origin.read_json(CONFIG_FILE) if origin.has(CONFIG_FILE) else {}
-    if "format_version" in record:
-        kind = lookup(record, "config.kind") or "vqgan"  # Version 0.1 had no other kind, and named none.
+    # Version 0.1 named no kind.
+    if kind := "vqgan" if record.get("model") == "VQGanVAE" else lookup(record, "config.kind"):
         return {VQGAN: AUTOENCODERS.find(kind).from_pretrained(name)}
     return {VQGAN: AUTOENCODERS.find("diffusers-autoencoder").load(origin)}

@@ -15,10 +15,11 @@ from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError, ConfigError
 
 from ..engine.runtime import Runtime
-from ..layout import CLIP, holds
+from ..layout import CLIP, DECODER, holds
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
+    ADAPT,
     FINETUNE,
     FINETUNE_LARGE,
     NO_PRESET,
@@ -138,6 +139,8 @@ def _fit_preset(preset: Settings, request: Request, situation: Situation) -> Non
     tunes, origin = preset["preset"] in TUNING_PRESETS, situation.origin
     for section in SPECS.keys() - origin.keys() if tunes else ():
         preset[section] = merged(situation.fresh.get(section, {}), preset.get(section, {}))
+    if request.get("lora") and preset["preset"] == ADAPT:  # The side network is new, and keeps its rate.
+        preset[DECODER]["model"]["unets"][0]["side"]["base_lr_scale"] *= _LORA_RATE
     # A preset without models may still change some options of those that it trains.
     changes = {part: each for part in origin if tunes and (each := lookup(preset, f"{part}.model"))}
     situation.origin = merged(origin, changes)

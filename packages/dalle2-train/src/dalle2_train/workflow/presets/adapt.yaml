@@ -11,6 +11,7 @@ decoder:
     unets:
       0:
         side:
+          base_lr_scale: 0.02
           unet: {dim: 32, dim_mults: [1, 2, 3], layout: lean, patch_size: 2, num_resnet_blocks: 1, cross_attn: false,
                  attend_at_middle: false, image_embed_mlp: true, resnet_pre_norm: true, zero_init_residual: true,
                  resnet_groups: 2, init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}

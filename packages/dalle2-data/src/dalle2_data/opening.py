@@ -13,8 +13,8 @@ from typing import Any
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 
-from .embeddings.files import KEY_COLUMN
 from .embeddings.joins import open_join
+from .embeddings.metadata import KEY_COLUMN
 from .embeddings.store import IMAGES, TEXTS, StoredEmbeddings, find_files_apart, keyed_root, read_manifest
 from .files.images import RULES, Fit, Rules
 from .files.names import as_url, extension_of, is_local, is_notice, is_parquet, is_pipe, natural_order

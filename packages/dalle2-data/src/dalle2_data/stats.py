@@ -9,7 +9,7 @@ from PIL import Image
 from .batches.order import Order
 from .files.images import Frame, ImageSize, decode, framed
 from .files.storage import Denied
-from .problems import BadSample
+from .problems import BadSample, Problems
 from .source import Progress, Source
 from .store import Sample
 
@@ -23,6 +23,8 @@ GREY_TOLERANCE = 6
 class Stats:
     """What the usable samples among the `examined` ones are like."""
 
+    frame: Frame
+    """The shape that training brings the images to."""
     examined: int = 0
     keys: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
@@ -51,7 +53,7 @@ def collect_stats(
     """Read at most `limit` samples."""
     frame = Frame.of(image_size, 3, source._fit)
     small = _resized(frame, min(THUMBNAIL_SIDE, max(frame.height, frame.width)))
-    stats = Stats(examined=min(limit, source.count), grey=source.has_images)
+    stats = Stats(frame, examined=min(limit, source.count), grey=source.has_images)
 
     def measure(sample: Sample) -> tuple[Sample, tuple[int, int] | None, Image.Image | None]:
         if not source.has_images:
@@ -80,6 +82,11 @@ def collect_stats(
             stats.thumbnails.append(thumbnail)
     stats.bad_share = source._store.problems.bad_share(source._store.count)
     return stats
+
+
+def problems_of(source: Source) -> Problems:
+    """With their kinds and counts, which `source.problems` lacks."""
+    return source._store.problems
 
 
 def _resized(frame: Frame, side: int) -> Frame:

@@ -12,15 +12,8 @@ from diffusion_core.files import PathLike
 
 from ..batches.loading import Loader, collate
 from ..batches.order import MIXED_BLOCKS, Order, Share, in_pieces
-from ..embeddings.files import (
-    CAPTION_COLUMN,
-    ArrayFiles,
-    MetadataFiles,
-    check_aligned,
-    open_reader,
-    pair_rows,
-    read_rows,
-)
+from ..embeddings.files import ArrayFiles, check_aligned, open_reader, pair_rows, read_rows
+from ..embeddings.metadata import CAPTION_COLUMN, MetadataFiles
 from ..embeddings.store import METADATA, read_manifest
 from ..files.names import as_url, is_local
 from ..files.storage import find_in

@@ -18,7 +18,7 @@ from ..files.images import is_image_name
 from ..files.names import without_suffix
 from ..files.text import storable
 from ..store import Sample, Store, spread
-from .files import KEY_COLUMN, Record
+from .metadata import KEY_COLUMN, Record
 from .store import MAX_FILE_ROWS, StoredEmbeddings
 
 EMBEDDING_BUDGET = 1 << 30

@@ -17,16 +17,8 @@ from ..files.names import base_name
 from ..files.storage import Missing, find_in, read_bytes
 from ..problems import Problems
 from ..store import Block, Sample, Store, fingerprint_of
-from .files import (
-    CAPTION_COLUMN,
-    KEY_COLUMN,
-    Embeds,
-    MetadataFiles,
-    PairedFiles,
-    check_aligned,
-    pair_rows,
-    read_footer,
-)
+from .files import Embeds, PairedFiles, check_aligned, pair_rows
+from .metadata import CAPTION_COLUMN, KEY_COLUMN, MetadataFiles, read_footer
 
 FORMAT_VERSION = 1
 MANIFEST = "embeddings.json"

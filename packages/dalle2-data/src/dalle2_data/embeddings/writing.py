@@ -18,12 +18,14 @@ from ..batches.loading import Batch, Loader, collate
 from ..batches.order import Share, as_rows, in_pieces
 from ..files.images import Frame, ImageSize
 from ..files.names import is_litter
+from ..files.storage import Damaged
 from ..files.text import storable
 from ..problems import logger
 from ..source import Progress, Source
 from ..store import Block, Sample
 from ..threads import map_ahead
-from .files import CAPTION_COLUMN, CHECKSUMS, KEY_COLUMN, ArrayFiles, Damaged, MetadataFiles, Record, checksum
+from .files import ArrayFiles, checksum
+from .metadata import CAPTION_COLUMN, CHECKSUMS, KEY_COLUMN, MetadataFiles, Record
 from .store import IMAGES, MAX_FILE_ROWS, METADATA, SUFFIXES, TEXTS, Manifest, read_manifest, write_manifest
 
 Embed = Callable[[Batch], tuple[Tensor, Tensor | None]]

@@ -104,7 +104,8 @@ def decode(
     """
     notes: list[str] = []
     if isinstance(file, Image.Image):
-        image = in_srgb(ImageOps.exif_transpose(file), notes, file.info.get("icc_profile"))
+        image = ImageOps.exif_transpose(file)
+        image = image if rules == 1 else in_srgb(image, notes, file.info.get("icc_profile"))
         image.info["full_size"] = (image.height, image.width)
         return _finished(image, channels, notes)
     content = file if isinstance(file, bytes) else _content(file, rules)
@@ -136,9 +137,9 @@ def _content(path: str, rules: Rules) -> bytes:
 
 
 def _finished(image: Image.Image, channels: int, notes: list[str]) -> Image.Image:
-    info = {"full_size": image.info["full_size"], "format": image.format, "notes": notes}
     converted = convert(image, MODES[channels])
-    converted.info = info  # The old profile and orientation no longer describe it.
+    # The old profile and orientation no longer describe it.
+    converted.info = {"full_size": image.info["full_size"], "format": image.format, "notes": notes}
     return converted
 
 

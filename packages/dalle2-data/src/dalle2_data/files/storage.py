@@ -44,6 +44,10 @@ class Denied(InputError):
     """A file may not be read."""
 
 
+class Damaged(InputError):
+    """A file is not as it was written."""
+
+
 class Unavailable(InputError):
     """A read failed, which says nothing about the file."""
 

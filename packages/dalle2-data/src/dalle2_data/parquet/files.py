@@ -37,7 +37,7 @@ class Footer(NamedTuple):
 
 def find_parquet(data: Data) -> list[str]:
     """The Parquet files that a path, folder, glob, brace range or URL stands for."""
-    urls = []
+    urls: list[str] = []
     for place in map(as_url, [data] if isinstance(data, str | os.PathLike) else data):
         is_literal = is_local(place) and os.path.exists(place)  # noqa: PTH110 (Path raises on long names)
         for pattern in [place] if is_literal else expand(place):

@@ -146,7 +146,12 @@ class Tar:
 
 def _entry(sample: dict[str, Any], rules: Rules) -> Entry:
     """The sample's image comes first."""
-    files = [(name[1:].lower(), *copy) for name in sample if name[0] == "." for copy in sample[name]]
+    files = [
+        (name[1:].lower(), member, is_sample)
+        for name in sample
+        if name[0] == "."
+        for member, is_sample in sample[name]
+    ]
     entry = Entry(sample["__key__"], files[0][1], {files[0][0]: files[0][1]})
     for suffix, member, is_sample in files[1:]:
         extension, _, rest = suffix.partition(".")

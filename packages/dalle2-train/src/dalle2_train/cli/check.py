@@ -18,7 +18,6 @@ from .flags import CaptionColumn, Captions, FirstLine, Fit, ImageColumn, Split, 
 from .messages import _harmless, say
 
 if TYPE_CHECKING:
-    from dalle2_data.files.images import Frame
     from dalle2_data.source import Progress, Source
     from dalle2_data.stats import Stats
 
@@ -47,7 +46,6 @@ def check(
     sets: Annotated[list[str] | None, set_flag("data.image_embeddings=DIR")] = None,
 ) -> None:
     """Read a data set, count its problems, and write a contact sheet of what training will see."""
-    from dalle2_data.files.images import Frame
     from dalle2_data.stats import THUMBNAIL_SIDE, collect_stats
 
     columns = {"image_column": image_column, "caption_column": caption_column}
@@ -62,7 +60,7 @@ def check(
         raise InputError(f"{problem_list} exists and is not a list of problems. Choose another --out.")
     with _reading(data, opening.replace(max_bad_share=1), "Read") as (source, progress):
         stats = collect_stats(source, limit, image_size=size, workers=WORKERS, progress=progress)
-    _describe(source, stats, Frame.of(size, 3, opening.fit))
+    _describe(source, stats)
     _count_problems(source)
     _write_problem_list(problem_list, source.problems)
     if stats.thumbnails:
@@ -124,12 +122,11 @@ def _reading(data: str, opening: "DataOpening", verb: str) -> Iterator[tuple["So
 
 
 def _count_problems(source: "Source") -> None:
-    problems = source._store.problems
-    say(
-        f"Problems: {count:,}"
-        if (count := sum(group.count for group in problems.groups))
-        else "Problems: none"
-    )
+    from dalle2_data.stats import problems_of
+
+    problems = problems_of(source)
+    count = sum(group.count for group in problems.groups)
+    say(f"Problems: {count:,}" if count else "Problems: none")
     for line in problems.summary(KINDS_SHOWN):
         say(f"  {line}")
 
@@ -150,7 +147,7 @@ def _is_problem_list(path: Path) -> bool:
         return file.read(len(LIST_MARK)) == LIST_MARK
 
 
-def _describe(source: "Source", stats: "Stats", frame: "Frame") -> None:
+def _describe(source: "Source", stats: "Stats") -> None:
     from ..workflow.data_notes import context_note, fit_note
 
     scope = "all of them" if stats.examined == source.count else f"{stats.examined:,} (--limit reads more)"
@@ -159,7 +156,7 @@ def _describe(source: "Source", stats: "Stats", frame: "Frame") -> None:
         heights, widths = zip(*stats.sizes, strict=True)
         grey = ", all grey" if stats.grey else ""
         say(f"Pictures: width {_spread(widths)}, height {_spread(heights)}{grey}.")
-        say(fit_note(stats, frame))
+        say(fit_note(stats))
     if stats.captions:
         counts = Counter(sorted(stats.captions))
         lengths = _spread([len(caption.split()) for caption in stats.captions])

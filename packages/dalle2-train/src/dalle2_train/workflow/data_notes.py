@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dalle2_data import Source
-from dalle2_data.files.images import Frame, ImageSize
+from dalle2_data.files.images import ImageSize
 from dalle2_data.problems import EXAMPLES, shorten
 from dalle2_data.stats import Stats, collect_stats
 
@@ -19,19 +19,19 @@ def data_notes(
     source: Source, image_size: ImageSize | None, context: int | None = CONTEXT, vocabulary: int = VOCABULARY
 ) -> list[str]:
     """In brief and from a sample, what `dalle2-train check` would warn of."""
-    stats = collect_stats(source, SAMPLES)
+    stats = collect_stats(source, SAMPLES, image_size=image_size or 1)
     notes = []
-    if image_size and stats.sizes and source._fit == "crop":
-        frame = Frame.of(image_size, 3)
-        losses = [frame.mismatch(*size) for size in stats.sizes]
+    if image_size and stats.sizes and stats.frame.fit == "crop":
+        losses = [stats.frame.mismatch(*size) for size in stats.sizes]
         if max(losses) > LARGE_LOSS or statistics.fmean(losses) > NOTABLE_LOSS:
-            notes.append(fit_note(stats, frame))
+            notes.append(fit_note(stats))
     if context and (note := context_note(stats, context, vocabulary)):
         notes.append(note)
     return notes
 
 
-def fit_note(stats: Stats, frame: Frame) -> str:
+def fit_note(stats: Stats) -> str:
+    frame = stats.frame
     sizes = dict(zip(stats.names, stats.sizes, strict=True))  # An image with several captions counts once.
     losses = {name: frame.mismatch(*size) for name, size in sizes.items()}
     shape = "a square" if frame.width == frame.height else f"{frame.width}x{frame.height}"

@@ -1,5 +1,6 @@
 """Small folders laid out as popular data sets and trainers lay out theirs."""
 
+import gzip
 import io
 import json
 
@@ -187,6 +188,23 @@ ONE_CAPTION = {
     },
     "an empty column with a better name": FLAT
     | {"x.csv": lines(lambda n: f"a{n}.png,,{say(n)}", head="file,description,blip_caption\n")},
+    "a row's number beside an image's": images("{}.png")
+    | {"x.json": dumped(lambda n: {"id": 3 - n, "photo_id": n, "caption": say(n)})},
+    "a compressed table": FLAT
+    | {"x.csv.gz": gzip.compress(lines(lambda n: f"a{n}.png,{say(n)}", head="file,text\n").encode())},
+    "DOCCI": FLAT
+    | {"x.jsonlines": lines(lambda n: json.dumps({"image_file": f"a{n}.png", "description": say(n)}))},
+    "images that were converted": FLAT
+    | {"metadata.csv": lines(lambda n: f"a{n}.jpg,{say(n)}", head="file_name,text\n")},
+    "a part whose images are not there": images("x/{}.png")
+    | {"x/metadata.csv": lines(lambda n: f"{n}.png,{say(n)}", head="file_name,text\n")}
+    | {"y/metadata.csv": lines(lambda n: f"{n}.png,a hen", head="file_name,text\n")},
+    "hashes in another folder": images("train_images/c8d4c8b1a0ff1ee{}.png")
+    | {"x.json": dumped(lambda n: {"image_path": f"train/c8d4c8b1a0ff1ee{n}.jpg", "text": say(n)})},
+    "captions and boxes in two folders": images("images/{}.png")
+    | each("text/{}.txt")
+    | each("labels/{}.txt", lambda n: "0 0.5 0.5 0.25 0.1\n"),
+    "a word after both kinds of image": images("{}_rgb.png") | others("{}_depth.png") | each("{}_rgb.txt"),
     "a table for each split": FLAT
     | others("b{}.png")
     | {"train.csv": lines(lambda n: f"a{n}.png,{say(n)}", head="file,text\n")}
@@ -232,6 +250,11 @@ TWO_CAPTIONS = {
     | each("text/001.Albatross/a{}.txt", lambda n: f"{say(n)}\n{say(n, 1)}\n")
     | {"images.txt": lines(lambda n: f"{n} 001.Albatross/a{n}.png"), "classes.txt": "1 001.Albatross\n"},
     "two kinds of file beside": FLAT | each("a{}.txt") | each("a{}.caption", lambda n: say(n, 1)),
+    "numbered files": FLAT | each("a{}_0.txt") | each("a{}_1.txt", lambda n: say(n, 1)),
+    "numbered columns": FLAT
+    | {
+        "x.csv": lines(lambda n: f"a{n}.png,{say(n)},{say(n, 1)},", head="file,caption,caption_2,caption_3\n")
+    },
     "a list in a dictionary": FLAT | {"x.json": json.dumps(each("a{}", lambda n: [say(n), say(n, 1)]))},
 }
 
@@ -264,6 +287,22 @@ NO_CAPTIONS = {
         FLAT | {"x.csv": lines(lambda n: f"a{n}.png,a b,c d", head="file,en,de\n")},
         "x.csv",
     ),
+    "boxes under a heading": (
+        images("images/{}.png") | each("text/{}.txt", lambda n: "gsd:0.14\n1 2 30 40 plane 0\n"),
+        "text/0.txt",
+    ),
+    "calibrations": (
+        images("images/{}.png") | each("calib/{}.txt", lambda n: "P0: 7e+02 0 0 1"),
+        "calib/0.txt",
+    ),
+    "addresses elsewhere": (CLASSES | each("from/{}.txt", "https://example.org/{}".format), "from/0.txt"),
+    "a log": (CLASSES | {"fetch_log.txt": lines(lambda n: f"{n}.png was fetched well")}, "fetch_log.txt"),
+    "a stray word": (CLASSES | {"x.csv": lines(lambda n: f"{n}.png,New York", head="file,city\n")}, "x.csv"),
+    "two columns of numbers": (
+        images("{}.png") | {"x.json": dumped(lambda n: {"id": 3 - n, "item_id": n, "caption": say(n)})},
+        "x.json",
+    ),
+    "a numbered image that is gone": (FLAT | images("a0_{}.png", [1]) | {"a0_2.txt": "a hen"}, "a0_2.txt"),
     "a spreadsheet": (CLASSES | {"captions.xlsx": b"PK"}, "captions.xlsx"),
     "an archive": (FLAT | {"text.zip": b"PK"}, "text.zip"),
     "namesakes": (

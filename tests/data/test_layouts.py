@@ -228,3 +228,25 @@ def test_what_goes_unused_in_and_beside_shards_is_named(tmp_path):
     names = ["0.tar: each .cls member", "0.tar: captions.csv", "labels.parquet"]
     assert source.problems == [f"{name}: {UNUSED}" for name in names]
     assert open_source(tmp_path, captions="none").problems == []
+
+
+def test_a_shard_of_nothing_but_captions_is_named(tmp_path):
+    shard(tmp_path, FLAT)
+    write_tar(tmp_path / "captions.tar", each("a{}.txt", lambda n: say(n).encode()))
+    assert open_source(tmp_path).problems[0].startswith("captions.tar: holds no pictures")
+
+
+def test_a_label_comes_before_a_column_of_two_words(tmp_path):
+    table = lines(lambda n: f"a{n}.png,dog,Van Gogh", head="file,label,artist\n")
+    assert read(write_files(tmp_path, FLAT | {"metadata.csv": table})) == [(n, "dog") for n in NS]
+
+
+def test_a_depth_map_is_no_sample_where_there_are_no_captions(tmp_path):
+    files = images("{}_rgb.png") | others("{}_depth.png")
+    assert read(write_files(tmp_path, files)) == [(n, "") for n in NS]
+
+
+def test_a_stray_image_that_cancels_the_class_names_is_named(tmp_path):
+    files = images("cat/{}.png") | images("dog/{}.png") | images("cover{}.png", [0])
+    (problem,) = open_source(write_files(tmp_path, files)).problems
+    assert problem.startswith("cover0.png") and "--captions folders" in problem

@@ -17,12 +17,12 @@ from .embeddings.joins import open_join
 from .embeddings.metadata import KEY_COLUMN
 from .embeddings.store import IMAGES, TEXTS, StoredEmbeddings, find_files_apart, keyed_root, read_manifest
 from .files.images import RULES, Fit, Rules
-from .files.names import as_url, extension_of, is_local, is_notice, is_parquet, is_pipe, natural_order
+from .files.names import as_url, is_local, is_notice, is_parquet, is_pipe, natural_order
 from .files.storage import Data, find_in, find_shards, names_shards, shards_in
 from .folders import tables
 from .folders.captions import find_samples
 from .folders.first_rules import first_samples
-from .folders.side_files import TEXT_EXTENSIONS
+from .folders.side_files import TABLE_EXTENSIONS
 from .folders.store import Folder, Listing, list_folder
 from .layouts.splits import Splits, keep_split, splits_of_files
 from .parquet.files import find_parquet, holding_images
@@ -251,7 +251,7 @@ def _beside_shards(listing: Listing) -> list[str]:
 
 
 def _open_table(path: Path, reading: Reading, problems: Problems) -> Folder:
-    if not path.is_file() or extension_of(path.name) not in (*tables.EXTENSIONS, *TEXT_EXTENSIONS):
+    if not path.is_file() or tables.kind_of(path.name) not in TABLE_EXTENSIONS:
         raise InputError(
             f"{path} is neither a caption table (CSV, TSV, JSON, Parquet or text) nor a .tar shard. "
             "Give the folder of pictures, and unpack any archive first."

@@ -104,8 +104,7 @@ def decode(
     """
     notes: list[str] = []
     if isinstance(file, Image.Image):
-        image = ImageOps.exif_transpose(file)
-        image = image if rules == 1 else in_srgb(image, notes, file.info.get("icc_profile"))
+        image = in_srgb(ImageOps.exif_transpose(file), notes, file.info.get("icc_profile"))
         image.info["full_size"] = (image.height, image.width)
         return _finished(image, channels, notes)
     content = file if isinstance(file, bytes) else _content(file, rules)

@@ -207,7 +207,8 @@ def read_file(path: str, limit: int | None = None, was_listed: bool = True) -> b
         if limit and status.st_size > limit:
             raise BadSample(f"is larger than {limit >> 20:,} MiB")
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.read()
+            content = file.read(status.st_size + 1)  # With no size it takes four system calls, not one.
+            return content if len(content) == status.st_size else content + file.read()
 
     return retrying(os.path.normpath(path), read, known_to_exist=was_listed)
 

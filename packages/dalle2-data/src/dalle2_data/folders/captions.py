@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ..files.names import without_suffix
 from ..files.text import tidy_caption
+from ..layouts.columns import Certainty
 from ..layouts.helpers import IS_HELPER, is_plain_name
 from ..layouts.splits import choose_splits, leaving_out
 from ..layouts.words import PLAIN_FOLDER, words_in
@@ -36,7 +37,8 @@ def find_samples(listing: Listing, reading: Reading, problems: Problems, table: 
     for image in sorted(image for image in helpers if splits[image] in kept):
         problems.note(image, IS_HELPER)
 
-    if found.are_numbers and _have_meaning(images) and not table:
+    is_chosen = table or reading.image_column
+    if found.certainty >= Certainty.WORD and not is_chosen and _have_meaning(images):
         found = Found()
     lacking = {image for image in images if image not in found.captions}
     is_bare = len(lacking) == len(images)
@@ -49,6 +51,8 @@ def find_samples(listing: Listing, reading: Reading, problems: Problems, table: 
         reading.refuse(f"no captions were found in {listing.root}", "image_column", *CAPTION_CHOICES)
         has_names = reading.captions == "folders" or (reading.captions == "auto" and _have_meaning(images))
         samples = _from_folder_names(listing, images) if has_names else Samples(images)
+        if reading.captions == "auto" and not has_names:
+            _note_passed_over(images, problems)
         if found.captions:
             problems.warn(
                 next(iter(found.origins)), "has captions only for a split that is not read; see --split"
@@ -83,7 +87,7 @@ def _captioned(
         else:
             problems.note(image, "is in no caption table, so it is left out")
     origins = [origin for origin, split in found.origins.items() if split in (None, *kept)]
-    if found.are_numbers:
+    if found.certainty == Certainty.NUMBER:
         problems.warn(next(iter(found.origins)), "gives class numbers as captions; write their names instead")
     return Samples.of(pairs, ", ".join(origins[:3]) + (", ..." if origins[3:] else ""), bad)
 
@@ -117,6 +121,17 @@ def _have_meaning(images: Collection[str]) -> bool:
     if any(map(PLAIN_FOLDER.fullmatch, names)) or all(map(_is_role, names)):
         return False
     return len(names) > 1 or all(map(REPEATS.match, names))
+
+
+def _note_passed_over(images: Collection[str], problems: Problems) -> None:
+    """One stray image, or one folder such as 2024/, is enough to keep class names from being captions."""
+    plain = [image for image in images if PLAIN_FOLDER.fullmatch(folder_name(image))]
+    if plain and 2 * len(plain) < len(images) and _have_meaning(set(images).difference(plain)):
+        problems.warn(
+            plain[0],
+            "is in no folder with a class's name, so no folder names are captions; "
+            "move it, or give --captions folders",
+        )
 
 
 def _is_role(name: str) -> bool:

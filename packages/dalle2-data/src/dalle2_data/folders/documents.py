@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..layouts.columns import Table, flatten, numbered_table, table_of
+from ..layouts.columns import MAX_COLUMNS, Table, flatten, numbered_table, table_of
 from ..layouts.splits import SPLIT_WORDS
 
 KEY_COLUMN = "(key)"
@@ -77,12 +77,12 @@ def _tables_in_mapping(document: dict[str, Any], depth: int) -> Iterator[Table]:
     if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         yield document
     if values and are_records(values):
-        if all(value.keys() == values[0].keys() for value in values):
+        if len(values) <= MAX_COLUMNS and all(value.keys() == values[0].keys() for value in values):
             yield {name: [column[row] for row in values[0]] for name, column in document.items()}
         if document.keys() <= SPLIT_WORDS.keys():
             entries = ((split, key, value) for split in document for key, value in document[split].items())
             yield table_of([_record(key, value) | {"split": split} for split, key, value in entries])
-    for value in values if depth else []:
+    for value in values[:MAX_COLUMNS] if depth else []:
         if isinstance(value, dict):
             yield from _tables_in_mapping(value, depth - 1)
 

@@ -93,7 +93,7 @@ def _rows(path: Path, problems: Problems) -> Rows | None:
 def _table(path: Path, problems: Problems) -> Table:
     if path.suffix.lower() == ".parquet":
         return parquet_table(path)
-    if path.suffix.lower() not in JSON_EXTENSIONS:
+    if extension_of(path.name) not in JSON_EXTENSIONS:
         return Delimited(path, problems).with_known_header() or {}
     if is_coco(document := parse_json(read_text(path))):
         return coco_table(document)

@@ -13,7 +13,7 @@ from ..layouts.splits import choose_splits, splits_of_files, splits_of_folders
 from ..problems import Problems
 from ..reading import UNUSED, Reading
 from . import side_files, tables
-from .side_files import RECORD_EXTENSIONS, TEXT_EXTENSIONS, Owners
+from .side_files import RECORD_EXTENSIONS, TABLE_EXTENSIONS, TEXT_EXTENSIONS, Owners
 from .store import Found, Listing
 from .table_captions import Tables
 
@@ -30,7 +30,10 @@ class Search:
         stems = set(map(without_suffix, listing.images))
         files = [name for name in files if without_suffix(name) in stems or not is_notice(name)]
         self._files = [table] if table else files
-        self._file_splits = splits_of_files(self._files, reading.split)
+        # The name of a file beside its image says nothing of splits, and there may be millions.
+        beside = [name for name in self._files if without_suffix(name) in stems and not table]
+        self._file_splits = splits_of_folders(beside, reading.split)
+        self._file_splits |= splits_of_files(set(self._files).difference(beside), reading.split)
         self._tables = Tables(listing, self.helpers, reading, problems)
         self._owners: Owners = {}
 
@@ -40,7 +43,8 @@ class Search:
         lacking = {i for i, split in self.folder_splits.items() if split in kept and i not in self.helpers}
         for source in self._sources(found) if self._reading.captions == "auto" else ():
             found.fill(source)
-            if found.captions and not (lacking := lacking - source.captions.keys()):
+            lacking.difference_update(source.captions)
+            if found.captions and not lacking:
                 break
         # Lists such as test.txt may have no captions, and still say which images are held out.
         lists = [name for name in self._table_names() if self._file_splits[name] and name not in found.files]
@@ -88,14 +92,13 @@ class Search:
         return [name for name in self._files if extension_of(name) in extensions]
 
     def _table_names(self) -> list[str]:
-        orphans = self._orphans()
-        names = self._ending_in({*TEXT_EXTENSIONS, *tables.EXTENSIONS})
-        return [name for name in names if name not in self._owners and name not in orphans]
+        names, orphans = (name for name in self._files if name not in self._owners), self._orphans()
+        return [name for name in names if tables.kind_of(name) in TABLE_EXTENSIONS and name not in orphans]
 
     def _orphans(self) -> set[str]:
         """Files that lie among side files of their kind, but have no image."""
-        crowds = {(name.rpartition("/")[0], extension_of(name)) for name in self._owners}
-        others = (name for name in self._files if name not in self._owners and not _is_meant(name))
+        others = [name for name in self._files if name not in self._owners and not _is_meant(name)]
+        crowds = {(name.rpartition("/")[0], extension_of(name)) for name in self._owners} if others else ()
         return {name for name in others if (name.rpartition("/")[0], extension_of(name)) in crowds}
 
     def raise_if_refused(self, found: Found, is_bare: bool) -> None:

@@ -11,20 +11,23 @@ from ..files.images import is_image_name
 from ..files.names import without_suffix
 from ..files.storage import read_file
 from ..files.text import MAX_CAPTION_BYTES, decode_text
-from ..layouts.columns import SAMPLED_CELLS, Unclear, find_caption_key, texts_in_record, texts_of
+from ..layouts.columns import NO_WORDS, SAMPLED_CELLS, Unclear, find_caption_key, texts_in_record, texts_of
 from ..problems import BadSample
 from ..reading import Reading, lines_of
 from ..threads import in_parallel
 from .documents import parse_json
 from .matching import fold, unique
 from .store import Found
+from .tables import EXTENSIONS, JSON_EXTENSIONS
 
 TEXT_EXTENSIONS = ("txt", "caption", "captions", "text", "cap", "prompt", "tags", "token")
+TABLE_EXTENSIONS = frozenset({*TEXT_EXTENSIONS, *EXTENSIONS, *JSON_EXTENSIONS})
 RECORD_EXTENSIONS = ("json", "yaml", "yml")
 FILES_PER_TASK = 4096
 ENDING = re.compile(r"(?i)(\.[^./]*|[-_ ](caption|prompt|text|tag|description)s?[-_]?\d*)$")
+NUMBER = re.compile(r"[-_#]\d\d?$")
 IMAGE_ENDING = re.compile(r"\.(image|img|rgb|input|target)$")
-COORDINATES = re.compile(r"\s*(\S+[ ,]+)?(-?\d[\d.e-]*[ ,\t]+){3}-?\d[\d.e-]*([ ,\t]|$)", re.MULTILINE)
+COORDINATES = re.compile(r"^[ \t]*(\S+[ ,]+)?(-?\d[\d.e+-]*[ ,\t]+){3}-?\d[\d.e+-]*([ ,\t]|$)", re.MULTILINE)
 FIELD = re.compile(r"[\w .@-]{1,20}[:=]")
 
 Owners = dict[str, list[str]]
@@ -60,18 +63,23 @@ def owners_beside(images: Sequence[str], files: Collection[str]) -> Owners:
 
 def owners_elsewhere(images: Collection[str], files: Collection[str], beside: Collection[str]) -> Owners:
     """For `dog.en.txt`, and for `captions/a/dog.txt` with `images/a/dog.jpg`."""
+    if not files:
+        return {}
     stems = {image: fold(without_suffix(image)) for image in images}
     same_folder = unique((IMAGE_ENDING.sub("", stem), image) for image, stem in stems.items())
     same_folder |= unique((stem, image) for image, stem in stems.items())
     mirrored = unique((key, image) for image, stem in stems.items() for key in _one_folder_less(stem))
     # A file among the captions of its own folder has lost its image, and must not take a namesake.
     settled = {name.rpartition("/")[0] for name in beside}
+    # dog_1.txt is a caption of dog.jpg, unless images are named in that way too.
+    is_numbered = any(NUMBER.search(stem) and NUMBER.sub("", stem) in same_folder for stem in stems.values())
     owners, strays = {}, {}
     for name in files:
         stem = fold(without_suffix(name))
         stem = without_suffix(stem) if is_image_name(stem) else stem
-        keys = chain(_one_folder_less(stem), _one_folder_less(ENDING.sub("", stem)))
-        if image := same_folder.get(ENDING.sub("", stem)):
+        shorter = [ENDING.sub("", stem), *([] if is_numbered else [NUMBER.sub("", stem)])]
+        keys = chain.from_iterable(map(_one_folder_less, dict.fromkeys([stem, *shorter])))
+        if image := next(filter(None, map(same_folder.get, shorter)), None):
             owners[name] = [image]
         elif name.rpartition("/")[0] not in settled:
             if image := next(filter(None, map(mirrored.get, keys)), None):
@@ -108,17 +116,30 @@ def read_texts(root: Path, names: Sequence[str]) -> dict[str, str | Exception]:
 
 
 def from_texts(root: Path, owners: Owners, reading: Reading, are_beside: bool) -> Found:
-    texts = read_texts(root, list(owners))
+    texts = _without_data(read_texts(root, list(owners)), are_beside)
+    owners = {name: owners[name] for name in texts}
     readable = {name: text for name, text in texts.items() if isinstance(text, str) and text.strip()}
-    numbers = (
-        COORDINATES.match(text) or not (are_beside or _has_letters(text)) for text in readable.values()
-    )
-    if 2 * sum(map(bool, numbers)) > len(readable):
-        return Found()  # The boxes of an object detector, or the numbers of classes.
     is_lists = reading.caption_lines == "auto" and _are_lists(readable.values(), are_beside)
     split = lines_of if is_lists else reading.captions_in
     captions = {name: split(text) if isinstance(text, str) else text for name, text in texts.items()}
     return _found(owners, captions, "the text files beside them" if are_beside else _folders_of(owners))
+
+
+def _without_data(texts: dict[str, str | Exception], are_beside: bool) -> dict[str, str | Exception]:
+    """Without the folders whose files hold an object detector's boxes, class numbers or addresses."""
+
+    def is_data(text: str) -> bool:
+        return bool(COORDINATES.search(text) or (not are_beside and NO_WORDS.fullmatch(text.strip())))
+
+    folders = {name: name.rpartition("/")[0] for name in texts}
+    votes = defaultdict(list)
+    for name, text in texts.items():
+        if len(votes[folders[name]]) < SAMPLED_CELLS and isinstance(text, str) and text.strip():
+            votes[folders[name]].append(is_data(text[:1000]))
+    data = {folder for folder, each in votes.items() if 2 * sum(each) > len(each)}
+    if data:  # A detector's files are empty for an image with no objects.
+        data |= {folder for folder, each in votes.items() if not each}
+    return {name: text for name, text in texts.items() if folders[name] not in data}
 
 
 def _are_lists(texts: Collection[str], are_beside: bool) -> bool:

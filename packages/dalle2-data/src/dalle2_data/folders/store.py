@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,10 +16,13 @@ from diffusion_core.errors import InputError
 from ..files.images import FORMAT_NAMES, RULES, Rules, extensions, unsupported_extensions
 from ..files.names import extension_of, is_litter, is_shard, may_hold_captions
 from ..files.storage import NOT_A_FILE
+from ..layouts.columns import Certainty
 from ..layouts.helpers import find_copies
 from ..problems import Problems
 from ..store import Sample, Store
 from . import tables
+
+T = TypeVar("T")
 
 CONTACT_SHEET = "contact-sheet.png"
 """What `dalle2-train check .` leaves among the images."""
@@ -61,19 +65,27 @@ class Found:
     origins: dict[str, str | None] = field(default_factory=dict)
     """Where the captions come from, in words, and the split that each place is for."""
     from_side_files: bool = False
-    are_numbers: bool = False
+    certainty: Certainty = Certainty.NAME
+    """Of the least certain column that was taken for captions."""
 
     def fill(self, other: "Found") -> None:
         """Take from `other` what is still lacking."""
         self.refusals |= other.refusals
-        self.splits = other.splits | self.splits
-        if other.captions.keys() - self.captions.keys() or (other.faults and not self.captions):
-            self.captions, self.faults = other.captions | self.captions, other.faults | self.faults
+        _fill(self.splits, other.splits)
+        if not other.captions.keys() <= self.captions.keys() or (other.faults and not self.captions):
+            _fill(self.captions, other.captions)
+            _fill(self.faults, other.faults)
             self.missing += other.missing
             self.files |= other.files
             self.origins |= other.origins
             self.from_side_files |= other.from_side_files
-            self.are_numbers |= other.are_numbers
+            self.certainty = max(self.certainty, other.certainty)
+
+
+def _fill(known: dict[str, T], more: dict[str, T]) -> None:
+    """In place, because a data set may have thousands of tables."""
+    for key, value in more.items():
+        known.setdefault(key, value)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Captions from tables: the column that names the images is found by what it holds."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,19 +12,22 @@ from typing import Any
 from diffusion_core.errors import InputError
 
 from ..files.images import is_image_name
+from ..files.names import without_suffix
 from ..files.storage import Unavailable
 from ..layouts import columns
 from ..layouts.columns import Absent, Certainty, LazyTable, Table, Unclear, known_columns, texts_of
 from ..layouts.splits import Splits, split_named
-from ..layouts.words import plain, words_in
+from ..layouts.words import is_bookkeeping, plain, words_in
 from ..problems import Problems
 from ..reading import Reading
 from .documents import parse_json, tables_in
 from .matching import Finder, Names
 from .store import Found, Listing
-from .tables import JSON_EXTENSIONS, Delimited, parquet_table, read_text, reading_table
+from .tables import JSON_EXTENSIONS, Delimited, kind_of, parquet_table, read_text, reading_table
 
-ID_WORDS = frozenset({"id", "key", "uid", "stem", "image", "img", "file"})
+IMAGE_WORDS = frozenset({"image", "img", "photo", "picture", "pic", "file", "stem"})
+ID_WORDS = IMAGE_WORDS | {"id", "key", "uid"}
+HASHED_NAME = re.compile(r"/((?![\d-]+$)[\da-f-]{16,})$")
 CLASS_WORDS = frozenset({"classes", "categories", "synsets"})
 
 
@@ -80,7 +84,7 @@ class Tables:
         if not tables:
             return found
         try:
-            matched = self._finder.match({name: rows.files for name, rows in tables.items()})
+            matched = self._match({name: rows.files for name, rows in tables.items()})
         except InputError as error:
             return Found(refusals={next(iter(tables)): error})
         for name, rows in tables.items():
@@ -93,6 +97,13 @@ class Tables:
                 )
         return found
 
+    def _match(self, tables: dict[str, list[str]]) -> dict[str, list[str | None]]:
+        matched = self._finder.match(tables)
+        if lost := [name for name in tables if not any(matched[name])]:
+            with suppress(InputError):  # With the other tables, whose images are not to be taken.
+                return self._finder.match(tables | {name: list(map(_lasting, tables[name])) for name in lost})
+        return matched
+
     def _read(self, name: str, path: Path) -> Rows | None:
         views, location = list(self._views(path)), str(path)
         for find in self._named_column, self._guessed_column, self._column_of_absent:
@@ -102,11 +113,11 @@ class Tables:
         return None
 
     def _views(self, path: Path) -> Iterator[Table]:
-        if path.suffix.lower() == ".parquet":
+        if (kind := kind_of(path.name)) == "parquet":
             yield parquet_table(path)
-        elif path.suffix.lower() in JSON_EXTENSIONS:
+        elif kind in JSON_EXTENSIONS:
             document = parse_json(read_text(path))
-            is_one_line = isinstance(document, dict) and path.suffix.lower() != ".json"
+            is_one_line = isinstance(document, dict) and kind != "json"
             yield from tables_in([document]) if is_one_line else ()
             yield from tables_in(document)
         else:
@@ -145,11 +156,28 @@ class Tables:
             return columns.choose_image_column(local or files[:1], location)
         # A width or a class can equal the name of an image by chance.
         ids = [name for name in examples if name == "1" or ID_WORDS.intersection(words_in(name))]
-        return next(iter(ids + [name for name, path in examples.items() if not path.isdecimal()]), None)
+        names = [name for name, path in examples.items() if name in ids or not path.isdecimal()]
+        return self._best_ids(table, names, location) if names[1:] else next(iter(names), None)
+
+    def _best_ids(self, table: Table, names: list[str], location: str) -> str:
+        """A row's own number names images too where those are numbered, so the first to fit will not do."""
+        paths = {name: list(self._paths(table, name)) for name in names}
+        known = {name: set(filter(self._names.knows, paths[name])) for name in names}
+        names = [name for name in names if 2 * len(known[name]) > max(map(len, known.values()))]
+        if worded := [name for name in names if not all(map(str.isdecimal, known[name]))]:
+            return worded[0]
+        names = [name for name in names if IMAGE_WORDS.intersection(words_in(name))] or names
+        if any(paths[name] != paths[names[0]] for name in names):
+            raise Unclear(
+                f"{location} may name the pictures in the columns {columns.listed(names)}. "
+                "Choose one with --image-column."
+            )
+        return names[0]
 
     def _rows_of(self, name: str, table: Table, image_column: str) -> Rows:
         location, reading = str(self._listing.root / name), self._reading
-        rest = LazyTable((each for each in table if each != image_column), table.__getitem__)
+        rest: Table = LazyTable((each for each in table if each != image_column), table.__getitem__)
+        rest = rest if reading.caption_column else columns.with_numbered_captions_joined(rest)
         caption = columns.find_caption_column(rest, reading.caption_column, location)
         cells = cells_of(table, image_column, () if reading.image_column else columns.FILE_COLUMNS)
         kept = [row for row, cell in enumerate(cells) if cell is not Absent]
@@ -163,10 +191,13 @@ class Tables:
         captions = [[each for text in row for each in reading.captions_in(text)] for row in texts]
         is_evident = caption.certainty == Certainty.NAME or len(table) == 2
         origin = name if is_evident else f"the column {caption.name!r:.40} of {name}"
-        return Rows(files, captions, splits, caption.certainty, origin)
+        is_said = caption.certainty == Certainty.WORD and "caption" in name.lower()
+        return Rows(files, captions, splits, Certainty.PROSE if is_said else caption.certainty, origin)
 
     def _is_chance(self, name: str, column: str, files: Sequence[str], certainty: Certainty) -> bool:
         """Whether this lists something else, such as classes or web pages, and names images by chance."""
+        if certainty != Certainty.NAME and is_bookkeeping(name.rpartition("/")[2]):
+            return True
         if self._reading.image_column or known_columns([column], columns.FILE_COLUMNS):
             return False
         known = set(filter(self._names.knows, files))
@@ -177,6 +208,12 @@ class Tables:
             return False
         is_numbered = all(map(str.isdecimal, known))
         return bool(CLASS_WORDS.intersection(words_in(name))) or (is_few and (is_numbered or len(known) < 2))
+
+
+def _lasting(path: str) -> str:
+    """What is left of a path when the image is converted, or is moved and has a hash for a name."""
+    stem = without_suffix(path) if is_image_name(path) else path
+    return found[1] if (found := HASHED_NAME.search(stem)) else stem
 
 
 def cells_of(table: Table, name: str, alike: Sequence[str]) -> Sequence[Any]:
@@ -198,7 +235,7 @@ def _add(
     if rows.certainty is not None:
         found.files.add(name)
         found.origins[rows.origin] = split
-        found.are_numbers |= rows.certainty == Certainty.NUMBER
+        found.certainty = max(found.certainty, rows.certainty)
     for file, captions, own_split, image in zip(rows.files, rows.captions, rows.splits, images, strict=True):
         # A bare name in test.csv is not the training image of that name.
         if image and split and "/" not in file and folders.get(image) not in (None, split):

@@ -1,8 +1,10 @@
 """Reading a table from CSV, TSV, plain text, JSON, JSON Lines or Parquet."""
 
 import csv
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,13 +13,14 @@ from pathlib import Path
 from diffusion_core.errors import InputError
 
 from ..files.images import FIRST_EXTENSIONS
+from ..files.names import extension_of
 from ..files.storage import read_file
 from ..files.text import MAX_CAPTION_BYTES, decode_text
 from ..layouts.columns import CAPTION_COLUMNS, FILE_COLUMNS, LazyTable, Table, known_columns, numbered_table
 from ..problems import BadSample, Problems
 
 EXTENSIONS = frozenset({"csv", "tsv", "jsonl", "ndjson", "json", "parquet"})
-JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
+JSON_EXTENSIONS = ("json", "jsonl", "ndjson", "jsonlines")
 DELIMITERS = ",\t;|"
 MAX_TITLE_ROWS, MAX_HEADER_LENGTH, SEARCHED_LINES = 30, 1 << 16, 1000
 MAX_TABLE_BYTES = 4 << 30
@@ -36,14 +39,25 @@ def reading_table(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, RecursionError, csv.Error, BadSample) as error:
+    except (OSError, ValueError, EOFError, RecursionError, csv.Error, zlib.error, BadSample) as error:
         raise InputError(f"Cannot read the table {path}: {error}. Mend it or save it again.") from error
     finally:
         csv.field_size_limit(usual_limit)  # The limit belongs to the whole process.
 
 
+def kind_of(name: str) -> str:
+    """A table's extension, which any but Parquet's may have `.gz` after."""
+    return extension_of(name if name.endswith(".parquet.gz") else name.removesuffix(".gz"))
+
+
 def read_text(path: Path) -> str:
-    return decode_text(read_file(str(path), MAX_TABLE_BYTES))
+    content = read_file(str(path), MAX_TABLE_BYTES)
+    if path.suffix == ".gz":
+        with gzip.open(io.BytesIO(content)) as file:
+            if file.seek(MAX_TABLE_BYTES + 1) > MAX_TABLE_BYTES:  # This keeps nothing in memory.
+                raise ValueError("it unpacks to more than 4 GiB")
+        content = gzip.decompress(content)
+    return decode_text(content)
 
 
 def parquet_table(path: Path) -> Table:

@@ -35,8 +35,9 @@ OTHER_WORDS = frozenset(
     {"id", "ids", "key", "url", "path", "file", "filename", "hash", "split", "status", "error", "exif"}
     | {"date", "time", "created", "license", "licence", "author", "photographer", "user", "username"}
     | {"source", "format", "mode", "size", "camera", "model", "sampler", "version", "lang", "language"}
-    | {"negative", "tokens", "question"}
+    | {"negative", "tokens", "question", "location"}
 )
+NUMBERED_COLUMNS = ("caption", "text", "prompt", "description", "sentence")
 TAG_COLUMNS = ("tags", "keywords")
 INNER_KEYS = (*SURE_COLUMNS, "raw", "value", "content")
 IMAGE_WORDS = ("target", "edited", "output", "image", "img", "rgb")
@@ -44,8 +45,9 @@ MAX_COLUMNS, SAMPLED_CELLS = 200, 100
 
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{QUOTED})[\s,]*)+\]")
-NO_WORDS = re.compile(r"[\W\d_]*|\S*[/\\]\S*|[\da-fA-F-]{16,}|[!-~]{40,}|[\d:.TZ+-]+|(?i:true|false)")
-SEVERAL_WORDS = re.compile(r"\S\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{3}")
+NO_WORDS = re.compile(r"[\W\d_]*|\S*[/\\]\S*|[\da-fA-F-]{16,}|[!-+\--~]{40,}|[\d:.TZ+-]+|(?i:true|false)")
+UNSPACED = r"[\u0e00-\u0eff\u3040-\u9fff]{3}"
+TWO_WORDS, PHRASE = re.compile(rf"\S\s+\S|{UNSPACED}"), re.compile(rf"\S\s+\S+\s+\S|{UNSPACED}")
 
 Table = Mapping[str, Sequence[Any]]
 """The cells of each column."""
@@ -65,7 +67,9 @@ class Certainty(IntEnum):
     NAME = 0
     PROSE = 1
     LABEL = 2
-    NUMBER = 3
+    WORD = 3
+    """A word or two under any heading, which may as well be a place or a part as a class."""
+    NUMBER = 4
 
 
 class CaptionColumn(NamedTuple):
@@ -100,6 +104,21 @@ def numbered_table(rows: Sequence[Sequence[Any]]) -> Table:
     """Columns with no header are named by their numbers, from 1."""
     places = {str(place + 1): place for place in range(max(map(len, rows), default=0))}
     return LazyTable(places, lambda name: [row[places[name]] if row[places[name] :] else "" for row in rows])
+
+
+def with_numbered_captions_joined(table: Table) -> Table:
+    """`caption_1`, `caption_2` and so on become one column of lists, under the first one's name."""
+    names = known_columns(table, (f"{word}{n}" for word in NUMBERED_COLUMNS for n in ("", *range(20))))
+    names = [name for name in names if words_in(name) == words_in(names[0])]
+    if len(set(map(plain, names))) < 2:
+        return table
+
+    def fetch(name: str) -> Sequence[Any]:
+        if name != names[0]:
+            return table[name]
+        return list(map(list, zip(*(table[each] for each in names), strict=True)))
+
+    return LazyTable((name for name in table if name not in names[1:]), fetch)
 
 
 def flatten(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -191,12 +210,13 @@ def find_caption_column(
         n for n in names if mostly(n, lambda text: not (NO_WORDS.fullmatch(text) or is_image_name(text)))
     ]
     labels = [name for name in texts if name in classes or plain(name) in ("label", *TAG_COLUMNS)]
-    prose = [name for name in texts if name not in labels and mostly(name, SEVERAL_WORDS.search)]
+    prose = [name for name in texts if name not in labels and mostly(name, TWO_WORDS.search)]
     return (
         only([name for name in texts if CAPTION_WORDS.intersection(words_in(name))], Certainty.NAME)
         or only(known_columns(texts, ["title"]), Certainty.NAME)
-        or only(prose, Certainty.PROSE)
-        or only(known_columns(labels, ["label"]) or labels or texts, Certainty.LABEL)
+        or only(prose if any(mostly(name, PHRASE.search) for name in prose) else [], Certainty.PROSE)
+        or only(known_columns(labels, ["label"]) or labels, Certainty.LABEL)
+        or only(prose or texts, Certainty.WORD)
         or only(list(filter(sample, known_columns(names, ["label"]))), Certainty.NUMBER)
     )
 
@@ -205,10 +225,7 @@ def find_caption_key(records: Sequence[Any], wanted: str | None, location: str) 
     """For records that each describe one image. Tools leave many such, so a stray word is no caption."""
     table = table_of([flatten(record) for record in records if isinstance(record, dict)])
     found = find_caption_column(table, wanted, location)
-    if not found or found.certainty == Certainty.NUMBER:
-        return None
-    is_named = plain(found.name) in ("label", *TAG_COLUMNS)
-    return found.name if found.certainty < Certainty.LABEL or is_named else None
+    return found.name if found and found.certainty <= Certainty.LABEL else None
 
 
 def texts_in_record(record: Any, key: str) -> list[str]:

@@ -14,9 +14,10 @@ HELPER_WORDS = frozenset(
     {"mask", "masks", "masklabel", "alpha", "matte", "mattes", "trimap", "trimaps", "annotations", "labels"}
     | {"seg", "segmentation", "segmentations", "depth", "normal", "normals", "canny", "edge", "edges", "pose"}
     | {"control", "conditioning", "condition", "cond", "condlabel", "hint", "guide", "source", "input"}
-    | {"thumb", "thumbs", "thumbnail", "thumbnails"}
+    | {"thumb", "thumbs", "thumbnail", "thumbnails", "label"}
 )
 HELPER_ENDING = re.compile(rf"(?i)[-_. ]({'|'.join(sorted(HELPER_WORDS))})$")
+IMAGE_ENDING = re.compile(r"(?i)[-_. ](image|img|rgb|colou?r|photo|sat|target)$")
 IS_HELPER = "is a mask or another helper of a picture with its name, so it is left out"
 
 
@@ -37,9 +38,15 @@ def find_copies(images: Collection[str]) -> set[str]:
 
 def find_helpers(images: Collection[str]) -> set[str]:
     """A name is not enough, since "mask" may be a class: the image that is helped must be there too."""
-    stems = set(map(without_suffix, images))
-    helped = ((image, HELPER_ENDING.subn("", without_suffix(image))) for image in images)
-    return {image for image, (stem, endings) in helped if endings and stem in stems} | _in_folders(images)
+    helped = {image: stem for image in images if (stem := _helped_stem(image))}
+    stems = set(map(without_suffix, images)) if helped else set()
+    stems |= {IMAGE_ENDING.sub("", stem) for stem in stems}
+    return {image for image, stem in helped.items() if stem in stems} | _in_folders(images)
+
+
+def _helped_stem(image: str) -> str | None:
+    ending = HELPER_ENDING.search(stem := without_suffix(image))
+    return stem[: ending.start()] if ending else None
 
 
 def _in_folders(images: Collection[str]) -> set[str]:
@@ -53,7 +60,7 @@ def _in_folders(images: Collection[str]) -> set[str]:
 
     def identity(image: str) -> tuple[tuple[str, ...], str]:
         folder, _, name = image.rpartition("/")
-        return read(folder)[1], HELPER_ENDING.sub("", without_suffix(name))
+        return read(folder)[1], IMAGE_ENDING.sub("", HELPER_ENDING.sub("", without_suffix(name)))
 
     suspects = {image: folder for image in images if read(folder := image.rpartition("/")[0])[0]}
     if not suspects:

@@ -12,6 +12,15 @@ PLAIN_WORDS = frozenset(
     {"image", "images", "img", "imgs", "photo", "photos", "picture", "pictures", "pics", "jpg", "jpeg", "png"}
     | {"rgb", "data", "dataset", "set", "split", "part", "of", "target", "targets", "output", "outputs"}
 )
+BOOKKEEPING_WORDS = frozenset(
+    {"log", "logs", "errors", "failed", "urls", "links", "sources", "credits", "attribution", "attributions"}
+    | {"license", "licenses", "licence", "licences", "copyright", "checksums", "hashes"}
+)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a file or folder is named for text that is about images and does not describe them."""
+    return not BOOKKEEPING_WORDS.isdisjoint(words_in(name))
 
 
 @lru_cache(1 << 12)

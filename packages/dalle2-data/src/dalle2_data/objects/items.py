@@ -69,7 +69,7 @@ class ItemReader:
         if isinstance(value, str | os.PathLike):
             return read_file(os.fspath(value))
         if isinstance(value, Image.Image):
-            return decode(value, 4 if value.has_transparency_data else 3, rules=self._reading.rules)
+            return decode(value, channels=4 if value.has_transparency_data else 3)
         if isinstance(value, Array):
             return self._from_array(_array(value))
         if not isinstance(value, bytes):

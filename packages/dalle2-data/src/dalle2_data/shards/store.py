@@ -29,6 +29,7 @@ IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
 TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
 FORMAT_VERSION = 1
 """The version of the statistics files that `write_shards` writes."""
+NO_PICTURES = "holds no pictures, so it is not used; if it has the captions of others, unpack them all"
 HASHED_SAMPLES, HASHED_BYTES = 16, 4096
 
 
@@ -176,6 +177,8 @@ class Shards(Store):
                 tar.entries = [replace(entry, caption=i) for entry, count in counts for i in range(count)]
             if tar.damage:
                 self.problems.note(base_name(self._urls[part]), tar.damage)
+            elif tar.strays and not tar.entries:
+                self.problems.warn(base_name(self._urls[part]), NO_PICTURES)
             keys = [entry.key for entry in tar.entries]
             return tar, self._arrays.rows_of(part, keys) if self._arrays else np.empty(0)
 

@@ -274,3 +274,10 @@ def test_a_sliver_is_padded_and_an_unknown_fit_is_refused(tmp_path):
     assert (read_picture(path, 8, 1, fit="pad") == 0).sum() == 8
     with pytest.raises(InputError, match="crop"):
         read_picture(path, 8, fit="squash")
+
+
+@pytest.mark.parametrize(("white", "brightest"), [(1, 1.1), (255, 270), (4095, 4095), (65535, 65535)])
+def test_floats_are_not_nearly_black(tmp_path, white, brightest):
+    values = np.array([[0, white / 2, brightest, np.nan]], np.float32)
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    assert read_picture(tmp_path / "a.tif")[0, 0].tolist() == pytest.approx([0, 0.5, 1, 0], abs=0.01)

@@ -155,7 +155,8 @@ def test_images_are_decoded_once_while_they_fit_the_budget(tmp_path, monkeypatch
         source.split(2)[0]
     )
     assert source.problems == []
-    with pytest.raises(InputError, match="unusable"):
+    monkeypatch.setattr("dalle2_data.files.storage.LOCAL_WAITS", ())
+    with pytest.raises(InputError, match="no longer there"):
         list(source.scan(4, image_size=64))
 
 

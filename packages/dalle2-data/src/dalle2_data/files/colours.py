@@ -8,6 +8,7 @@ from PIL import Image, ImageCms
 
 # Sensors fill only the low bits of 16-bit files.
 DEPTHS = (8, 10, 12, 14, 16, 24, 32)
+OVERSHOOT = 2
 PROFILE_MODES = {"L": "L", "LA": "L", "RGB": "RGB", "RGBA": "RGB", "P": "RGB", "PA": "RGB", "CMYK": "CMYK"}
 
 
@@ -31,6 +32,13 @@ def from_integers(values: np.ndarray, notes: list[str], depth: int | None = None
         if depth < 16:
             notes.append(f"uses only the low bits of its 16, so it is stretched to white (from {depth} bits)")
     return _scaled(values.astype(np.float32), (1 << depth) - 1)
+
+
+def from_floats(values: np.ndarray, notes: list[str]) -> Image.Image:
+    """Filters and highlights leave some values above a white of 1 or 255. Larger ones are a sensor's."""
+    values = np.nan_to_num(values, posinf=0).clip(0, (1 << 31) - 128)
+    white = next((level for level in (1, 255) if values.max() <= OVERSHOOT * level), None)
+    return _scaled(values, white) if white else from_integers(values.round().astype(np.int32), notes)
 
 
 def _scaled(values: np.ndarray, white: int) -> Image.Image:

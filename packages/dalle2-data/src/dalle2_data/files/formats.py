@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from diffusion_core.errors import InputError, import_extra
 
 from ..problems import BadSample
-from .colours import from_integers, to_srgb
+from .colours import from_floats, from_integers, to_srgb
 from .svg import draw_svg, is_svg
 
 MAX_PIXELS = 120_000_000
@@ -60,6 +60,8 @@ def in_srgb(image: Image.Image, notes: list[str], profile: bytes | None) -> Imag
         image = from_integers(
             np.asarray(image).astype(np.int32, copy=False), notes, 12 if is_packed else None
         )
+    elif image.mode == "F":
+        image = from_floats(np.asarray(image), notes)
     return to_srgb(image, profile, notes)
 
 

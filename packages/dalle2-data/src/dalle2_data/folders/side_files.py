@@ -132,7 +132,7 @@ def _without_data(texts: dict[str, str | Exception], are_beside: bool) -> dict[s
         return bool(COORDINATES.search(text) or (not are_beside and NO_WORDS.fullmatch(text.strip())))
 
     folders = {name: name.rpartition("/")[0] for name in texts}
-    votes = defaultdict(list)
+    votes: dict[str, list[bool]] = defaultdict(list)
     for name, text in texts.items():
         if len(votes[folders[name]]) < SAMPLED_CELLS and isinstance(text, str) and text.strip():
             votes[folders[name]].append(is_data(text[:1000]))

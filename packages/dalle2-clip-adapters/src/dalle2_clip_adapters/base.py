@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from diffusion_core.bases import Refer
 from diffusion_core.checks import check_tensor, warn_once
 from diffusion_core.clip import EmbeddedImage, EmbeddedText, Text, fingerprint
 from diffusion_core.errors import CheckpointError, InputError
@@ -150,7 +151,7 @@ def as_strings(text: object) -> list[str]:
 
 
 class Published(ClipModel):
-    """A frozen model that its own library loads. It is saved whole, so that it loads again offline."""
+    """A frozen model that its own library loads. It names no base, and so loads again offline."""
 
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -160,7 +161,7 @@ class Published(ClipModel):
         """Worked out once, since the weights are frozen and may fill gigabytes."""
         return self._fingerprint()
 
-    def save_pretrained(self, folder: PathLike) -> None:
+    def save_pretrained(self, folder: PathLike, *, refer: Refer = "none") -> None:
         self._save_model(Path(folder))
         checksums = inner_checksums(Path(folder))
         self._write_record(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from diffusion_core.bases import Refer
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path, write_json
@@ -32,7 +33,7 @@ _OURS = (CLIP, OpenClipAdapter, TransformersClipAdapter, ReleasedClipAdapter, XC
 _PASS_CLIP = "build it yourself, and pass it as clip= to from_pretrained"
 
 
-def save_clip(clip: Clip, folder: PathLike, *, refer: str = "none") -> None:
+def save_clip(clip: Clip, folder: PathLike, *, refer: Refer = "none") -> None:
     """Save one of our CLIPs, or any object that meets the `Clip` protocol, for `load_clip`.
 
     Of your own object, the weights are saved if it is a module, and so is `config` if that is a dict of

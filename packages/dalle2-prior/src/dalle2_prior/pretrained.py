@@ -47,10 +47,12 @@ class CachingProcessor:
             keys, values = torch.cat((past[0], keys), dim=1), torch.cat((past[1], values), dim=1)
         if kept is not None:
             kept.append((keys, values))
-        heads = (x.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for x in (queries, keys, values))
+        queries, keys, values = (
+            x.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for x in (queries, keys, values)
+        )
         # The module's own forward pass gives one mask for each head, and ours one for each item.
         mask = None if attention_mask is None else attention_mask.unflatten(0, (len(queries), -1))
-        mixed = F.scaled_dot_product_attention(*heads, attn_mask=mask)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask)
         projection, dropout = attn.to_out
         return dropout(projection(mixed.transpose(1, 2).flatten(2)))
 
@@ -64,16 +66,17 @@ class DiffusersPrior(Pretrained):
 
     config_class = DiffusersPriorConfig
     config: DiffusersPriorConfig
+    module: Any
     empty_text_embed: Tensor
     empty_text_encodings: Tensor
 
-    def __init__(self, module: nn.Module | None = None, **options: Any) -> None:
+    def __init__(self, module: Any = None, **options: Any) -> None:
         super().__init__()
         self.config = config = DiffusersPriorConfig(**options)
         if module is None:
             library = import_extra("diffusers", "dalle2-prior", "pretrained")
             module = library.PriorTransformer.from_config(config.architecture)
-        self.module: Any = module
+        self.module = module
         self.module.set_attn_processor(CachingProcessor())
         for layer in self.module.modules():
             if type(layer) is nn.Linear:

@@ -151,7 +151,7 @@ class DecoderStage(nn.Module):
             keep = resize_mask(inpainting.keep, self.plan.size)
             coarse = (grow_hole if self.inpaints else resize_mask)(keep, self.sample_shape[1:])
             repeats = 1 if self.inpaints else inpainting.resample_times
-            inpainting = Inpainting(self._encode(known), coarse, repeats, fixed_noise=self.inpaints)
+            inpainting = Inpainting(self._encode(known), coarse, repeats)
 
         if not self.threshold:
             warn_if_unstable(self.diffusion, timesteps)
@@ -170,6 +170,7 @@ class DecoderStage(nn.Module):
             progress=progress,
             callback=for_stage(callback, f"unet{self.plan.number}", items, self._decode),
             last_denoise=denoiser(self.unet.last_step) if self.has_last_step else None,
+            fixed_noise=self.inpaints,
         )
         images = self._decode(clean)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.

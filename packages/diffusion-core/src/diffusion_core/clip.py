@@ -99,7 +99,7 @@ class ClipConditioned(Successor):
             own["clip_identity"] = self.config.clip_identity
         return state
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         saved = metadata.get("clip_identity")
         # The CLIP's weights may have been loaded since it was attached, so it is asked again.
         if saved not in (None, self.config.clip_identity) and getattr(self.clip, "identity", saved) != saved:

@@ -41,7 +41,7 @@ def add_lora(model: nn.Module, rank: int) -> None:
 
 def networks(model: nn.Module) -> dict[str, nn.Module]:
     """What takes adapters, by path: each backbone, or else the outside `module`s that it wraps."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for path, backbone in _backbones(model):
         inside = backbone.named_modules(prefix=path)
         wrapped = {name: part for name, part in inside if name.rpartition(".")[2] == "module"}
@@ -112,7 +112,7 @@ def merge_adapters(model: nn.Module, tensors: Mapping[str, Tensor], source: obje
     for layer in _layers(tensors):
         weight = model.get_parameter(f"{layer}.weight")
         down, up = (tensors[layer + end].flatten(1).to(weight.device, torch.float32) for end in (DOWN, UP))
-        weight += (up @ down).view(weight.shape)
+        weight.add_((up @ down).view(weight.shape))
 
 
 def merge_lora(model: nn.Module) -> None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,7 +28,7 @@ from .weights import write_tensors as write_tensors
 class Pretrained(nn.Module):
     """A model that is its config plus its tensors."""
 
-    config_class: ClassVar[type[Config]]
+    config_class: type[Config]
     config: Any
 
     @classmethod

@@ -104,8 +104,6 @@ class Inpainting(NamedTuple):
     known: Tensor
     keep: Tensor  # True where `known` stays; broadcasts against it.
     resample_times: int = 5
-    # For a network that is shown `known` itself: it gets the starting noise at every step, as in Kandinsky.
-    fixed_noise: bool = False
 
 
 class Progress(NamedTuple):
@@ -151,12 +149,14 @@ def sample(
     progress: bool = False,
     callback: Callback | None = None,
     last_denoise: Denoiser | None = None,
+    fixed_noise: bool = False,
 ) -> Tensor:
     """Go from `start`, noise or its shape, to a clean sample in `timesteps` calls of `denoise`.
 
     `sampler` is a name, or a function from a `Step` to the next sample. `eta`, from 0 to 1, replaces the
     sampler's own share of fresh noise in each step. `callback` gets a `Progress` after each step, and
     can return `False` to raise `Cancelled`. `last_denoise` takes the last step in place of `denoise`.
+    With `fixed_noise`, what inpainting keeps gets the starting noise at every step, as in Kandinsky.
     """
     rule = _step_rule(sampler or default_sampler(scheduler, timesteps), eta)
     repeats = inpainting.resample_times if inpainting else 1
@@ -179,8 +179,8 @@ def sample(
             if repeat:
                 x = now.alpha / to.alpha * x + math.sqrt(added_variance(to, now)) * noise()
                 before = None
-            if inpainting and not (inpainting.fixed_noise and step == 1):
-                added = first if inpainting.fixed_noise else noise()
+            if inpainting and not (fixed_noise and step == 1):
+                added = first if fixed_noise else noise()
                 x = torch.where(inpainting.keep, now.alpha * inpainting.known + now.sigma * added, x)
             clean, variance_mix = denoise(x, torch.full((len(x),), now.t, device=x.device), clean)
             moved = rule(Step(now, to, x, clean, variance_mix, before, noise, eta))

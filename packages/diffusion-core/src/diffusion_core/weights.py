@@ -91,7 +91,7 @@ class Weights:
 
     def read(self, keys: Collection[str]) -> dict[str, Tensor]:
         """The files are mapped anew, so their pages leave memory when the result is dropped."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in dict.fromkeys(self._files[key] for key in keys):
             inside = [key for key in keys if self._files[key] == file]
             with _reading(file):

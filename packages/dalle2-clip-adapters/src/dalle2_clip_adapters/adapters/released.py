@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffusion_core.bases import Refer
 from diffusion_core.clip import EmbeddedImage, Text, fingerprint
 from diffusion_core.config import Config
 from diffusion_core.errors import CheckpointError, InputError
@@ -55,7 +56,7 @@ class ReleasedClipAdapter(TransformersTowers):
         if image_tower is None and origin.name == KARLO and not _has(origin, IMAGE_TOWER):
             image_tower = KARLO_VARIATIONS
         self._image_source = image_tower or origin
-        self.config = ReleasedClipConfig(name=str(origin), image_tower=image_tower and str(image_tower))
+        self.config = ReleasedClipConfig(name=str(origin), image_tower=str(image_tower or "") or None)
 
         self.text_tower: Any = None
         self.image_tower: Any = None
@@ -92,7 +93,7 @@ class ReleasedClipAdapter(TransformersTowers):
         self.image_tower = before  # Kandinsky's fills 7 GB, and drawing from text has no other use for it.
         return embed
 
-    def save_pretrained(self, folder: PathLike, *, refer: str = "none") -> None:
+    def save_pretrained(self, folder: PathLike, *, refer: Refer = "none") -> None:
         """With `refer` "hub", towers from the Hub are named and not copied; with "any", all are."""
         origins = {"text": self._origin, "image": self._image_origin}
         if refer == "none" or (refer == "hub" and any(each.is_local for each in origins.values())):

@@ -111,7 +111,7 @@ def _rebuilt_on(base: Models, folder: Path, classes: Sequence[type]) -> Models:
     clip = base.clip
     if holds(folder, CLIP) and (clip is None or any((folder / CLIP).glob("learned_tokens.*"))):
         clip = load_clip(folder / CLIP, classes=classes)
-    parts = base._asdict() | {CLIP: clip}
+    parts: dict[str, Any] = base._asdict() | {CLIP: clip}
     kinds: dict[str, Any] = {PRIOR: DiffusionPrior, DECODER: Decoder}
     for name, kind in kinds.items():
         if holds(folder, name):

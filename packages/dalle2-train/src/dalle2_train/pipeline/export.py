@@ -127,7 +127,7 @@ def _pipeline_defaults(runs: Sequence[Path], unet_count: int) -> DALLE2Config:
 
 def _trained_stages(run: Path, best: bool) -> dict[str, TrainedStage]:
     """A checkpoint is never older than the finished model, so it replaces that."""
-    stages = {}
+    stages: dict[str, TrainedStage] = {}
     for part in layout.parts_in(run) - {CLIP}:
         config = layout.model_options(run, part)
         unets = [layout.unet_stage(i + 1) for i in range(len(config.get("unets", ())))]

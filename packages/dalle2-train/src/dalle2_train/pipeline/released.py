@@ -132,7 +132,7 @@ def _karlo(origin: Origin, clip: Any) -> Decoder:
     shared = {name: first.pop(name) for name in ("timesteps", "sampler")}
     if any(second[name] != value for name, value in shared.items()):
         raise CheckpointError(f"The schedulers of {origin} differ in class or length, but should be Karlo's.")
-    unets: Any = KarloUnet.load(origin, clip), KarloUpsampler.load(origin)
+    unets = KarloUnet.load(origin, clip), KarloUpsampler.load(origin)
     return Decoder(
         unets,
         clip=clip,
@@ -151,8 +151,8 @@ def _kandinsky(origin: Origin, clip: Any) -> Decoder:
     from dalle2_unet.pretrained.kandinsky import KandinskyUnet
 
     options = _schedule(origin / "scheduler")
-    movq: Any = DiffusersAutoencoder.load(origin / "movq")
-    unet: Any = KandinskyUnet.load(origin / "unet", clip, movq.config.latent_dim)
+    movq = DiffusersAutoencoder.load(origin / "movq")
+    unet = KandinskyUnet.load(origin / "unet", clip, movq.config.latent_dim)
     size, steps = _size(unet, movq.config.downscale), min(KANDINSKY_STEPS, options["timesteps"])
     return Decoder(unet, clip=clip, vae=movq, image_size=size, sample_timesteps=steps, **options)
 
@@ -164,7 +164,7 @@ def _pixel_unet(origin: Origin, _: Any) -> Decoder:
     options = _schedule(origin if flat else origin / "scheduler")
     scheduler = options["scheduler"].replace(timestep_spacing="quadratic", steps_offset=0)
     options |= {"sampler": "dpmpp_2m", "scheduler": scheduler}
-    unet: Any = DiffusersUnet2D.load(origin if flat else origin / "unet")
+    unet = DiffusersUnet2D.load(origin if flat else origin / "unet")
     return Decoder(
         unet,
         unconditional=True,

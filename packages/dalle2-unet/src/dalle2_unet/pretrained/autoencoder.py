@@ -45,7 +45,7 @@ class DiffusersAutoencoder(Pretrained):
                 f"{origin} holds {f'a {name}' if name else 'no autoencoder of diffusers'}. "
                 f"The autoencoders that we load are {', '.join(_CLASSES)}."
             )
-        module = load_outside(getattr(diffusers, name), origin)
+        module = load_outside(getattr(diffusers, str(name)), origin)
         return cls(module, model_class=name, network=plain_config(module))
 
     def encode(self, images: Tensor) -> Tensor:
@@ -65,10 +65,8 @@ class DiffusersAutoencoder(Pretrained):
 
     def _shift_and_scale(self, latents: Tensor) -> tuple[Tensor | float, Tensor | float]:
         own = self.module.config
-        if (
-            self.config.model_class == "VQModel"
-        ):  # Its scaling_factor is a default meant for Stable Diffusion.
-            return 0.0, 1.0
+        if self.config.model_class == "VQModel":
+            return 0.0, 1.0  # Its scaling_factor is a default meant for Stable Diffusion.
         if own.get("latents_mean") and own.get("latents_std"):
             mean, std = latents.new_tensor([own.latents_mean, own.latents_std])[..., None, None]
             return mean, own.scaling_factor / std

@@ -33,12 +33,12 @@ class Conv2d(nn.Conv2d):
 class Upsample2D(upsampling.Upsample2D):
     """diffusers leaves channels-last for batches of 64 or more, because of a limit that only CUDA has."""
 
-    def forward(self, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         usual = self.interpolate and self.name == "conv" and not (self.norm or self.use_conv_transpose)
-        if not usual or output_size is not None or not kernels_apply(x):
-            return super().forward(x, output_size, *args, **kwargs)
-        x = F.interpolate(x, scale_factor=2.0)
-        return self.conv(x) if self.use_conv else x
+        if not usual or output_size is not None or not kernels_apply(hidden_states):
+            return super().forward(hidden_states, output_size, *args, **kwargs)
+        x = F.interpolate(hidden_states, scale_factor=2.0)
+        return x if self.conv is None else self.conv(x)
 
 
 class ResnetBlock2D(resnet.ResnetBlock2D):

@@ -36,7 +36,7 @@ def plain_config(module: Any) -> dict[str, Any]:
 class DiffusersUnet2D(Pretrained):
     """Takes the options of `DiffusersUnet2DConfig`, and diffusers' `module` if it is built already."""
 
-    config_class = DiffusersUnet2DConfig
+    config_class: type[DiffusersUnet2DConfig] = DiffusersUnet2DConfig
     config: DiffusersUnet2DConfig
     diffusion: Diffusion
     new_modules = ("embedder", "side")
@@ -77,9 +77,8 @@ class DiffusersUnet2D(Pretrained):
             last = nn.Linear(width, width, bias=False)
             nn.init.zeros_(last.weight)
             self.embedder = nn.Sequential(nn.Linear(config.image_embed_dim, width), nn.SiLU(), last)
-            self.module.class_embedding = (
-                nn.Identity()
-            )  # It then adds its class_labels to the time embedding.
+            # The module then adds its class_labels to the time embedding.
+            self.module.class_embedding = nn.Identity()
         (self.side or self.embedder).to(self.module.device, self.module.dtype)  # type: ignore[union-attr]
 
     def bind(self, diffusion: Diffusion) -> None:

@@ -73,11 +73,11 @@ def test_only_the_best_weights_of_one_part_are_fetched_and_then_load_offline(
         Origin.of("someone/base").weights_files()
 
 
-@pytest.mark.parametrize("form", ["shards", "bin", "half", "old names"])
+@pytest.mark.parametrize("form", ["shards", "bin", "half", "half variant", "old names"])
 def test_every_form_of_weights_loads(form, tmp_path):
-    base = unet().half() if form == "half" else unet()
+    base = unet().half() if "half" in form else unet()
     options = {"shards": {"max_shard_size": "9KB"}, "bin": {"safe_serialization": False}}.get(form, {})
-    base.save_pretrained(tmp_path, **options)
+    base.save_pretrained(tmp_path, variant="fp16" if form == "half variant" else None, **options)
     if form == "old names":
         renamed = {
             k.replace("to_q", "query").replace("to_out.0", "proj_attn"): v

@@ -144,6 +144,7 @@ def test_an_export_is_the_adapters_alone_or_merged(base, tuned, tmp_path, capsys
     with pytest.raises(CheckpointError, match="--adapter"):
         DALLE2.from_pretrained(slim)
     assert_close(generated(with_adapter(moved, slim)), expected)
+    assert load_model(moved, adapter=slim, skip_prior=True)[0].prior is None
 
     unet = Decoder.from_pretrained(moved / "decoder").unets[0]
     PeftModel.from_pretrained(unet, slim / "lora" / "unet1")

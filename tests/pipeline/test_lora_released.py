@@ -18,13 +18,15 @@ from ..run.commands import succeed
 from .models import differ, seeds
 
 SETTINGS = ["decoder.train.lr=0.03", "prior.train.lr=0.03", "decoder.train.batch_size=2"]
-SETTINGS += ["decoder.model.sample_timesteps=2", "prior.model.sample_timesteps=2", "evaluation.pictures=1"]
+SETTINGS += ["decoder.model.sample_timesteps=2", "prior.model.sample_timesteps=2"]
+SETTINGS += ["evaluation={validation_samples: 2, samples: 2, pictures: 1}"]
+FEW_REPLAYED = "--set", "tuning={samples: 2, sample_timesteps: 2}"
 FAST = ["--preset", "debug", "--lora", 2, *(word for each in SETTINGS for word in ("--set", each))]
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    write_shapes(folder := tmp_path_factory.mktemp("shapes") / "data", 24)
+    write_shapes(folder := tmp_path_factory.mktemp("shapes") / "data", 12)
     return folder
 
 
@@ -57,7 +59,7 @@ def test_karlo_from_the_hub(data, tmp_path, monkeypatch):
     )
     with local_hub(monkeypatch, tmp_path / "cache") as hub:
         commit = hub.publish("someone/karlo", karlo)
-        succeed("run", data, "--out", run, "--from", "someone/karlo", "--steps", 2, *FAST)
+        succeed("run", data, "--out", run, "--from", "someone/karlo", "--steps", 2, *FAST, *FEW_REPLAYED)
         go_offline(monkeypatch)
         assert f"someone/karlo@{commit}" in succeed("inspect", run)
         assert not list((run / "clip").rglob("*.safetensors"))
@@ -85,7 +87,7 @@ def test_karlo_from_the_hub(data, tmp_path, monkeypatch):
     base, unet = loader(diffusers.UNet2DConditionModel, "decoder"), tuned.decoder.unets[0].module
     inputs = torch.randn(1, 3, 8, 8), 5, torch.randn(1, 6, 24), torch.randn(1, 32)
     assert_both_libraries_load(slim / "lora/unet1", base, unet, *inputs)
-    assert len(list((slim / "lora").iterdir())) == 4
+    assert {folder.name for folder in (slim / "lora").iterdir()} == {"prior", "unet1", "unet2"}
 
 
 def test_a_pixel_unet_in_a_folder_keeps_what_it_gained(data, tmp_path):

@@ -23,6 +23,7 @@ CASES = [
     (DDPMScheduler, {"beta_schedule": "sigmoid", "timestep_spacing": "trailing", "num_train_timesteps": 90}),
     (DDPMScheduler, {"timestep_spacing": "linspace", "prediction_type": "v_prediction"}),
     (DDPMScheduler, {"thresholding": True, "dynamic_thresholding_ratio": 0.8, "sample_max_value": 1.5}),
+    (DDPMScheduler, {"thresholding": True, "sample_max_value": None, "clip_sample_range": 2.0}),
     (DDIMScheduler, {"clip_sample": False, "prediction_type": "v_prediction"}),
 ]
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import diffusers
 import pytest
 import torch
 from PIL import Image
@@ -221,3 +222,31 @@ def test_another_repository_gets_one_message(tmp_path, capsys, file, content, wo
     assert (status, error.count("\n")) == (2, 1)
     assert words in error
     assert "Karlo" in error
+
+
+@pytest.mark.parametrize(("command", "embeds_images"), [("generate", False), ("variations", True)])
+def test_the_image_tower_counts_before_a_model_is_placed(
+    repositories, command, embeds_images, tmp_path, capsys, monkeypatch
+):
+    model, sizes = DALLE2.from_pretrained(repositories.kandinsky), []
+    monkeypatch.setattr(placement, "has_room", lambda _, size: sizes.append(size))
+    Image.new("RGB", (16, 16)).save(image := tmp_path / "image.png")
+    given = "a dog" if command == "generate" else image
+    assert (
+        run(capsys, command, repositories.kandinsky, given, "--steps", 1, "--out", tmp_path / "out")[0] == 0
+    )
+    other = model.clip.load_image_tower() if embeds_images else model.prior
+    assert sizes == [placement.weight_bytes(model.decoder, model.clip.text_tower, other)]
+
+
+def test_a_pixel_unet_may_be_saved_with_any_sampler(repositories, tmp_path):
+    folder = shutil.copytree(repositories.ddpm, tmp_path / "ddpm")
+    diffusers.DPMSolverMultistepScheduler(50, beta_end=0.05).save_pretrained(folder / "scheduler")
+    betas = DALLE2.from_pretrained(folder).decoder.stages[0].diffusion.scheduler.betas
+    assert_close(betas, torch.linspace(1e-4, 0.05, 50))
+
+
+def test_a_config_file_beside_our_parts_is_not_taken_for_a_released_model(tmp_path):
+    tiny_dalle2().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"minutes": 5}')
+    assert DALLE2.from_pretrained(tmp_path).prior

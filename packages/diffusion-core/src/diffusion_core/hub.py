@@ -13,11 +13,13 @@ from .files import PathLike, read_json
 
 CARD_FILE = "README.md"
 INDEX = ".index.json"  # Added to a weights file's name, it names the list of that file's shards.
-# Best first. Variants such as "model.fp16.safetensors" are never fetched.
+# Best first.
 WEIGHTS_FILES = (
     *("diffusion_pytorch_model.safetensors", "model.safetensors"),
     *("diffusion_pytorch_model.bin", "pytorch_model.bin"),
 )
+# Taken only where there is nothing else, as in a copy that was downloaded with variant="fp16".
+HALF_FILES = tuple(name.replace(".", ".fp16.") for name in WEIGHTS_FILES)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?")
 _CACHED = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?(.*)")
 
@@ -81,7 +83,7 @@ class Origin(Config):
 
     def weights_files(self) -> list[Path]:
         """Fetch the best set of weights, which is one file or its shards."""
-        for name in WEIGHTS_FILES:
+        for name in (*WEIGHTS_FILES, *HALF_FILES):
             if self.has(name):
                 return [self.fetch(name) / name]
             if self.has(name + INDEX):

@@ -23,6 +23,7 @@ def add_lora(model: nn.Module, rank: int) -> None:
     """Give each backbone of a prior, a decoder or one of its stages adapters, and freeze the rest, in place.
 
     A backbone names in `new_modules` those of its children that have no pretrained weights; they train whole.
+    Those in its `frozen_modules` never train, and so get no adapters.
     """
     if not isinstance(rank, int) or isinstance(rank, bool) or rank < 1:
         raise InputError(f"rank is {rank!r}, but should be a whole number from 1, such as 8.")
@@ -31,7 +32,8 @@ def add_lora(model: nn.Module, rank: int) -> None:
         raise InputError(
             f"model is a {type(model).__name__}, but should be a prior, a decoder or a backbone."
         )
-    for network in found.values():
+    frozen = {inner for part in _frozen_parts(model) for inner in part.modules()}
+    for network in (each for each in found.values() if each not in frozen):
         if (has := vars(network).get(_RANK)) is None:
             _inject(network, rank, _targets(network, rank))
         elif has != rank:
@@ -126,6 +128,12 @@ def merge_lora(model: nn.Module) -> None:
         merge_adapters(network, tensors, "The model")
     for _, backbone in _backbones(model):
         backbone.requires_grad_(True)
+    for part in _frozen_parts(model):
+        part.requires_grad_(False)
+
+
+def _frozen_parts(model: nn.Module) -> list[nn.Module]:
+    return [getattr(part, name) for part in model.modules() for name in getattr(part, "frozen_modules", ())]
 
 
 def _layers(tensors: Collection[str]) -> list[str]:

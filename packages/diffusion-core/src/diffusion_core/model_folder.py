@@ -12,7 +12,9 @@ from .hub import explaining_hub_errors, hub_id
 FORMAT_VERSION = 2  # Version 1 is the same without bases and adapters.
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
-_TRAINING_ONLY = ("checkpoints", "embeddings", "samples")  # Folders of a run that was uploaded whole.
+# What a run that was uploaded whole has beside its models, and the copies of its checkpoints.
+_TRAINING_FOLDERS = ("checkpoints", "embeddings", "latents", "replay", "samples", "*.damaged")
+_CHECKPOINT_NAMES = (f"step-{'[0-9]' * 9}", "/latest", "/best")
 
 
 def locate(source: PathLike, subfolder: str = "") -> Path:
@@ -25,8 +27,8 @@ def locate(source: PathLike, subfolder: str = "") -> Path:
     # A tokenizer's files end in .txt or .model.
     wanted = [Path(subfolder, f"*.{suffix}").as_posix() for suffix in ("json", "safetensors")]
     wanted += [Path(subfolder, f"*{file}").as_posix() for file in ("merges.txt", "spiece.model")]
-    unwanted = [Path(subfolder, each, "*").as_posix() for each in _TRAINING_ONLY]
-    unwanted.append(f"*step-{'[0-9]' * 9}.safetensors")
+    unwanted = [Path(subfolder, each, "*").as_posix() for each in _TRAINING_FOLDERS]
+    unwanted += [f"*{name}.safetensors" for name in _CHECKPOINT_NAMES]
     with explaining_hub_errors(name):
         folder = snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)
     return Path(folder, subfolder)

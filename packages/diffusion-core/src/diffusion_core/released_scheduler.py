@@ -55,7 +55,8 @@ def scheduler_options(config: Mapping[str, Any]) -> dict[str, Any]:
     if name not in _CLASSES:
         raise CheckpointError(f"The model's scheduler is a {name:.60}, but we load {', '.join(_CLASSES)}.")
     sampler, fixed = _CLASSES[name]
-    given = {key: value for key, value in config.items() if value is not None}
+    # Kandinsky's authors threshold with no upper limit, which a file states as null.
+    given = {key: value for key, value in config.items() if value is not None or key == "sample_max_value"}
     if given.get("predict_epsilon") is False:  # Files from before `prediction_type`.
         given.setdefault("prediction_type", "sample")
     found = _DEFAULTS | {key: values[0] for key, values in _CHOICES.items()} | given | fixed

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .errors import CheckpointError
-from .hub import Origin
+from .hub import HALF_FILES, Origin
 
 _CHECKSUMS = "crc32"  # The one key of a file's metadata; several would be written in a random order.
 _BATCH_BYTES = 2**27
@@ -187,6 +187,8 @@ def load_outside(cls: Any, origin: Origin, *, partial: bool = False, **options: 
     folder, files = origin.fetch_weights(), origin.weights_files()
     weights = Weights(files)
     options = {"use_safetensors": files[0].suffix != ".bin", **options}
+    if files[0].name in HALF_FILES:
+        options["variant"] = "fp16"
     # Asked for the files' own dtype, as transformers is by default, diffusers maps them and casts nothing.
     if hasattr(cls, "load_config"):
         dtypes = {each.dtype for each in weights.read(weights.shapes).values() if each.is_floating_point()}

@@ -69,7 +69,7 @@ class ReleasedClipAdapter(TransformersTowers):
                 sizes = self._image_origin.read_json(f"{IMAGE_TOWER}/config.json")
                 self.image_size = sizes.get("image_size", USUAL_IMAGE_SIZE)
         else:
-            self.dim_latent = self._loaded_image_tower().config.projection_dim
+            self.dim_latent = self.load_image_tower().config.projection_dim
         self.eval()
 
     @property
@@ -82,13 +82,13 @@ class ReleasedClipAdapter(TransformersTowers):
         return super().tokenize(text)
 
     def embed_image(self, image: Tensor) -> EmbeddedImage:
-        self._loaded_image_tower()
+        self.load_image_tower()
         return super().embed_image(image)
 
     def embed_blank_image(self) -> Tensor:
         """(1, dim_latent) for the picture that is zero once normalised: Kandinsky's unguided embedding."""
         before = self.image_tower
-        self._loaded_image_tower()
+        self.load_image_tower()
         embed, _ = self.embed_image(self.pixel_mean.expand(1, -1, self.image_size, self.image_size))
         self.image_tower = before  # Kandinsky's fills 7 GB, and drawing from text has no other use for it.
         return embed
@@ -107,7 +107,7 @@ class ReleasedClipAdapter(TransformersTowers):
             save_parts(folder / TEXT_TOWER, self.text_tower)
             save_parts(folder / TOKENIZER, self._tokenizer)
         if _has(self._image_origin, IMAGE_TOWER):
-            save_parts(folder / IMAGE_TOWER, self._loaded_image_tower())
+            save_parts(folder / IMAGE_TOWER, self.load_image_tower())
             save_parts(folder / PROCESSORS[0], self._processor)
 
     def _open_model(self, folder: Path) -> None:
@@ -138,7 +138,8 @@ class ReleasedClipAdapter(TransformersTowers):
             )
         return self.text_tower
 
-    def _loaded_image_tower(self) -> Any:
+    def load_image_tower(self) -> Any:
+        """Fetch the image tower now, and not on first use."""
         if self.image_tower is not None:
             return self.image_tower
         origin = self._image_origin

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Argument, Option
 
@@ -20,6 +20,7 @@ _MOST_IMAGES = 99_999
 # Alone these describe no image, whereas `generate RUN cat dog` may well mean two.
 _JOINING_WORDS = frozenset({"a", "an", "the", "of", "in", "on", "at", "by", "and", "with"})
 _RUN_HELP = "A run, an export or a released model: a folder or a Hub id."
+_Embeds = Literal["text", "images", "nothing"]
 
 Run = Annotated[str, Argument(help=_RUN_HELP)]
 ImageFile = Annotated[Path, Argument(help="An image file.")]
@@ -51,13 +52,13 @@ class GenerationFlags:
     image_size: Annotated[str | None, Option(metavar="N|WxH", help="For Kandinsky; else 512.")] = None
 
     def writer(
-        self, run: str, batch_size: int | None = None, from_text: bool = False, **options: Any
+        self, run: str, batch_size: int | None = None, embeds: _Embeds = "images", **options: Any
     ) -> "ImageWriter":
-        """`options` are keywords of the `DALLE2` method that is called. Only `from_text` needs a prior."""
+        """`options` are keywords of the `DALLE2` method that is called. Only a text needs a prior."""
         from ..engine.runtime import make_runtime
         from ..pipeline.dalle2 import DALLE2
         from ..pipeline.loading import load_model
-        from ..pipeline.placement import has_room, weight_bytes
+        from ..pipeline.placement import place
         from ..pipeline.writer import ImageWriter, OutputFolder
 
         # Loading may download gigabytes, so what can be checked without the model comes first.
@@ -72,13 +73,11 @@ class GenerationFlags:
             adapter=self.adapter,
             image_size=self.image_size,
             needs_decoder=True,
-            skip_prior=not from_text,
+            skip_prior=embeds != "text",
         )
         assert parts.decoder
         model = DALLE2(prior=parts.prior, decoder=parts.decoder, **dict(defaults)).eval()
-        model = (
-            model.to(device) if has_room(device, weight_bytes(model, model.clip)) else model.offload(device)
-        )
+        model = place(model, device, embeds == "images")
         return ImageWriter(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
 
 
@@ -100,7 +99,7 @@ def generate(
     writer = flags.writer(
         run,
         batch_size,
-        from_text=True,
+        embeds="text",
         cond_scale=guidance,
         prior_cond_scale=prior_guidance,
         guidance_rescale=guidance_rescale,
@@ -117,7 +116,7 @@ def dream(
 ) -> None:
     """Generate one image into the current folder."""
     _check_prompts(text)
-    GenerationFlags(out=Path()).writer(model, from_text=True, cond_scale=cond_scale).generate([text], 1)
+    GenerationFlags(out=Path()).writer(model, embeds="text", cond_scale=cond_scale).generate([text], 1)
 
 
 @with_flags
@@ -185,7 +184,7 @@ def inpaint(
     writer = flags.writer(
         run,
         batch_size,
-        prompt is not None,
+        "images" if prompt is None else "text",
         resample_times=resample,
         cond_scale=guidance,
         negative_text=negative,
@@ -199,7 +198,7 @@ def upscale(
     flags: GenerationFlags, run: Run, pictures: ImageFiles, num: Num = 1, sampler: Sampler = None
 ) -> None:
     """Enlarge images with a cascade's upsamplers."""
-    flags.writer(run, sampler=sampler).upscale(pictures, num)
+    flags.writer(run, embeds="nothing", sampler=sampler).upscale(pictures, num)
 
 
 def _check_prompts(*prompts: str) -> None:

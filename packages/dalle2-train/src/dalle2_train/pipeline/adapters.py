@@ -77,7 +77,11 @@ def write_adapters(folder: Path, models: Models) -> list[Network]:
 
 
 def apply_adapter(
-    models: Models, defaults: DALLE2Config, adapter: PathLike, classes: Sequence[type] = ()
+    models: Models,
+    defaults: DALLE2Config,
+    adapter: PathLike,
+    classes: Sequence[type] = (),
+    skip_prior: bool = False,
 ) -> tuple[Models, DALLE2Config]:
     """The base `models` with an adapter merged in, and its defaults. The base's own weights are used up.
 
@@ -85,7 +89,8 @@ def apply_adapter(
     """
     place = Path(adapter) if Path(adapter).is_file() else locate(adapter)
     if (place / LORA).is_dir():
-        return _rebuilt_on(models, place, classes), read_pipeline(place) if models.decoder else defaults
+        models = _rebuilt_on(models, place, classes, skip_prior)
+        return models, read_pipeline(place) if holds(place, DECODER) else defaults
     file = next((each for each in (place, place / PEFT_FILE, place / DIFFUSERS_FILE) if each.is_file()), None)
     if file is None:
         remedy = (
@@ -106,7 +111,7 @@ def apply_adapter(
     return models, defaults
 
 
-def _rebuilt_on(base: Models, folder: Path, classes: Sequence[type]) -> Models:
+def _rebuilt_on(base: Models, folder: Path, classes: Sequence[type], skip_prior: bool) -> Models:
     """The export's own models, which may have gained parts, with `base` in place of the one they name."""
     clip = base.clip
     if holds(folder, CLIP) and (clip is None or any((folder / CLIP).glob("learned_tokens.*"))):
@@ -114,7 +119,7 @@ def _rebuilt_on(base: Models, folder: Path, classes: Sequence[type]) -> Models:
     parts: dict[str, Any] = base._asdict() | {CLIP: clip}
     kinds: dict[str, Any] = {PRIOR: DiffusionPrior, DECODER: Decoder}
     for name, kind in kinds.items():
-        if holds(folder, name):
+        if holds(folder, name) and not (skip_prior and name == PRIOR):
             config = kind.config_class.model_validate(model_options(folder, name))
             with torch.random.fork_rng(devices=[]), uninitialized():
                 model = kind.from_config(config, clip=clip, classes=classes)

@@ -1,6 +1,7 @@
 """A pipeline's defaults for sampling, which `pipeline.json` stores."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
@@ -34,6 +35,8 @@ class DALLE2Config(Config):
     """How far the decoder's guided prediction is brought back to the unguided one's contrast."""
     invert_variations: bool = True
     """Variations start from the image's own noise. If off, as in released models, from fresh noise."""
+    fit: Literal["crop", "pad"] = "crop"
+    """How a given image of another shape is brought to the model's. A run's default is its `data.fit`."""
 
 
 class _PipelineRecord(Config):

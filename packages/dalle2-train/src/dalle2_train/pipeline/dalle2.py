@@ -25,7 +25,7 @@ from .config import (
     DALLE2Config,
     write_pipeline,
 )
-from .images import to_pil
+from .images import padded, to_pil
 from .loading import load_model
 from .parts import Models, check_parts, save_models
 from .sampling import (
@@ -43,7 +43,7 @@ _INVERSION_STEPS = 50  # For a decoder without sample_timesteps.
 class DALLE2(nn.Module):
     """Generates images from text, and edits given images. `defaults` are the fields of `DALLE2Config`.
 
-    Images are (batch, channels, height, width) in [0, 1]; given ones are cropped and scaled to fit.
+    Images are (batch, channels, height, width) in [0, 1]; given ones are cropped or padded, and scaled.
     A text is a string for the whole batch, a list with one per image, token ids, or the result of the
     CLIP's `embed_text`. Every method takes the `Options`.
     """
@@ -153,7 +153,7 @@ class DALLE2(nn.Module):
 
         Without `from_inversion`, the default of released models, only the image's embedding is used.
         """
-        self._check_images(images)
+        images = self._checked(images)
         if text is not None and not self.decoder.condition_on_text_encodings:
             raise InputError("A text is given, but this model's decoder reads no text. Leave it out.")
         if not (self.config.invert_variations if from_inversion is None else from_inversion):
@@ -185,6 +185,7 @@ class DALLE2(nn.Module):
             image = image[None] if isinstance(image, Tensor) and image.ndim == 3 else image
             check_tensor(name, image, (1, self.decoder.config.channels, "height", "width"))
             check_pixel_range(self, name, image)
+            image = self._fitted(image)
             conditions = self._encoder.from_images(image, None)
             ends.append(conditions | {"noise": invert(self.decoder, image, conditions, settings)})
         between = {name: slerp(ends[0][name], ends[1][name], shares) for name in ends[0]}
@@ -207,7 +208,7 @@ class DALLE2(nn.Module):
         """Edit images that show `source_text` so that they show `target_text` (section 3.3)."""
         if not 0 <= strength <= 1:
             raise InputError(f"strength is {strength}, but should be from 0 to 1.")
-        self._check_images(images)
+        images = self._checked(images)
         before = self._encoder.from_images(images, source_text)
         source = self._encoder.embed_text("source_text", source_text, len(images))
         target = self._encoder.embed_text("target_text", target_text, len(images))
@@ -239,8 +240,8 @@ class DALLE2(nn.Module):
 
         Without a text, the hole is filled to suit the given image's embedding, hole included.
         """
-        self._check_images(images)
-        check_tensor("mask", mask, (len(images), *images.shape[2:]), "bool")
+        given, images = images, self._checked(images)
+        mask = self._fitted(check_tensor("mask", mask, (len(given), *given.shape[2:]), "bool"))
         settings = resolve(options, self.config, len(images), self.inpaint)
         embedded = None if text is None else self._encoder.embed_text("text", text, len(images))
         conditions = self._encoder.from_text(embedded, negative_text, prior_cond_scale, settings)
@@ -256,7 +257,7 @@ class DALLE2(nn.Module):
     @torch.no_grad()
     def upscale(self, images: Tensor, text: Prompts | None = None, **options: Unpack[Options]) -> Tensor:
         """Enlarge images to the final size, starting after the largest stage whose size they reach."""
-        self._check_images(images)
+        images = self._checked(images)
         sizes, (height, width) = [stage.size for stage in self.decoder.config.stages], images.shape[2:]
         if len(sizes) == 1:
             raise InputError("This model has one Unet and no upsampler. To upscale, train a cascade.")
@@ -282,11 +283,16 @@ class DALLE2(nn.Module):
     def _encoder(self) -> ConditionEncoder:
         return ConditionEncoder(self.clip, self.prior, self.decoder, self.config, self._named_words)
 
-    def _check_images(self, images: Tensor) -> None:
+    def _checked(self, images: Tensor) -> Tensor:
         check_tensor("images", images, ("batch", self.decoder.config.channels, "height", "width"))
         if not len(images):
             raise InputError("images is empty, but should hold at least one image.")
         check_pixel_range(self, "images", images)
+        return self._fitted(images)
+
+    def _fitted(self, images: Tensor) -> Tensor:
+        """Cropping is left to the CLIP and the decoder."""
+        return padded(images, self.decoder.config.stages[-1].size) if self.config.fit == "pad" else images
 
     def _ddim(self, given: Options, batch: int, method: Callable[..., Tensor]) -> dict[str, Any]:
         """The options for a method that inverts its images, and then samples from that noise."""

@@ -30,6 +30,21 @@ def to_pil(images: "Tensor") -> list[Image.Image]:
     return [Image.fromarray(each) for each in pixels.cpu().numpy()]
 
 
+def padded(images: "Tensor", size: tuple[int, int]) -> "Tensor":
+    """Centred on a canvas of the shape of `size`, as in training. Around a mask, everything is kept."""
+    height, width = images.shape[-2:]
+    rows, columns = (
+        max(height, round(width * size[0] / size[1])),
+        max(width, round(height * size[1] / size[0])),
+    )
+    canvas = images.new_ones(*images.shape[:-2], rows, columns)
+    if images.ndim == 4 and images.shape[1] == 4:
+        canvas[:, 3] = 0
+    top, left = (rows - height) // 2, (columns - width) // 2
+    canvas[..., top : top + height, left : left + width] = images
+    return canvas
+
+
 def image_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
     """For (count, channels, height, width) images in [0, 1]. Small ones are enlarged by whole pixels."""
     zoom = math.ceil(_SMALLEST_SIDE / images.shape[-1])

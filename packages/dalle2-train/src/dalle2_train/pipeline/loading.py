@@ -15,7 +15,7 @@ from diffusion_core.files import PathLike
 from diffusion_core.hub import Origin
 from diffusion_core.model_folder import locate
 
-from ..layout import CLIP, DECODER, PRIOR, holds
+from ..layout import CLIP, DECODER, PRIOR, holds, is_run
 from ..sizes import ImageSize, read_size
 from .adapters import apply_adapter
 from .config import DALLE2Config, read_pipeline
@@ -47,7 +47,13 @@ class Saved(NamedTuple):
     def _load(self, cls: Any, part: str, clip: Clip | None) -> Any:
         if not holds(self.folder, part):
             return None
-        return cls.from_pretrained(self.folder / part, clip=clip, classes=self.classes)
+        try:
+            return cls.from_pretrained(self.folder / part, clip=clip, classes=self.classes)
+        except CheckpointError as error:
+            if is_run(self.folder) and str(error).endswith("Copy it again."):
+                remedy = "Or repeat the run's training command, which rebuilds it from its checkpoints."
+                raise CheckpointError(f"{error} {remedy}") from error
+            raise
 
 
 def load_model(
@@ -85,7 +91,7 @@ def load_model(
     theirs = other.defaults()
     defaults = own.defaults().replace(**{name: getattr(theirs, name) for name in PRIOR_DEFAULTS})
     if adapter is not None:
-        models, defaults = apply_adapter(models, defaults, adapter, classes)
+        models, defaults = apply_adapter(models, defaults, adapter, classes, skip_prior)
     if size and models.decoder:
         models = models._replace(decoder=_at_size(models.decoder, size))
     return models, defaults
@@ -96,7 +102,9 @@ def _open(source: PathLike, classes: Sequence[type]) -> Saved | Repository:
         raise InputError(
             f"{name[:60]}... is not a folder or a Hub id. Name the model first, then the prompt."
         )
-    return find_repository(Origin.of(source)) or Saved(locate(source), classes)
+    if released := find_repository(Origin.of(source)):
+        released.show_licence()
+    return released or Saved(locate(source), classes)
 
 
 def _at_size(decoder: Decoder, size: ImageSize) -> Decoder:

@@ -18,7 +18,7 @@ from .config import DALLE2Config
 
 log = logging.getLogger(__name__)
 
-INDEX_FILE = "model_index.json"
+INDEX_FILE, _SCHEDULER_FILE = "model_index.json", "scheduler_config.json"
 # A repository does not state these. They are the defaults of diffusers' pipelines.
 PRIOR_STEPS, KARLO_STEPS, KANDINSKY_STEPS = 25, (25, 7), 100
 PRIOR_DEFAULTS: dict[str, Any] = {"prior_cond_scale": 4.0, "prior_num_samples": 1}
@@ -84,6 +84,12 @@ class Repository(NamedTuple):
         named = named[0] if isinstance(named, list) and named else named
         return named if isinstance(named, str) else None
 
+    def show_licence(self) -> None:
+        if licence := self.origin.licence():
+            log.warning("%s is released under the licence %r.", self.origin, licence[:80])
+        elif not self.origin.is_local:
+            log.warning("%s states no licence. Read its model card before you use it.", self.origin)
+
     def _check_clip(self, clip: Any) -> None:
         if clip is None:
             raise InputError(
@@ -101,9 +107,11 @@ def find_repository(origin: Origin) -> Repository | None:
     """The released model at `origin`, or `None` for what looks like ours. Anything else is refused."""
     if origin.has(INDEX_FILE):
         record = origin.read_json(INDEX_FILE)
+    elif any(origin.has(f"{part}/{CONFIG_FILE}") for part in PARTS):
+        return None
     elif origin.has(CONFIG_FILE):
         record = origin.read_json(CONFIG_FILE)
-    elif origin.is_local or any(origin.has(f"{part}/{CONFIG_FILE}") for part in PARTS):
+    elif origin.is_local:
         return None
     else:
         raise CheckpointError(
@@ -118,10 +126,6 @@ def find_repository(origin: Origin) -> Repository | None:
         if kind := record.get("model_type"):
             found = f"a model of transformers, of type {kind!s:.80}"
         raise CheckpointError(f"{origin} is {found}. {_SUPPORTED}")
-    if licence := origin.licence():
-        log.warning("%s is released under the licence %r.", origin, licence[:80])
-    elif not origin.is_local:
-        log.warning("%s states no licence. Read its model card before you use it.", origin)
     return Repository(origin, _FAMILIES[name])
 
 
@@ -161,7 +165,10 @@ def _pixel_unet(origin: Origin, _: Any) -> Decoder:
     from dalle2_unet.pretrained.unet2d import DiffusersUnet2D
 
     flat = not origin.has(f"unet/{CONFIG_FILE}")
-    options = _schedule(origin if flat else origin / "scheduler")
+    theirs = (origin if flat else origin / "scheduler").read_json(_SCHEDULER_FILE)
+    if "beta_schedule" in theirs:  # Only the schedule counts, so a user may have saved it with any sampler.
+        theirs |= {"_class_name": "DDPMScheduler"}
+    options = scheduler_options(theirs)
     scheduler = options["scheduler"].replace(timestep_spacing="quadratic", steps_offset=0)
     options |= {"sampler": "dpmpp_2m", "scheduler": scheduler}
     unet = DiffusersUnet2D.load(origin if flat else origin / "unet")
@@ -176,7 +183,7 @@ def _pixel_unet(origin: Origin, _: Any) -> Decoder:
 
 
 def _schedule(folder: Origin) -> dict[str, Any]:
-    return scheduler_options(folder.read_json("scheduler_config.json"))
+    return scheduler_options(folder.read_json(_SCHEDULER_FILE))
 
 
 def _size(unet: Any, scale: int = 1) -> Any:
@@ -191,10 +198,13 @@ def _diffusers() -> Any:
 
 
 _KANDINSKY, _PIXELS = Family(_kandinsky, 4.0, any_size=True), Family(_pixel_unet, needs_clip=False)
+_KANDINSKY_PRIOR = Family(prior_scheduler="scheduler", has_clip=True)
 _FAMILIES = {
     "UnCLIPPipeline": Family(_karlo, 8.0, prior_scheduler="prior_scheduler", has_clip=True),
     "UnCLIPImageVariationPipeline": Family(_karlo, 8.0, has_clip=True),
-    "KandinskyV22PriorPipeline": Family(prior_scheduler="scheduler", has_clip=True),
+    "KandinskyV22PriorPipeline": _KANDINSKY_PRIOR,
+    "KandinskyV22PriorEmb2EmbPipeline": _KANDINSKY_PRIOR,
+    "KandinskyPriorPipeline": _KANDINSKY_PRIOR,  # The class of 2.1, which takes the prior of 2.2 too.
     "KandinskyV22Pipeline": _KANDINSKY,
     "KandinskyV22Img2ImgPipeline": _KANDINSKY,
     "KandinskyV22InpaintPipeline": _KANDINSKY,

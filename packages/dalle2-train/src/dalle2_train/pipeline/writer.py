@@ -19,7 +19,7 @@ from torch import Tensor
 from typer import echo
 
 from dalle2_data import read_picture
-from dalle2_data.files.images import EXTENSIONS, Frame, fit, open_image
+from dalle2_data.files.images import EXTENSIONS, Fit, Frame, framed, open_image
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
 from diffusion_core.versions import stamp
@@ -118,7 +118,7 @@ class ImageWriter:
         self._write(partial(self.model.edit, target_text=target), [(target, file)], 1, 1)
 
     def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int) -> None:
-        keep = read_mask(mask, file, self.size)
+        keep = read_mask(mask, file, self.size, self.model.config.fit)
         self.options = {"mask": mask.name, **self.options}
 
         def sample(images: Tensor, **options: Any) -> Tensor:
@@ -133,7 +133,7 @@ class ImageWriter:
 
     def _read(self, files: Sequence[Path], resize: bool = True) -> Tensor:
         size, channels = self.size if resize else None, self.model.decoder.config.channels
-        images = {file: read_picture(file, size, channels) for file in set(files)}
+        images = {file: read_picture(file, size, channels, fit=self.model.config.fit) for file in set(files)}
         return torch.stack([images[file] for file in files])
 
     def _keywords(self, seeds: Sequence[int]) -> dict[str, Any]:
@@ -161,8 +161,8 @@ class ImageWriter:
                 echo(folder.save(image, prompt or (source.stem if source else ""), seed, record))
 
 
-def read_mask(path: Path, image: Path, size: tuple[int, int]) -> Tensor:
-    """(1, height, width), True where `image` is kept, cropped and scaled as that is.
+def read_mask(path: Path, image: Path, size: tuple[int, int], fit: Fit = "crop") -> Tensor:
+    """(1, height, width), True where `image` is kept, fitted and scaled as that is.
 
     The file marks what to inpaint by transparency or, if it has none, by white on black.
     """
@@ -174,8 +174,9 @@ def read_mask(path: Path, image: Path, size: tuple[int, int]) -> Tensor:
         )
     alpha, grey = np.asarray(mask.getchannel("A")), np.asarray(mask.convert("L"))
     hole = alpha < 128 if (alpha < 128).any() else grey >= 128
-    # A pixel that is partly in the hole is inpainted, so that no rim of the old content stays.
-    keep = torch.tensor(fit(Image.fromarray(hole).convert("L"), Frame.of(size, 1))) < 0.1 * 255
+    # A pixel that is partly in the hole is inpainted, so that no rim of the old content stays. Padding is kept.
+    kept = framed(Image.fromarray(~hole).convert("L"), Frame.of(size, 1, fit))
+    keep = torch.tensor(np.asarray(kept))[None] > 0.9 * 255
     if keep.all() or not keep.any():
         raise InputError(
             f"The mask {path} marks {'nothing' if keep.all() else 'all'} of the image's middle, which the "

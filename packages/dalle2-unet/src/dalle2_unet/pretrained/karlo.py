@@ -104,6 +104,7 @@ class KarloUpsampler(DiffusersUnet2D):
 
     config_class = KarloUpsamplerConfig  # type: ignore[assignment]
     config: KarloUpsamplerConfig
+    frozen_modules = ("last_step",)
 
     def __init__(self, module: Any = None, last_module: Any = None, **options: Any) -> None:
         super().__init__(module, **options)

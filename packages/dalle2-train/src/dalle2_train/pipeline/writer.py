@@ -174,7 +174,7 @@ def read_mask(path: Path, image: Path, size: tuple[int, int], fit: Fit = "crop")
         )
     alpha, grey = np.asarray(mask.getchannel("A")), np.asarray(mask.convert("L"))
     hole = alpha < 128 if (alpha < 128).any() else grey >= 128
-    # A pixel that is partly in the hole is inpainted, so that no rim of the old content stays. Padding is kept.
+    # A pixel partly in the hole is inpainted, so that no rim of the old content stays. Padding is kept.
     kept = framed(Image.fromarray(~hole).convert("L"), Frame.of(size, 1, fit))
     keep = torch.tensor(np.asarray(kept))[None] > 0.9 * 255
     if keep.all() or not keep.any():

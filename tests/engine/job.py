@@ -93,7 +93,7 @@ def waiting():
 
 def seeds():
     model, noise = toy(), []
-    model.register_forward_pre_hook(lambda *_: noise.append(torch.rand(1).item()))
+    model.register_forward_pre_hook(lambda *_: noise.extend([torch.rand(1).item()] * torch.is_grad_enabled()))
     train(folder / "seeds", 3, engine=Engine(model, EngineConfig(), runtime))
     report("seeds", {}, noise=noise)
 

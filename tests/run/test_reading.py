@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from dalle2_train.pipeline.config import read_pipeline
 from dalle2_train.workflow.folder import RunFolder, reopen
 
 from .commands import refuse, succeed, train
@@ -31,6 +32,7 @@ def test_a_run_remembers_its_columns_and_its_fit(wide, tmp_path):
     batch = next(reopen(RunFolder(out))[0].scan(4, image_size=12))
     assert batch.captions == [f"night {number}" for number in range(4)]
     assert batch.images.mean().item() == pytest.approx(2 / 3, abs=0.02)
+    assert read_pipeline(out).fit == "pad"
     assert "finished earlier" in succeed("run", wide, "--out", out)
     assert "data.fit pad" in refuse("run", wide, "--out", out, "--fit", "crop")
 

@@ -127,6 +127,7 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     held_out = min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT) if count >= _FEWEST_TO_SPLIT else 0
     embeddings = "stored" if stored else "once"
     preset["data"] = {"embeddings": embeddings, "held_out": held_out, "workers": hardware.workers}
+    preset["drawing"] = preset.get("drawing", {}) | {"fit": request.data_section().fit}
     # A batch that is larger than the data would only repeat it. The tiny preset's would leave a GPU idle.
     most = max((count - held_out) // hardware.processes, 2)
     factor = 4 if hardware.gpus and name == "tiny" else 1

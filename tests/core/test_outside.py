@@ -139,7 +139,7 @@ def test_a_run_on_the_hub_is_fetched_without_what_only_training_needs(hub, tmp_p
         "prior/step-000000004.safetensors",
         *("prior/latest.safetensors", "replay/samples.safetensors", "prior.damaged/model.safetensors"),
     ):
-        (tmp_path / "run" / file).parent.mkdir(parents=True)
+        (tmp_path / "run" / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "run" / file).write_text(file)
     hub.publish("someone/run", tmp_path / "run")
     locate("someone/run")

@@ -22,6 +22,8 @@ OPTION_EFFECTS = {
     "use_dynamic_thres": ((False, True), CASCADE),
     "dynamic_thres_percentile": (0.5, {"use_dynamic_thres": True}),
     "lowres_noise_sample_level": (1.0, CASCADE | {"use_noise_for_lowres_cond": True}),
+    "use_bicubic_for_lowres_cond": (True, CASCADE),
+    "scheduler": ({"timestep_spacing": "leading"}, {}),
 }
 ARGUMENT_EFFECTS = {
     "image_embed": (embeds(number=9), {}),

@@ -56,6 +56,7 @@ EFFECTS = {
     "cross_embed_downsample_kernel_sizes": ((2, 6), {"cross_embed_downsample": True}),
     "pixel_unshuffle_downsample": (False, {}),
     "pixel_shuffle_upsample": (False, {}),
+    "transposed_conv_upsample": (True, {}),
     "combine_upsample_fmaps": (True, {}),
     "final_conv_kernel_size": (3, {}),
 }

@@ -21,6 +21,7 @@ from ..run.commands import succeed
 STORED = Path(__file__).with_name("stored")
 STEPS = 4
 TEXTS = ["a red circle", "a blue square on white"]
+NEW_WORD = "ox"
 
 # The run has the presets' kinds of model, and `models` the kinds that users build by default.
 SMALL_CLIP = {
@@ -91,6 +92,11 @@ def outputs(folder):
     return {name: tensor.contiguous() for name, tensor in found.items()}
 
 
+@torch.no_grad()
+def tuned_outputs(run):
+    return outputs(run) | {"word": load_clip(run / "clip").embed_text(NEW_WORD).text_embed}
+
+
 def samples(run):
     """What a seed gives, by each way of generating."""
     model, images = DALLE2.from_pretrained(run), wave(2, 3, 16, 16).abs()
@@ -124,8 +130,22 @@ def train_step(trainer):
 def write_run(run, scratch):
     write_shapes(scratch / "data", 12, size=16)
     (scratch / "options.json").write_text(json.dumps(OPTIONS))
-    options = "--preset", "debug", "--steps", STEPS, "--config", scratch / "options.json"
-    succeed("run", scratch / "data", "--out", run, *options)
+    train(run, scratch, "--preset", "debug", "--config", scratch / "options.json")
+
+
+def write_tuned_run(run, base, scratch):
+    """With LoRA adapters, learned words and replay."""
+    write_shapes(scratch / "data", 4, size=16)
+    for caption in scratch.glob("data/*.txt"):
+        caption.write_text(NEW_WORD)
+    brief = "precision=fp32", "tuning.samples=4", "evaluation.pictures=2", "evaluation.samples=4"
+    train(run, scratch, "--from", base, "--lora", 2, *(f"--set={option}" for option in brief))
+    for file in run.rglob("*.json"):  # The run no longer needs its base, so the path may lead nowhere.
+        file.write_text(file.read_text().replace(str(base), "/base"))
+
+
+def train(run, scratch, *options):
+    succeed("run", scratch / "data", "--out", run, "--steps", STEPS, *options)
     # Data inside the run is recorded by a relative path.
     succeed("run", shutil.move(scratch / "data", run / "data"), "--out", run)
     (run / "report.html").unlink()
@@ -134,6 +154,8 @@ def write_run(run, scratch):
 
 def write(folder, scratch):
     write_run(folder / "run", scratch)
+    write_tuned_run(folder / "tuned", folder / "run", scratch)
+    save_file(tuned_outputs(folder / "tuned"), folder / "tuned-outputs.safetensors")
     torch.manual_seed(0)
     for name, model in models().items():
         for weight in model.parameters():

@@ -14,7 +14,18 @@ from dalle2_train import DALLE2
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 
 from ..run.commands import command, succeed, weights
-from .store import STEPS, STORED, TEXTS, new_trainer, outputs, samples, samples_file, train_step, wave
+from .store import (
+    STEPS,
+    STORED,
+    TEXTS,
+    new_trainer,
+    outputs,
+    samples,
+    samples_file,
+    train_step,
+    tuned_outputs,
+    wave,
+)
 
 RELEASES = [path.name for path in sorted(STORED.iterdir()) if path.is_dir()]
 
@@ -65,6 +76,18 @@ def test_the_run_resumes_where_it_stopped(stored):
     assert (run / "metrics.jsonl").read_text().startswith(metrics)
     moved = max((tensor - before[name]).abs().max() for name, tensor in weights(run, "decoder").items())
     assert 0 < moved < 0.05
+
+
+@pytest.mark.parametrize("release", RELEASES[1:])  # The first had neither adapters nor learned words.
+def test_a_tuned_run_computes_the_same_merges_and_resumes(release, tmp_path):
+    run = shutil.copytree(STORED / release / "tuned", tmp_path / "run")
+    succeed("export", run, "--merge", "--out", tmp_path / "merged")
+    expected = load_file(STORED / release / "tuned-outputs.safetensors")
+    for folder in run, tmp_path / "merged":
+        assert_close(tuned_outputs(folder), expected, atol=1e-4, rtol=1e-3)
+    succeed("run", run / "data", "--out", run, "--steps", STEPS + 1)
+    for stage in "prior", "unet1", "unet2":
+        assert (run / "checkpoints" / stage / f"step-{STEPS + 1:09}.safetensors").is_file()
 
 
 def test_the_run_is_reported_and_its_checkpoints_inspected(stored):

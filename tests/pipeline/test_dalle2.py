@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from dalle2_train.pipeline.dalle2 import DALLE2
 from diffusion_core import InputError
 
+from ..core.hub_server import local_hub
 from .models import differ, seeds, tiny_clip, tiny_dalle2, tiny_decoder, tiny_prior
 
 
@@ -121,11 +122,10 @@ def test_an_imported_folder_needs_no_defaults_and_takes_a_clip(model, tmp_path):
 
 
 def test_a_hub_id_is_downloaded(model, tmp_path, monkeypatch):
-    model.save_pretrained(tmp_path)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, **_: {"owner/model": tmp_path}[name]
-    )
-    assert DALLE2.from_pretrained("owner/model").clip.identity == model.clip.identity
+    model.save_pretrained(tmp_path / "model")
+    with local_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("owner/model", tmp_path / "model")
+        assert DALLE2.from_pretrained("owner/model").clip.identity == model.clip.identity
 
 
 def test_a_wrong_folder_is_named_for_what_it_is(model, tmp_path):

@@ -115,7 +115,7 @@ def evaluate_run(
         scores={weights: _finite(each) for weights, each in scores.items()},
         galleries=evaluator.write_galleries(run) if evaluator else [],
         comparisons=on_main(lambda: evaluator.write_comparisons(run)) if evaluator else [],
-        old_prompts=on_main(lambda: forgetting.write(run)) if forgetting else [],
+        old_prompts=tuple(on_main(lambda: forgetting.write(run))) if forgetting else (),
     )
     on_main(lambda: write_evaluation(run, evaluation))
     return evaluation

@@ -102,7 +102,7 @@ class KarloUnet(ContextUnet):
 class KarloUpsampler(DiffusersUnet2D):
     """`last_step` takes the last step of sampling. It was tuned adversarially, so it stays frozen."""
 
-    config_class = KarloUpsamplerConfig  # type: ignore[assignment]
+    config_class = KarloUpsamplerConfig
     config: KarloUpsamplerConfig
     frozen_modules = ("last_step",)
 

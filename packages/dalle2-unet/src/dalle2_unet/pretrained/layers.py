@@ -15,8 +15,9 @@ from .._kernels.convolution import convolve
 from .._kernels.norm import norm_act
 
 diffusers = import_extra("diffusers", "dalle2-unet", "pretrained")
-
-from diffusers.models import attention_processor, resnet, upsampling  # noqa: E402
+attention_processor: Any = import_extra("diffusers.models.attention_processor", "dalle2-unet", "pretrained")
+resnet: Any = import_extra("diffusers.models.resnet", "dalle2-unet", "pretrained")
+upsampling: Any = import_extra("diffusers.models.upsampling", "dalle2-unet", "pretrained")
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -102,7 +103,7 @@ def speed_up(module: Module) -> Module:
     for layer in module.modules():
         layer.__class__ = _FASTER.get(type(layer), type(layer))
         if type(getattr(layer, "processor", None)) is attention_processor.AttnProcessor2_0:
-            layer.processor = SelfAttentionProcessor()  # type: ignore[assignment]
+            layer.processor = SelfAttentionProcessor()
     return module
 
 

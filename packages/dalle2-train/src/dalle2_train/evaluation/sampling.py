@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..pipeline.dalle2 import DALLE2
-from ..pipeline.sampling import ConditionEncoder, DecoderInputs, Prompts, _sample, resolve
+from ..pipeline.sampling import ConditionEncoder, DecoderInputs, Prompts, decode_unchecked, resolve
 
 
 def from_text(
@@ -16,4 +16,6 @@ def from_text(
     embedded = None if text is None else encoder.embed_text("text", text, count)
     settings = resolve(options, pipeline.config, count, from_text)
     conditions = encoder.from_text(embedded, None, None, settings)
-    return _sample(pipeline.decoder, batch_size=count, **conditions, **settings).clamp(0, 1), conditions
+    return decode_unchecked(pipeline.decoder, batch_size=count, **conditions, **settings).clamp(
+        0, 1
+    ), conditions

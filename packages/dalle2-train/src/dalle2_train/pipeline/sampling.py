@@ -174,7 +174,7 @@ def _to_decoder_range(decoder: Decoder, images: Tensor) -> Tensor:
 
 def decode(decoder: Decoder, **keywords: Any) -> Tensor:
     """Call `Decoder.sample`, and refuse a result that would be saved as black pixels."""
-    images = _sample(decoder, **keywords)
+    images = decode_unchecked(decoder, **keywords)
     if not images.is_meta and not images.isfinite().all():
         raise InputError(
             "The model generated pixels that are not finite numbers. If its training diverged, use "
@@ -184,7 +184,7 @@ def decode(decoder: Decoder, **keywords: Any) -> Tensor:
     return images.clamp(0, 1)
 
 
-def _sample(decoder: Decoder, **keywords: Any) -> Tensor:
+def decode_unchecked(decoder: Decoder, **keywords: Any) -> Tensor:
     """In [0, 1] but not clamped, whichever range of pixel values the decoder was trained on."""
     for name in keywords.keys() & {"image", "inpaint_image"}:
         keywords[name] = _to_decoder_range(decoder, keywords[name])
@@ -219,4 +219,6 @@ def reconstruct(
         keywords |= {"start_at_unet_number": unet_number, "stop_at_unet_number": unet_number}
         keywords |= {"image": images} if unet_number > 1 else {}
     # It serves validation, where a result that is not finite is a finding and must not end the training.
-    return _sample(decoder, **keywords, **resolve(options, defaults, len(images), reconstruct)).clamp(0, 1)
+    return decode_unchecked(
+        decoder, **keywords, **resolve(options, defaults, len(images), reconstruct)
+    ).clamp(0, 1)

@@ -22,7 +22,7 @@ _SIZE_STEP = 16
 _SIDE_MULTIPLE = 8  # What the presets' Unets need.
 _PER_UNET = ("unets", "sample_timesteps", "beta_schedule", "use_noise_for_lowres_cond", "random_crop_sizes")
 # The option behind each field of a `StagePlan`.
-_PLANNED = {
+PLANNED = {
     "image_sizes": "size",
     "vae": "vae",
     "beta_schedule": "beta_schedule",
@@ -150,7 +150,7 @@ def _with_upsamplers(old: DecoderConfig, donor: DecoderConfig) -> DecoderConfig:
         image_size=None,
         predict_x_start=[plan.objective == "x0" for plan in plans],
         predict_v=[plan.objective == "v" for plan in plans],
-        **{option: [getattr(plan, field) for plan in plans] for option, field in _PLANNED.items()},
+        **{option: [getattr(plan, field) for plan in plans] for option, field in PLANNED.items()},
     )
 
 

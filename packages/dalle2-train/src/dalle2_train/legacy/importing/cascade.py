@@ -8,6 +8,8 @@ from dalle2_unet import Decoder
 from diffusion_core.config import stated
 from diffusion_core.errors import InputError
 
+from ...stages.cascade import PLANNED
+
 # A Decoder has these once for all its Unets, and each Unet depends on them.
 _SHARED = ("timesteps", "channels", "auto_normalize_img", "unconditional")
 # It has these once too, but only upsamplers read them.
@@ -18,18 +20,6 @@ _OF_UPSAMPLERS = (
     "lowres_downsample_first",
     "lowres_noise_sample_level",
 )
-# Each option that has a value per Unet, and its name in a stage's plan.
-_PER_UNET = {
-    "beta_schedule": "beta_schedule",
-    "learned_variance": "learned_variance",
-    "p2_loss_weight_gamma": "p2_loss_weight_gamma",
-    "sample_timesteps": "sample_timesteps",
-    "use_dynamic_thres": "use_dynamic_thres",
-    "random_crop_sizes": "crop_size",
-    "use_blur_for_lowres_cond": "blur_lowres",
-    "use_bicubic_for_lowres_cond": "bicubic_lowres",
-    "use_noise_for_lowres_cond": "noise_lowres",
-}
 
 
 class Pick(NamedTuple):
@@ -61,7 +51,8 @@ def joined(picks: Sequence[Pick]) -> Decoder:
         first.config, without=("unets", "vae", "image_size", "condition_on_text_encodings")
     )
     options |= {name: getattr(picks[-1].decoder.config, name) for name in _OF_UPSAMPLERS}
-    options |= {name: tuple(getattr(plan, field) for plan in plans) for name, field in _PER_UNET.items()}
+    for name in PLANNED.keys() - {"vae", "scheduler"}:  # The predecessor's files state neither.
+        options[name] = tuple(getattr(plan, PLANNED[name]) for plan in plans)
     options |= {
         "image_sizes": [plan.size if plan.size[0] != plan.size[1] else plan.size[0] for plan in plans],
         "predict_x_start": tuple(plan.objective == "x0" for plan in plans),

@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dalle2_data import read_picture
+from dalle2_data.files.images import Frame
 from dalle2_train.pipeline.images import GAP, image_grid, to_pil
-from dalle2_train.pipeline.writer import OutputFolder, read_mask
+from dalle2_train.pipeline.masks import Inpainted
+from dalle2_train.pipeline.writer import OutputFolder
 from diffusion_core import InputError
 
 DOT = Image.new("RGB", (1, 1))
@@ -65,20 +67,21 @@ def test_every_form_of_a_mask_marks_the_same_hole(tmp_path, form):
         mask = mask.convert(form)
     mask.save(path)
     Image.new("RGB", (24, 16)).save(tmp_path / "image.png")
-    keep = read_mask(path, tmp_path / "image.png", (16, 16))
+    keep = Inpainted(tmp_path / "image.png", path, Frame.of(16, 3), keep_size=False).keep
     assert np.array_equal(keep[0].numpy(), ~hole[:, 4:20])
 
 
-def test_a_useless_mask_is_explained(tmp_path):
+@pytest.mark.parametrize("keep_size", [False, True])
+def test_a_useless_mask_is_explained(tmp_path, keep_size):
     image, path = tmp_path / "image.png", tmp_path / "mask.png"
     Image.new("RGB", (8, 8)).save(image)
     for size, colour, message in [((8, 8), 0, "nothing"), ((8, 8), 255, "all of"), ((8, 4), 0, "8 by 4")]:
         Image.new("L", size, colour).save(path)
         with pytest.raises(InputError, match=message):
-            read_mask(path, image, (8, 8))
+            Inpainted(image, path, Frame.of(8, 3), keep_size)
     path.write_text("words")
     with pytest.raises(InputError, match=r"mask\.png is not a JPEG"):
-        read_mask(path, image, (8, 8))
+        Inpainted(image, path, Frame.of(8, 3), keep_size)
 
 
 def test_a_grid_enlarges_crisply_and_writes_under_the_images():

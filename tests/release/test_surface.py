@@ -2,7 +2,9 @@ from .surface import parameters, promised, surface
 
 
 def test_nothing_that_was_promised_is_gone():
-    gone = sorted(promised() - surface())
+    now = surface()
+    optional = {f"{line.partition('=')[0]} (required)" for line in now if line.startswith("command ")}
+    gone = sorted(promised() - now - optional)  # A flag may cease to be required.
     assert not gone, "Users' programs rely on these; see docs/releasing.md:\n" + "\n".join(gone)
 
 

@@ -46,7 +46,7 @@ def test_generate_shows_the_licence_and_writes_what_python_gives(repositories, t
 
 
 def test_kandinsky_takes_another_size(repositories, tmp_path, capsys):
-    options = "--out", tmp_path, "--steps", 1, "--image-size", "24x16"
+    options = "--out", tmp_path, "--steps", 1, "--size", "24x16"
     _, out, _ = run(capsys, "generate", repositories.kandinsky, "a corgi", *options)
     assert Image.open(out.strip()).size == (24, 16)
 
@@ -189,7 +189,7 @@ def test_missing_parts_are_named(repositories, tmp_path):
         (lambda: load(repositories.karlo_variations).variations(image, eta=0.1), "--invert"),
         (lambda: load(repositories.kandinsky).upscale(image), "no upsampler"),
         (lambda: load(repositories.karlo, clip=tmp_path / "clip"), "raw embeddings"),
-        (lambda: load(repositories.karlo, image_size=32), "only the size"),
+        (lambda: load(repositories.karlo, image_size=512), "at most 16 times"),
         (lambda: load(repositories.kandinsky, image_size=18), "multiple of 4"),
         (lambda: load(repositories.ddpm)("a dog"), "takes no prompt"),
     ]:

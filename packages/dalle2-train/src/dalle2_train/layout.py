@@ -16,6 +16,7 @@ Record = TypeVar("Record", bound=Config)
 CLIP, PRIOR, DECODER = PARTS = ("clip", "prior", "decoder")
 VQGAN, EMBEDDINGS, LATENTS, CHECKPOINTS, SAMPLES = "vqgan", "embeddings", "latents", "checkpoints", "samples"
 RUN_FILE = "run.json"
+EVALUATION_FILE, EVALUATION_IMAGES = "evaluation.json", "evaluation"
 
 
 def unet_stage(number: int) -> str:
@@ -25,6 +26,11 @@ def unet_stage(number: int) -> str:
 def unet_number(stage: str) -> int | None:
     found = re.fullmatch(r"unet(\d+)", stage)
     return int(found[1]) if found else None
+
+
+def preview_name(step: int) -> str:
+    """The file of sample images in a stage's folder under `SAMPLES`."""
+    return f"step-{step:09d}.png"
 
 
 def holds(folder: Path, part: str) -> bool:

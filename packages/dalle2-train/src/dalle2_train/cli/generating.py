@@ -1,33 +1,36 @@
 """The commands that generate and edit images. Each prints the files that it writes."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.options import SamplerName
 
 from ..pipeline.config import EDIT_STRENGTH, INTERPOLATION_FRAMES, RESAMPLE_TIMES, VARIATION_ETA
+from ..pipeline.prompts import check_prompts, read_prompts
 from .flags import Device, with_flags
 
 if TYPE_CHECKING:
+    from ..pipeline.dalle2 import DALLE2
     from ..pipeline.writer import ImageWriter
 
 _MOST_IMAGES = 99_999
-# Alone these describe no image, whereas `generate RUN cat dog` may well mean two.
-_JOINING_WORDS = frozenset({"a", "an", "the", "of", "in", "on", "at", "by", "and", "with"})
 _RUN_HELP = "A run, an export or a released model: a folder or a Hub id."
+_GUIDANCE_HELP = "The decoder's CFG scale; 1 turns guidance off."
 _Embeds = Literal["text", "images", "nothing"]
 
 Run = Annotated[str, Argument(help=_RUN_HELP)]
 ImageFile = Annotated[Path, Argument(help="An image file.")]
 ImageFiles = Annotated[list[Path], Argument(help="Image files.")]
 Num = Annotated[int, Option(min=1, max=_MOST_IMAGES, help="Images for each prompt or file.")]
-Guidance = Annotated[float | None, Option(help="The decoder's CFG scale; 1 turns guidance off.")]
+Guidance = Annotated[float | None, Option(help=_GUIDANCE_HELP)]
 PriorGuidance = Annotated[float | None, Option(help="The prior's CFG scale; 1 turns guidance off.")]
+PriorSteps = Annotated[int | None, Option(min=1, help="The prior's sampling steps.")]
 Rescale = Annotated[float | None, Option(min=0, max=1, help="Restores the contrast under strong guidance.")]
 Negative = Annotated[str | None, Option(help="What the images should not show.")]
 Sampler = Annotated[str | None, Option(help="The decoder's sampler: ddpm, ddim, dpmpp_2m or dpmpp_2m_sde.")]
@@ -41,44 +44,53 @@ Resample = Annotated[int, Option(min=1, max=1000, help="Passes per step; more bl
 
 
 @dataclass(kw_only=True)
-class GenerationFlags:
-    out: Annotated[Path, Option(help="The folder for the PNG files. What it holds already is kept.")]
-    seed: Annotated[int | None, Option(min=0, max=2**63, help="The first image's; random if unset.")] = None
-    steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps.")] = None
+class ModelFlags:
     device: Device = None
     clip: Annotated[str | None, Option(help="The CLIP's name or folder, for a model without one.")] = None
     prior: Prior = None
     adapter: Annotated[str | None, Option(help="A LoRA to merge into the model: its export or file.")] = None
-    image_size: Annotated[str | None, Option(metavar="N|WxH", help="For Kandinsky; else 512.")] = None
+    size: Annotated[str | None, Option(metavar="N|WxH", help="Another size than the model's own.")] = None
 
-    def writer(
-        self, run: str, batch_size: int | None = None, embeds: _Embeds = "images", **options: Any
-    ) -> "ImageWriter":
-        """`options` are keywords of the `DALLE2` method that is called. Only a text needs a prior."""
+    def load(self, run: str, embeds: _Embeds = "images") -> "DALLE2":
+        """Only a text needs a prior."""
         from ..engine.runtime import make_runtime
         from ..pipeline.dalle2 import DALLE2
         from ..pipeline.loading import load_model
         from ..pipeline.placement import place
-        from ..pipeline.writer import ImageWriter, OutputFolder
 
-        # Loading may download gigabytes, so what can be checked without the model comes first.
-        OutputFolder(self.out, 1)
-        if options.get("sampler") not in (None, *get_args(SamplerName)):
-            raise InputError(unknown_name("sampler", options["sampler"], get_args(SamplerName)))
         device = make_runtime("fp32", self.device).device
         parts, defaults = load_model(
             run,
             prior=self.prior,
             clip=self.clip,
             adapter=self.adapter,
-            image_size=self.image_size,
+            image_size=self.size,
             needs_decoder=True,
             skip_prior=embeds != "text",
         )
         assert parts.decoder
         model = DALLE2(prior=parts.prior, decoder=parts.decoder, **dict(defaults)).eval()
-        model = place(model, device, embeds == "images")
-        return ImageWriter(model, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
+        return place(model, device, embeds == "images")
+
+
+@dataclass(kw_only=True)
+class GenerationFlags(ModelFlags):
+    out: Annotated[Path, Option(help="The folder for the PNG files. What it holds already is kept.")]
+    seed: Annotated[int | None, Option(min=0, max=2**63, help="The first image's; random if unset.")] = None
+    steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps.")] = None
+
+    def writer(
+        self, run: str, batch_size: int | None = None, embeds: _Embeds = "images", **options: Any
+    ) -> "ImageWriter":
+        """`options` are keywords of the `DALLE2` method that is called."""
+        from ..pipeline.writer import ImageWriter, OutputFolder
+
+        # Loading may download gigabytes, so what can be checked without the model comes first.
+        OutputFolder(self.out, 1)
+        if options.get("sampler") not in (None, *get_args(SamplerName)):
+            raise InputError(unknown_name("sampler", options["sampler"], get_args(SamplerName)))
+        options = {"timesteps": self.steps, **options}
+        return ImageWriter(self.load(run, embeds), self.out, self.seed, batch_size, options)
 
 
 @with_flags
@@ -86,27 +98,47 @@ def generate(
     flags: GenerationFlags,
     run: Run,
     prompts: Annotated[list[str] | None, Argument(help="Each in quotes; none if unconditional.")] = None,
+    prompts_file: Annotated[
+        Path | None, Option("--prompts", help="A text file, with a prompt on each line.")
+    ] = None,
     num: Num = 1,
-    guidance: Guidance = None,
+    grid: Annotated[Path | None, Option(help="An image file for a labelled sheet of all results.")] = None,
+    guidance: Annotated[list[float] | None, Option(help=f"{_GUIDANCE_HELP} Repeat it for a sweep.")] = None,
     prior_guidance: PriorGuidance = None,
+    prior_steps: PriorSteps = None,
     guidance_rescale: Rescale = None,
     negative: Negative = None,
     sampler: Sampler = None,
     batch_size: BatchSize = None,
 ) -> None:
     """Generate images from prompts. Options that you leave out take the model's defaults."""
-    _check_prompts(*prompts or ())
+    prompts, scales = prompts or [], guidance or []
+    check_prompts(*prompts)
+    if scales and len(prompts) > 1 and any(re.fullmatch(r"[\d.,]+", prompt) for prompt in prompts):
+        warnings.warn("A number is taken for a prompt. For a sweep, repeat --guidance.", stacklevel=1)
+    prompts += read_prompts(prompts_file) if prompts_file else []
+    sweep = scales if len(scales) > 1 else []
+    group = num * (len(sweep) or 1)
+
+    from ..pipeline.grid import check_grid, write_grid
+
+    if grid:
+        check_grid(grid, (len(prompts) or 1) * group)
     writer = flags.writer(
         run,
         batch_size,
         embeds="text",
-        cond_scale=guidance,
+        cond_scale=scales[0] if scales else None,
         prior_cond_scale=prior_guidance,
+        prior_timesteps=prior_steps,
         guidance_rescale=guidance_rescale,
         negative_text=negative,
         sampler=sampler,
     )
-    writer.generate(prompts or (), num)
+    writer.generate(prompts, num, sweep)
+    if grid:
+        write_grid(writer.saved, grid, group, bool(sweep))
+        echo(grid)
 
 
 def dream(
@@ -115,7 +147,7 @@ def dream(
     cond_scale: Annotated[float | None, Option("--cond_scale", help="The decoder's CFG scale.")] = None,
 ) -> None:
     """Generate one image into the current folder."""
-    _check_prompts(text)
+    check_prompts(text)
     GenerationFlags(out=Path()).writer(model, embeds="text", cond_scale=cond_scale).generate([text], 1)
 
 
@@ -157,13 +189,14 @@ def edit(
     picture: ImageFile,
     source: Annotated[str, Argument(help="What the image shows.")],
     target: Annotated[str, Argument(help="What it should show.")],
+    num: Num = 1,
     strength: Strength = EDIT_STRENGTH,
     eta: Eta = VARIATION_ETA,
     guidance: Guidance = None,
 ) -> None:
     """Edit an image by the difference between two texts."""
     writer = flags.writer(run, source_text=source, strength=strength, eta=eta, cond_scale=guidance)
-    writer.edit(picture, target)
+    writer.edit(picture, target, num)
 
 
 @with_flags
@@ -174,8 +207,12 @@ def inpaint(
     mask: Annotated[Path, Argument(help="Transparent, or white on black, where to inpaint.")],
     prompt: Annotated[str | None, Argument(help="What the whole result should show.")] = None,
     num: Num = 1,
+    keep_size: Annotated[
+        bool, Option("--keep-size", help="Return the whole image, at its own size.")
+    ] = False,
     resample: Resample = RESAMPLE_TIMES,
     guidance: Guidance = None,
+    prior_steps: PriorSteps = None,
     negative: Negative = None,
     sampler: Sampler = None,
     batch_size: BatchSize = None,
@@ -186,11 +223,12 @@ def inpaint(
         batch_size,
         "images" if prompt is None else "text",
         resample_times=resample,
+        prior_timesteps=prior_steps,
         cond_scale=guidance,
         negative_text=negative,
         sampler=sampler,
     )
-    writer.inpaint(picture, mask, prompt, num)
+    writer.inpaint(picture, mask, prompt, num, keep_size)
 
 
 @with_flags
@@ -199,13 +237,3 @@ def upscale(
 ) -> None:
     """Enlarge images with a cascade's upsamplers."""
     flags.writer(run, embeds="nothing", sampler=sampler).upscale(pictures, num)
-
-
-def _check_prompts(*prompts: str) -> None:
-    if not all(prompt.strip() for prompt in prompts):
-        raise InputError("A prompt is empty. Describe the image, in quotes.")
-    if len(prompts) > 1 and not _JOINING_WORDS.isdisjoint(map(str.lower, prompts)):
-        warnings.warn(
-            f"These are {len(prompts)} separate prompts. Put quotes around the words of one prompt.",
-            stacklevel=1,
-        )

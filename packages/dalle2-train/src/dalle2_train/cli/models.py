@@ -1,10 +1,13 @@
 """The commands that evaluate, report on, inspect, import and export stored models."""
 
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, echo
+
+from diffusion_core.errors import InputError
 
 from .flags import Device, set_flag
 from .messages import say
@@ -77,7 +80,9 @@ def export(
     runs: Annotated[
         list[Path], Argument(help="Runs, finished or not. A part comes from the last that has it.")
     ],
-    out: Annotated[Path, Option(help="A new or empty folder.")],
+    out: Annotated[Path | None, Option(help="A new or empty folder.")] = None,
+    push: Annotated[str | None, Option(metavar="HUB_ID", help="Upload it to this Hub repository.")] = None,
+    public: Annotated[bool, Option("--public", help="That repository is public; else private.")] = False,
     best: Annotated[
         bool, Option("--best", help="Take the checkpoints with the lowest validation loss, not the newest.")
     ] = False,
@@ -87,11 +92,25 @@ def export(
 ) -> None:
     """Write the EMA weights and a model card, without anything that only training needs."""
     from ..layout import PARTS, holds
+    from ..pipeline import publishing
     from ..pipeline.adapters import LORA
     from ..pipeline.export import export
 
-    for stage, source in export(runs, out, best=best, merge=merge).items():
-        say(f"{stage}: {source}")
-    say(f"Wrote {', '.join(part for part in PARTS if holds(out, part))} and a model card to {out}.")
-    if (out / LORA).is_dir():
-        say(f"They name their base and do not copy it; --merge does. {out / LORA} is for peft and diffusers.")
+    if not (out or push):
+        raise InputError("Say where the export goes: --out FOLDER, --push HUB_ID or both.")
+    if push:
+        publishing.check_hub_id(push)
+    elif public:
+        raise InputError("--public is about a repository on the Hub. Add --push HUB_ID.")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = out or Path(scratch, "export")
+        for stage, source in export(runs, folder, best=best, merge=merge).items():
+            say(f"{stage}: {source}")
+        contents = f"{', '.join(part for part in PARTS if holds(folder, part))} and a model card"
+        if out:
+            say(f"Wrote {contents} to {out}.")
+        if out and (lora := out / LORA).is_dir():
+            say(f"They name their base and do not copy it; --merge does. {lora} is for peft and diffusers.")
+        if push:
+            address = publishing.push(folder, push, public)
+            say(f"Uploaded {contents} to {address}, which is {'public' if public else 'private'}.")

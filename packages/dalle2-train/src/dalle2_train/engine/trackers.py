@@ -14,6 +14,7 @@ from diffusion_core.errors import import_extra
 from diffusion_core.files import PathLike, atomic_path, write_json
 from diffusion_core.versions import check_stamp, read_stamped
 
+from ..layout import SAMPLES, preview_name
 from .bar import Bar
 from .config import TrackerConfig, WandbConfig
 
@@ -72,12 +73,17 @@ class Tracker(AbstractContextManager["Tracker"]):
                 self._failed.add(sink)
 
 
-def open_tracker(config: TrackerConfig, run_folder: PathLike, runtime: "Runtime | None" = None) -> Tracker:
-    """The trackers that `config` asks for. Only the main process writes; use the result in `with`."""
+def open_tracker(
+    config: TrackerConfig, run_folder: PathLike, runtime: "Runtime | None" = None, held_out: bool = True
+) -> Tracker:
+    """The trackers that `config` asks for. Only the main process writes; use the result in `with`.
+
+    Without `held_out`, validation uses the training data.
+    """
     folder = Path(run_folder)
     sinks: list[Sink] = [JsonlSink(folder)]
     if config.console:
-        sinks.append(ConsoleSink())
+        sinks.append(ConsoleSink(folder, held_out))
     if config.tensorboard:
         sinks.append(TensorBoardSink(folder))
     if config.wandb:
@@ -126,8 +132,8 @@ class JsonlSink(Sink):
 
 
 class ConsoleSink(Sink):
-    def __init__(self) -> None:
-        self.bar = Bar()
+    def __init__(self, run_folder: Path, held_out: bool) -> None:
+        self.folder, self.held_out, self.bar = run_folder, held_out, Bar()
 
     def begin(self, stage: str, step: int) -> None:
         self.bar.say(f"{stage}: resuming from step {step:,}" if step else f"{stage}: training")
@@ -135,7 +141,7 @@ class ConsoleSink(Sink):
     def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
         progress = metrics["progress"]
         parts = [f"{stage}: step {step:,}", f"loss {metrics['loss']:.4f}"]
-        if "validation/loss" in metrics:
+        if self.held_out and "validation/loss" in metrics:
             parts.append(f"held out {metrics['validation/loss']:.4f}")
         parts.append(f"{metrics['samples_per_second']:,.0f} samples/s")
         if metrics.get("skipped_steps"):
@@ -144,6 +150,8 @@ class ConsoleSink(Sink):
         text = ", ".join([*parts, f"done in {time}" if progress >= 1 else f"{time} left"])
         if progress >= 1 or "validation/loss" in metrics:
             self.bar.say(text)
+            if (preview := self.folder / SAMPLES / stage / preview_name(step)).is_file():
+                self.bar.say(f"{stage}: sample images in {preview}")
         else:
             self.bar.show(progress, text)
 

@@ -13,15 +13,14 @@ from diffusion_core.files import atomic_path, write_json
 from diffusion_core.versions import stamp
 
 from ..engine.trackers import iter_metrics
-from ..layout import read_record
+from ..layout import EVALUATION_FILE, EVALUATION_IMAGES, preview_name, read_record
 from ..pipeline.images import to_pil
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT_VERSION = 1
-RECORD_FILE = "evaluation.json"
-IMAGE_FOLDER = "evaluation"
+RECORD_FILE, IMAGE_FOLDER = EVALUATION_FILE, EVALUATION_IMAGES
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
 LARGEST_SIDE = 256
@@ -89,7 +88,7 @@ def write_images(run: Path, images: "Tensor") -> list[str]:
 
 
 def write_preview(generated: "Tensor", real: "Tensor", folder: Path, step: int) -> None:
-    name = f"step-{step:09d}.png"
+    name = preview_name(step)
     for file, images in (REAL_PREVIEW, real), (name, generated):
         with atomic_path(folder / file) as draft:
             Image.fromarray(np.hstack([np.asarray(each) for each in _thumbnails(images)])).save(draft, "PNG")

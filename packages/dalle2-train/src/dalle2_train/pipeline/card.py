@@ -1,15 +1,27 @@
 """The model card of an export."""
 
 import json
+import re
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from PIL import Image
 from torch import nn
 
+from diffusion_core.errors import InputError
+from diffusion_core.files import read_json
+from diffusion_core.hub import Origin
 from diffusion_core.weights import origins_of
 
-from ..layout import CLIP, DECODER, PRIOR
+from ..layout import CLIP, DECODER, EVALUATION_FILE, EVALUATION_IMAGES, PRIOR
 from .adapters import LORA, Network
+from .images import captioned_grid, enlarged
 from .parts import Models
+
+SAMPLES_FILE = "samples.png"
+_MOST_SAMPLES, _MOST_PROMPTS, _LONGEST_PROMPT = 16, 3, 200
 
 # The model card, in the form that the Hugging Face Hub shows.
 _CARD = """\
@@ -21,7 +33,7 @@ tags: [unclip, dalle2, diffusion{tags}]
 # An unCLIP (DALL-E 2) model
 
 These are weights for inference, written by `dalle2-train export`.
-
+{samples}
 | Part | Class | Parameters |
 |---|---|---|
 {parts}
@@ -30,7 +42,13 @@ These are weights for inference, written by `dalle2-train export`.
 
 ## Use
 
-`FOLDER` stands for this folder.
+Install the packages from a clone of the project, since they are not on PyPI:
+
+```
+pip install ./packages/*{extra}
+```
+
+`FOLDER` stands for this folder, or for its id on the Hub.
 
 {command}Each part loads with its own package alone:
 
@@ -50,10 +68,29 @@ _LOADING = {
 }
 
 
+def write_samples(run: Path, steps: Mapping[str, int], folder: Path) -> list[str] | None:
+    """A sheet of the evaluation's images, if it had the weights of `steps`. Returns their prompts."""
+    with suppress(InputError, OSError, KeyError):  # A card can do without.
+        evaluation = read_json(run / EVALUATION_FILE)
+        shown = [
+            (each["prompt"] or "", name) for each in evaluation["galleries"] for name in each["pictures"]
+        ]
+        if shown and steps and steps.items() <= evaluation["steps"].items():
+            prompts, names = zip(*shown[:_MOST_SAMPLES], strict=True)
+            tiles = [enlarged(Image.open(run / EVALUATION_IMAGES / Path(name).name)) for name in names]
+            captioned_grid(tiles, prompts, 8, most_lines=2).save(folder / SAMPLES_FILE)
+            return [prompt for prompt in dict.fromkeys(prompts) if prompt]
+    return None
+
+
 def model_card(
-    models: Models, steps: Mapping[str, int], classes: Sequence[type], adapted: Sequence[Network] = ()
+    models: Models,
+    steps: Mapping[str, int],
+    classes: Sequence[type],
+    adapted: Sequence[Network],
+    prompts: Sequence[str] | None,
 ) -> str:
-    """`steps` are the training steps of the stages for which they are known."""
+    """`steps` has the stages for which they are known, and `prompts` is the result of `write_samples`."""
     clip, prior, decoder = models
     parts = {name: model for name, model in models._asdict().items() if model is not None}
     facts = []
@@ -65,26 +102,44 @@ def model_card(
     for identity in {model.config.clip_identity for model in (prior, decoder) if model} - {None}:
         facts.append(f"- Identity of the CLIP that the parts need: `{identity}`.")
     origins = [origin for model in (prior, decoder) if model for _, origin in origins_of(model)]
-    bases = {origin.name: origin.revision for origin in origins if not origin.is_local}
-    facts += [
-        f"- Tuned from `{name}` at `{commit}`, whose licence applies." for name, commit in bases.items()
-    ]
+    bases = list(dict.fromkeys(origin.name for origin in origins if not origin.is_local))
+    facts += [_base_line(origin) for origin in {each.name: each for each in origins}.values()]
     if adapted:
         names = ", ".join(f"`{LORA}/{network.name}`" for network in adapted)
         facts.append(f"- LoRA: the base is not copied here. peft and diffusers load the adapters in {names}.")
     unconditional = decoder and decoder.config.unconditional
-    prompt = "" if unconditional else '"your prompt" ' + ("--clip NAME " if clip is None else "")
+    examples = [[x] for x in prompts or () if x.isprintable() and x[0] != "-" and len(x) <= _LONGEST_PROMPT]
+    examples = [[]] if unconditional else examples[:_MOST_PROMPTS] or [["your prompt"]]
+    flags = ["--out", "pictures"] if clip or unconditional else ["--clip", "NAME", "--out", "pictures"]
+    commands = "\n".join(shlex.join(["dalle2-train", "generate", "FOLDER", *x, *flags]) for x in examples)
+    networks = [model for model in parts.values() if isinstance(model, nn.Module)]
+    libraries = {type(layer).__module__.partition(".")[0] for model in networks for layer in model.modules()}
+    needs_extra = adapted or libraries & {"diffusers", "transformers"}
     generates = not classes and (unconditional or (prior and decoder))
     own = f", classes=[{', '.join(each.__name__ for each in classes)}]" if classes else ""
     return _CARD.format(
         task="unconditional-image-generation" if unconditional else "text-to-image",
         tags=", lora" if adapted else "",
-        bases=f"base_model: {json.dumps(list(bases))}\n" if bases else "",
+        bases=f"base_model: {json.dumps(bases)}\n" if bases else "",
         parts="\n".join(_table_row(name, model) for name, model in parts.items()),
+        samples="" if prompts is None else f"\n![Images that this model generated]({SAMPLES_FILE})\n",
+        extra='\npip install "./packages/dalle2-train[pretrained]"' if needs_extra else "",
         facts="\n".join(facts),
-        command=f"```\ndalle2-train generate FOLDER {prompt}--out pictures\n```\n\n" if generates else "",
+        command=f"```\n{commands}\n```\n\n" if generates else "",
         loads="\n\n".join(f'{_LOADING[name]}("FOLDER/{name}"{own})' for name in parts),
     )
+
+
+def _base_line(origin: Origin) -> str:
+    """A base in a folder goes unnamed, since its path says nothing to others."""
+    base, licence = (
+        "a model in a folder" if origin.is_local else f"`{origin.name}` at `{origin.revision}`",
+        None,
+    )
+    with suppress(InputError):
+        licence = origin.licence()
+    stated = f", `{re.sub(r'[^A-Za-z0-9., -]', '', licence)[:80]}`," if licence else ""
+    return f"- Tuned from {base}, whose licence{stated} applies."
 
 
 def _table_row(name: str, model: object) -> str:

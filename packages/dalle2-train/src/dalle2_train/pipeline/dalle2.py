@@ -70,7 +70,7 @@ class DALLE2(nn.Module):
 
         `prior` names another such model, whose prior is used. `clip`, a model or its name, replaces its own.
         `classes` are your own backbones, autoencoders and CLIP adapters, if the model has any.
-        `adapter` is a LoRA to merge into it. `image_size`, a side or (height, width), is for Kandinsky.
+        `adapter` is a LoRA to merge into it. `image_size`, a side or (height, width), replaces the model's.
         """
         models, defaults = load_model(
             source,
@@ -119,6 +119,7 @@ class DALLE2(nn.Module):
         *,
         negative_text: Prompts | None = None,
         batch_size: int | None = None,
+        prior_timesteps: int | None = None,
         **options: Any,
     ) -> Any:
         """Generate an image for each text, or `batch_size` images for one text or for none.
@@ -133,7 +134,9 @@ class DALLE2(nn.Module):
         embedded = None if text is None else self._encoder.embed_text("text", text, batch_size)
         batch = len(embedded.text_embed) if embedded else batch_size or 1
         options = resolve(options | {"cond_scale": cond_scale}, self.config, batch, self.forward)
-        conditions = self._encoder.from_text(embedded, negative_text, prior_cond_scale, options)
+        conditions = self._encoder.from_text(
+            embedded, negative_text, prior_cond_scale, options, prior_timesteps
+        )
         images = decode(self.decoder, batch_size=batch, **conditions, **options)
         results = to_pil(images) if return_pil_images else images
         alone = batch_size is None and batch == 1 and isinstance(text, str | Tensor)
@@ -233,6 +236,7 @@ class DALLE2(nn.Module):
         *,
         negative_text: Prompts | None = None,
         prior_cond_scale: float | None = None,
+        prior_timesteps: int | None = None,
         resample_times: int = RESAMPLE_TIMES,
         **options: Unpack[Options],
     ) -> Tensor:
@@ -244,7 +248,9 @@ class DALLE2(nn.Module):
         mask = self._fitted(check_tensor("mask", mask, (len(given), *given.shape[2:]), "bool"))
         settings = resolve(options, self.config, len(images), self.inpaint)
         embedded = None if text is None else self._encoder.embed_text("text", text, len(images))
-        conditions = self._encoder.from_text(embedded, negative_text, prior_cond_scale, settings)
+        conditions = self._encoder.from_text(
+            embedded, negative_text, prior_cond_scale, settings, prior_timesteps
+        )
         return decode(
             self.decoder,
             inpaint_image=images,

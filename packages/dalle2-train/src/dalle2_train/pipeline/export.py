@@ -25,7 +25,7 @@ from ..engine.checkpoints.file import Checkpoint
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..layout import CHECKPOINTS, CLIP, DECODER, PRIOR, RUN_FILE
 from .adapters import write_adapters
-from .card import model_card
+from .card import model_card, write_samples
 from .config import PIPELINE_FILE, DALLE2Config, read_pipeline, write_pipeline
 from .parts import Models
 
@@ -86,7 +86,10 @@ def export(
         if models.decoder:
             write_pipeline(draft, _pipeline_defaults(runs, len(models.decoder.stages)))
         steps = {name: each.checkpoint.record["step"] for name, each in stages.items() if each.checkpoint}
-        (draft / "README.md").write_text(model_card(models, steps, classes, adapted), encoding="utf-8")
+        prompts = write_samples(runs[0], steps, draft) if len(runs) == 1 else None
+        (draft / "README.md").write_text(
+            model_card(models, steps, classes, adapted, prompts), encoding="utf-8"
+        )
     return sources
 
 

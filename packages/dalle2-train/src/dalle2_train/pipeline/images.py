@@ -45,11 +45,15 @@ def padded(images: "Tensor", size: tuple[int, int]) -> "Tensor":
     return canvas
 
 
+def enlarged(image: Image.Image) -> Image.Image:
+    """A small image grows by whole pixels, so that it looks no smoother than it is."""
+    zoom = math.ceil(_SMALLEST_SIDE / image.width)
+    return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
+
+
 def image_grid(images: "Tensor", captions: Sequence[str] | None, columns: int) -> Image.Image:
-    """For (count, channels, height, width) images in [0, 1]. Small ones are enlarged by whole pixels."""
-    zoom = math.ceil(_SMALLEST_SIDE / images.shape[-1])
-    height, width = (zoom * side for side in images.shape[-2:])
-    tiles = [image.resize((width, height), Image.Resampling.NEAREST) for image in to_pil(images)]
+    """For (count, channels, height, width) images in [0, 1]."""
+    tiles = list(map(enlarged, to_pil(images)))
     return captioned_grid(tiles, captions or [""] * len(tiles), columns)
 
 

@@ -1,6 +1,8 @@
 """From whatever a user calls a model to its parts and its defaults for sampling."""
 
+import math
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +12,20 @@ from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
 from diffusion_core.clip import Clip
 from diffusion_core.config import stated
-from diffusion_core.errors import CheckpointError, InputError
+from diffusion_core.errors import CheckpointError, ConfigError, InputError
 from diffusion_core.files import PathLike
 from diffusion_core.hub import Origin
 from diffusion_core.model_folder import locate
 
 from ..layout import CLIP, DECODER, PRIOR, holds, is_run
-from ..sizes import ImageSize, read_size
+from ..sizes import read_size, shown, sides
 from .adapters import apply_adapter
 from .config import DALLE2Config, read_pipeline
 from .parts import Models, why_no_decoder
 from .released import PRIOR_DEFAULTS, Repository, find_repository
 
 _LONGEST_NAME = 200  # Of what is no folder. A Hub id has at most 193 characters.
+_MOST_ENLARGED = 4  # The memory of attention grows with the fourth power of this.
 
 
 class Saved(NamedTuple):
@@ -75,10 +78,6 @@ def load_model(
     if needs_decoder:
         _check_has_decoder(own)
     size = None if image_size is None else read_size(image_size)
-    if size and not (isinstance(own, Repository) and own.family.any_size):
-        raise InputError(
-            f"{source} generates only the size that it was trained for. Leave out the image size."
-        )
     apart = prior or (own.named_prior() if isinstance(own, Repository) else None)
     other = _open(apart, classes) if apart else own
     if apart and not other.has_prior:
@@ -93,7 +92,8 @@ def load_model(
     if adapter is not None:
         models, defaults = apply_adapter(models, defaults, adapter, classes, skip_prior)
     if size and models.decoder:
-        models = models._replace(decoder=_at_size(models.decoder, size))
+        any_size = isinstance(own, Repository) and own.family.any_size
+        models = models._replace(decoder=_at_size(models.decoder, sides(size), any_size))
     return models, defaults
 
 
@@ -107,9 +107,37 @@ def _open(source: PathLike, classes: Sequence[type]) -> Saved | Repository:
     return released or Saved(locate(source), classes)
 
 
-def _at_size(decoder: Decoder, size: ImageSize) -> Decoder:
-    options = stated(decoder.config, without=("unets", "vae")) | {"image_size": size}
-    return Decoder(decoder.stages[0].unet, clip=decoder.clip, vae=decoder.stages[0].vae, **options).eval()
+def _at_size(decoder: Decoder, size: tuple[int, int], trained_for_any: bool) -> Decoder:
+    """The same networks on another canvas. In a cascade, each upsampler keeps its factor."""
+    plans, own = decoder.config.stages, decoder.config.stages[-1].size
+    if size == own:
+        return decoder
+    refusal = f"This model cannot generate images of {shown(size)}"
+    if not all(hasattr(unet, "size_multiple") for unet in decoder.config.unets):
+        raise ConfigError(f"{refusal}: its network takes only {shown(own)}. Leave out the size.")
+    if math.prod(size) > _MOST_ENLARGED**2 * math.prod(own):
+        raise ConfigError(f"{refusal}. Ask for at most {_MOST_ENLARGED**2} times the pixels of {shown(own)}.")
+    for axis in 0, 1:
+        multiple = 1
+        for plan, unet in zip(plans, decoder.config.unets, strict=True):
+            needed = unet.size_multiple * (plan.vae.downscale if plan.vae else 1) * own[axis]
+            multiple = math.lcm(multiple, needed // math.gcd(needed, plan.size[axis]))
+        if size[axis] % multiple:
+            raise ConfigError(f"{refusal}. Its {('height', 'width')[axis]} must be a multiple of {multiple}.")
+    if not trained_for_any:
+        message = (
+            f"This model learned images of {shown(own)}, so at other sizes it may repeat or cut subjects."
+        )
+        warnings.warn(message, stacklevel=1)
+    options = stated(decoder.config, without=("unets", "vae", "image_size", "random_crop_sizes"))
+    options["image_sizes"] = [
+        [plan.size[axis] * size[axis] // own[axis] for axis in (0, 1)] for plan in plans
+    ]
+    unets, vaes = zip(*((stage.unet, stage.vae) for stage in decoder.stages), strict=True)
+    resized = Decoder(unets, clip=decoder.clip, vae=vaes, **options)
+    for stage, old in zip(resized.stages, decoder.stages, strict=True):
+        stage.standardizer = old.standardizer
+    return resized.eval()
 
 
 def _clip_of(model: Saved | Repository) -> Clip | None:

@@ -22,9 +22,9 @@ from diffusion_core.sampling import Callback, Sampler
 from diffusion_core.seeds import Generators, item_generators
 
 from .config import DALLE2Config
+from .prompts import never_saw
 
 _HOST = torch.device("cpu")
-_MOST_NAMED_WORDS = 6
 Prompts = Text | EmbeddedText
 Settings = dict[str, Any]  # The options as keywords of `Decoder.sample`.
 DecoderInputs = dict[str, Tensor]  # Its conditions, also as keywords.
@@ -80,12 +80,19 @@ class ConditionEncoder:
     named_words: set[str]  # The unknown words that a warning has named already.
 
     def from_text(
-        self, text: EmbeddedText | None, negative: Prompts | None, scale: float | None, options: Settings
+        self,
+        text: EmbeddedText | None,
+        negative: Prompts | None,
+        scale: float | None,
+        options: Settings,
+        steps: int | None = None,
     ) -> DecoderInputs:
-        """`scale` is the prior's CFG scale. A negative text acts in each model that is guided."""
+        """`scale` and `steps` are the prior's. A negative text acts in each model that is guided."""
         if text is None:
-            if negative is not None or scale is not None:
-                raise InputError("A negative prompt and the prior's guidance need a prompt. Give one too.")
+            if negative is not None or scale is not None or steps is not None:
+                raise InputError(
+                    "A negative prompt and the prior's guidance and steps need a prompt. Give one too."
+                )
             return {}
         batch = len(text.text_embed)
         scale = self.config.prior_cond_scale if scale is None else scale
@@ -109,6 +116,7 @@ class ConditionEncoder:
                 negative_text_encodings=away.text_encodings if away and reads else None,
                 num_samples_per_batch=self.config.prior_num_samples,
                 cond_scale=scale,
+                timesteps=steps,
                 generator=generators,
                 **_shared(options, stage),
             )
@@ -150,10 +158,7 @@ class ConditionEncoder:
     def _warn_once(self, unknown: Iterable[str]) -> None:
         if words := [word for word in unknown if word not in self.named_words]:
             self.named_words.update(words)
-            named = ", ".join(repr(word[:40]) for word in words[:_MOST_NAMED_WORDS])
-            named += f" and {more:,} more words" if (more := len(words) - _MOST_NAMED_WORDS) > 0 else ""
-            message = f"This model never saw {named} in training, and cannot know what that means."
-            warnings.warn(f"{message} Use the words of its captions.", stacklevel=2)
+            warnings.warn(never_saw(words), stacklevel=2)
 
     def _needed_clip(self) -> Clip:
         if self.clip is None:

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -19,13 +18,15 @@ from torch import Tensor
 from typer import echo
 
 from dalle2_data import read_picture
-from dalle2_data.files.images import EXTENSIONS, Fit, Frame, framed, open_image
+from dalle2_data.files.images import EXTENSIONS, Frame
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
+from diffusion_core.sampling import Callback
 from diffusion_core.versions import stamp
 
 from .dalle2 import DALLE2
 from .images import to_pil
+from .masks import Inpainted
 from .placement import weight_bytes
 
 FORMAT_VERSION = 1
@@ -80,12 +81,19 @@ def _file_name(title: str) -> str:
 
 
 class ImageWriter:
-    """Each method prints the files that it saves. `options` go to the model, and into the files' record."""
+    """`announce` is told of each file that is saved. `options` go to the model, and into the files."""
 
     def __init__(
-        self, model: DALLE2, out: Path, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+        self,
+        model: DALLE2,
+        out: Path,
+        seed: int | None,
+        batch_size: int | None,
+        options: Mapping[str, Any],
+        announce: Callable[[Path], object] = echo,
+        callback: Callback | None = None,
     ) -> None:
-        self.model, self.out = model, out
+        self.model, self.out, self.announce, self.callback = model, out, announce, callback
         self.size = model.decoder.config.stages[-1].size
         self.seed = secrets.randbelow(10**6) if seed is None else seed
         # An offloaded model lies on the host, so it gets the smaller batches too.
@@ -93,12 +101,24 @@ class ImageWriter:
         pixels = _BATCH_PIXELS_SMALL if small else _BATCH_PIXELS_LARGE
         self.batch_size = batch_size or min(max(pixels // math.prod(self.size), 1), _LARGEST_BATCH)
         self.options = {name: value for name, value in options.items() if value is not None}
+        self.saved: list[Path] = []
 
-    def generate(self, prompts: Sequence[str], num: int) -> None:
+    def generate(self, prompts: Sequence[str], num: int, sweep: Sequence[float] = ()) -> None:
+        """With a `sweep`, each prompt is generated at each of those CFG scales, from the same seeds."""
+
         def sample(texts: list[str], **options: Any) -> Tensor:
             return self.model(texts if prompts else None, batch_size=len(texts), **options)
 
-        self._write(sample, [(prompt, None) for prompt in prompts] or [(None, None)], num, self.batch_size)
+        items: list[_Item] = [(prompt, None) for prompt in prompts] or [(None, None)]
+        if not sweep:
+            self._write(sample, items, num, self.batch_size)
+            return
+        OutputFolder(self.out, len(items) * len(sweep) * num)
+        for item in items:
+            for scale in sweep:
+                self.options["cond_scale"] = scale
+                self._write(sample, [item], num, self.batch_size)
+            self.seed += num
 
     def variations(self, files: Sequence[Path], num: int) -> None:
         # The variations of an image come from one call, so that they share its inversion.
@@ -112,20 +132,21 @@ class ImageWriter:
         images = self.model.interpolate(first, last, frames, **self._keywords([self.seed]))
         record = {"start": start.name, "end": end.name, "frames": frames, **self.options}
         for image in to_pil(images):
-            echo(folder.save(image, f"{start.stem} to {end.stem}", self.seed, record))
+            self._note(folder.save(image, f"{start.stem} to {end.stem}", self.seed, record))
 
-    def edit(self, file: Path, target: str) -> None:
-        self._write(partial(self.model.edit, target_text=target), [(target, file)], 1, 1)
+    def edit(self, file: Path, target: str, num: int) -> None:
+        self._write(partial(self.model.edit, target_text=target), [(target, file)], num, self.batch_size)
 
-    def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int) -> None:
-        keep = read_mask(mask, file, self.size, self.model.config.fit)
-        self.options = {"mask": mask.name, **self.options}
+    def inpaint(self, file: Path, mask: Path, prompt: str | None, num: int, keep_size: bool) -> None:
+        frame = Frame.of(self.size, self.model.decoder.config.channels, self.model.config.fit)
+        given = Inpainted(file, mask, frame, keep_size)
 
-        def sample(images: Tensor, **options: Any) -> Tensor:
-            options["mask"] = keep.expand(len(images), -1, -1)  # The files record the mask by its name.
-            return self.model.inpaint(images, text=prompt, **options)
+        def sample(prompts: list[str | None], **options: Any) -> Tensor:
+            images, keep = (x.expand(len(prompts), *x.shape[1:]) for x in (given.pixels, given.keep))
+            return self.model.inpaint(images, keep, prompt, **options)
 
-        self._write(sample, [(prompt, file)], num, self.batch_size)
+        facts = {"picture": file.name, "mask": mask.name, "keep_size": keep_size or None}
+        self._write(sample, [(prompt, None)], num, self.batch_size, facts=facts, finish=given.finished)
 
     def upscale(self, files: Sequence[Path], num: int) -> None:
         # Each image's own size decides at which stage it enters, so they go unscaled and one at a time.
@@ -140,13 +161,24 @@ class ImageWriter:
         return self.options | {
             "generator": [torch.Generator().manual_seed(seed) for seed in seeds],
             "max_batch_size": self.batch_size,
-            "progress": sys.stderr.isatty(),
+            "progress": sys.stderr.isatty() and self.callback is None,
+            "callback": self.callback,
         }
 
     def _write(
-        self, sample: Callable[..., Tensor], items: list[_Item], num: int, per_call: int, resize: bool = True
+        self,
+        sample: Callable[..., Tensor],
+        items: list[_Item],
+        num: int,
+        per_call: int,
+        resize: bool = True,
+        facts: Mapping[str, Any] | None = None,
+        finish: Callable[[Image.Image], Image.Image] = lambda image: image,
     ) -> None:
-        """`num` images per item, with seeds that count up. `sample` takes images or prompts, and options."""
+        """`num` images per item, with seeds that count up. `sample` takes images or prompts, and options.
+
+        `facts` join each file's record, and `finish` turns the model's image into the one that is saved.
+        """
         for file in [source for _, source in items if source]:
             self._read([file])  # A bad file is refused before any image is generated.
         folder = OutputFolder(self.out, len(items) * num)
@@ -157,29 +189,16 @@ class ImageWriter:
             inputs = self._read(sources, resize) if all(sources) else list(prompts)
             images = to_pil(sample(inputs, **self._keywords(seeds)))
             for image, prompt, source, seed in zip(images, prompts, sources, seeds, strict=True):
-                record = {"prompt": prompt, "picture": source and source.name, **self.options}
-                echo(folder.save(image, prompt or (source.stem if source else ""), seed, record))
+                record = {"prompt": prompt, "picture": source and source.name, **(facts or {})}
+                title = prompt or Path(record["picture"] or "").stem
+                self._note(folder.save(finish(image), title, seed, record | self.options))
+
+    def _note(self, file: Path) -> None:
+        self.saved.append(file)
+        self.announce(file)
 
 
-def read_mask(path: Path, image: Path, size: tuple[int, int], fit: Fit = "crop") -> Tensor:
-    """(1, height, width), True where `image` is kept, fitted and scaled as that is.
-
-    The file marks what to inpaint by transparency or, if it has none, by white on black.
-    """
-    mask, (width, height) = open_image(path, channels=4), open_image(image).size
-    if abs(mask.width * height / (mask.height * width) - 1) > 0.02:
-        raise InputError(
-            f"The mask {path} is {mask.width} by {mask.height} pixels, but should have the shape of its "
-            f"image, {width} by {height}."
-        )
-    alpha, grey = np.asarray(mask.getchannel("A")), np.asarray(mask.convert("L"))
-    hole = alpha < 128 if (alpha < 128).any() else grey >= 128
-    # A pixel partly in the hole is inpainted, so that no rim of the old content stays. Padding is kept.
-    kept = framed(Image.fromarray(~hole).convert("L"), Frame.of(size, 1, fit))
-    keep = torch.tensor(np.asarray(kept))[None] > 0.9 * 255
-    if keep.all() or not keep.any():
-        raise InputError(
-            f"The mask {path} marks {'nothing' if keep.all() else 'all'} of the image's middle, which the "
-            "model sees. Make the part to inpaint white on black, or transparent."
-        )
-    return keep
+def read_settings(file: Path) -> dict[str, Any]:
+    """What `OutputFolder.save` recorded in the file."""
+    with Image.open(file, formats=["PNG"]) as image:
+        return json.loads(image.info["dalle2"])

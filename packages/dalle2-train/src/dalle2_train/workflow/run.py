@@ -203,7 +203,7 @@ def _start(
     # Unless the options decide whether to compile, `accelerate launch` does.
     compiles = config.compile if config.compile or request.get("compile") is not None else None
     runtime = make_runtime(config.precision, request.device, compiles)
-    tracker = stack.enter_context(open_tracker(config.tracker, folder.path, runtime))
+    tracker = stack.enter_context(open_tracker(config.tracker, folder.path, runtime, held_out.count > 0))
     ranks.on_main(write)
     ranks.see_files(folder.path, [folder.record_file])
     finished = dict(plan.finished)

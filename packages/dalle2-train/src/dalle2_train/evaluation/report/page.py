@@ -39,7 +39,13 @@ FEW_SAMPLES = 30
 
 def write_report(run_folder: PathLike) -> Path:
     """Writes `report.html` from whatever the run folder holds so far, and returns its path."""
-    run = Path(run_folder)
+    page, path = render_report(Path(run_folder)), Path(run_folder, REPORT_FILE)
+    with atomic_path(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+    return path
+
+
+def render_report(run: Path) -> str:
     if not (is_run(run) or (run / LOG_FILE).is_file() or (run / RECORD_FILE).is_file()):
         raise InputError(f"{run} holds no run. Give a folder that `dalle2-train run --out` wrote.")
     environment = Environment(
@@ -50,17 +56,15 @@ def write_report(run_folder: PathLike) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "part_title": part_title}
-    page = environment.get_template("report.html").render(_content(run))
-    with atomic_path(run / REPORT_FILE) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
-    return run / REPORT_FILE
+    return environment.get_template("report.html").render(_content(run))
 
 
 def _content(run: Path) -> dict[str, Any]:
-    evaluation, stages = read_evaluation(run), read_training(run)
+    evaluation = read_evaluation(run)
     findings = diagnose(evaluation.scores.get("ema", {})) if evaluation else {}
     # Only the config is shown: reports get shared, and the data's address may hold a secret.
     settings = read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None
+    stages = read_training(run, held_out=(settings or {}).get("data", {}).get("held_out") != 0)
     previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES}/*"))}
     return {
         "name": run.resolve().name,

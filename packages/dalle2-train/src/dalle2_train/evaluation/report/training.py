@@ -38,8 +38,8 @@ _SCORES = {
 class StageLog:
     """Holds each metric's steps and values in turn, in an array. Rows as dicts take ten times the memory."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.step = name, 0
+    def __init__(self, name: str, held_out: bool) -> None:
+        self.name, self.held_out, self.step = name, held_out, 0
         self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, row: Mapping[str, Any]) -> None:
@@ -60,10 +60,10 @@ class StageLog:
         return self._columns.get(metric, [0])[-1]
 
     def score_charts(self) -> Iterator[Chart]:
-        yield from self._chart("loss", _LOSSES, allow_log=True)
+        yield from self._chart("loss", _LOSSES if self.held_out else {"training": "loss"}, allow_log=True)
         for title, lines in (_SCORES | self._other_scores()).items():
             if any(len(self.series(metric)) > 1 for metric in lines.values()):
-                yield from self._chart(title, lines)
+                yield from self._chart(title if self.held_out else f"{title}, on training data", lines)
 
     def optimizer_charts(self) -> Iterator[Chart]:
         yield from self._chart("learning rate", {"": "lr"})
@@ -75,7 +75,7 @@ class StageLog:
             yield f"{self.title} is {math.floor(100 * progress)}% trained. Repeat its command to resume."
         if skipped := self.last("skipped_steps"):
             yield f"{self.title} skipped {skipped:,.0f} of its steps for a non-finite loss or gradient."
-        if sign := self._sign_of_overfitting():
+        if self.held_out and (sign := self._sign_of_overfitting()):
             *earlier, last = (loss for _, loss in self.series("validation/loss"))
             time = "; more time does not" if last > min(earlier, default=last) else ""
             yield f"{self.title}'s validation loss {sign}: it is overfitting. More data helps{time}."
@@ -109,10 +109,10 @@ class StageLog:
         return [chart] if chart else []
 
 
-def read_training(run: Path) -> list[StageLog]:
+def read_training(run: Path, held_out: bool = True) -> list[StageLog]:
     stages: dict[str, StageLog] = {}
     for row in iter_metrics(run):
         if row["stage"] not in stages:
-            stages[row["stage"]] = StageLog(row["stage"])
+            stages[row["stage"]] = StageLog(row["stage"], held_out)
         stages[row["stage"]].add(row)
     return [stage for stage in stages.values() if stage.series("loss") or stage.series("lr")]

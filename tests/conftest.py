@@ -1,4 +1,6 @@
 import os
+import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,3 +27,27 @@ def reference():
     if not folder.is_dir():
         pytest.skip("the reference files are absent")
     return folder
+
+
+OFFLINE_FLAGS = [
+    "--enable-unsafe-swiftshader",  # The studio's brush needs WebGL.
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not (program and find_spec("playwright")):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("this test needs Chromium on the PATH, and playwright")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=OFFLINE_FLAGS)
+        yield browser
+        browser.close()

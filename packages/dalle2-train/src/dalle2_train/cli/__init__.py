@@ -10,7 +10,8 @@ from diffusion_core.errors import InputError
 
 from ..compatibility import check_siblings
 from ..engine.errors import Interrupted
-from . import check, generating, models, training
+from . import check, generating, models, serving, training
+from .flags import UsageError
 from .messages import complain, launcher_folder
 
 _GROUPS = {
@@ -23,13 +24,12 @@ _GROUPS = {
         generating.edit,
         generating.inpaint,
         generating.upscale,
+        serving.serve,
     ),
     "Prepare data": (check.check, check.pack),
     "Evaluate": (models.evaluate, models.report, models.inspect),
     "Move models": (models.import_, models.export),
 }
-# Typer does not export it, and takes it from Click or from its own copy of Click.
-_UsageError = typer.BadParameter.__bases__[0]
 
 app = typer.Typer(
     help="DALL-E 2 (unCLIP): from captioned images to a text-to-image model.",
@@ -61,7 +61,7 @@ def _run(commands: typer.Typer, name: str, arguments: list[str] | None) -> None:
             warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
             # In standalone mode Typer reports a wrong flag itself, which every process would repeat.
             sys.exit(commands(arguments, prog_name=name, standalone_mode=launcher_folder() is None))
-    except _UsageError as error:  # type: ignore[misc]
+    except UsageError as error:  # type: ignore[misc]
         _fail(error.format_message())
     except InputError as error:
         _fail(str(error))

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
+
+# Typer does not export it, and takes it from Click or from its own copy of Click.
+UsageError = BadParameter.__bases__[0]
 
 Captions = Annotated[str | None, Option(help="auto, folders (their names) or none.")]
 ImageSize = Annotated[

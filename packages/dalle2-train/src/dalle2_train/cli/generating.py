@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from typer import Argument, Option, echo
+from typer import Argument, Context, Option, echo
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.options import SamplerName
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MOST_IMAGES = 99_999
 _RUN_HELP = "A run, an export or a released model: a folder or a Hub id."
 _GUIDANCE_HELP = "The decoder's CFG scale; 1 turns guidance off."
-_Embeds = Literal["text", "images", "nothing"]
+_Embeds = Literal["text", "images", "both", "nothing"]
 
 Run = Annotated[str, Argument(help=_RUN_HELP)]
 ImageFile = Annotated[Path, Argument(help="An image file.")]
@@ -66,11 +66,11 @@ class ModelFlags:
             adapter=self.adapter,
             image_size=self.size,
             needs_decoder=True,
-            skip_prior=embeds != "text",
+            skip_prior=embeds not in ("text", "both"),
         )
         assert parts.decoder
         model = DALLE2(prior=parts.prior, decoder=parts.decoder, **dict(defaults)).eval()
-        return place(model, device, embeds == "images")
+        return place(model, device, embeds in ("images", "both"))
 
 
 @dataclass(kw_only=True)
@@ -78,19 +78,20 @@ class GenerationFlags(ModelFlags):
     out: Annotated[Path, Option(help="The folder for the PNG files. What it holds already is kept.")]
     seed: Annotated[int | None, Option(min=0, max=2**63, help="The first image's; random if unset.")] = None
     steps: Annotated[int | None, Option(min=1, help="The decoder's sampling steps.")] = None
+    context: Context = None  # type: ignore[assignment]  # The studio passes its model in `obj`.
 
     def writer(
         self, run: str, batch_size: int | None = None, embeds: _Embeds = "images", **options: Any
     ) -> "ImageWriter":
         """`options` are keywords of the `DALLE2` method that is called."""
-        from ..pipeline.writer import ImageWriter, OutputFolder
+        from ..pipeline.writer import ImageWriter, Loaded, OutputFolder
 
         # Loading may download gigabytes, so what can be checked without the model comes first.
         OutputFolder(self.out, 1)
         if options.get("sampler") not in (None, *get_args(SamplerName)):
             raise InputError(unknown_name("sampler", options["sampler"], get_args(SamplerName)))
-        options = {"timesteps": self.steps, **options}
-        return ImageWriter(self.load(run, embeds), self.out, self.seed, batch_size, options)
+        loaded = (self.context and self.context.obj) or Loaded(self.load(run, embeds))
+        return ImageWriter(loaded, self.out, self.seed, batch_size, {"timesteps": self.steps, **options})
 
 
 @with_flags

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -80,20 +80,22 @@ def _file_name(title: str) -> str:
     return words.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore").strip("-") or "picture"
 
 
+class Loaded(NamedTuple):
+    """A model, with who is told of each file that is saved, and of each step."""
+
+    model: DALLE2
+    announce: Callable[[Path], object] = echo
+    callback: Callback | None = None
+
+
 class ImageWriter:
-    """`announce` is told of each file that is saved. `options` go to the model, and into the files."""
+    """`options` go to the model, and into the files' record."""
 
     def __init__(
-        self,
-        model: DALLE2,
-        out: Path,
-        seed: int | None,
-        batch_size: int | None,
-        options: Mapping[str, Any],
-        announce: Callable[[Path], object] = echo,
-        callback: Callback | None = None,
+        self, loaded: Loaded, out: Path, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
     ) -> None:
-        self.model, self.out, self.announce, self.callback = model, out, announce, callback
+        model, self.announce, self.callback = loaded
+        self.model, self.out = model, out
         self.size = model.decoder.config.stages[-1].size
         self.seed = secrets.randbelow(10**6) if seed is None else seed
         # An offloaded model lies on the host, so it gets the smaller batches too.

@@ -9,7 +9,7 @@ from PIL import Image
 
 from dalle2_data.files.images import Frame
 from dalle2_train import DALLE2
-from dalle2_train.pipeline.masks import _window
+from dalle2_train.pipeline.masks import Inpainted, _window
 from dalle2_train.pipeline.writer import read_settings
 from diffusion_core import InputError
 
@@ -80,7 +80,7 @@ def test_each_of_several_edits_has_its_seed(generate):
     assert np.abs(three[0] - three[1]).max() > 1
 
 
-@pytest.mark.parametrize("hole", [np.s_[5:20, 80:97], np.s_[10:12, 2:95], np.s_[7:8, 3:4]])
+@pytest.mark.parametrize("hole", [np.s_[5:20, 80:97], np.s_[10:12, 2:95], np.s_[7:8, 3:4], np.s_[:, 45:]])
 def test_keep_size_changes_the_hole_and_nothing_else(generate, tmp_path, hole):
     image, mask = np.full((41, 100, 3), (255, 0, 255), np.uint8), np.zeros((41, 100), bool)
     image[::2], mask[hole] = (250, 3, 250), True
@@ -90,6 +90,13 @@ def test_keep_size_changes_the_hole_and_nothing_else(generate, tmp_path, hole):
         "inpaint", "run", tmp_path / "wide.png", tmp_path / "mask.png", "a cat", "--keep-size"
     )
     assert np.array_equal((result != image).any(2), mask)
+
+
+def test_keep_size_keeps_the_colours_and_transparency_that_the_model_lacks(saved, tmp_path):
+    Image.new("RGBA", (8, 8), (200, 0, 0, 100)).save(tmp_path / "red.png")
+    given = Inpainted(tmp_path / "red.png", saved / "mask.png", Frame.of(8, 1), keep_size=True)
+    result = given.finished(Image.new("L", (8, 8), 9))
+    assert (result.getpixel((7, 0)), result.getpixel((0, 7))) == ((200, 0, 0, 100), (9, 9, 9, 255))
 
 
 def test_keep_size_at_the_models_own_size_is_plain_inpainting(generate):

@@ -37,7 +37,7 @@ def hub(monkeypatch):
     api.upload_folder.side_effect = lambda folder_path, **_: api.files.extend(
         x.name for x in folder_path.iterdir()
     )
-    api.files = []
+    api.files, api.file_exists.return_value = [], False
     monkeypatch.setattr(publishing, "HfApi", client)
     return api
 
@@ -70,6 +70,12 @@ def test_a_push_is_private(trained, hub):
     assert "owner/model, which is private" in succeed("export", trained.run, "--push", "owner/model")
     hub.create_repo.assert_called_once_with("owner/model", private=True, exist_ok=True)
     assert sorted(hub.files) == ["README.md", "clip", "decoder", "pipeline.json", "prior", "samples.png"]
+
+
+def test_a_card_on_the_hub_stays(trained, hub):
+    hub.file_exists.return_value = True
+    succeed("export", trained.run, "--push", "owner/model")
+    assert hub.upload_folder.call_args.kwargs["ignore_patterns"] == ["README.md"]
 
 
 def test_a_public_repository_needs_the_flag(trained, hub):

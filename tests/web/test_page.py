@@ -129,6 +129,18 @@ def test_a_mistake_and_a_stop_keep_what_was_typed(page, studio):
     assert len(list(studio.out.glob("*.png"))) == len(before) + 4
 
 
+def test_a_job_that_waits_keeps_the_image_that_was_chosen_for_it(page, studio):
+    draw(page)
+    chosen = sorted(studio.out.glob("*.png"))[-4]
+    page.get_by_text("More options").click()
+    field(page, "Steps").fill("400")
+    press(page, "Draw")
+    expect(page.locator("progress")).to_be_visible()
+    field(page, "Steps").fill("")
+    press(page, "Variations")
+    assert Path(finished(page, "variations")[3]).name == chosen.name
+
+
 def test_variations_edits_and_interpolation_go_on_from_an_image(page, repeats):
     draw(page)
     press(page, "Start from this image")
@@ -187,7 +199,9 @@ def wait_for_green(page, canvas, file):
 def test_a_run_in_training_is_followed_and_loaded_and_the_history_is_still_there(visit, studio, tmp_path):
     draw(visit(studio.address), "a green circle")
     run = shutil.copytree(
-        studio.folder / "run", tmp_path / "run", ignore=shutil.ignore_patterns("decoder", "unet*")
+        studio.folder / "run",
+        tmp_path / "run",
+        ignore=shutil.ignore_patterns("decoder", "unet*", "pipeline.json"),
     )
     with serving(tmp_path, "run", "--out", studio.out) as (address, _):
         page = visit(address)

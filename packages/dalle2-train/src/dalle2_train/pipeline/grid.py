@@ -15,6 +15,7 @@ from .writer import read_settings
 MOST_IN_GRID = 400
 _GRID_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _GRID_COLUMNS, _LARGEST_TILE = 8, 384
+_MOST_ROWS = 20  # Of a sweep with a row for each prompt. WebP ends at 16,383 pixels.
 
 
 def check_grid(path: Path, count: int) -> None:
@@ -36,6 +37,8 @@ def write_grid(files: Sequence[Path], path: Path, group: int, swept: bool) -> No
             tiles.append(enlarged(image))
     columns = max(_GRID_COLUMNS, math.isqrt(len(files)))
     if 1 < group <= 2 * columns:
-        columns = group * (1 if swept else max(columns // group, 1))
+        columns = group * (1 if swept and len(files) <= _MOST_ROWS * group else math.ceil(columns / group))
     with atomic_path(path) as draft:
-        captioned_grid(tiles, labels, columns).save(draft, Image.registered_extensions()[path.suffix.lower()])
+        captioned_grid(tiles, labels, columns, most_lines=4).save(
+            draft, Image.registered_extensions()[path.suffix.lower()]
+        )

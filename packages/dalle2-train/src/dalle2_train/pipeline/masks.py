@@ -12,6 +12,7 @@ from dalle2_data.files.images import PADDING, Frame, fit, framed, open_image
 from diffusion_core.errors import InputError
 
 _REMEDY = "Make the part to inpaint white on black, or transparent."
+_WITH_SURROUNDINGS = 1.5  # The window spans this many times the hole, as far as the image does.
 Box = tuple[int, int, int, int]  # Left, top, right and bottom.
 
 
@@ -22,16 +23,18 @@ class Inpainted:
     """
 
     def __init__(self, image: Path, mask: Path, frame: Frame, keep_size: bool) -> None:
-        self.image = open_image(image, frame.channels, None if keep_size else max(frame.height, frame.width))
-        height, width = self.image.info["full_size"]
-        hole, seen, self.window = _read_hole(mask, width, height), self.image, None
+        given = open_image(image, frame.channels, None if keep_size else max(frame.height, frame.width))
+        height, width = given.info["full_size"]
+        hole, seen, self.window = _read_hole(mask, width, height), given, None
         if keep_size:
             self.hole = hole.resize(seen.size, Image.Resampling.NEAREST)
             if (bounds := self.hole.getbbox()) is None:
                 raise InputError(f"The mask {mask} marks nothing. {_REMEDY}")
             self.window = _window(seen.size, bounds, frame)
             seen = Image.new(seen.mode, _size(self.window), PADDING[seen.mode])
-            seen.paste(self.image, (-self.window[0], -self.window[1]))
+            seen.paste(given, (-self.window[0], -self.window[1]))
+            whole = open_image(image, channels=4)  # With any colours or transparency that the model lacks.
+            self.whole = whole if whole.getchannel("A").getextrema() != (255, 255) else whole.convert("RGB")
             # However thin the hole, each of the model's pixels that it touches is drawn anew.
             touched = self.hole.crop(self.window).convert("F")
             kept = np.asarray(touched.resize((frame.width, frame.height), Image.Resampling.BOX)) == 0
@@ -50,9 +53,9 @@ class Inpainted:
         """With `keep_size`, the whole image, of which only the hole's pixels change."""
         if self.window is None:
             return drawn
-        filling = self.image.copy()
+        filling = self.whole.copy()
         filling.paste(drawn.resize(_size(self.window), Image.Resampling.BICUBIC), self.window[:2])
-        return Image.composite(filling, self.image, self.hole)
+        return Image.composite(filling, self.whole, self.hole)
 
 
 def _read_hole(path: Path, width: int, height: int) -> Image.Image:
@@ -71,8 +74,8 @@ def _window(size: tuple[int, int], hole: Box, frame: Frame) -> Box:
     """A box of the model's shape: the image's largest crop, or more where the hole or `fit` asks for it."""
     shape = frame.width, frame.height
     scales = [side / own for side, own in zip(size, shape, strict=True)]
-    needed = [(hole[axis + 2] - hole[axis]) / shape[axis] for axis in (0, 1)]
-    scale = max(*scales) if frame.fit == "pad" else max(min(scales), *needed)
+    needed = [_WITH_SURROUNDINGS * (hole[axis + 2] - hole[axis]) / shape[axis] for axis in (0, 1)]
+    scale = max(scales) if frame.fit == "pad" else min(max(scales), max(min(scales), *needed))
     starts, ends = [], []
     for axis, side in enumerate(size):
         length = round(shape[axis] * scale)

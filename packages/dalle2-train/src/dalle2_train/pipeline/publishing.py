@@ -1,5 +1,6 @@
 """Uploading an export to the Hugging Face Hub."""
 
+import warnings
 from pathlib import Path
 
 from huggingface_hub import HfApi
@@ -8,6 +9,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from diffusion_core.bases import read_bases
 from diffusion_core.errors import InputError
 from diffusion_core.files import read_json
+from diffusion_core.hub import CARD_FILE
 from diffusion_core.model_folder import CONFIG_FILE
 
 from ..layout import PARTS, parts_in
@@ -35,7 +37,10 @@ def push(export: Path, name: str, public: bool) -> str:
             now, remedy = ("private", "Leave out --public") if public else ("public", "Add --public")
             raise InputError(f"{address.repo_id} exists and is {now}. {remedy}, or give a new name.")
         stale = [f"{folder}/*" for folder in (*PARTS, LORA)] + [SAMPLES_FILE]
-        hub.upload_folder(repo_id=address.repo_id, folder_path=export, delete_patterns=stale)
+        kept = [CARD_FILE] if hub.file_exists(address.repo_id, CARD_FILE) else []  # It may have been edited.
+        hub.upload_folder(
+            repo_id=address.repo_id, folder_path=export, delete_patterns=stale, ignore_patterns=kept
+        )
     except InputError:
         raise
     except Exception as error:  # The Hub client's errors differ between its HTTP back ends.
@@ -45,4 +50,8 @@ def push(export: Path, name: str, public: bool) -> str:
             remedy = "Log in with a token that may write there: `hf auth login`."
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise InputError(f"The Hub did not take {name} ({cause}). {remedy}") from error
+    if kept:
+        warnings.warn(
+            f"The repository keeps its own {CARD_FILE}. Delete it there to get a new one.", stacklevel=1
+        )
     return str(address)

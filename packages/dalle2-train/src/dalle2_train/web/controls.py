@@ -30,7 +30,8 @@ class Controls:
 
     def __init__(self, has_run: bool, takes_text: bool) -> None:
         self.header = gr.HTML()
-        self.chosen_file, self.start_file = gr.State(), gr.State()
+        # Not gr.State, which a job would read only when its turn has come.
+        self.chosen_file, self.start_file = gr.Textbox(visible=False), gr.Textbox(visible=False)
         with gr.Tab("Studio"):
             with gr.Row():
                 with gr.Column(scale=2, min_width=300):

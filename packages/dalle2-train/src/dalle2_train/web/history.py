@@ -37,8 +37,11 @@ class History:
         """The newest first."""
         return sorted(self.folder.glob("[0-9]" * 5 + "-*.png"), reverse=True)
 
-    def find(self, name: str) -> Path:
-        for image in self.images():
+    def find(self, name: str | None) -> Path:
+        """An image or an input, by its file name."""
+        if not name:
+            raise InputError("No image is chosen. Choose one from the history, or upload one.")
+        for image in *self.images(), *self.folder.glob("inputs/*.png"):
             if image.name == name:
                 return image
         raise InputError("That image is no longer in the studio's folder. Choose another.")

@@ -75,35 +75,38 @@ class Page:
                 x: values[ui.options[x]] for x in names
             }
 
+        def chosen(values: Values) -> Path:
+            return history.find(values[ui.chosen_file])
+
         def draw(values: Values) -> Command:
             given = flags(values, *ui.options) | {"negative": values[ui.negative]}
             return Command("generate", _texts(values[ui.prompt]), given)
 
         def vary(values: Values) -> Command:
-            return Command("variations", [_chosen(values[ui.chosen_file])], flags(values, "steps"))
+            return Command("variations", [chosen(values)], flags(values, "steps"))
 
         def upscale(values: Values) -> Command:
-            return Command("upscale", [_chosen(values[ui.chosen_file])], {"seed": values[ui.seed]})
+            return Command("upscale", [chosen(values)], {"seed": values[ui.seed]})
 
         def edit(values: Values) -> Command:
-            arguments = _chosen(values[ui.chosen_file]), values[ui.source] or "", values[ui.target] or ""
+            arguments = chosen(values), values[ui.source] or "", values[ui.target] or ""
             return Command("edit", arguments, flags(values, "steps") | {"strength": values[ui.strength]})
 
         def interpolate(values: Values) -> Command:
-            if (start := values[ui.start_file]) in (None, end := _chosen(values[ui.chosen_file])):
+            if (start := values[ui.start_file]) in (None, "", values[ui.chosen_file]):
                 raise InputError("Interpolation needs two images. Start from one, and then choose the other.")
             given = {
                 "frames": values[ui.frames],
                 "seed": values[ui.seed],
                 "steps": values[ui.options["steps"]],
             }
-            return Command("interpolate", [start, end], given)
+            return Command("interpolate", [history.find(start), chosen(values)], given)
 
         def inpaint(values: Values) -> Command:
             layers = (values[ui.canvas] or {}).get("layers")
             if not layers or not (mask := layers[0].getchannel("A")).getbbox():
                 raise InputError("Nothing is painted yet. Paint over the part that should change.")
-            arguments = _chosen(values[ui.chosen_file]), history.keep(mask), *_texts(values[ui.filling])
+            arguments = chosen(values), history.keep(mask), *_texts(values[ui.filling])
             return Command(
                 "inpaint", arguments, flags(values, "steps", "guidance", "sampler") | {"keep-size": True}
             )
@@ -185,12 +188,14 @@ class Page:
         )
         ui.upload.upload(upload, ui.upload, outputs, **_AT_ONCE).then(None, js=_reveal("chosen"))
         ui.set_start.click(
-            lambda file: (file, file and self._serve(file)),
+            lambda name: (name, self._serve(history.find(name))),
             ui.chosen_file,
             [ui.start_file, ui.start],
             **_AT_ONCE,
         )
-        ui.inpaint_tab.select(_canvas, ui.chosen_file, ui.canvas, **_AT_ONCE)  # Hidden, it takes no image.
+        ui.inpaint_tab.select(
+            lambda name: _canvas(history.find(name)), ui.chosen_file, ui.canvas, **_AT_ONCE
+        )  # Hidden, it takes no image.
         for example in ui.examples:
             example.click(None, example, ui.prompt, js="text => text")
         ui.more.click(older, self._shown, [self._shown, ui.history, ui.more], **_AT_ONCE)
@@ -236,7 +241,7 @@ class Page:
     def _choose(self, image: Path) -> Values:
         history, file = self.studio.history, self._serve(image)
         prompt, details = history.settings(image).get("prompt", ""), views.details(history, image)
-        values = gr.update(visible=True), file, image, details, file, prompt, prompt, _canvas(image)
+        values = gr.update(visible=True), file, image.name, details, file, prompt, prompt, _canvas(image)
         return dict(zip(self._choice, values, strict=True))
 
     def _history(self, count: int) -> Values:
@@ -262,15 +267,9 @@ def _texts(text: str | None) -> list[str]:
     return [text] if text and text.strip() else []
 
 
-def _chosen(image: Path | None) -> Path:
-    if image is None:
-        raise InputError("No image is chosen. Choose one from the history, or upload one.")
-    return image
-
-
-def _canvas(image: Path | None) -> Image.Image:
+def _canvas(image: Path) -> Image.Image:
     """At a size that suits the brush."""
-    with Image.open(_chosen(image)) as opened:
+    with Image.open(image) as opened:
         zoom = _CANVAS_SIDE / max(opened.size)
         size = max(round(opened.width * zoom), 1), max(round(opened.height * zoom), 1)
         return opened.resize(size, Image.Resampling.NEAREST if zoom > 1 else Image.Resampling.BICUBIC)

@@ -40,11 +40,13 @@ def serve(
         # Gradio hands out all that is in these folders, and by default shares them with other programs.
         folders = dict.fromkeys(("GRADIO_TEMP_DIR", "GRADIO_EXAMPLES_CACHE"), served)
         os.environ.update(folders, GRADIO_ANALYTICS_ENABLED="False", GRADIO_ALLOWED_PATHS="")
+        own = f"localhost,127.0.0.1,{host}"  # Gradio checks that it is up by calling itself.
+        os.environ["no_proxy"] = ",".join(filter(None, (own, os.getenv("no_proxy") or os.getenv("NO_PROXY"))))
         from .controls import gr
         from .page import Page
 
         middleware = import_extra("starlette.middleware", "dalle2-train", "web").Middleware
-        blocks = Page(open_studio(), Path(served)).blocks.queue(max_size=MOST_WAITING)
+        blocks = Page(studio := open_studio(), Path(served)).blocks.queue(max_size=MOST_WAITING)
         fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
         try:
             _, address, _ = blocks.launch(
@@ -72,7 +74,10 @@ def serve(
             place = f"{host}, port {port}" if port else host
             raise InputError(f"Cannot listen on {place}. Give another --port or --host.") from error
         say(f"The studio is at {address} until you press Ctrl-C.")
-        blocks.block_thread()
+        try:
+            blocks.block_thread()
+        finally:
+            studio.closed = True
 
 
 def _guarded(app: Any, local_only: bool) -> Any:

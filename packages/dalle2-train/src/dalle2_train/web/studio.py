@@ -6,7 +6,6 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from diffusion_core.errors import InputError
 from diffusion_core.sampling import Callback
 
 from ..layout import CHECKPOINTS, DECODER, holds, is_run
+from ..pipeline.config import PIPELINE_FILE
 from ..pipeline.dalle2 import DALLE2
 from ..pipeline.export import export
 from ..pipeline.writer import Loaded
@@ -60,6 +60,7 @@ class Studio:
     model: DALLE2 | None = None
     examples: list[str] = field(default_factory=list)
     checkpoints: list[str] = field(default_factory=list)
+    closed: bool = False  # A job then ends at its next step.
     _turn: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -71,23 +72,22 @@ class Studio:
         return self.model is None or not self.model.decoder.config.unconditional
 
     def open(self) -> None:
-        """A run that is still training may have no model yet. The page then says so."""
-        if self.run and not holds(self.run, DECODER):
-            with suppress(InputError):
-                self.load_newest()
-        else:
+        """An unfinished run's saved decoder may be only its base. If it has none at all, the page says so."""
+        if not self.run or (self.run / PIPELINE_FILE).exists():
             self._use(self.load(self.name), [])
+        elif _has_unet(self.run):
+            self.load_newest()
 
     def load_newest(self) -> None:
         assert self.run
-        if not any(self.run.glob(f"{CHECKPOINTS}/unet*/*.safetensors")) and not holds(self.run, DECODER):
+        if not _has_unet(self.run):
             raise InputError("This run has not saved a Unet yet. Try again when it has.")
         with self._turn, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             sources = export(self.run, folder := Path(scratch, "model"))
             files = [path.relative_to(self.run).as_posix() for path in sources.values() if path.is_file()]
             self._use(self.load(str(folder)), files)
 
-    def generate(self, command: Command, callback: Callback | None = None) -> Outcome:
+    def generate(self, command: Command, callback: Callback = lambda _: True) -> Outcome:
         command, images = _checked(command), list[Path]()
         shown = shlex.join(["dalle2-train", *command.words(self.name, *self.flags, "--out", "pictures")])
 
@@ -101,7 +101,7 @@ class Studio:
             warnings.simplefilter("always", UserWarning)
             self.model._named_words.clear()  # Each visitor is told of the unknown words.
             words = command.words(self.name, "--out", self.history.folder)
-            self.execute(words, Loaded(self.model, note, callback))
+            self.execute(words, Loaded(self.model, note, lambda now: not self.closed and callback(now)))
         notices = (str(each.message) for each in caught if each.category is UserWarning)
         return Outcome(images, list(dict.fromkeys(notices)))
 
@@ -110,6 +110,10 @@ class Studio:
             prompts, _ = old_prompts(self.name, model.clip, [], 10 * EXAMPLES)
             self.examples = [prompt for prompt in prompts if len(prompt) <= LONGEST_TEXT][:EXAMPLES]
         self.model, self.checkpoints = model, checkpoints
+
+
+def _has_unet(run: Path) -> bool:
+    return holds(run, DECODER) or any(run.glob(f"{CHECKPOINTS}/unet*/step-*.safetensors"))
 
 
 def _checked(command: Command) -> Command:

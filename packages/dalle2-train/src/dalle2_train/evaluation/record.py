@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT_VERSION = 1
-RECORD_FILE, IMAGE_FOLDER = EVALUATION_FILE, EVALUATION_IMAGES
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
 LARGEST_SIDE = 256
@@ -82,7 +81,7 @@ def write_images(run: Path, images: "Tensor") -> list[str]:
         encoded = io.BytesIO()
         image.save(encoded, "PNG")
         names.append(f"{hashlib.sha256(encoded.getvalue()).hexdigest()[:16]}.png")
-        with atomic_path(run / IMAGE_FOLDER / names[-1]) as draft:
+        with atomic_path(run / EVALUATION_IMAGES / names[-1]) as draft:
             draft.write_bytes(encoded.getvalue())
     return names
 
@@ -106,17 +105,17 @@ def _thumbnails(images: "Tensor") -> list[Image.Image]:
 
 
 def write_evaluation(run: Path, evaluation: Evaluation) -> None:
-    write_json(run / RECORD_FILE, stamp(FORMAT_VERSION, "dalle2_train") | evaluation.model_dump())
+    write_json(run / EVALUATION_FILE, stamp(FORMAT_VERSION, "dalle2_train") | evaluation.model_dump())
     used = {name for gallery in evaluation.galleries for name in gallery.pictures}
     used |= {name for each in evaluation.comparisons for name in each.model_dump().values()}
     used |= {name for each in evaluation.old_prompts for name in (each.base, each.tuned)}
-    for path in (run / IMAGE_FOLDER).glob("[0-9a-f]" * 16 + ".png"):
+    for path in (run / EVALUATION_IMAGES).glob("[0-9a-f]" * 16 + ".png"):
         if path.name not in used:
             path.unlink()
 
 
 def read_evaluation(run: Path) -> Evaluation | None:
-    path = run / RECORD_FILE
+    path = run / EVALUATION_FILE
     if not path.exists():
         return None
     return read_record(path, FORMAT_VERSION, Evaluation, "Write it anew with: dalle2-train evaluate")

@@ -132,10 +132,8 @@ def model_card(
 
 def _base_line(origin: Origin) -> str:
     """A base in a folder goes unnamed, since its path says nothing to others."""
-    base, licence = (
-        "a model in a folder" if origin.is_local else f"`{origin.name}` at `{origin.revision}`",
-        None,
-    )
+    base = "a model in a folder" if origin.is_local else f"`{origin.name}` at `{origin.revision}`"
+    licence = None
     with suppress(InputError):
         licence = origin.licence()
     stated = f", `{re.sub(r'[^A-Za-z0-9., -]', '', licence)[:80]}`," if licence else ""

@@ -16,6 +16,7 @@ from dalle2_unet.config import DecoderConfig
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.files import PathLike, atomic_path, read_json
+from diffusion_core.hub import CARD_FILE
 from diffusion_core.lora import DOWN, add_lora, merge_lora, plain_name
 from diffusion_core.pretrained import inherit_origins, load_saved
 from diffusion_core.weights import check_fit, load_weights, uninitialized
@@ -87,9 +88,7 @@ def export(
             write_pipeline(draft, _pipeline_defaults(runs, len(models.decoder.stages)))
         steps = {name: each.checkpoint.record["step"] for name, each in stages.items() if each.checkpoint}
         prompts = write_samples(runs[0], steps, draft) if len(runs) == 1 else None
-        (draft / "README.md").write_text(
-            model_card(models, steps, classes, adapted, prompts), encoding="utf-8"
-        )
+        (draft / CARD_FILE).write_text(model_card(models, steps, classes, adapted, prompts), encoding="utf-8")
     return sources
 
 

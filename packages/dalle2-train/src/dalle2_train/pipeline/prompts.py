@@ -1,14 +1,12 @@
 """Prompts as users type them, on a command line or in a file. Nothing here needs torch."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 from dalle2_data.files.text import decode_text, tidy_caption
 from diffusion_core.errors import InputError
 
 MOST_FILE_BYTES = 2**24
-_MOST_NAMED_WORDS = 6
 # Alone these describe no image, whereas `generate RUN cat dog` may well mean two.
 _JOINING_WORDS = frozenset({"a", "an", "the", "of", "in", "on", "at", "by", "and", "with"})
 
@@ -36,11 +34,3 @@ def read_prompts(path: Path) -> list[str]:
     if prompts := list(filter(None, map(tidy_caption, lines))):
         return prompts
     raise InputError(f"{path} holds no prompt. Write one on each line.")
-
-
-def never_saw(words: Sequence[str]) -> str:
-    """The notice about words that a run's own CLIP does not know."""
-    named = ", ".join(repr(word[:40]) for word in words[:_MOST_NAMED_WORDS])
-    named += f" and {more:,} more words" if (more := len(words) - _MOST_NAMED_WORDS) > 0 else ""
-    message = f"This model never saw {named} in training, and cannot know what that means."
-    return f"{message} Use the words of its captions."

@@ -22,9 +22,9 @@ from diffusion_core.sampling import Callback, Sampler
 from diffusion_core.seeds import Generators, item_generators
 
 from .config import DALLE2Config
-from .prompts import never_saw
 
 _HOST = torch.device("cpu")
+_MOST_NAMED_WORDS = 6
 Prompts = Text | EmbeddedText
 Settings = dict[str, Any]  # The options as keywords of `Decoder.sample`.
 DecoderInputs = dict[str, Tensor]  # Its conditions, also as keywords.
@@ -158,7 +158,10 @@ class ConditionEncoder:
     def _warn_once(self, unknown: Iterable[str]) -> None:
         if words := [word for word in unknown if word not in self.named_words]:
             self.named_words.update(words)
-            warnings.warn(never_saw(words), stacklevel=2)
+            named = ", ".join(repr(word[:40]) for word in words[:_MOST_NAMED_WORDS])
+            named += f" and {more:,} more words" if (more := len(words) - _MOST_NAMED_WORDS) > 0 else ""
+            message = f"This model never saw {named} in training, and cannot know what that means."
+            warnings.warn(f"{message} Use the words of its captions.", stacklevel=2)
 
     def _needed_clip(self) -> Clip:
         if self.clip is None:

@@ -3,7 +3,6 @@
 import secrets
 import shlex
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,7 +49,10 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Studio:
-    """`load` makes a model of a name, and `execute` runs a command line on a model that is loaded."""
+    """`load` makes a model of a name, and `execute` runs a command line on a model that is loaded.
+
+    Once the page is up, `generate` and `load_newest` run only on `job.WORKER`, and so take turns.
+    """
 
     name: str
     flags: Sequence[str]  # Those that `load` obeys.
@@ -61,7 +63,6 @@ class Studio:
     examples: list[str] = field(default_factory=list)
     checkpoints: list[str] = field(default_factory=list)
     closed: bool = False  # A job then ends at its next step.
-    _turn: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def run(self) -> Path | None:
@@ -82,7 +83,7 @@ class Studio:
         assert self.run
         if not _has_unet(self.run):
             raise InputError("This run has not saved a Unet yet. Try again when it has.")
-        with self._turn, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             sources = export(self.run, folder := Path(scratch, "model"))
             files = [path.relative_to(self.run).as_posix() for path in sources.values() if path.is_file()]
             self._use(self.load(str(folder)), files)
@@ -95,7 +96,7 @@ class Studio:
             images.append(image)
             self.history.record(image, Entry(command=shown, place=len(images), checkpoints=self.checkpoints))
 
-        with self._turn, warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught:
             if self.model is None:
                 raise InputError("No model is loaded yet. Load the newest checkpoint, under The run.")
             warnings.simplefilter("always", UserWarning)

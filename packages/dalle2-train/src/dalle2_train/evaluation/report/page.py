@@ -16,12 +16,10 @@ from diffusion_core.files import PathLike, atomic_path, read_json
 from diffusion_core.versions import installed_version
 
 from ...engine.trackers import FILE_NAME as LOG_FILE
-from ...layout import RUN_FILE, SAMPLES, is_run
+from ...layout import EVALUATION_FILE, EVALUATION_IMAGES, RUN_FILE, SAMPLES, is_run
 from ..record import (
-    IMAGE_FOLDER,
     PREVIEWS,
     REAL_PREVIEW,
-    RECORD_FILE,
     Evaluation,
     read_evaluation,
     steps_trained,
@@ -46,7 +44,7 @@ def write_report(run_folder: PathLike) -> Path:
 
 
 def render_report(run: Path) -> str:
-    if not (is_run(run) or (run / LOG_FILE).is_file() or (run / RECORD_FILE).is_file()):
+    if not (is_run(run) or (run / LOG_FILE).is_file() or (run / EVALUATION_FILE).is_file()):
         raise InputError(f"{run} holds no run. Give a folder that `dalle2-train run --out` wrote.")
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
@@ -76,7 +74,7 @@ def _content(run: Path) -> dict[str, Any]:
         "tables": tables(evaluation) if evaluation else {},
         "stages": stages,
         "previews": {name: rows for name, rows in previews.items() if rows},
-        "inline": lambda name: name and _image(run / IMAGE_FOLDER / Path(name).name),
+        "inline": lambda name: name and _image(run / EVALUATION_IMAGES / Path(name).name),
         "settings": settings and json.dumps(_without_secrets(settings), indent=2, ensure_ascii=False),
         "plot": charts,
     }

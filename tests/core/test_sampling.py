@@ -141,7 +141,7 @@ def test_an_item_depends_on_its_seed_alone():
         def run(items, generator):
             return sample(*exact(), (len(generator), 5), sampler="ddpm", timesteps=5, generator=generator)
 
-        per_item = item_generators(generator, batch, torch.device("cpu"))
+        per_item = item_generators(generator, batch)
         return in_chunks(run, batch, max_batch_size, torch.device("cpu"), per_item)
 
     together = generate(seeds(1, 2, 3), 3)

@@ -164,7 +164,7 @@ class DiffusionPrior(ClipConditioned):
             progress=progress,
             callback=callback,
         )
-        generators = item_generators(generator, batch, self.device)
+        generators = item_generators(generator, batch)
         with evaluating(self):
             return in_chunks(run, batch, max_batch_size, self.device, text_embed, generators)
 

@@ -183,7 +183,7 @@ class Decoder(ClipConditioned):
                 warn_once(self, "Resampling has no effect on a Unet that was trained to inpaint.")
 
         device = self._sampling_device or self.device
-        per_item = item_generators(generator, batch, device), prompt, inpainting
+        per_item = item_generators(generator, batch), prompt, inpainting
         loop: dict[str, Any] = {"sampler": sampler, "eta": eta, "progress": progress, "callback": callback}
         with evaluating(self):
             for stage, guidance in zip(stages, guidances, strict=True):

@@ -166,7 +166,7 @@ def sample(
         )
     device = scheduler.betas.device
     shape = start.shape if isinstance(start, Tensor) else start
-    noise = partial(randn, shape, item_generators(generator, shape[0], device), device)
+    noise = partial(randn, shape, item_generators(generator, shape[0]), device)
 
     x = first = widen(start) if isinstance(start, Tensor) else noise()
     clean: Any = None

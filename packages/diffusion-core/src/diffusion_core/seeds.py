@@ -13,16 +13,15 @@ from .errors import InputError
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
 
-def item_generators(generator: Generators, batch: int, device: torch.device) -> list[torch.Generator]:
+def item_generators(generator: Generators, batch: int) -> list[torch.Generator]:
     """One fresh generator per item, seeded from the given ones in turn, or from the global one.
 
-    They live on `device`, so that drawing from them costs no transfer.
+    They live on the host, so that a seed gives the same noise on every device.
     """
     sources = list(generator) if isinstance(generator, Sequence) else [generator] * batch
     if len(sources) != batch:
         raise InputError(f"generator holds {len(sources)} generators, but the batch has {batch} items.")
-    home = "cpu" if device.type == "meta" else device
-    return [torch.Generator(home).manual_seed(_draw_seed(source)) for source in sources]
+    return [torch.Generator("cpu").manual_seed(_draw_seed(source)) for source in sources]
 
 
 def _draw_seed(source: object) -> int:
@@ -32,11 +31,11 @@ def _draw_seed(source: object) -> int:
 
 
 def randn(shape: Sequence[int], generators: Sequence[torch.Generator], device: torch.device) -> Tensor:
-    """Standard normal fp32 noise of `shape`, each item from its own generator."""
-    items = [
-        torch.randn(tuple(shape[1:]), generator=g, device=g.device, dtype=torch.float32) for g in generators
-    ]
-    return torch.stack(items).to(device)
+    """Standard normal fp32 noise of `shape`, each item from its own generator. It never waits for a GPU."""
+    noise = torch.empty(tuple(shape), dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+    for item, generator in zip(noise, generators, strict=True):
+        item.normal_(generator=generator)
+    return noise.to(device, non_blocking=device.type == "cuda")
 
 
 def reseed(seed: int, device: torch.device) -> None:

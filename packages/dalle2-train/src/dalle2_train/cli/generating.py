@@ -11,6 +11,7 @@ from typer import Argument, Context, Option, echo
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.options import SamplerName
 
+from ..engine.config import Precision
 from ..pipeline.config import EDIT_STRENGTH, INTERPOLATION_FRAMES, RESAMPLE_TIMES, VARIATION_ETA
 from ..pipeline.prompts import check_prompts, read_prompts
 from .flags import Device, with_flags
@@ -41,22 +42,30 @@ Strength = Annotated[float, Option(min=0, max=1, help="How far to go towards the
 Prior = Annotated[str | None, Option(help="The model that holds the prior and CLIP, if they lie apart.")]
 Invert = Annotated[bool | None, Option(help="Start from the image's own noise; off for released models.")]
 Resample = Annotated[int, Option(min=1, max=1000, help="Passes per step; more blend the hole in better.")]
+PrecisionFlag = Annotated[str | None, Option(help="fp32, bf16 or fp16; auto is half precision on a GPU.")]
+Compile = Annotated[bool, Option("--compile", help="Use torch.compile. It pays off over many images.")]
 
 
 @dataclass(kw_only=True)
 class ModelFlags:
     device: Device = None
+    precision: PrecisionFlag = None
+    compile: Compile = False
     clip: Annotated[str | None, Option(help="The CLIP's name or folder, for a model without one.")] = None
     prior: Prior = None
     adapter: Annotated[str | None, Option(help="A LoRA to merge into the model: its export or file.")] = None
     size: Annotated[str | None, Option(metavar="N|WxH", help="Another size than the model's own.")] = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *get_args(Precision)):
+            raise InputError(unknown_name("precision", self.precision, get_args(Precision)))
 
     def load(self, run: str, embeds: _Embeds = "images") -> "DALLE2":
         """Only a text needs a prior."""
         from ..engine.runtime import make_runtime
         from ..pipeline.dalle2 import DALLE2
         from ..pipeline.loading import load_model
-        from ..pipeline.placement import place
+        from ..pipeline.placement import place, set_precision
 
         device = make_runtime("fp32", self.device).device
         parts, defaults = load_model(
@@ -70,6 +79,9 @@ class ModelFlags:
         )
         assert parts.decoder
         model = DALLE2(prior=parts.prior, decoder=parts.decoder, **dict(defaults)).eval()
+        set_precision(model, self.precision or "auto", device)
+        if self.compile:
+            model.compile()
         return place(model, device, embeds in ("images", "both"))
 
 
@@ -146,10 +158,13 @@ def dream(
     text: Annotated[str, Argument(help="The prompt, in quotes.")],
     model: Annotated[str, Option(help=_RUN_HELP)],
     cond_scale: Annotated[float | None, Option("--cond_scale", help="The decoder's CFG scale.")] = None,
+    precision: PrecisionFlag = None,
+    compile: Compile = False,
 ) -> None:
     """Generate one image into the current folder."""
     check_prompts(text)
-    GenerationFlags(out=Path()).writer(model, embeds="text", cond_scale=cond_scale).generate([text], 1)
+    flags = GenerationFlags(out=Path(), precision=precision, compile=compile)
+    flags.writer(model, embeds="text", cond_scale=cond_scale).generate([text], 1)
 
 
 @with_flags

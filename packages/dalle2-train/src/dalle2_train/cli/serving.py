@@ -34,10 +34,10 @@ def serve(
 
     def open_studio() -> "Studio":
         from ..web.history import History
-        from ..web.studio import Studio
+        from ..web.studio import Studio, flag_words
 
         folder = out or Path("studio", re.sub(r"[^\w-]+", "-", Path(model).resolve().name))
-        given = [word for name, value in asdict(flags).items() if value for word in (f"--{name}", value)]
+        given = flag_words({name: value or None for name, value in asdict(flags).items()})
         studio = Studio(model, given, lambda name: flags.load(name, "both"), _execute, History(folder))
         studio.open()
         say(f"Images are saved in {folder}.")

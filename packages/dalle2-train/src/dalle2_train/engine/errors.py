@@ -1,8 +1,13 @@
-"""The two ways in which training stops before its budget is spent."""
+"""The ways in which work on a device stops early."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from signal import Signals
 
 from diffusion_core.errors import InputError
+
+# Only CUDA's allocator has an error class of its own.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 class Interrupted(Exception):
@@ -25,3 +30,20 @@ class Diverged(InputError):
             "learning rate, which goes on from the last good checkpoint. If that does not help, train in "
             "fp32 or check the data."
         )
+
+
+@contextmanager
+def remedies(work: str, for_memory: str, for_compiler: str) -> Iterator[None]:
+    """Reports running out of memory, or a failed compiler, with what the user can do about it."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        if any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise InputError(f"{work} ran out of memory. Free some, or {for_memory}. ({cause})") from error
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            raise InputError(
+                f"{work} failed in torch.compile, which needs a C++ compiler, and on a GPU Triton. "
+                f"{for_compiler}. ({cause})"
+            ) from error
+        raise

@@ -97,6 +97,11 @@ class DALLE2(nn.Module):
         self.decoder._sampling_device = torch.device(device)
         return self.to("cpu")
 
+    def compile(self, *args: Any, **options: Any) -> None:
+        """Put the prior's network and each Unet through `torch.compile`. The sampler loop stays in Python."""
+        for backbone in self._backbones:
+            backbone.compile(*args, **options)
+
     @property
     def clip(self) -> Clip | None:
         return (self.prior.clip if self.prior else None) or self.decoder.clip
@@ -284,6 +289,10 @@ class DALLE2(nn.Module):
             conditions, config = {}, DALLE2Config()
         settings = resolve(options, config, len(images), self.upscale)
         return decode(self.decoder, image=images, start_at_unet_number=first + 1, **conditions, **settings)
+
+    @property
+    def _backbones(self) -> nn.ModuleList:
+        return nn.ModuleList([*([self.prior.net] if self.prior else []), *self.decoder.unets])
 
     @property
     def _encoder(self) -> ConditionEncoder:

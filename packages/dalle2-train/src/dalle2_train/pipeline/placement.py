@@ -1,13 +1,27 @@
-"""Fitting a model on a GPU: whole if there is room, and else one part at a time."""
+"""Readying a model for a device: its precision, and whether it goes there whole or one part at a time."""
 
 import torch
 from torch import nn
 
 from dalle2_clip_adapters import ReleasedClipAdapter
 
+from ..engine.runtime import half_precision
 from .dalle2 import DALLE2
 
 _MOST_FILLED = 0.6  # Of the free memory. The rest is for activations.
+_GPUS = "cuda", "xpu"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def set_precision(model: DALLE2, precision: str, device: torch.device) -> None:
+    """Only the denoising networks are cast, since they take nearly all of the time.
+
+    The CLIP and the statistics of its embeddings must resolve a narrow cone, and some autoencoders overflow.
+    """
+    if precision == "auto":
+        precision = half_precision(device) if device.type in _GPUS else "fp32"
+    if precision != "fp32":
+        model._backbones.to(DTYPES[precision])
 
 
 def place(model: DALLE2, device: torch.device, embeds_images: bool) -> DALLE2:
@@ -23,7 +37,7 @@ def weight_bytes(*parts: object) -> int:
 
 def has_room(device: torch.device, size: int) -> bool:
     """Whether weights of `size` bytes can all stay on `device`. One on the host's memory has room."""
-    if device.type not in ("cuda", "xpu"):
+    if device.type not in _GPUS:
         return True
     free, _ = torch.get_device_module(device).mem_get_info(device.index)
     return size <= _MOST_FILLED * free

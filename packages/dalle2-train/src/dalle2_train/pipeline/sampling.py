@@ -23,7 +23,6 @@ from diffusion_core.seeds import Generators, item_generators
 
 from .config import DALLE2Config
 
-_HOST = torch.device("cpu")
 _MOST_NAMED_WORDS = 6
 Prompts = Text | EmbeddedText
 Settings = dict[str, Any]  # The options as keywords of `Decoder.sample`.
@@ -55,7 +54,7 @@ def resolve(given: Mapping[str, Any], config: DALLE2Config, batch: int, method: 
     options = {name: value for name, value in given.items() if value is not None}
     options.setdefault("cond_scale", config.cond_scale)
     options.setdefault("guidance_rescale", config.guidance_rescale if _is_guided(options) else 0.0)
-    return options | {"generator": item_generators(options.get("generator"), batch, _HOST)}
+    return options | {"generator": item_generators(options.get("generator"), batch)}
 
 
 def _is_guided(options: Settings) -> bool:
@@ -105,7 +104,7 @@ class ConditionEncoder:
             )
         reads = prior.config.reads_text_encodings
         # The prior has generators of its own, so that a negative text leaves the decoder's noise as it is.
-        generators = item_generators(options["generator"], batch, _HOST)
+        generators = item_generators(options["generator"], batch)
 
         def sample(stage: str, text: EmbeddedText, scale: float, away: EmbeddedText | None) -> DecoderInputs:
             text, away = _moved(text, prior.device), _moved(away, prior.device) if away else None

@@ -21,13 +21,15 @@ from dalle2_data import read_picture
 from dalle2_data.files.images import EXTENSIONS, Frame
 from diffusion_core.errors import InputError
 from diffusion_core.files import atomic_path
+from diffusion_core.pretrained import dtype_of
 from diffusion_core.sampling import Callback
 from diffusion_core.versions import stamp
 
+from ..engine.errors import remedies
 from .dalle2 import DALLE2
 from .images import to_pil
 from .masks import Inpainted
-from .placement import weight_bytes
+from .placement import DTYPES, weight_bytes
 
 FORMAT_VERSION = 1
 _DIGITS = 5
@@ -103,6 +105,8 @@ class ImageWriter:
         pixels = _BATCH_PIXELS_SMALL if small else _BATCH_PIXELS_LARGE
         self.batch_size = batch_size or min(max(pixels // math.prod(self.size), 1), _LARGEST_BATCH)
         self.options = {name: value for name, value in options.items() if value is not None}
+        precision = {dtype: name for name, dtype in DTYPES.items()}.get(dtype_of(model.decoder.unets))
+        self.facts = {} if precision == "fp32" else {"precision": precision}
         self.saved: list[Path] = []
 
     def generate(self, prompts: Sequence[str], num: int, sweep: Sequence[float] = ()) -> None:
@@ -131,8 +135,8 @@ class ImageWriter:
     def interpolate(self, start: Path, end: Path, frames: int) -> None:
         folder = OutputFolder(self.out, frames)
         first, last = self._read([start, end])
-        images = self.model.interpolate(first, last, frames, **self._keywords([self.seed]))
-        record = {"start": start.name, "end": end.name, "frames": frames, **self.options}
+        images = self._sample(partial(self.model.interpolate, first, last, frames), [self.seed])
+        record = {"start": start.name, "end": end.name, "frames": frames, **self.facts, **self.options}
         for image in to_pil(images):
             self._note(folder.save(image, f"{start.stem} to {end.stem}", self.seed, record))
 
@@ -159,13 +163,15 @@ class ImageWriter:
         images = {file: read_picture(file, size, channels, fit=self.model.config.fit) for file in set(files)}
         return torch.stack([images[file] for file in files])
 
-    def _keywords(self, seeds: Sequence[int]) -> dict[str, Any]:
-        return self.options | {
+    def _sample(self, sample: Callable[..., Tensor], seeds: Sequence[int]) -> Tensor:
+        keywords = self.options | {
             "generator": [torch.Generator().manual_seed(seed) for seed in seeds],
             "max_batch_size": self.batch_size,
             "progress": sys.stderr.isatty() and self.callback is None,
             "callback": self.callback,
         }
+        with remedies("Generating", "lower --batch-size or --num", "Leave out --compile"):
+            return sample(**keywords)
 
     def _write(
         self,
@@ -189,9 +195,9 @@ class ImageWriter:
             prompts, sources = zip(*items[start : start + per_call], strict=True)
             seeds = range(self.seed + start, self.seed + start + len(prompts))
             inputs = self._read(sources, resize) if all(sources) else list(prompts)
-            images = to_pil(sample(inputs, **self._keywords(seeds)))
+            images = to_pil(self._sample(partial(sample, inputs), seeds))
             for image, prompt, source, seed in zip(images, prompts, sources, seeds, strict=True):
-                record = {"prompt": prompt, "picture": source and source.name, **(facts or {})}
+                record = {"prompt": prompt, "picture": source and source.name, **self.facts, **(facts or {})}
                 title = prompt or Path(record["picture"] or "").stem
                 self._note(folder.save(finish(image), title, seed, record | self.options))
 

@@ -23,20 +23,25 @@ from .history import Entry, History
 MOST_IMAGES, LONGEST_TEXT, EXAMPLES = 16, 2000, 6
 
 
+def flag_words(flags: Mapping[str, object]) -> list[str]:
+    """A flag that is `None` or blank is left out."""
+    words = []
+    for name, value in flags.items():
+        if value is not None and str(value).strip():
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words
+
+
 class Command(NamedTuple):
-    """A generating command without its model and its folder. A flag that is `None` or blank is left out."""
+    """A generating command without its model and its folder."""
 
     name: str
     arguments: Sequence[object]
     flags: Mapping[str, object]
 
     def words(self, model: str, *more_flags: object) -> list[str]:
-        flags: list[object] = []
-        for name, value in self.flags.items():
-            if value is not None and str(value).strip():
-                flags += [f"--{name}"] if value is True else [f"--{name}", value]
         arguments = [model, *map(str, self.arguments)]
-        rest = [*map(str, (*flags, *more_flags))]
+        rest = [*flag_words(self.flags), *map(str, more_flags)]
         if any(word.startswith("-") for word in arguments):
             return [self.name, *rest, "--", *arguments]
         return [self.name, *arguments, *rest]

@@ -1,17 +1,17 @@
 """Training a plan's stages in order. What differs between them comes from each one's `Recipe`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
 from dalle2_data import Source
-from diffusion_core.errors import CheckpointError, InputError
+from diffusion_core.errors import CheckpointError
 
 from ..engine import ranks
 from ..engine.config import Budget
-from ..engine.errors import Diverged
+from ..engine.errors import Diverged, remedies
 from ..engine.loop import Loop
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
@@ -26,8 +26,6 @@ from .repair import Repair
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300
-# Only CUDA's allocator has an error class of its own.
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 @dataclass
@@ -160,22 +158,7 @@ def stage_budget(
     return Budget(steps=steps, seconds=max(left * share, 1e-3))
 
 
-@contextmanager
-def explained(work: str, batch_option: str, batch_size: int) -> Iterator[None]:
-    """Reports running out of memory, or a failed compiler, with the option that avoids it.
-
-    `batch_option` sets how many samples `work` takes at once, which is now `batch_size`.
-    """
-    try:
-        yield
-    except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        if any(words in str(error) for words in _OUT_OF_MEMORY):
-            remedy = f"add --set {batch_option}={batch_size // 2}" if batch_size > 1 else "use smaller models"
-            raise InputError(f"{work} ran out of memory. Free some, or {remedy}. ({cause})") from error
-        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            raise InputError(
-                f"torch.compile failed on {work}; it needs a C++ compiler, and on a GPU Triton. "
-                f"Go on with --no-compile. ({cause})"
-            ) from error
-        raise
+def explained(work: str, batch_option: str, batch_size: int) -> AbstractContextManager[None]:
+    """`batch_option` sets how many samples `work` takes at once, which is now `batch_size`."""
+    remedy = f"add --set {batch_option}={batch_size // 2}" if batch_size > 1 else "use smaller models"
+    return remedies(work, remedy, "Go on with --no-compile")

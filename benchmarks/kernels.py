@@ -38,8 +38,8 @@ OFF = {
 }
 
 
-def _step(unet: Unet, batch: int, **options: str) -> work.Work:
-    trainer = DecoderTrainer(Decoder(unet, image_size=32), **options)
+def _step(decoder: Decoder, batch: int, **options: str) -> work.Work:
+    trainer = DecoderTrainer(decoder, **options)
     images, embed = torch.rand(batch, 3, 32, 32), torch.randn(batch, 32)
     return lambda: (trainer(images, image_embed=embed), trainer.update())
 
@@ -47,11 +47,13 @@ def _step(unet: Unet, batch: int, **options: str) -> work.Work:
 def tiny_step() -> work.Work:
     preset = yaml.safe_load((files("dalle2_train") / "workflow/presets/tiny.yaml").read_text())["decoder"]
     unet = Unet(**preset["model"]["unets"][0], image_embed_dim=32)
-    return _step(unet, preset["train"][0]["batch_size"], optimizer="muon")
+    decoder = Decoder(unet, image_size=32, learned_variance=False, predict_x_start=True)
+    return _step(decoder, preset["train"][0]["batch_size"], optimizer="muon")
 
 
 def wide_step() -> work.Work:
-    return _step(Unet(dim=128, dim_mults=(1, 2), image_embed_dim=32, cond_dim=64), batch=8)
+    unet = Unet(dim=128, dim_mults=(1, 2), image_embed_dim=32, cond_dim=64)
+    return _step(Decoder(unet, image_size=32), batch=8)
 
 
 def prior_sampling() -> work.Work:
@@ -67,7 +69,7 @@ WORKS = {
     "one_image": (partial(work.decoder_sampling, "ours", "cpu", batch=1, side=32, steps=8), ["packing"], 3),
     "decoder_step": (partial(work.decoder_step, "ours", "cpu"), ["norm", "winograd_training"], 7),
     "wide_step": (wide_step, ["winograd_training"], 5),
-    "tiny_step": (tiny_step, ["norm"], 25),
+    "tiny_step": (tiny_step, ["norm", "winograd_training"], 25),
 }
 
 

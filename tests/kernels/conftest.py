@@ -13,5 +13,6 @@ def kernels_on_any_processor(monkeypatch):
 def kernels_at_any_size(monkeypatch):
     """Lets tiny models take every kernel that large ones take."""
     monkeypatch.setattr("diffusion_core._kernels._SMALLEST_PRODUCT", 1)
-    for limit in ("_NARROWEST", "_TILES_AT_ONCE", "_TILES_IN_ALL", "_FEWEST_TRAINING_TILES"):
+    in_training = "_NARROWEST_IN_TRAINING", "_FEWEST_TRAINING_TILES", "_SMALLEST_TRAINING_PRODUCT"
+    for limit in ("_NARROWEST", "_TILES_AT_ONCE", "_TILES_IN_ALL", *in_training):
         monkeypatch.setattr(f"dalle2_unet._kernels.winograd.{limit}", 1)

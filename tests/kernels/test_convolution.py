@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from dalle2_unet._kernels import convolution
-from dalle2_unet._kernels.convolution import fixed_kernels
 from dalle2_unet._kernels.winograd import tile_side
 from dalle2_unet.blocks import Conv2d, padded_conv, standardized_conv
+from diffusion_core._kernels.kept import fixed_kernels
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -112,7 +112,7 @@ def test_winograd_is_the_plain_convolution(shape, side):
 @needs_onednn
 @pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-@pytest.mark.parametrize("shape", [(130, 64, 4, 4), (12, 72, 32, 48), (1, 64, 384, 64)])
+@pytest.mark.parametrize("shape", [(130, 64, 4, 4), (12, 72, 32, 48), (1, 64, 384, 64), (2, 12, 512, 64)])
 def test_winograd_has_the_plain_gradients(shape, layout, standardize):
     conv = padded_conv(shape[1], 80, 3)
     x = torch.randn(shape).to(memory_format=layout).requires_grad_()
@@ -122,6 +122,18 @@ def test_winograd_has_the_plain_gradients(shape, layout, standardize):
     leaves, grad = [x, *conv.parameters()], torch.randn_like(plain)
     results = [(y, *torch.autograd.grad(y.add_(1), leaves, grad)) for y in (fast, plain)]
     for found, expected in zip(*results, strict=True):
+        assert_close(found, expected, atol=1e-4 * expected.std().item(), rtol=0)
+
+
+@needs_onednn
+@pytest.mark.parametrize("frozen", ["x", "weight"])
+def test_winograd_gives_the_gradients_that_are_wanted(frozen):
+    conv, x = padded_conv(12, 32, 3), torch.randn(64, 12, 16, 16, requires_grad=frozen != "x")
+    conv.weight.requires_grad_(frozen != "weight")
+    fast, plain = conv(x), F.conv2d(x, conv.weight, conv.bias, padding=1)
+    assert fast.grad_fn.name() == "WinogradConvolutionBackward"
+    leaves, grad = [each for each in (x, *conv.parameters()) if each.requires_grad], torch.randn_like(plain)
+    for found, expected in zip(*(torch.autograd.grad(y, leaves, grad) for y in (fast, plain)), strict=True):
         assert_close(found, expected, atol=1e-4 * expected.std().item(), rtol=0)
 
 

@@ -9,9 +9,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch.testing import assert_close
 
 from dalle2_unet._kernels import convolution
-from dalle2_unet._kernels.convolution import fixed_kernels
 from dalle2_unet.blocks import padded_conv
 from dalle2_unet.pretrained.layers import speed_up
+from diffusion_core._kernels.kept import fixed_kernels
 
 from ..unet.outside import DDPM, SMALL, randomized
 

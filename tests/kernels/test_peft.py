@@ -10,8 +10,8 @@ from torch import nn
 
 from dalle2_prior import DiffusionPrior
 from dalle2_unet import Decoder
-from dalle2_unet._kernels.convolution import fixed_kernels
 from diffusion_core import InputError
+from diffusion_core._kernels.kept import fixed_kernels
 
 from ..prior.fakes import make_prior, texts
 from ..unet.tiny import decoder, embeds, encodings, seed, unet

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from dalle2_unet._kernels import winograd
-from dalle2_unet._kernels.convolution import convolve, fixed_kernels
+from dalle2_unet._kernels.convolution import convolve
+from diffusion_core._kernels.kept import fixed_kernels
 
 
 @pytest.mark.parametrize(("shape", "side"), [((2, 260, 16, 20), 4), ((2, 520, 8, 8), 2)])

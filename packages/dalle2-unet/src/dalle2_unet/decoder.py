@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from diffusion_core._kernels.kept import fixed_kernels
 from diffusion_core.backbone import Autoencoder, Backbone, check_autoencoder, checked_backbone
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
@@ -21,7 +22,6 @@ from diffusion_core.pretrained import device_of, evaluating
 from diffusion_core.sampling import Callback, Inpainting, Sampler, in_chunks
 from diffusion_core.seeds import Generators, item_generators
 
-from ._kernels.convolution import KEPT_BYTES, fixed_kernels
 from .completion import completed, configure
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
 from .prompt import Prompt, batch_of, check_count, encodings_for, prompt_for
@@ -190,7 +190,7 @@ class Decoder(ClipConditioned):
                 count = stage.steps(steps[stage.plan.number - 1])
                 run = partial(stage.sample, guidance=guidance, timesteps=count, **loop)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
-                with alone, visiting(stage, self._sampling_device), _fixed_kernels(stage, count):
+                with alone, visiting(stage, self._sampling_device), fixed_kernels(stage.unet, count):
                     images = in_chunks(run, batch, max_batch_size, device, *per_item, image, noise)
                 image, noise = images, None
         return images
@@ -222,7 +222,7 @@ class Decoder(ClipConditioned):
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
         run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress, callback=callback)
-        with evaluating(self), visiting(stage, self._sampling_device), _fixed_kernels(stage, steps):
+        with evaluating(self), visiting(stage, self._sampling_device), fixed_kernels(stage.unet, steps):
             return in_chunks(run, len(images), max_batch_size, device, prompt, images)
 
     @contextmanager
@@ -258,12 +258,6 @@ class Decoder(ClipConditioned):
         if image is not None and not first:
             raise InputError("image is given, so start_at_unet_number should be 2 or more, but it is 1.")
         return list(self.stages)[first : last + 1]
-
-
-def _fixed_kernels(stage: DecoderStage, passes: int) -> AbstractContextManager[None]:
-    """A network of gigabytes keeps none: the few that would fit save little time, and add to the peak."""
-    is_huge = sum(weight.nbytes for weight in stage.unet.parameters()) > 3 * KEPT_BYTES
-    return fixed_kernels(stage.unet, passes, 0 if is_huge else KEPT_BYTES)
 
 
 def _frozen_copy(vae: Any) -> Any:

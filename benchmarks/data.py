@@ -1,4 +1,4 @@
-"""Speed and memory of dalle2_data: `python -m benchmarks.data speed|memory|folder`."""
+"""Speed and memory of dalle2_data: `python -m benchmarks.data speed|workers|memory|folder`."""
 
 import argparse
 import io
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -86,6 +87,44 @@ def speed(scratch: Path) -> None:
         print(f"{workers} workers: webdataset {plain:.0f}, ours {ours:.0f} samples/s, {ours / plain:.2f}x")
 
 
+def plain_bytes_pass(urls: str, workers: int) -> int:
+    samples = webdataset.WebDataset(urls, shardshuffle=100).shuffle(1000).to_tuple("jpg", "txt")
+    batches = samples.map_tuple(partial(load_pixels, frame=Frame(3, 256, 256)), bytes.decode).batched(
+        BATCH_SIZE
+    )
+    return sum(
+        len(images) for images, _ in webdataset.WebLoader(batches, batch_size=None, num_workers=workers)
+    )
+
+
+def our_full_pass(urls: str, workers: int, **options: object) -> int:
+    stream = open_source(urls).stream(BATCH_SIZE, image_size=256, workers=workers, **options)
+    return sum(map(len, islice(stream, stream.batches_per_epoch)))
+
+
+def workers(scratch: Path) -> None:
+    """Opening, starting the workers and one shuffled epoch of 256-pixel JPEGs, at that size.
+
+    The meta device stands in for a GPU, which would turn the bytes into floats at no cost to the host.
+    """
+    urls = write_shards(scratch / "shards", 12, 256, 256)
+    passes = {
+        "webdataset's loader, bytes": plain_bytes_pass,
+        "Processes, bytes": partial(our_full_pass, processes=True, device="meta"),
+        "Threads, floats": our_full_pass,
+    }
+    passes["Processes, bytes"](write_shards(scratch / "warm-up", 1, BATCH_SIZE, 16), 1)
+    rates: dict[tuple[str, int], list[float]] = {(name, count): [] for name in passes for count in (1, 2)}
+    for _ in range(3):
+        for (name, count), measured in rates.items():
+            start = time.perf_counter()
+            measured.append(passes[name](urls, count) / (time.perf_counter() - start))
+    print("| Loader | One worker, samples/s | Two workers | Gain |\n|---|---|---|---|")
+    for name in passes:
+        one, two = (statistics.median(rates[name, count]) for count in (1, 2))
+        print(f"| {name} | {one:,.0f} | {two:,.0f} | {two / one:.2f}x |")
+
+
 def made_unique(sample: dict) -> tuple[bytes, bytes]:
     """Equal images would be copied only once. A decoder ignores what follows the end of a JPEG."""
     return sample["jpg"] + sample["__key__"].encode() * 1000, sample["txt"]
@@ -141,7 +180,7 @@ def folder(scratch: Path) -> None:
 
 
 def main() -> None:
-    benchmarks = {"speed": speed, "memory": memory, "folder": folder}
+    benchmarks = {"speed": speed, "workers": workers, "memory": memory, "folder": folder}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)

@@ -1,16 +1,18 @@
 """The flags that say how a run reads its data."""
 
 import json
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from dalle2_train.engine.loop import Loop
 from dalle2_train.pipeline.config import read_pipeline
 from dalle2_train.workflow.folder import RunFolder, reopen
 
-from .commands import refuse, succeed, train
+from .commands import refuse, same, succeed, train, weights
 
 
 @pytest.fixture
@@ -61,3 +63,23 @@ def test_a_run_remembers_its_image_column_and_its_split(wide, tmp_path):
     train("run", data, out := tmp_path / "run", "--image-column", "after", "--split", "test", steps=1)
     images = next(reopen(RunFolder(out))[0].scan(8, image_size=8)).images
     assert len(images) == 3 and images.min() == 1
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_tokenize_and_change_no_weight(pictures, tmp_path, monkeypatch):
+    reads_text = "prior.model.net.max_text_len=77", "decoder.model.unets.cond_on_text_encodings=true"
+    options = [f"--set={option}" for option in (*reads_text, "decoder.model.unets.cross_attn=true")]
+    monkeypatch.setattr("dalle2_train.workflow.run._evaluate_and_report", lambda _: None)
+    train("run", pictures, tmp_path / "plain", *options)
+    step, tokenized = Loop._step, set()
+
+    def spied(loop, batches):
+        batch = next(batches)
+        tokenized.add((loop.name, batch.tokens is not None and batch.tokens.is_shared()))
+        return step(loop, iter([batch]))
+
+    monkeypatch.setattr(Loop, "_step", spied)
+    train("run", pictures, tmp_path / "forked", *options, "--set=data.workers=2")
+    assert tokenized == {(stage, sys.platform == "linux") for stage in ("clip", "prior", "unet1")}
+    for part in "clip", "prior", "decoder":
+        assert same(weights(tmp_path / "plain", part), weights(tmp_path / "forked", part))

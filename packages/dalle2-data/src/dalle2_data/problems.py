@@ -1,8 +1,12 @@
 """The record of what was wrong with a data set, and the limit past which reading stops."""
 
+import copy
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from diffusion_core.errors import InputError
 
@@ -15,6 +19,9 @@ NAME_LENGTH, REASON_LENGTH = 160, 400
 ENOUGH_TO_JUDGE = 400
 
 logger = logging.getLogger("dalle2_data")
+
+Call = tuple[str, tuple[Any, ...]]
+"""The name of a method of `Problems`, and its arguments."""
 
 
 class BadSample(Exception):
@@ -154,6 +161,23 @@ class Problems:
         self._tried += tried
         reads = max(self._tried, ENOUGH_TO_JUDGE)
         self._stop_if_many(self._share(reads, count), min(count, reads))
+
+    def journal(self) -> deque[Call]:
+        """In a worker process: all that is recorded from now on is listed too, for the parent's `replay`."""
+        calls, own = deque[Call](), copy.copy(self)
+        own.listener = lambda _: None
+
+        def call(method: str, *arguments: Any) -> Any:
+            calls.append((method, arguments))
+            return getattr(own, method)(*arguments)
+
+        for method in "note", "warn", "gap", "skip", "lose", "judge":
+            setattr(self, method, partial(call, method))
+        return calls
+
+    def replay(self, calls: Iterable[Call]) -> None:
+        for method, arguments in calls:
+            getattr(self, method)(*arguments)
 
     def bad_share(self, count: int) -> float:
         """The larger of the two shares that are judged: on opening, and while reading."""

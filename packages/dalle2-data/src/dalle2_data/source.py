@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from diffusion_core.errors import InputError, unknown_name
 from diffusion_core.files import PathLike
 
 from .batches.augmentation import Augmentation
+from .batches.delivery import Delivery, Tokenize
 from .batches.loading import Batch, Loader, PixelCache, collate
 from .batches.order import Order, Share, hold_out, hold_out_images
 from .batches.stream import Stream
@@ -18,6 +19,9 @@ from .files.images import RULES, Fit, Frame, ImageSize, Rules
 from .files.names import as_url, is_local
 from .store import Sample, Store
 from .threads import map_ahead
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 Progress = Callable[[int, int], object] | None
@@ -92,17 +96,24 @@ class Source:
         embeddings: PathLike | None = None,
         augmentation: Augmentation | None = None,
         latents: PathLike | None = None,
+        processes: bool = False,
+        device: "torch.device | str | None" = None,
+        tokenize: Tokenize | None = None,
     ) -> Stream:
         """Endless full batches, in a new order each epoch. Give every rank the same `seed`.
 
         `image_size=None` skips the images. `embeddings` is a folder of stored embeddings to join on, and
         `latents` one in the same layout that has each image's latents in their place.
+
+        The `workers` are threads, or with `processes` those of torch's `DataLoader`. Images and embeddings
+        arrive on `device`, to which images travel as bytes. `tokenize` turns the captions into `tokens`.
         """
         share = Share(batch_size, rank, world_size, workers, seed)
         if not self.count:
             raise InputError("This split holds no samples to stream. Hold out more.")
         loader = self._loader(image_size, channels, embeddings, augmentation, latents)
-        return Stream(loader, self._blocks, self.fingerprint, share)
+        delivery = Delivery(workers, processes, device, tokenize)
+        return Stream(loader, self._blocks, self.fingerprint, share, delivery)
 
     def scan(
         self,

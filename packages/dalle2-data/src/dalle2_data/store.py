@@ -37,6 +37,8 @@ class Sample:
     shard: str | None = None
     extras: dict[str, bytes] = field(default_factory=dict)
     """The extra members of the sample that were requested from its shard."""
+    image_number: int = 0
+    """Its place in the cache of pixels, if there is one."""
 
 
 class Store(ABC):
@@ -56,6 +58,8 @@ class Store(ABC):
     clip_identity: str | None = None
     may_change = False
     """Whether a sample can change while the fingerprint stays the same."""
+    survives_fork = True
+    """Whether worker processes may read it."""
     image_of_row: np.ndarray | None = None
     """The number of each row's image, if the store can be read in any order. Rows may share an image."""
 

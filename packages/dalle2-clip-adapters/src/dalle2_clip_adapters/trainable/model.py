@@ -118,6 +118,10 @@ class CLIP(ClipModel, Successor):
         if isinstance(text, Tensor):
             ids = self._ids(text)
             rows, width = torch.arange(len(ids), device=ids.device), text.shape[1]
+            if is_readable(ids):
+                found: dict[bytes, int] = {}
+                rows = torch.tensor([found.setdefault(row.tobytes(), len(found)) for row in ids.numpy()])
+                ids = ids.new_empty(len(found), ids.shape[1]).index_copy_(0, rows, ids)
         else:
             distinct: dict[str, int] = {}
             rows = torch.tensor([distinct.setdefault(item, len(distinct)) for item in as_strings(text)])

@@ -1,5 +1,7 @@
 """From row numbers to batches."""
 
+import math
+import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 PIXEL_BUDGET = 2 << 30
-BYTES_PER_ENTRY = 256
 
 
 @dataclass
@@ -35,9 +36,26 @@ class Batch:
     keys: list[str]
     latents: "Tensor | None" = None
     """An autoencoder's stored latents, with one flat row for each image."""
+    tokens: "Tensor | None" = None
+    """What the stream's `tokenize` made of the captions."""
 
     def __len__(self) -> int:
         return len(self.keys)
+
+
+class Pixels:
+    """A data set's images in one frame. The memory is taken as it is filled, and forked workers share it."""
+
+    def __init__(self, count: int, frame: Frame) -> None:
+        shape = count, frame.channels, frame.height, frame.width
+        self._images = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
+        self._keys = np.frombuffer(mmap.mmap(-1, 8 * count), np.int64)  # A hash, once the image is there.
+
+    def get(self, sample: Sample, decode: Callable[[], np.ndarray]) -> np.ndarray:
+        number, key = sample.image_number, hash(sample.key) | 1
+        if self._keys[number] != key:
+            self._images[number], self._keys[number] = decode(), key
+        return self._images[number]
 
 
 class PixelCache:
@@ -45,19 +63,19 @@ class PixelCache:
 
     def __init__(self, image_count: int) -> None:
         self._image_count, self._lock = image_count, threading.Lock()
-        self._frames: dict[Frame, dict[str, np.ndarray]] = {}
+        self._frames: dict[Frame, Pixels] = {}
 
-    def of(self, frame: Frame) -> dict[str, np.ndarray] | None:
+    def of(self, frame: Frame) -> Pixels | None:
         if self._cost(frame) > PIXEL_BUDGET:
             return None
         with self._lock:
-            self._frames[frame] = self._frames.pop(frame, {})
+            self._frames[frame] = self._frames.pop(frame, None) or Pixels(self._image_count, frame)
             while sum(map(self._cost, self._frames)) > PIXEL_BUDGET:
                 del self._frames[next(iter(self._frames))]
             return self._frames[frame]
 
     def _cost(self, frame: Frame) -> int:
-        return self._image_count * (frame.channels * frame.height * frame.width + BYTES_PER_ENTRY)
+        return self._image_count * frame.channels * frame.height * frame.width
 
 
 class Loader:
@@ -78,8 +96,16 @@ class Loader:
         self._augmentation = augmentation or Augmentation()
         self._pixels = cache.of(frame) if cache and frame and not self._augmentation.crop_scale else None
 
+    @property
+    def bytes_per_image(self) -> int:
+        return self._frame.channels * self._frame.height * self._frame.width if self._frame else 0
+
     def read(self, rows: np.ndarray, with_images: bool) -> list[Sample | None]:
         samples = self.store.by_part(rows, partial(self.store.read_part, with_images=with_images))
+        if self._pixels and self.store.image_of_row is not None:
+            for sample, number in zip(samples, self.store.image_of_row[rows].tolist(), strict=True):
+                if sample:
+                    sample.image_number = number
         samples = self._join.attach(rows, samples) if self._join else samples
         return self._latents.attach_latents(rows, samples) if self._latents else samples
 
@@ -117,24 +143,30 @@ class Loader:
         if random and options.crop_scale:
             ratio = np.exp(random.uniform(*np.log(options.crop_ratio)))
             crop = Crop(random.uniform(*options.crop_scale), ratio, x=random.random(), y=random.random())
-        cache = {} if self._pixels is None else self._pixels
-        if sample.key not in cache:
-            cache[sample.key] = load_pixels(sample.image, frame, crop, self._rules)
+        decode = partial(load_pixels, sample.image, frame, crop, self._rules)
+        pixels = self._pixels.get(sample, decode) if self._pixels else decode()
         is_flipped = random and options.flip_prob and random.random() < options.flip_prob
-        sample.pixels, sample.image = cache[sample.key][..., :: -1 if is_flipped else 1], b""
+        sample.pixels, sample.image = pixels[..., :: -1 if is_flipped else 1], b""
         return sample
 
 
-def collate(samples: Sequence[Sample]) -> Batch:
+def collate(samples: Sequence[Sample], as_bytes: bool = False) -> Batch:
+    """With `as_bytes`, the images stay uint8, which is a quarter as much to move."""
     import torch
+
+    if not samples:
+        return Batch(None, None, None, None, [])
 
     def stack(arrays: list[np.ndarray | None]) -> "Tensor | None":
         if arrays[0] is None:
             return None
         return torch.from_numpy(np.array(arrays).astype(np.float32, copy=False))
 
-    images = stack([sample.pixels for sample in samples])
-    if images is not None:
+    pixels, images = [sample.pixels for sample in samples], None
+    if as_bytes and pixels[0] is not None:
+        # In a worker, this stacks them straight into shared memory.
+        images = torch.utils.data.default_collate([np.require(each, requirements="CW") for each in pixels])
+    elif (images := stack(pixels)) is not None:
         np.divide(images.numpy(), 255, out=images.numpy())  # NumPy leaves torch's threads free.
     return Batch(
         images=images,

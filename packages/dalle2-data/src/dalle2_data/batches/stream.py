@@ -13,10 +13,10 @@ import numpy as np
 from diffusion_core.errors import CheckpointError, InputError
 from diffusion_core.versions import check_stamp
 
-from ..store import Block, Store
-from ..threads import map_ahead
-from .loading import Batch, Loader, collate
-from .order import Order, Share, Spans, cut, length
+from ..store import Block, Sample, Store
+from .delivery import Delivery, Load
+from .loading import Batch, Loader
+from .order import MIXED_BLOCKS, Order, Share, Spans, cut, length
 
 T = TypeVar("T")
 
@@ -41,7 +41,10 @@ class Stream:
     Iterating goes on from the position reached, or from the one loaded before the iteration began.
     """
 
-    def __init__(self, loader: Loader, blocks: Sequence[Block], fingerprint: str, share: Share) -> None:
+    def __init__(
+        self, loader: Loader, blocks: Sequence[Block], fingerprint: str, share: Share, delivery: Delivery
+    ) -> None:
+        self._delivery = delivery
         self._loader, self._blocks, self._fingerprint, self._share = loader, blocks, fingerprint, share
         count = sum(map(len, blocks))
         # If the data is smaller than the batches of one step, an epoch repeats it several times.
@@ -55,7 +58,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[Batch]:
         loads = self._loads(self._position)
-        with closing(map_ahead(lambda load: load(), loads, self._share.workers)) as loaded:
+        with closing(self._delivery.batches(loads, self._loader, self._share.batch_size)) as loaded:
             for batch, position in loaded:
                 self._position = position
                 yield batch
@@ -97,37 +100,39 @@ class Stream:
         """How many of these positions each rank reads. All ranks read the same number of full batches."""
         return length(spans) // self._share.step_size * self._share.batch_size
 
-    def _loads(self, position: Position) -> Iterator[Callable[[], tuple[Batch, Position]]]:
+    def _loads(self, position: Position) -> Iterator[Load[Position]]:
         """For each batch after `position`, a function that loads it."""
         size, rank = self._share.batch_size, self._share.rank
         while True:
             order = Order(self._blocks, (self._share.seed, position.epoch), laps=self._laps)
             stretch = self._stretch(position.spans)
             mine = cut(position.spans, rank * stretch, (rank + 1) * stretch)
-            last_window = -1
+            last_window, coming = -1, list[Block]()
             for step in range(position.steps, stretch // size):
                 spans = cut(mine, step * size, (step + 1) * size)
                 window = order.window_at(spans[-1][1] - 1)
                 if self._share.workers and window != last_window and order.starts[window + 1] < mine[-1][1]:
-                    self._fetch_ahead(order.windows[window + 1])
+                    coming = [*order.windows[window + 1]]
                 last_window = window
                 position = replace(position, steps=step + 1, batches=position.batches + 1)
-                yield partial(self._load, order.rows(spans), order.windows[window], position)
+                # One block goes with each batch, so that the workers share the work of opening them.
+                ahead = coming.pop() if coming else None
+                yield partial(self._load, order.rows(spans), order.windows[window], position, ahead)
             position = Position(position.epoch + 1, [(0, self._epoch_length)], batches=position.batches)
 
-    def _fetch_ahead(self, blocks: Sequence[Block]) -> None:
-        def fetch() -> None:
-            with suppress(InputError):  # The batch that needs the file raises it again.
-                self._loader.read(np.array([block[0] for block in blocks]), with_images=False)
+    def _fetch(self, block: Block) -> None:
+        with suppress(InputError):  # The batch that needs the file raises it again.
+            self._loader.read(np.array([block[0]]), with_images=False)
 
-        if len(self._blocks) > len(blocks):
-            threading.Thread(target=fetch, daemon=True).start()
-
-    def _load(self, rows: np.ndarray, nearby: Sequence[Block], after: Position) -> tuple[Batch, Position]:
+    def _load(
+        self, rows: np.ndarray, nearby: Sequence[Block], after: Position, ahead: Block | None
+    ) -> tuple[list[Sample], Position]:
+        if ahead is not None and len(self._blocks) > MIXED_BLOCKS:
+            threading.Thread(target=self._fetch, args=[ahead], daemon=True).start()
         random = np.random.default_rng([self._share.seed, after.batches, 2, self._share.rank])
         load = partial(self._loader.load, random=random)
         samples = with_stand_ins(self._loader.store, load, rows, nearby, self._blocks, random)
-        return collate(list(samples)), after
+        return list(samples), after
 
 
 def with_stand_ins(

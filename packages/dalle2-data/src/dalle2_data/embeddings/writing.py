@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import chain
+from collections.abc import Callable
+from contextlib import closing
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike, atomic_path
 
+from ..batches.delivery import Delivery, Tokenize
 from ..batches.loading import Batch, Loader, collate
 from ..batches.order import Share, as_rows, in_pieces
 from ..files.images import Frame, ImageSize
@@ -23,7 +25,6 @@ from ..files.text import storable
 from ..problems import logger
 from ..source import Progress, Source
 from ..store import Block, Sample
-from ..threads import map_ahead
 from .files import ArrayFiles, checksum
 from .metadata import CAPTION_COLUMN, CHECKSUMS, KEY_COLUMN, MetadataFiles, Record
 from .store import IMAGES, MAX_FILE_ROWS, METADATA, SUFFIXES, TEXTS, Manifest, read_manifest, write_manifest
@@ -45,13 +46,16 @@ def write_embeddings(
     rank: int = 0,
     world_size: int = 1,
     workers: int = 0,
+    processes: bool = False,
+    device: torch.device | None = None,
+    tokenize: Tokenize | None = None,
     progress: Progress = None,
 ) -> None:
     """Write one row for each sample of `source` (for a split, of the whole), and a zero row for a bad one.
 
     `embed` maps a batch to (image embeddings, text embeddings or None). Sound files that are there already
     are kept, so a second call resumes. The folder is whole once every rank has returned. `progress` is told
-    (done, total) in this rank's samples.
+    (done, total) in this rank's samples. `workers` and the three options after it are those of a stream.
     """
     share, store = Share(batch_size, rank, world_size, workers), source._store
     # The rows of each file depend on the data alone, so any number of processes can resume.
@@ -71,31 +75,46 @@ def write_embeddings(
         """For the shapes in a file of nothing but bad samples."""
         for row in chain.from_iterable(files):
             if sample := loader.load(np.array([row]))[0]:
-                return _embed(embed, [sample])
+                return _embed(embed, collate([sample]))
         raise store.nothing_usable()
 
+    def paths_of(number: int) -> dict[str, Path]:
+        label = str(number).zfill(len(str(len(files))))
+        return {kind: root / kind / f"{kind}_{label}{suffix}" for kind, suffix in SUFFIXES.items()}
+
+    def is_finished(number: int) -> bool:
+        gaps = _gaps_if_finished(paths_of(number))
+        return gaps is not None and not (source._rules > 1 and _has_come_back(loader, files[number], gaps))
+
+    def load(rows: Block) -> tuple[list[Sample], list[Record | None]]:
+        samples = loader.load(as_rows(rows))
+        return [*filter(None, samples)], [each and Record(each.key, each.caption or "") for each in samples]
+
     numbers = range(share.rank, len(files), share.world_size)
-    done, total = 0, sum(len(files[number]) for number in numbers)
-    for number in numbers:
-        rows, label = files[number], str(number).zfill(len(str(len(files))))
-        paths = {kind: root / kind / f"{kind}_{label}{suffix}" for kind, suffix in SUFFIXES.items()}
-        gaps = _gaps_if_finished(paths)
-        if gaps is not None and not (source._rules > 1 and _has_come_back(loader, rows, gaps)):
-            done += len(rows)
-            continue
-        arrays: dict[str, np.ndarray] = {}
-        records: list[Record] = []
-        for samples in map_ahead(loader.load, map(as_rows, in_pieces([rows], batch_size)), workers):
-            if usable := {place: sample for place, sample in enumerate(samples, len(records)) if sample}:
-                embedded = _embed(embed, list(usable.values()))
-                arrays = arrays or _zeros_like(embedded, len(rows))
-                for kind, array in arrays.items():
-                    array[list(usable)] = embedded[kind]
-            records += [Record(each.key, each.caption or "") if each else Record() for each in samples]
-            done += len(samples)
-            if progress:
-                progress(done, total)
-        _write(paths, arrays or _zeros_like(example(), len(rows)), records, store.has_captions)
+    pending = [number for number in numbers if not is_finished(number)]
+    total = sum(len(files[number]) for number in numbers)
+    done = total - sum(len(files[number]) for number in pending)
+    if not pending:
+        return
+    loads = (partial(load, rows) for number in pending for rows in in_pieces([files[number]], batch_size))
+    with closing(
+        Delivery(workers, processes, device, tokenize).batches(loads, loader, batch_size)
+    ) as batches:
+        for number in pending:
+            count = len(files[number])
+            arrays: dict[str, np.ndarray] = {}
+            records: list[Record] = []
+            for batch, found in islice(batches, math.ceil(count / batch_size)):
+                if usable := [place for place, record in enumerate(found, len(records)) if record]:
+                    embedded = _embed(embed, batch)
+                    arrays = arrays or _zeros_like(embedded, count)
+                    for kind, array in arrays.items():
+                        array[usable] = embedded[kind]
+                records += [record or Record() for record in found]
+                done += len(found)
+                if progress:
+                    progress(done, total)
+            _write(paths_of(number), arrays or _zeros_like(example(), count), records, store.has_captions)
 
 
 def _write(
@@ -165,13 +184,13 @@ def _claim(root: Path, manifest: Manifest, data: str) -> None:
         raise InputError(f"{root} was embedded with --fit {found.fit}. Keep that, or choose a new folder.")
 
 
-def _embed(embed: Embed, samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+def _embed(embed: Embed, batch: Batch) -> dict[str, np.ndarray]:
     with torch.no_grad():
-        tensors = zip((IMAGES, TEXTS), embed(collate(samples)), strict=True)
+        tensors = zip((IMAGES, TEXTS), embed(batch), strict=True)
         arrays = {kind: tensor.half().cpu().numpy() for kind, tensor in tensors if tensor is not None}
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise InputError(
-            f"CLIP gave an embedding that is not finite in the batch that starts with {samples[0].name}. "
+            f"CLIP gave an embedding that is not finite in the batch that starts with {batch.keys[0]}. "
             "Check its weights and its precision."
         )
     return arrays

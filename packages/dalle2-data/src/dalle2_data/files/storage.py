@@ -233,6 +233,11 @@ def _download(url: str, target: IO[bytes]) -> None:
         shutil.copyfileobj(remote, target, COPY_BYTES)
 
 
+def _identity(file: IO[bytes]) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Blob:
     """A remote file is first copied to an unnamed temporary file, which a killed process cannot leave."""
 
@@ -248,6 +253,22 @@ class Blob:
     def __del__(self) -> None:
         if self._copy:
             self._copy.close()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """For another worker, which on Linux can open this process's copy while that is open."""
+        if not self._copy:
+            return self.url, self._known_to_exist, None, None
+        self._copy.flush()
+        place = f"/proc/{os.getpid()}/fd/{self._copy.fileno()}"
+        return self.url, self._known_to_exist, place, _identity(self._copy)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.url, self._known_to_exist, place, identity = state
+        self._lock = threading.Lock()
+        if place:
+            self._copy = Path(place).open("rb")  # noqa: SIM115
+            if _identity(self._copy) != identity:
+                raise FileNotFoundError(place)
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -133,6 +133,7 @@ def _random_numbers() -> tuple[float, ...]:
 
 class ObjectStore(Store):
     location = "the Python data set"
+    survives_fork = False  # By now it has been read, and so may hold open files or a database.
 
     def __init__(self, reader: ItemReader, problems: Problems) -> None:
         self.problems, self.has_captions = problems, reader.has_captions

@@ -29,7 +29,7 @@ class ShardCaptions:
         """`fields` are the members that occur in any shard, and `tar` is the first with samples."""
         self._reading = reading
         self._refusal = ""
-        self.fields, self._key = self._find(sorted(fields), tar) if reading.captions == "auto" else ([], None)
+        self.fields, self.key = self._find(sorted(fields), tar) if reading.captions == "auto" else ([], None)
 
     def _find(self, fields: list[str], tar: Tar) -> tuple[list[str], str | None]:
         wanted = self._reading.caption_column
@@ -67,10 +67,8 @@ class ShardCaptions:
     def read(self, file: IO[bytes], entry: Entry) -> list[str]:
         captions = []
         for field in [field for field in self.fields if field in entry.fields] or self.fields[:1]:
-            content = decode_member(field, entry.read(file, field), as_text=self._key is None)
-            captions += (
-                self._in_record(content, self._key) if self._key else self._reading.captions_in(content)
-            )
+            content = decode_member(field, entry.read(file, field), as_text=self.key is None)
+            captions += self._in_record(content, self.key) if self.key else self._reading.captions_in(content)
         if not captions:
             raise BadSample(f"has no caption in its .{self.fields[0]} member")
         return list(dict.fromkeys(captions))

@@ -2,42 +2,32 @@
 
 import json
 import zlib
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 from functools import partial
 from itertools import repeat
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
 from diffusion_core.errors import InputError, unknown_name
-from diffusion_core.versions import check_stamp
 
 from ..batches.order import OPEN_PARTS
 from ..embeddings.files import Embeds, gaps
-from ..files.names import base_name, is_pipe
-from ..files.storage import Denied, Missing, read_bytes
+from ..files.names import base_name
 from ..problems import BadSample, Problems
 from ..reading import Reading
 from ..store import Sample, Store, fingerprint_of, spread
-from ..threads import OpenParts, in_parallel
+from ..threads import OpenParts
 from .arrays import ShardArrays
 from .captions import ShardCaptions
+from .counts import ShardCount, count_shards
 from .tars import Entry, Member, Tar, decode_member, first_of
 
 IMAGE_EMBED_FIELDS = ("npy", "img_emb.npy", "image_emb.npy", "image_embed.npy")
 TEXT_EMBED_FIELDS = ("text_emb.npy", "txt_emb.npy", "text_embed.npy")
-FORMAT_VERSION = 1
-"""The version of the statistics files that `write_shards` writes."""
 NO_PICTURES = "holds no pictures, so it is not used; if it has the captions of others, unpack them all"
 HASHED_SAMPLES, HASHED_BYTES = 16, 4096
-
-
-class ShardCount(NamedTuple):
-    samples: int
-    checksum: int
-    fields: Collection[str] = ()
-    is_unreadable: bool = False
 
 
 class Shards(Store):
@@ -56,7 +46,8 @@ class Shards(Store):
         self._urls, self.problems, self._arrays = urls, problems, arrays
         self.location = urls[0] + (f" and {len(urls) - 1:,} more shards" if urls[1:] else "")
         self._open_shards: OpenParts[tuple[Tar, np.ndarray]] = OpenParts(OPEN_PARTS)
-        counts = in_parallel(self._count_samples, range(len(urls)), threads=8)
+        options = astuple(self._reading)
+        counts = count_shards(urls, self._count_samples, options, use_stats=True)
         self.part_sizes = [count.samples for count in counts]
         unreadable = sum(count.is_unreadable for count in counts)
         problems.opening_share = unreadable / len(counts)
@@ -86,7 +77,8 @@ class Shards(Store):
         # A stored text embedding belongs to one caption.
         if reading and not (arrays or self.has_text_embed) and self._captions.are_several(first):
             self._has_several, self._open_shards = True, OpenParts(OPEN_PARTS)
-            counts = in_parallel(self._count_samples, range(len(urls)), threads=8)
+            options += self._captions.fields, self._captions.key
+            counts = count_shards(urls, self._count_samples, options, use_stats=False)
             self.part_sizes = [count.samples for count in counts]
             vars(self).pop("_starts", None)
 
@@ -185,31 +177,11 @@ class Shards(Store):
         return self._open_shards.get(part, open_shard)
 
     def _count_samples(self, part: int) -> ShardCount:
-        if not self._has_several and (stated := _count_from_stats(self._urls[part])):
-            return stated
         tar, _ = self._shard(part, known_to_exist=False)
         checksum = zlib.crc32(json.dumps([(entry.key, entry.fields) for entry in tar.entries]).encode())
         with tar.blob.open() as file:
             for entry in tar.entries[:: len(tar.entries) // HASHED_SAMPLES + 1]:
                 for offset, size in entry.fields.values():
                     checksum = zlib.crc32(Member(offset, min(size, HASHED_BYTES)).read(file), checksum)
-        return ShardCount(len(tar.entries), checksum, tar.field_names, bool(tar.damage and not tar.entries))
-
-
-def _count_from_stats(url: str) -> ShardCount | None:
-    """Use the statistics file that img2dataset leaves beside a shard, so that the shard stays unread."""
-    if is_pipe(url) or not url.endswith(".tar"):
-        return None
-    stats_url = f"{url.removesuffix('.tar')}_stats.json"
-    try:
-        content = read_bytes(stats_url)
-    except (Missing, Denied):  # A bucket that may not be listed denies access to what it does not have.
-        return None
-    try:
-        stats = json.loads(content)
-        samples = max(0, int(stats["successes"]))
-    except (ValueError, KeyError, TypeError, OverflowError):
-        return None
-    if "packages" in stats:  # Only the files that we write have a version.
-        check_stamp(stats, FORMAT_VERSION, stats_url)
-    return ShardCount(samples, zlib.crc32(content))
+        is_unreadable, is_sound = bool(tar.damage and not tar.entries), bool(tar.entries and not tar.damage)
+        return ShardCount(len(tar.entries), checksum, tar.field_names, is_unreadable, is_sound)

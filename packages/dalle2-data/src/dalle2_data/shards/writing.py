@@ -19,7 +19,7 @@ from ..files.storage import read_file
 from ..files.text import storable
 from ..source import Progress, Source
 from ..store import Sample
-from .store import FORMAT_VERSION
+from .counts import FORMAT_VERSION
 
 MAX_SHARD_SIZE = 10_000  # A key has four digits for the sample, after five for the shard.
 KEPT_FORMATS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}

@@ -57,13 +57,19 @@ class ClipStage(StageSpec):
         return Footprint(model, model.image_size**2, (model.image_size // patch) ** 2)
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
+        from dalle2_clip_adapters.tokenizer import unpadded
+
         from ..trainers import ClipTrainer
+        from .session import text_of, tokenizing
 
         clip = session.build(dalle2_clip_adapters.CLIP, self.model)
 
         def inputs_of(batch: "Batch") -> dict[str, Any]:
-            # The compiler treats strings as constants, and would recompile for each batch of them.
-            text = clip.tokenize(batch.captions or []) if session.runtime.compiles else batch.captions
+            text: Any = text_of(batch)
+            if session.runtime.compiles and batch.tokens is None:
+                text = clip.tokenize(text)  # The compiler treats strings as constants.
+            elif not session.runtime.compiles and batch.tokens is not None:
+                text = text[:, : int(unpadded(text).sum(1).max())]  # On a GPU, finding the end would wait.
             return {"text": text, "images": batch.images, "return_loss": True}
 
         return Recipe(
@@ -72,6 +78,7 @@ class ClipStage(StageSpec):
             inputs_of=inputs_of,
             validate=validate_clip,
             save=clip.save_pretrained,
+            training_reading=tokenizing(clip, session.config.data.workers),
         )
 
 

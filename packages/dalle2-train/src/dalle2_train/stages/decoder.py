@@ -167,7 +167,8 @@ class CascadeStages(StageSpec):
             inputs_of=inputs_of,
             validate=partial(validate_unet, decoder=decoder, samples=samples, metrics=metrics, clip=clip),
             save=save,
-            training_reading=stored_latents(session, decoder.stages[index]),
+            training_reading=stored_latents(session, decoder.stages[index])
+            | session.tokenizing(unet.cond_on_text_encodings),
         )
 
     def _decoder(self, session: "Session") -> "dalle2_unet.Decoder":

@@ -76,6 +76,7 @@ class PriorStage(StageSpec):
             inputs_of=inputs_of,
             validate=validate_prior,
             save=partial(prior.save_pretrained, refer="hub"),
+            training_reading=session.tokenizing(config.reads_text_encodings or not session.stores_text_embed),
         )
 
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dalle2_clip_adapters import load_clip
+from dalle2_clip_adapters.base import ClipModel
 from dalle2_data import Batch, Source
 from dalle2_data.embeddings.writing import write_embeddings
 from diffusion_core.clip import Clip, EmbeddedText
@@ -55,7 +56,7 @@ class Embedder:
             embed, _ = self.clip.embed_image(to_device(batch.images, self.runtime.device))
         return self._exact(embed)
 
-    def text(self, captions: Sequence[str]) -> EmbeddedText:
+    def text(self, captions: Sequence[str] | Tensor) -> EmbeddedText:
         with torch.no_grad(), self.runtime.autocast():
             embed, encodings = self.clip.embed_text(captions)
         return EmbeddedText(self._exact(embed), encodings.float())
@@ -68,7 +69,7 @@ class Embedder:
         """Writes the embeddings that `folder` lacks, shared out among the processes."""
 
         def embed(batch: Batch) -> tuple[Tensor, Tensor | None]:
-            return self.images(batch), self.text(batch.captions).text_embed if batch.captions else None
+            return self.images(batch), self.text(text_of(batch)).text_embed if batch.captions else None
 
         write = partial(
             write_embeddings,
@@ -80,8 +81,20 @@ class Embedder:
             interpolation=getattr(self.clip, "interpolation", "bicubic"),
             batch_size=BATCH_SIZE,
             workers=workers,
+            processes=True,
+            device=self.runtime.device,
+            **tokenizing(self.clip, workers),
         )
         write_together(write, folder, self.runtime, "embed" if console else None)
+
+
+def tokenizing(clip: Clip | None, workers: int) -> dict[str, Any]:
+    """The keyword with which a stream's workers tokenize. A user's own tokenizer might not survive a fork."""
+    return {"tokenize": clip.tokenize} if workers and isinstance(clip, ClipModel) else {}
+
+
+def text_of(batch: Batch) -> Sequence[str] | Tensor:
+    return batch.captions or [] if batch.tokens is None else batch.tokens
 
 
 def write_together(write: Callable[..., None], folder: Path, runtime: Runtime, label: str | None) -> None:
@@ -134,6 +147,11 @@ class Session:
     def _on_the_fly(self) -> Embedder | None:
         return self.embedder if self.config.data.embeddings == "on_the_fly" else None
 
+    @property
+    def stores_text_embed(self) -> bool:
+        mode = self.config.data.embeddings
+        return mode == "once" or (mode == "stored" and self.train.has_text_embed)
+
     def reading(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
         """Keywords for the data's readers, when the model itself needs images of `size`, or none."""
         if self._on_the_fly:
@@ -152,7 +170,15 @@ class Session:
         return self.text(batch).text_embed
 
     def text(self, batch: Batch) -> EmbeddedText:
+        if self.embedder and batch.tokens is not None:
+            return self.embedder.text(batch.tokens)
         return embedded_text(batch, self.embedder.text if self.embedder else None)
+
+    def tokenizing(self, reads_text: bool) -> dict[str, Any]:
+        """A stream's keywords for a stage that calls `text` in each step, if it `reads_text`."""
+        return tokenizing(
+            self.embedder.clip if self.embedder and reads_text else None, self.config.data.workers
+        )
 
     def some_of(self, *parts: Callable[[Batch], Any]) -> list[Tensor]:
         """Each part of a seeded sample of the data, the same in every process, for statistics."""

@@ -222,7 +222,7 @@ class DataSection(DataOpening):
     augmentation: Augmentation | None = None
     """Random crops and flips of the training images."""
     workers: NonNegativeInt = 0
-    """Readers per process; by default none on a CPU, whose cores are training."""
+    """Loader processes for each training process; by default up to 8 with a GPU, and none on a CPU."""
 
     def used_part(self, source: Source) -> Source:
         if self.max_samples and self.max_samples < source.count:

@@ -12,8 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from dalle2_data import Source
 from dalle2_data.files.names import as_url
+from dalle2_data.shards.counts import counting
 from diffusion_core.config import Config
-from diffusion_core.errors import ConfigError, unknown_name
+from diffusion_core.errors import ConfigError, InputError, unknown_name
 from diffusion_core.files import PathLike
 from diffusion_core.options import checked_classes
 
@@ -115,7 +116,25 @@ class Request:
 
     def open_data(self, folder: RunFolder) -> Source:
         """A run that has begun remembers how its data is read."""
-        return open_data(self.data, self.data_section(folder.config.data if folder.begun else None))
+        with counting(self._in_every_rank if os.environ.get("WORLD_SIZE", "1") != "1" else None):
+            return open_data(self.data, self.data_section(folder.config.data if folder.begun else None))
+
+    def _in_every_rank(self, work: Callable[[int, int], list[Any]]) -> list[Any]:
+        """If the work fails in one process, it does in all."""
+        from ..engine import ranks
+        from ..engine.runtime import make_runtime
+
+        runtime = make_runtime(device=self.device)
+        ranks.wait()  # The first wait sets up the connections, and must not be the long one.
+        try:
+            own = work(runtime.process_index, runtime.num_processes)
+        except InputError as error:
+            own = [error]
+        ranks.wait()
+        for result in (results := ranks.gather(own)):
+            if isinstance(result, InputError):
+                raise result
+        return results
 
 
 def make_request(

@@ -115,7 +115,7 @@ class Runner:
         )
         batches = partial(scored.scan, config.evaluation.batch_size, **reading)
         held_out = HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config.evaluation)
-        reading = reading | dict(recipe.training_reading)
+        reading = reading | {"processes": True, "device": runtime.device, **recipe.training_reading}
         augmentation = config.data.augmentation if reading.get("image_size") else None
         batch_size, done = config.stages[stage].batch_size, self.session.finished.get(stage)
         steps, seconds = Loop(

@@ -15,24 +15,18 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 import yaml
-from torch import Tensor
 
 from dalle2_train import DecoderTrainer
 from dalle2_unet import Decoder, Unet
 
 from .speed import work
 
-
-def _unpacked(kernel: Tensor, bias: Tensor, shape: Any, padding: Any, stride: Any, *rest: Any) -> Any:
-    return lambda x: F.conv2d(x, kernel, bias, stride, padding, *rest)
-
-
 OFF = {
     "linear": partial(patch, "diffusion_core._kernels._MOST_ROWS", 0),
-    "packing": partial(patch, "dalle2_unet._kernels.convolution.packed", _unpacked),
-    "winograd_sampling": partial(patch, "dalle2_unet._kernels.winograd.tile_side", lambda *_: None),
+    "kept_linear": partial(patch, "diffusion_core._kernels._MOST_ROWS_FOR_KEEPING", 0),
+    "keeping": partial(patch, "diffusion_core._kernels.kept.KEPT_BYTES", 0),
+    "winograd_sampling": partial(patch, "dalle2_unet._kernels.winograd.tile_side", lambda *_, **__: None),
     "winograd_training": partial(patch, "dalle2_unet._kernels.winograd._TRAINING_GAINS", False),
     "norm": partial(patch, "dalle2_unet._kernels.norm.kernels_apply", lambda *_: False),
 }
@@ -63,10 +57,14 @@ def prior_sampling() -> work.Work:
 
 # Each work, the kernels that it can use, and its timed rounds. Most are shortened from benchmarks.speed.
 WORKS = {
-    "prior_sampling": (prior_sampling, ["linear"], 7),
+    "prior_sampling": (prior_sampling, ["linear", "kept_linear"], 7),
     "prior_step": (partial(work.prior_step, "ours", "cpu", batch=8), ["linear"], 7),
-    "decoder_sampling": (partial(work.decoder_sampling, "ours", "cpu", steps=4), ["winograd_sampling"], 3),
-    "one_image": (partial(work.decoder_sampling, "ours", "cpu", batch=1, side=32, steps=8), ["packing"], 3),
+    "decoder_sampling": (
+        partial(work.decoder_sampling, "ours", "cpu", steps=4),
+        ["keeping", "winograd_sampling"],
+        3,
+    ),
+    "one_image": (partial(work.decoder_sampling, "ours", "cpu", batch=1, side=32, steps=8), ["keeping"], 3),
     "decoder_step": (partial(work.decoder_step, "ours", "cpu"), ["norm", "winograd_training"], 7),
     "wide_step": (wide_step, ["winograd_training"], 5),
     "tiny_step": (tiny_step, ["norm", "winograd_training"], 25),
@@ -75,6 +73,7 @@ WORKS = {
 
 def seconds(run: work.Work, switch: Any = nullcontext) -> float:
     with switch():
+        run()  # Warms the caches up, and prepares the kernels that are kept.
         started = time.perf_counter()
         run()
         return time.perf_counter() - started
@@ -96,7 +95,6 @@ def main() -> None:
             continue
         run = make()
         switches = [nullcontext, *(OFF[kernel] for kernel in kernels)]
-        run()  # Warms the caches up.
         on, *offs = zip(*([seconds(run, switch) for switch in switches] for _ in range(rounds)), strict=True)
         for kernel, off in zip(kernels, offs, strict=True):
             gains = [slow / fast for slow, fast in zip(off, on, strict=True)]

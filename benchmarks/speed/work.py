@@ -1,6 +1,7 @@
-"""One piece of work for one library, in a process of its own. Both libraries get the very same calls.
+"""One piece of work, for one library or several, in a process of its own. All get the very same calls.
 
-Each line on standard input runs the work once, and is answered with seconds and peak memory as JSON.
+Each line on standard input is a request in JSON: a library, and for sampling its steps. It runs the work
+once, and is answered with seconds and peak memory.
 """
 
 import json
@@ -8,13 +9,14 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-Work = Callable[[], object]
-TEXT_POSITIONS, PRIOR_STEPS = 77, 64
+Work = Callable[..., object]
+TEXT_POSITIONS, PRIOR_STEPS, DECODER_STEPS, FEW_STEPS = 77, 64, 24, 4
 
 
 def names(library: str) -> Any:
@@ -52,7 +54,7 @@ def prior_sampling(library: str, device: str, batch: int = 8) -> Work:
     if library == "diffusers":
         return _diffusers_prior(device, batch)
     prior, text = prior_and_text(names(library), 768, 12, 12, batch, device)
-    return lambda: prior.eval().p_sample_loop((batch, 768), text_cond=text, timesteps=PRIOR_STEPS)
+    return lambda steps=PRIOR_STEPS: prior.eval().p_sample_loop((batch, 768), text_cond=text, timesteps=steps)
 
 
 def _diffusers_prior(device: str, batch: int) -> Work:
@@ -61,16 +63,18 @@ def _diffusers_prior(device: str, batch: int) -> Work:
 
     net = PriorTransformer(num_attention_heads=12, attention_head_dim=64, num_layers=12).to(device).eval()
     x, tokens = torch.randn(batch, 768, device=device), torch.randn(batch, TEXT_POSITIONS, 768, device=device)
-    return torch.no_grad()(lambda: [net(x, t, x, tokens) for t in range(PRIOR_STEPS)])
+    return torch.no_grad()(lambda steps=PRIOR_STEPS: [net(x, t, x, tokens) for t in range(steps)])
 
 
-def decoder_sampling(library: str, device: str, batch: int = 2, side: int = 64, steps: int = 50) -> Work:
+def decoder_sampling(
+    library: str, device: str, batch: int = 2, side: int = 64, steps: int = DECODER_STEPS
+) -> Work:
     lib = names(library)
-    unet = lib.Unet(dim=128, image_embed_dim=768, cond_dim=64)
-    # A whole schedule of few steps, so that both make the same number of calls.
-    decoder = lib.Decoder(unet, image_size=side, timesteps=steps).to(device)
+    unet = lib.Decoder(lib.Unet(dim=128, image_embed_dim=768, cond_dim=64), image_size=side).unets[0]
+    # A whole schedule of few steps, so that both make the same number of calls. All share one Unet.
+    decoders = {n: lib.Decoder(unet, image_size=side, timesteps=n).to(device) for n in (steps, FEW_STEPS)}
     embed = torch.randn(batch, 768, device=device)
-    return lambda: decoder.sample(image_embed=embed, cond_scale=2.0)
+    return lambda steps=steps: decoders[steps].sample(image_embed=embed, cond_scale=2.0)
 
 
 def decoder_step(library: str, device: str, batch: int = 32, side: int = 32) -> Work:
@@ -108,21 +112,25 @@ def _operations(work: Work) -> int:
 
 
 def main() -> None:
-    library, name, device, sizes = sys.argv[1:]
+    libraries, name, device, sizes = json.loads(sys.argv[1])
     answers, sys.stdout = sys.stdout, sys.stderr
-    if library != "diffusers":
+    for library in set(libraries) - {"diffusers"}:
         names(library)
     imports = _peak_bytes(device)
     torch.manual_seed(0)
-    work = WORK[name](library, device, **json.loads(sizes))
-    for line in sys.stdin:
-        if line.strip() == "count":
+    works = {library: WORK[name](library, device, **sizes) for library in libraries}
+    print("{}", file=answers, flush=True)
+    for request in map(json.loads, sys.stdin):
+        library = request.pop("library")
+        if request.pop("count", False):
             # A trainer reads its loss, which the meta device cannot give.
-            counted = work if name.endswith("step") else WORK[name](library, "meta", **json.loads(sizes))
-            print(json.dumps({"operations": _operations(counted)}), file=answers, flush=True)
+            counted = works[library] if name.endswith("step") else WORK[name](library, "meta", **sizes)
+            print(
+                json.dumps({"operations": _operations(partial(counted, **request))}), file=answers, flush=True
+            )
             continue
         started = time.perf_counter()
-        work()
+        works[library](**request)
         if device != "cpu":
             torch.accelerator.synchronize()
         answer = {"seconds": time.perf_counter() - started, "bytes": _peak_bytes(device) - imports}

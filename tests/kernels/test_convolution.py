@@ -29,12 +29,12 @@ def preparations(monkeypatch):
 
 
 @pytest.mark.parametrize(("width", "kernel", "stride"), [(1, 3, 1), (8, 1, 1), (8, 2, 2), (8, 4, 2)])
-def test_fixed_kernels_give_the_same_and_are_forgotten(width, kernel, stride):
+def test_fixed_kernels_give_the_same_and_follow_the_weights(width, kernel, stride):
     conv = padded_conv(width, 4, kernel, stride).requires_grad_(False)
     for _ in range(2):
         conv.weight.data.normal_()
         inputs = [torch.randn(batch, width, 6, 4).to(memory_format=torch.channels_last) for batch in (2, 1)]
-        with torch.no_grad(), fixed_kernels(conv, 2):
+        with torch.no_grad(), fixed_kernels(conv):
             fixed = [conv(x, standardized) for x in inputs]
         assert_close(fixed, [conv(x, standardized) for x in inputs], atol=1e-4, rtol=1e-4)
 
@@ -42,7 +42,7 @@ def test_fixed_kernels_give_the_same_and_are_forgotten(width, kernel, stride):
 @needs_onednn
 def test_a_kernel_is_prepared_once_and_again_when_its_weights_change(preparations):
     conv, other, x = padded_conv(4, 4, 3), padded_conv(4, 4, 3), torch.randn(1, 4, 4, 4)
-    with torch.no_grad(), fixed_kernels(conv, 9):
+    with torch.no_grad(), fixed_kernels(conv):
         assert torch.equal(conv(x), conv(x))
         assert len(preparations) == 1
         assert_close(torch.func.functional_call(conv, dict(other.named_parameters()), x), other(x))
@@ -55,7 +55,7 @@ def test_a_model_made_in_inference_mode_samples():
     with torch.inference_mode():
         conv, x = padded_conv(4, 4, 3), torch.randn(1, 4, 4, 4)
         expected = conv(x)
-        with fixed_kernels(conv, 9):
+        with fixed_kernels(conv):
             assert_close(conv(x), expected)
 
 
@@ -64,10 +64,10 @@ def test_a_pass_survives_the_end_of_another_threads_sampling(preparations):
     conv, x = padded_conv(4, 4, 3), torch.randn(1, 4, 4, 4)
 
     def sample():
-        with torch.no_grad(), fixed_kernels(conv, 2):
+        with torch.no_grad(), fixed_kernels(conv):
             return conv(x)
 
-    with torch.no_grad(), fixed_kernels(conv, 2), ThreadPoolExecutor(1) as pool:
+    with torch.no_grad(), fixed_kernels(conv), ThreadPoolExecutor(1) as pool:
         assert_close([conv(x), pool.submit(sample).result(), conv(x)], [conv(x)] * 3)
     assert len(preparations) == 2
 
@@ -94,7 +94,7 @@ def test_the_layer_takes_all_of_torchs_options(kernels_at_any_size, options, bat
     torchs.load_state_dict(ours.state_dict())
     x = torch.randn(*batch, 4, 8, 8, dtype=ours.weight.dtype)
     assert_close(ours(x), torchs(x))
-    with torch.no_grad(), fixed_kernels(ours, 9):
+    with torch.no_grad(), fixed_kernels(ours):
         assert_close(ours(x), torchs(x))
 
 
@@ -104,8 +104,8 @@ def test_the_layer_takes_all_of_torchs_options(kernels_at_any_size, options, bat
 )
 def test_winograd_is_the_plain_convolution(shape, side):
     conv, x = padded_conv(128, 136, 3), torch.randn(shape).to(memory_format=torch.channels_last)
-    assert tile_side(conv, x, passes=25) == side
-    with torch.no_grad(), fixed_kernels(conv, 25):
+    assert tile_side(conv, x) == side
+    with torch.no_grad(), fixed_kernels(conv):
         assert_close(conv(x), F.conv2d(x, conv.weight, conv.bias, padding=1), atol=1e-4, rtol=0)
 
 
@@ -145,15 +145,15 @@ def test_winograd_keeps_the_precision_of_its_forward_pass_under_a_later_autocast
         assert_close(torch.autograd.grad(loss, x), expected)
 
 
-def test_few_passes_over_few_tiles_do_not_pay_for_winograd():
+def test_few_tiles_pay_for_winograd_only_if_the_kernel_is_kept():
     conv, small, large = padded_conv(128, 128, 3), torch.empty(4, 128, 8, 8), torch.empty(4, 128, 64, 64)
-    assert [tile_side(conv, small, passes) for passes in (4, 25)] == [None, 2]
-    assert tile_side(conv, large, 4) == 4
+    assert [tile_side(conv, small, kept) for kept in (False, True)] == [None, 2]
+    assert tile_side(conv, large, kept=False) == 4
 
 
 def test_a_flop_counter_sees_every_product():
     conv, x = padded_conv(128, 128, 3), torch.randn(1, 128, 32, 32)
-    with torch.no_grad(), fixed_kernels(conv, 1000), FlopCounterMode(display=False) as counter:
+    with torch.no_grad(), fixed_kernels(conv), FlopCounterMode(display=False) as counter:
         conv(x)
     assert counter.get_total_flops() == 2 * conv.weight.numel() * 32 * 32
 
@@ -161,5 +161,5 @@ def test_a_flop_counter_sees_every_product():
 def test_with_onednn_switched_off_torchs_convolution_runs(monkeypatch):
     conv, x = padded_conv(128, 128, 3), torch.randn(2, 128, 32, 32)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    with torch.no_grad(), fixed_kernels(conv, 1000):
+    with torch.no_grad(), fixed_kernels(conv):
         assert torch.equal(conv(x), F.conv2d(x, conv.weight, conv.bias, padding=1))

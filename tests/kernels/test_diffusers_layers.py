@@ -44,7 +44,7 @@ def test_outputs_and_gradients_equal_those_of_diffusers(name):
     ours, theirs = pair(UNet2DModel, **NETWORKS[name])
     x, times = torch.randn(3, 3, 8, 16), torch.tensor([0, 400, 999])
     before, expected = x.clone(), theirs(x, times).sample
-    with torch.no_grad(), fixed_kernels(ours, 20):
+    with torch.no_grad(), fixed_kernels(ours):
         close([ours(x, times).sample for _ in range(2)], [expected] * 2)
     gradients = [
         torch.autograd.grad(net(x, times).sample.square().mean(), net.parameters()) for net in (ours, theirs)
@@ -63,7 +63,7 @@ def test_a_conditional_unet_keeps_its_own_attention():
     options = {"cross_attention_dim": 6, "attention_head_dim": 4, "resnet_time_scale_shift": "scale_shift"}
     ours, theirs = pair(UNet2DConditionModel, **SMALL, **blocks, **options)
     inputs = torch.randn(2, 4, 8, 8), torch.tensor([3, 700]), torch.randn(2, 5, 6)
-    with torch.no_grad(), fixed_kernels(ours, 20):
+    with torch.no_grad(), fixed_kernels(ours):
         close(ours(*inputs).sample, theirs(*inputs).sample)
 
 
@@ -74,7 +74,7 @@ def test_lora_layers_take_effect_and_get_their_gradients():
     ours, theirs = (inject_adapter_in_model(lora, net) for net in pair(UNet2DModel, **DDPM))
     ours.load_state_dict(theirs.state_dict())
     x, times = torch.randn(2, 3, 8, 8), torch.tensor([3, 700])
-    with torch.no_grad(), fixed_kernels(ours, 20):
+    with torch.no_grad(), fixed_kernels(ours):
         close(ours(x, times).sample, theirs(x, times).sample)
     for net in (ours, theirs):
         net(x, times).sample.square().mean().backward()
@@ -97,7 +97,7 @@ def test_kernels_past_the_limit_are_prepared_for_each_pass(kept, monkeypatch):
     monkeypatch.setattr(convolution, "_prepare", lambda *args: calls.append(args) or prepare(*args))
     net, x = torch.nn.Sequential(*(padded_conv(4, 4, 3) for _ in range(3))), torch.randn(1, 4, 8, 8)
     expected = net(x)
-    with torch.no_grad(), fixed_kernels(net, 5, limit=kept * 4 * net[0].weight.nbytes):
+    with torch.no_grad(), fixed_kernels(net, limit=kept * 4 * net[0].weight.nbytes):
         close([net(x) for _ in range(5)], [expected] * 5)
         assert len(calls) == kept + 5 * (3 - kept)
         calls.clear()

@@ -102,7 +102,7 @@ def test_adapters_reach_the_samples_before_and_after_a_merge(name):
 def test_a_merge_in_the_middle_of_sampling_meets_no_stale_kernel():
     model, x = build("classic")
     as_if_trained(inject_adapter_in_model(on_every_layer(model), model))
-    with torch.no_grad(), fixed_kernels(model, 9):
+    with torch.no_grad(), fixed_kernels(model):
         unmerged = model(x)
         for adapter in adapters(model):
             adapter.merge()

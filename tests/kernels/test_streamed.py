@@ -14,6 +14,6 @@ from diffusion_core._kernels.kept import fixed_kernels
 def test_a_streamed_kernel_gives_the_convolution(shape, side):
     layer, x = nn.Conv2d(shape[1], shape[1] + 30, 3, padding=1), torch.randn(shape)
     assert winograd.streaming_side(layer, x) == side
-    with fixed_kernels(layer, 5, limit=0):
+    with fixed_kernels(layer, limit=0):
         found = convolve(layer, x.contiguous(memory_format=torch.channels_last), lambda weight: weight)
     torch.testing.assert_close(found, layer(x), atol=5e-5, rtol=0)

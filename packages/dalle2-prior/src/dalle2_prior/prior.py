@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from diffusion_core import sampling
+from diffusion_core._kernels.kept import fixed_kernels
 from diffusion_core.backbone import Backbone, Condition, checked_backbone, conditioned, join
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
@@ -203,7 +204,8 @@ class DiffusionPrior(ClipConditioned):
             start = F.normalize(start, dim=-1) * self.scaling.length
         denoise = self.diffusion.denoiser(network, guidance, threshold)
         loop["callback"] = sampling.for_stage(callback, "prior", items, self.scaling.undo)
-        scaled = sampling.sample(denoise, self.noise_scheduler, start, generator=generators, **loop)
+        with fixed_kernels(self.net):
+            scaled = sampling.sample(denoise, self.noise_scheduler, start, generator=generators, **loop)
 
         candidates = self.scaling.undo(scaled).unflatten(0, (-1, count))
         if config.sampling_final_clamp_l2norm:

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from diffusion_core._kernels import TensorMap
 from diffusion_core.errors import ConfigError
 from diffusion_core.layers import COSINE_SCALE, GainNorm, Linear, SelfAttention
 
-from ._kernels import TensorMap, channels_last
+from ._kernels import channels_last
 from ._kernels.convolution import convolve
 from ._kernels.norm import norm_act
 from .conditioning import Context

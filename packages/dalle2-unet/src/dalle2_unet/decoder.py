@@ -190,7 +190,7 @@ class Decoder(ClipConditioned):
                 count = stage.steps(steps[stage.plan.number - 1])
                 run = partial(stage.sample, guidance=guidance, timesteps=count, **loop)
                 alone = self.one_unet_in_gpu(stage.plan.number) if one_unet_in_gpu_at_time else nullcontext()
-                with alone, visiting(stage, self._sampling_device), fixed_kernels(stage.unet, count):
+                with alone, visiting(stage, self._sampling_device), fixed_kernels(stage.unet):
                     images = in_chunks(run, batch, max_batch_size, device, *per_item, image, noise)
                 image, noise = images, None
         return images
@@ -222,7 +222,7 @@ class Decoder(ClipConditioned):
         steps = stage.steps(per_unet("timesteps", timesteps, count)[0])
         guidance = Guidance(per_unet("cond_scale", cond_scale, count)[0])
         run = partial(stage.invert, guidance=guidance, timesteps=steps, progress=progress, callback=callback)
-        with evaluating(self), visiting(stage, self._sampling_device), fixed_kernels(stage.unet, steps):
+        with evaluating(self), visiting(stage, self._sampling_device), fixed_kernels(stage.unet):
             return in_chunks(run, len(images), max_batch_size, device, prompt, images)
 
     @contextmanager

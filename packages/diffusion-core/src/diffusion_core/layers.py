@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels import linear
+from ._kernels import kept_linear
 from .checks import check_tensor
 from .errors import InputError
 
@@ -73,7 +73,7 @@ class Linear(nn.Linear):
     """`torch.nn.Linear`, which on a CPU takes a faster matrix product where there is one."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return kept_linear(self, input)
 
 
 class SelfAttention(nn.Module):

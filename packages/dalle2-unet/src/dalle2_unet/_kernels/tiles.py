@@ -113,9 +113,11 @@ def _to_tiles(tiling: Tiling, margin: int, at_top: bool, at_bottom: bool) -> tup
     return _Mix.of(matrix, down, halfway.mT), _Mix.of(matrix, across, tiles.transpose(2, 3))
 
 
-def transform_kernel(kernel: Tensor, side: int, out: Tensor | None = None) -> Tensor:
-    """(out, in, 3, 3) -> (positions, out, in)."""
-    return torch.mm(kernel_matrix(side), kernel.reshape(-1, 9).T, out=out).view(-1, *kernel.shape[:2])
+def transform_kernel(kernel: Tensor, side: int, scratch: Tensor | None = None) -> Tensor:
+    """(out, in, 3, 3) -> (positions, out, in). It is written into `scratch`, which grows as needed."""
+    matrix, flat = kernel_matrix(side), kernel.reshape(-1, 9)
+    out = None if scratch is None else scratch.resize_(len(matrix), len(flat))
+    return torch.mm(matrix, flat.T, out=out).view(-1, *kernel.shape[:2])
 
 
 @cache
@@ -140,5 +142,6 @@ def _numbered(*shape: int) -> Tensor:
     return torch.arange(math.prod(shape), device="cpu").view(shape)
 
 
+@lru_cache(maxsize=256)
 def _divisor(whole: int, at_least: float) -> int:
     return next(n for n in range(min(math.ceil(at_least), whole), whole + 1) if whole % n == 0)

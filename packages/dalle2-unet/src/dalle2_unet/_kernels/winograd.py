@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from diffusion_core._kernels import kernels_apply
+from diffusion_core._kernels import TensorMap, kernels_apply, packed
 
-from . import TensorMap, packed
 from .tiles import Tiling, kernel_matrix, transform_kernel
 
 _NARROWEST = 64  # For a prepared kernel: oneDNN's grouped products are slow in narrower layers.
@@ -21,13 +20,14 @@ _STREAMED_TILES, _STREAMED_CHANNELS = range(32, _TILES_IN_ALL), 160
 _NARROWEST_IN_TRAINING, _FEWEST_TRAINING_TILES = 8, 32
 _SMALLEST_TRAINING_PRODUCT = 2**17  # Of tiles, inputs and outputs. Below it, the calls cost what they save.
 _TRAINING_TILES = 4, 512  # Their side, and how many are transformed at once.
+_SAVED_BYTES = 2**21  # The backward pass transforms a larger input or kernel again, to save memory.
 # These products come from MKL, which leaves AVX-512 unused on AMD, unlike a plain convolution.
 _TRAINING_GAINS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-def tile_side(layer: nn.Conv2d, x: Tensor, passes: int) -> int | None:
-    """The side of the output tile that pays for a fixed kernel, if any does."""
-    fewest = max(_TILES_AT_ONCE, _TILES_IN_ALL / passes)
+def tile_side(layer: nn.Conv2d, x: Tensor, kept: bool = True) -> int | None:
+    """The side of the output tile that pays for a prepared kernel, `kept` or used once, if any does."""
+    fewest = _TILES_AT_ONCE if kept else _TILES_IN_ALL
     # Small tiles save less, so only wider layers repay their transforms.
     sides = (4, 2) if _width(layer) >= 128 else (4,) if _width(layer) >= _NARROWEST else ()
     return next((side for side in sides if _tile_count(layer, x, side) >= fewest), None)
@@ -60,9 +60,10 @@ def _centre(side: int) -> int:
     return side + 3
 
 
-def prepared(kernel: Tensor, bias: Tensor, shape: torch.Size, side: int) -> TensorMap:
+def prepared(kernel: Tensor, bias: Tensor, shape: torch.Size, side: int, scratch: Tensor) -> TensorMap:
     """The convolution by this kernel. One grouped 1x1 convolution makes all the products of a part."""
-    tiling, transformed = Tiling.of(shape, side, _TILES_AT_ONCE, False), transform_kernel(kernel, side)
+    tiling = Tiling.of(shape, side, _TILES_AT_ONCE, by_position=False)
+    transformed = transform_kernel(kernel, side, scratch)
     positions, width_out, width_in = transformed.shape
     biases = bias.new_zeros(positions, width_out)
     biases[_centre(side)] = bias
@@ -83,19 +84,17 @@ def streaming_side(layer: nn.Conv2d, x: Tensor) -> int | None:
     return next((side for side in sides if _tile_count(layer, x, side) in _STREAMED_TILES), None)
 
 
-def streamed(kernel: Tensor, bias: Tensor, x: Tensor, side: int) -> Tensor:
+def streamed(kernel: Tensor, bias: Tensor, x: Tensor, side: int, scratch: Tensor) -> Tensor:
     """The convolution by a wide kernel that is not kept. It is transformed by slices, never whole."""
     tiling = Tiling.of(x.shape, side, _TILES_IN_ALL)
-    positions, (width_out, width_in) = (side + 2) ** 2, kernel.shape[:2]
+    positions, width_out = (side + 2) ** 2, len(kernel)
 
     def multiply(tiles: Tensor) -> Tensor:
         products = x.new_empty(positions, tiling.tiles, width_out)
-        memory = x.new_empty(positions * _STREAMED_CHANNELS * width_in)
         for part, place in zip(
             kernel.split(_STREAMED_CHANNELS), products.split(_STREAMED_CHANNELS, 2), strict=True
         ):
-            out = memory[: positions * len(part) * width_in].view(positions, -1)
-            place.copy_(tiles @ transform_kernel(part, side, out).mT)
+            place.copy_(tiles @ transform_kernel(part, side, scratch).mT)
         products[_centre(side)].add_(bias)
         return products
 
@@ -103,12 +102,11 @@ def streamed(kernel: Tensor, bias: Tensor, x: Tensor, side: int) -> Tensor:
 
 
 class WinogradConvolution(torch.autograd.Function):
-    """For a kernel that changes at every step. Like torch's own, it keeps only its input for backward."""
+    """For a kernel that changes at every step."""
 
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, kernel)
         tiling = Tiling.of(x.shape, *_TRAINING_TILES)
         transformed = transform_kernel(kernel, tiling.side)
 
@@ -117,19 +115,22 @@ class WinogradConvolution(torch.autograd.Function):
             products[_centre(tiling.side)].add_(bias)
             return products
 
-        return tiling.write(map(multiply, tiling.read(x)), (len(x), len(kernel), *x.shape[2:]))
+        saved = list(tiling.read(x)) if x.nbytes <= _SAVED_BYTES and ctx.needs_input_grad[1] else []
+        ctx.save_for_backward(x, kernel, transformed if transformed.nbytes <= _SAVED_BYTES else None, *saved)
+        return tiling.write(map(multiply, saved or tiling.read(x)), (len(x), len(kernel), *x.shape[2:]))
 
     @staticmethod
     @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        x, kernel = ctx.saved_tensors
+        x, kernel, transformed, *saved = ctx.saved_tensors
         if torch.is_grad_enabled() or not kernels_apply(grad):
             grad_x = conv2d_input(x.shape, kernel, grad, padding=1)
             return grad_x, conv2d_weight(x, kernel.shape, grad, padding=1), grad.sum((0, 2, 3))
         wants_x, wants_kernel, _ = ctx.needs_input_grad
         tiling = Tiling.of(x.shape, *_TRAINING_TILES)
-        transformed = transform_kernel(kernel, tiling.side) if wants_x else None
-        inputs = tiling.read(x)
+        if wants_x and transformed is None:
+            transformed = transform_kernel(kernel, tiling.side)
+        inputs = iter(saved or tiling.read(x))
         grad_bias, grad_transformed = x.new_zeros(len(kernel)), None
 
         def through(part: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ class WinogradConvolution(torch.autograd.Function):
                 grad_transformed.baddbmm_(part.mT, next(inputs))
             elif wants_kernel:
                 grad_transformed = torch.bmm(part.mT, next(inputs))
-            return part if transformed is None else torch.bmm(part, transformed)
+            return torch.bmm(part, transformed) if wants_x else part
 
         grad_x = grad_kernel = None
         if wants_x:

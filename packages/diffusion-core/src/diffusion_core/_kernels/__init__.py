@@ -1,6 +1,8 @@
 """A faster linear map on a CPU, and the conditions under which a kernel may replace torch's own layer."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ from torch import Tensor, nn
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
+from .kept import TensorMap as TensorMap
+from .kept import keeper_of
+
 _ORDINARY = Tensor, nn.Parameter
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # In fp32 torch multiplies with MKL, which leaves AVX-512 unused on AMD processors; oneDNN uses it on all.
@@ -16,6 +21,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn,
 _MOST_ROWS = {"AVX512": math.inf, "AVX2": 128}.get(torch.backends.cpu.get_cpu_capability(), 0)
 # Below this many multiplications, the cost of calling oneDNN outweighs its speed.
 _SMALLEST_PRODUCT = 2**22
+# Packing a weight takes a good part of a product's time only where there are few rows.
+_MOST_ROWS_FOR_KEEPING = 64
 
 
 def kernels_apply(*tensors: Tensor | None) -> bool:
@@ -43,6 +50,13 @@ def onednn_applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and torch._C._get_mkldnn_enabled()
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def packed(kernel: Tensor, bias: Tensor | None, shape: Sequence[int], *geometry: object) -> TensorMap:
+    """A convolution for inputs of `shape`, packed once. `geometry` is padding, stride, dilation, groups."""
+    kernel = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, shape)
+    bias = None if bias is None else bias.clone()
+    return lambda x: torch.ops.mkldnn._convolution_pointwise(x, kernel, bias, *geometry, "none", [], "")
 
 
 def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,3 +93,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     product = _OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_product
     return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+
+
+def kept_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """The same, by a weight that stays packed for sampling. oneDNN takes the rows as a row of pixels."""
+    weight, bias = layer.weight, layer.bias
+    if onednn_applies(x, weight, bias) and (kept := keeper_of(layer)):
+        rows, (width_out, width_in) = x.shape[:-1].numel(), weight.shape
+        if rows <= min(_MOST_ROWS, _MOST_ROWS_FOR_KEEPING) and x.numel() * width_out >= _SMALLEST_PRODUCT:
+            shape, geometry = (1, width_in, 1, rows), ((0, 0), (1, 1), (1, 1), 1)
+            prepare = partial(packed, weight[..., None, None], bias, shape, *geometry)
+            if form := kept.form(layer, rows, weight.nbytes, prepare):
+                pixels = form(x.contiguous().view(1, 1, rows, width_in).permute(0, 3, 1, 2))
+                return pixels.permute(0, 2, 3, 1).reshape(*x.shape[:-1], width_out)
+    return linear(x, weight, bias)

@@ -34,8 +34,10 @@ _idle_lock = Lock()
 class Kept:
     """The forms that one call uses. Which layers get one does not depend on the calls before it."""
 
-    def __init__(self, layers: set[nn.Module], passes: int, limit: int) -> None:
-        self.layers, self.passes, self.limit, self.used = layers, passes, limit, 0
+    def __init__(self, layers: set[nn.Module], limit: int) -> None:
+        self.layers, self.limit, self.used = layers, limit, 0
+        # For preparing. Fresh memory for each large kernel would cost more in page faults than the work does.
+        self.scratch = torch.empty(0, dtype=torch.float32, device="cpu")
         self.forms: dict[nn.Module, _Form] = {}
         self.states: dict[nn.Module, object] = {}
 
@@ -71,8 +73,8 @@ _current: ContextVar[Kept | None] = ContextVar("fixed_kernels", default=None)
 
 
 @contextmanager
-def fixed_kernels(module: nn.Module, passes: int, limit: int | None = None) -> Iterator[None]:
-    """In this thread, let the layers of `module` keep their weights in the best form for that many passes.
+def fixed_kernels(module: nn.Module, *, limit: int | None = None) -> Iterator[None]:
+    """In this thread, let the layers of `module` keep their weights in the form that is fastest.
 
     Torch otherwise repacks them at every call, which for wide layers takes longer than multiplying.
     All networks together keep `limit` bytes at most, and those that sampled longest ago give way.
@@ -81,7 +83,7 @@ def fixed_kernels(module: nn.Module, passes: int, limit: int | None = None) -> I
         limit = KEPT_BYTES if sum(each.nbytes for each in module.parameters()) <= _LARGEST_NETWORK else 0
     # peft merges an adapter into its base layer through `.data`, which leaves the version as it is.
     layers = {layer for name, layer in module.named_modules() if not name.endswith("base_layer")}
-    token = _current.set(kept := Kept(layers, passes, limit))
+    token = _current.set(kept := Kept(layers, limit))
     try:
         yield
     finally:

@@ -26,6 +26,7 @@ from .completion import completed, configure
 from .config.decoder import AUTOENCODERS, BACKBONES, DecoderConfig, per_unet
 from .prompt import Prompt, batch_of, check_count, encodings_for, prompt_for
 from .stage import DecoderStage
+from .student import StudentStage
 
 
 class Decoder(ClipConditioned):
@@ -59,7 +60,10 @@ class Decoder(ClipConditioned):
         self.config = completed(self.config, clip)
         configure(unets, self.config)
         parts = zip(self.config.stages, unets, vaes + [None] * len(unets), strict=False)
-        stages = nn.ModuleList(DecoderStage(self.config, *part) for part in parts)
+        stages = nn.ModuleList(
+            (StudentStage if plan.distilled else DecoderStage)(self.config, plan, *nets)
+            for plan, *nets in parts
+        )
         self.stages = cast(Sequence[DecoderStage], stages)
 
     @classmethod

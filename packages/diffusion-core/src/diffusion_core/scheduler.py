@@ -93,6 +93,7 @@ class NoiseScheduler(nn.Module):
         )
         self.num_timesteps = self.config.timesteps
         self.host_tables = _tables(self.config)
+        self.fixed_times: tuple[int, ...] = ()  # The only timesteps that a distilled network knows.
         self._place_tables(None)
 
     def _place_tables(self, device: torch.device | None) -> None:
@@ -108,6 +109,8 @@ class NoiseScheduler(nn.Module):
 
     def sampling_times(self, count: int) -> list[int]:
         """The `count` timesteps that sampling visits, from the noisiest."""
+        if self.fixed_times:
+            return list(self.fixed_times)
         total, spacing, index = self.num_timesteps, self.config.timestep_spacing, np.arange(count)
         times: np.ndarray
         if spacing == "even" or count == 1:  # A lone step starts from pure noise under any spacing.

@@ -15,7 +15,7 @@ from .flags import UsageError
 from .messages import complain, launcher_folder
 
 _GROUPS = {
-    "Train": (training.demo, training.run),
+    "Train": (training.demo, training.run, training.distill),
     "Train one stage": (training.clip, training.embed, training.prior, training.vqgan, training.decoder),
     "Generate": (
         generating.generate,

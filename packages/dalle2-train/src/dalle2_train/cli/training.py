@@ -1,4 +1,4 @@
-"""The commands that train: `demo`, `run`, and one stage at a time."""
+"""The commands that train: `demo`, `run`, `distill`, and one stage at a time."""
 
 import ctypes
 import os
@@ -42,6 +42,8 @@ Clip = Annotated[
     str | None, Option(help="A pretrained CLIP (open_clip name, Hub id or folder) in place of our own.")
 ]
 Precision = Annotated[str | None, Option(help="auto, fp32, bf16 or fp16.")]
+PriorName = Annotated[str | None, Option(help="Its prior, if that lies apart, as Kandinsky's does.")]
+Lora = Annotated[int | None, Option(min=1, metavar="RANK", help="Train only LoRA adapters.")]
 
 
 @dataclass(kw_only=True)
@@ -72,8 +74,8 @@ class PriorFlags(TrainingFlags):
     from_: Annotated[
         str | None, Option("--from", help="The model to start from: a run, a Hub id or a diffusers folder.")
     ] = None
-    prior: Annotated[str | None, Option(help="Its prior, if that lies apart, as Kandinsky's does.")] = None
-    lora: Annotated[int | None, Option(min=1, metavar="RANK", help="Train only LoRA adapters.")] = None
+    prior: PriorName = None
+    lora: Lora = None
     preserve: Annotated[
         bool | None,
         Option(help="Keep what --from can draw; on by default. Turn it off for a new collection."),
@@ -85,6 +87,18 @@ class DecoderFlags(PriorFlags):
     image_size: ImageSize = None
     vae: Annotated[str | None, Option(help="A pretrained autoencoder, whose latents are diffused.")] = None
     unet: Annotated[list[int] | None, Option(min=1, help="Of the cascade, train only this Unet.")] = None
+
+
+@dataclass(kw_only=True)
+class DistillFlags(TrainingFlags):
+    preset: Annotated[str | None, Option(help="distill or distill-large; else by the model's size.")] = None
+    sample_steps: Annotated[
+        int | None, Option(min=1, help="The steps that each Unet is to take; 4 by default.")
+    ] = None
+    guidance: Annotated[float | None, Option(help="The CFG scale to fold in; else the model's own.")] = None
+    clip: Annotated[str | None, Option(help="The model's CLIP, if it lacks that or a tower of it.")] = None
+    prior: PriorName = None
+    lora: Lora = None
 
 
 @with_flags
@@ -127,6 +141,21 @@ def demo(flags: BasicFlags, out: Out = Path("runs/demo"), image_size: Side = Non
 def run(data: Data, out: Out, flags: DecoderFlags) -> None:
     """Train everything, from captioned images to a text-to-image model and a report."""
     _train(flags.request("run", data), out)
+
+
+@with_flags
+def distill(
+    run: Annotated[str, Argument(help="A run, an export or a released model: a folder or a Hub id.")],
+    out: Out,
+    flags: DistillFlags,
+    data: Annotated[str | None, Option(help="Images like those to be generated; else the run's own.")] = None,
+) -> None:
+    """Make a copy of a model that generates in a few steps, with its guidance folded in."""
+    from ..workflow.folder import RunFolder, data_to_distill
+
+    place, reading = data_to_distill(RunFolder(run), RunFolder(out), data)
+    request = flags.request("decoder", place, from_=run)
+    _train(request.over({"distill": {}, "data": reading}), out)
 
 
 @with_flags

@@ -29,6 +29,8 @@ class DALLE2Config(Config):
     """The decoder's CFG scale, or one per Unet; 1 is no guidance."""
     prior_cond_scale: float = 1.0
     """The prior's CFG scale."""
+    prior_timesteps: int | None = Field(default=None, gt=0)
+    """The prior's sampling steps; by default its own. `dalle2-train distill` measures how few will do."""
     prior_num_samples: int = Field(default=2, gt=0, le=10_000)
     """How many embeddings the prior samples for each image. The one nearest to the text is kept."""
     guidance_rescale: Share = 0.0

@@ -33,7 +33,7 @@ from .parts import Models
 log = logging.getLogger(__name__)
 
 # Runs may differ in these and still have trained Unets of one cascade.
-_FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "clip_identity"}
+_FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "clip_identity", "distilled"}
 
 
 class TrainedStage(NamedTuple):
@@ -202,6 +202,12 @@ def _cascade(unets: Mapping[int, TrainedStage], classes: Sequence[type]) -> Deco
                     f"Unet 1 from {unets[1].source} and Unet {number} from {unet.source} have decoders that "
                     f"differ in {name}. Train the Unets of one cascade with one config."
                 )
+    # Whether a Unet is distilled goes with its weights.
+    owners = (unets.get(number, unets[1]) for number in range(1, len(config.unets) + 1))
+    students = [
+        (each.config.get("distilled") or [None] * len(config.unets))[i] for i, each in enumerate(owners)
+    ]
+    config = config.replace(distilled=students if any(students) else None)
     if last < len(config.unets):
         log.warning("Only %d of %d Unets are trained, so the export ends there.", last, len(config.unets))
         config = _shortened(config, last)

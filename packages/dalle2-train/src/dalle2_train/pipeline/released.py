@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 INDEX_FILE, _SCHEDULER_FILE = "model_index.json", "scheduler_config.json"
 # A repository does not state these. They are the defaults of diffusers' pipelines.
 PRIOR_STEPS, KARLO_STEPS, KANDINSKY_STEPS = 25, (25, 7), 100
-PRIOR_DEFAULTS: dict[str, Any] = {"prior_cond_scale": 4.0, "prior_num_samples": 1}
+PRIOR_DEFAULTS: dict[str, Any] = {"prior_cond_scale": 4.0, "prior_num_samples": 1, "prior_timesteps": None}
 PIXEL_STEPS = 20  # In place of the 1,000 that a DDPM takes.
 _SUPPORTED = (
     "We load our own runs and exports, and in diffusers' layout Karlo (UnCLIPPipeline and its variations), "

@@ -115,7 +115,7 @@ class ConditionEncoder:
                 negative_text_encodings=away.text_encodings if away and reads else None,
                 num_samples_per_batch=self.config.prior_num_samples,
                 cond_scale=scale,
-                timesteps=steps,
+                timesteps=self.config.prior_timesteps if steps is None else steps,
                 generator=generators,
                 **_shared(options, stage),
             )

@@ -111,6 +111,13 @@ class CascadeStages(StageSpec):
             raise ConfigError(
                 "drawing.cond_scale should be 1, or decoder.model.image_cond_drop_prob above 0."
             )
+        for plan, training, scale in zip(model.stages, self.train, scales, strict=True):
+            is_student = bool(config.distill) and not training.frozen
+            if bool(plan.distilled) != is_student or (is_student and scale != 1):
+                raise ConfigError(
+                    f"Only a new `dalle2-train distill` decides whether Unet {plan.number} is distilled, and "
+                    "with which guidance. Leave out frozen, distilled and drawing.cond_scale."
+                )
         if vqgan := getattr(config, VQGAN):
             model = model.replace(vae=vqgan.for_each_unet(vqgan.model, len(model.unets)))
         return dalle2_unet.Decoder.from_config(model, classes=classes)
@@ -212,9 +219,11 @@ def validate_unet(
         # Only this stage runs. It takes every place, because the others may lie on another device.
         alone = copy.deepcopy(decoder, {id(each): stage for each in decoder.stages})
         real = inputs.pop("images")
+        inputs.pop("lesson", None)
         real = real if decoder.config.auto_normalize_img else (real + 1) / 2
         steps, seeds = min(QUICK_STEPS, decoder.config.timesteps), generators(batch, "validation")
         quick: dict[str, Any] = {"sampler": "ddim", "timesteps": steps, "generator": seeds}
+        quick |= {"timesteps": None} if decoder.config.distilled else {}
         generated = reconstruct(alone, DALLE2Config(), real, inputs, stage.plan.number, **quick)
         return generated, resize(real, stage.plan.size)
 

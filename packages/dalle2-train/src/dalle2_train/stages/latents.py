@@ -30,7 +30,9 @@ def stored_latents(session: Session, stage: DecoderStage) -> dict[str, Any]:
     """
     data, plan, device = session.config.data, stage.plan, session.runtime.device
     varies = data.augmentation and (data.augmentation.crop_scale or data.augmentation.flip_prob)
-    needs_images = plan.lowres_size or data.embeddings == "on_the_fly" or stage.config.channels != 3
+    needs_images = (
+        plan.lowres_size or plan.distilled or data.embeddings == "on_the_fly" or stage.config.channels != 3
+    )
     if plan.vae is None or plan.vae.kind != "diffusers-autoencoder" or varies or needs_images:
         return {}
     folder = session.folder / LATENTS

@@ -45,7 +45,7 @@ def preserving(recipe: Recipe, stage: str, session: Session) -> Recipe:
     if stage != PRIOR:
         return _with_old_images(recipe, pool, config.ratio)
     net = recipe.trainer.model.net
-    teacher = _base_of(net, session.folder / REPLAY / f"{stage}.safetensors", stage in session.finished)
+    teacher = base_of(net, session.folder / REPLAY / f"{stage}.safetensors", stage in session.finished)
     return _with_teacher(recipe, pool, teacher, PRIOR_WEIGHT * config.ratio)
 
 
@@ -97,7 +97,7 @@ def _draw(pool: Pool, count: int, device: torch.device) -> dict[str, Tensor]:
     return to_device(drawn, device)
 
 
-def _base_of(backbone: nn.Module, file: Path, is_tuned: bool) -> nn.Module:
+def base_of(backbone: nn.Module, file: Path, is_tuned: bool) -> nn.Module:
     """A frozen copy with the base's weights. Those that training changes are kept in `file`; under LoRA, few.
 
     Once the stage has finished, the run's model is the tuned one, and only the file can extend it.

@@ -19,7 +19,7 @@ from ..engine.config import CheckpointConfig, EngineConfig, Precision, TrackerCo
 from ..evaluation.config import EvaluationConfig
 from ..pipeline.config import DALLE2Config
 from ..sizes import ImageSize
-from .tuning import TuningConfig
+from .tuning import DistillConfig, TuningConfig
 
 if TYPE_CHECKING:
     from dalle2_data import Batch
@@ -261,6 +261,8 @@ class RunOptions(Config):
     """How the data is read."""
     tuning: TuningConfig | None = None
     """With `--from`: keeping what the base can draw, and learning new words."""
+    distill: DistillConfig | None = None
+    """With `--from`: distil its Unets to a few steps, in place of fine-tuning them."""
     drawing: DALLE2Config = DALLE2Config()
     """The finished run's defaults for generating images."""
     evaluation: EvaluationConfig = EvaluationConfig()

@@ -1,6 +1,6 @@
-"""The options of fine-tuning. It imports no torch."""
+"""The options of fine-tuning and of distilling. It imports no torch."""
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from diffusion_core.config import Config
 
@@ -20,3 +20,20 @@ class TuningConfig(Config):
     """The prompts to preserve. By default they are the base's captions, or else made of words it knows."""
     learn_words: bool = True
     """Learn vectors for the words that the base's CLIP never saw. A pretrained CLIP needs none."""
+
+
+class DistillConfig(Config):
+    """How `dalle2-train distill` teaches each Unet to take few steps."""
+
+    sample_steps: int = Field(4, ge=1, le=32)
+    """The steps that each student takes."""
+    cond_scale: float | tuple[float, ...] | None = None
+    """The CFG scale to fold in, or one per Unet; by default the teacher's own."""
+    teacher_steps: int = Field(12, ge=1, le=1000)
+    """The steps in which the teacher goes the same way, rounded up to a multiple of the student's."""
+    prior_tolerance: NonNegativeFloat = 0.1
+    """How far fewer steps may shift or narrow the prior's embeddings, relative to their spread."""
+
+    @property
+    def substeps(self) -> int:
+        return -(-self.teacher_steps // self.sample_steps)

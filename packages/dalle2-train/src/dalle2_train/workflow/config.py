@@ -26,11 +26,13 @@ MAX_FILE_BYTES = 1 << 20
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 NO_PRESET = "none"
 # These have no models of their own, and train those of --from.
-FINETUNE, FINETUNE_LARGE, ADAPT, ADAPT_GPU = TUNING_PRESETS = (
+FINETUNE, FINETUNE_LARGE, ADAPT, ADAPT_GPU, DISTILL, DISTILL_LARGE = TUNING_PRESETS = (
     "finetune",
     "finetune-large",
     "adapt",
     "adapt-gpu",
+    "distill",
+    "distill-large",
 )
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 

@@ -20,7 +20,7 @@ from diffusion_core.versions import stamp
 from .. import layout
 from ..engine.checkpoints.folder import remove_drafts
 from ..stages import SPECS
-from ..stages.spec import DataOpening, open_data
+from ..stages.spec import DataOpening, Settings, open_data
 from .config import RunConfig, merged
 
 FORMAT_VERSION = 1
@@ -183,6 +183,21 @@ def reopen(folder: RunFolder) -> tuple[Source, Source]:
     source = open_data(folder.data, folder.config.data)
     check_same_data(folder, source, folder.data)
     return folder.config.data.splits(source)
+
+
+def data_to_distill(teacher: RunFolder, student: RunFolder, given: str | None) -> tuple[str, Settings]:
+    """The data of a distillation, by default its teacher's, and the options with which that run read it."""
+    known = student if student.begun else teacher
+    if not (given or (known.exists and known.data and not is_pipe(known.data))):
+        raise InputError(
+            f"{known.path} is no run that records the path of its data. Add --data DATA, with images like "
+            "those that it is to generate."
+        )
+    reading: Settings = {}
+    if known is teacher and teacher.exists:
+        kept = {"fit"} if given else {*DataOpening.model_fields, "max_samples", "held_out"}
+        reading = teacher.config.data.model_dump(mode="json", include=kept)
+    return given or str(known.data), reading
 
 
 def evaluation_splits(folder: RunFolder, data: Any) -> tuple[Source | None, Source]:

@@ -17,7 +17,7 @@ from ..pipeline.loading import load_model
 from ..pipeline.released import find_repository
 from ..sizes import compact, sides
 from ..stages.spec import Situation
-from .config import ADAPT, ADAPT_GPU, FINETUNE, FINETUNE_LARGE, NO_PRESET, lookup
+from .config import ADAPT, ADAPT_GPU, DISTILL, DISTILL_LARGE, FINETUNE, FINETUNE_LARGE, NO_PRESET, lookup
 from .request import VAE, Models, Request
 
 _PRESET_SIZE, _MOST_RATE_FACTOR = 100_000_000, 10
@@ -63,6 +63,8 @@ class Inheritance(NamedTuple):
 
     def preset(self, situation: Situation, automatic: str) -> str:
         """`automatic` is the preset of a run that starts from nothing."""
+        if situation.option("distill") is not None:
+            return DISTILL_LARGE if self.is_large else DISTILL
         if situation.adapts:
             return ADAPT if automatic == "tiny" else ADAPT_GPU
         if situation.grows or not self.tuned:

@@ -48,6 +48,7 @@ Overrides = Mapping[str, Any] | Sequence[str] | str
 VAE = "vqgan.pretrained"
 # The option that a flag sets, where their names differ.
 _FLAG_OPTIONS = {"from_": "init_from", "prior": "prior_from", "vae": VAE, "preserve": "tuning.preserve"}
+_FLAG_OPTIONS |= {"sample_steps": "distill.sample_steps", "guidance": "distill.cond_scale"}
 MODEL_NAMES = ("init_from", "prior_from")  # Options that hold a folder or a Hub id.
 _PLACES = (
     "data.image_embeddings",

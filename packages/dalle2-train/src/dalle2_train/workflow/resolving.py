@@ -20,6 +20,7 @@ from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
     ADAPT,
+    DISTILL,
     FINETUNE,
     FINETUNE_LARGE,
     NO_PRESET,
@@ -32,6 +33,7 @@ from .config import (
     merged,
     trainings,
 )
+from .distilling import check_origin, with_students
 from .folder import RunFolder
 from .limits import host_memory
 from .origin import Inheritance, autoencoder_of, inherit
@@ -44,7 +46,17 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 1000, 100
 _LORA_RATE = 10  # Adapters start at zero and are few, so they take larger steps than whole weights do.
 # These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
 _FIXED_FROM_THE_START = (
-    *("preset", "seed", "init_from", "prior_from", "lora", "tuning", "clip.pretrained", "clip.model"),
+    *(
+        "preset",
+        "seed",
+        "init_from",
+        "prior_from",
+        "lora",
+        "tuning",
+        "distill",
+        "clip.pretrained",
+        "clip.model",
+    ),
     *("data.held_out", "data.max_samples", "data.embeddings", "data.fit", "data.rules"),
 )
 # What `defaults` must be told again, to plan as it did at first.
@@ -110,7 +122,7 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
             preset["evaluation"] = load_preset(FINETUNE_LARGE)["evaluation"]
         _fit_preset(preset, request, situation)
         stored = situation.uses_stored_embeddings
-    for part in inheritance.tuned if name == FINETUNE and not request.get("lora") else ():
+    for part in inheritance.tuned if name in (FINETUNE, DISTILL) and not request.get("lora") else ():
         for training in trainings({part: preset[part]}):
             training["lr"] = float(f"{training['lr'] * inheritance.rate_factor(part):.2g}")
     if inheritance.takes_prompts(situation):
@@ -166,11 +178,13 @@ def _minutes(request: Request) -> float | None:
 def new_config(request: Request, source: Source, hardware: Hardware) -> tuple[RunConfig, Models]:
     """The config, and the models that `--from` and `--clip` bring."""
     inheritance = inherit(request)
+    check_origin(request, inheritance)
     models = inheritance.models
     if CLIP in models and not request.get("clip.pretrained"):
         request = request.over({CLIP: {"pretrained": request.get("prior_from") or request.get("init_from")}})
     base = defaults(request, source, hardware, inheritance)
-    return fitted(request.laid_on(base), source, models.get(CLIP), request.classes), models
+    config = fitted(request.laid_on(base), source, models.get(CLIP), request.classes)
+    return with_students(config, request, inheritance), models
 
 
 def fitted(config: RunConfig, source: Source, clip: Clip | None, classes: Sequence[type] = ()) -> RunConfig:

@@ -30,6 +30,7 @@ from ..layout import CLIP, DECODER, holds, parts_in
 from ..pipeline.config import PIPELINE_FILE, write_pipeline
 from ..pipeline.dalle2 import DALLE2
 from ..stages.session import Embedder, Session
+from .distilling import cut_prior_steps
 from .folder import RunFolder, check_same_data
 from .plan import Plan, make_plan
 from .repair import set_aside
@@ -107,6 +108,7 @@ def execute(request: Request, source: Source, folder: RunFolder, notices: Sequen
         if not ranks.on_main(lambda: bool(folder.begun)):
             prepare_tuning(runner.session, runner.say)
         runner.train_stages()
+        cut_prior_steps(runner.session, runner.say)
         if source.problems:
             runner.say(f"Problems in the data: {len(source.problems):,}. `dalle2-train check` lists them.")
         _evaluate_and_report(runner)

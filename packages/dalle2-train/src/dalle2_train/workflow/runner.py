@@ -16,6 +16,7 @@ from ..engine.loop import Loop
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
 from ..evaluation.validation import HeldOut
+from ..stages.distill import distilling
 from ..stages.replay import preserving
 from ..stages.session import Session
 from ..stages.spec import Recipe
@@ -87,7 +88,7 @@ class Runner:
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
         if budget.steps != 0:
-            recipe = preserving(recipe, stage, self.session)
+            recipe = distilling(preserving(recipe, stage, self.session), stage, self.session)
         at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
         with explained(stage, f"{spec.option_of(stage)}.max_batch_size", at_once):
             try:

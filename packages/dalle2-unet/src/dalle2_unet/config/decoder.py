@@ -1,11 +1,21 @@
 """The options of a cascade, and what they come to for each of its stages."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    model_validator,
+)
 from typing_extensions import Self
 
+from diffusion_core.config import Config
 from diffusion_core.errors import ConfigError
 from diffusion_core.options import (
     ClipConditionedConfig,
@@ -50,6 +60,17 @@ Flags = bool | tuple[bool, ...]
 Counts = PositiveInt | tuple[PositiveInt | None, ...] | None
 
 
+class DistilledConfig(Config):
+    """What a distilled Unet was trained for."""
+
+    times: tuple[NonNegativeInt, ...] = Field(min_length=1)
+    """The timesteps of its ddim steps, from the noisiest."""
+    cond_scale: float = 1.0
+    """The CFG scale that is folded into it."""
+    guidance_rescale: Share = 0.0
+    """The rescaling that is folded in with it."""
+
+
 class StagePlan(NamedTuple):
     """The per-stage options of one stage."""
 
@@ -68,6 +89,7 @@ class StagePlan(NamedTuple):
     blur_lowres: bool
     noise_lowres: bool
     bicubic_lowres: bool
+    distilled: DistilledConfig | None
 
 
 class DecoderConfig(ClipConditionedConfig):
@@ -140,6 +162,8 @@ class DecoderConfig(ClipConditionedConfig):
 
     sample_timesteps: Counts = None
     """Sampling steps: one number, or one per Unet; by default `timesteps`."""
+    distilled: tuple[DistilledConfig | None, ...] | None = None
+    """Per Unet, the steps and guidance that it is distilled to. `dalle2-train distill` sets this."""
     ddim_sampling_eta: Share = 0.0
     """How much fresh noise each ddim step adds."""
     clip_denoised: bool = True
@@ -166,6 +190,7 @@ class DecoderConfig(ClipConditionedConfig):
         if self.beta_schedule is None:
             schedules = ["linear" if 0 < i == count - 1 else "cosine" for i in range(count)]
         latent_x0 = [self.predict_x_start_for_latent_diffusion and vae is not None for vae in vaes]
+        students, counts = self._each("distilled"), self._each("sample_timesteps")
         return [
             StagePlan(
                 number=i + 1,
@@ -179,12 +204,13 @@ class DecoderConfig(ClipConditionedConfig):
                 ),
                 learned_variance=self._from_first("learned_variance", False)[i],
                 p2_loss_weight_gamma=self._each("p2_loss_weight_gamma")[i],
-                sample_timesteps=self._each("sample_timesteps")[i],
+                sample_timesteps=len(students[i].times) if students[i] else counts[i],
                 use_dynamic_thres=self._each("use_dynamic_thres")[i],
                 crop_size=self._for_upsamplers("random_crop_sizes", None)[i],
                 blur_lowres=self._for_upsamplers("use_blur_for_lowres_cond", False)[i],
                 noise_lowres=self._for_upsamplers("use_noise_for_lowres_cond", False)[i],
                 bicubic_lowres=self._for_upsamplers("use_bicubic_for_lowres_cond", False)[i],
+                distilled=students[i],
             )
             for i in range(count)
         ]
@@ -244,6 +270,11 @@ class DecoderConfig(ClipConditionedConfig):
             if (stage.sample_timesteps or 0) > self.timesteps:
                 raise ValueError(
                     f"sample_timesteps is {stage.sample_timesteps}, but should be at most {self.timesteps}."
+                )
+            times = stage.distilled.times if stage.distilled else ()
+            if any(later >= earlier for earlier, later in pairwise((self.timesteps, *times))):
+                raise ValueError(
+                    f"distilled has the times {times}, which should fall from below {self.timesteps}."
                 )
             if stage.lowres_size and any(a > b for a, b in zip(stage.lowres_size, stage.size, strict=True)):
                 raise ValueError(f"image_sizes is {self.image_sizes}, but should go from small to large.")

@@ -1,0 +1,1 @@
+from tests.run.commands import offline, pictures  # noqa: F401 (fixtures)

@@ -96,7 +96,7 @@ class StudentStage(DecoderStage):
         guided = self._denoiser(len(noise), prompt, guidance, *lowres, net=lesson.teacher)
         # A frozen network of its own takes the last step.
         times = self.distilled.times if self.has_last_step else (*self.distilled.times, CLEAN.t)
-        with fixed_kernels(lesson.teacher, lesson.substeps * len(times)):
+        with fixed_kernels(lesson.teacher):
             return examples(student, guided, self.diffusion.scheduler, noise, times, lesson.substeps)
 
     def _check_guidance(self, guidance: Guidance) -> None:

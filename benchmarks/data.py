@@ -87,40 +87,34 @@ def speed(scratch: Path) -> None:
         print(f"{workers} workers: webdataset {plain:.0f}, ours {ours:.0f} samples/s, {ours / plain:.2f}x")
 
 
-def plain_bytes_pass(urls: str, workers: int) -> int:
+def plain_loader(urls: str, workers: int) -> Iterable[object]:
     samples = webdataset.WebDataset(urls, shardshuffle=100).shuffle(1000).to_tuple("jpg", "txt")
-    batches = samples.map_tuple(partial(load_pixels, frame=Frame(3, 256, 256)), bytes.decode).batched(
-        BATCH_SIZE
-    )
-    return sum(
-        len(images) for images, _ in webdataset.WebLoader(batches, batch_size=None, num_workers=workers)
-    )
+    decoded = samples.map_tuple(partial(load_pixels, frame=Frame(3, 256, 256)), bytes.decode)
+    return webdataset.WebLoader(decoded.batched(BATCH_SIZE), batch_size=None, num_workers=workers)
 
 
-def our_full_pass(urls: str, workers: int, **options: object) -> int:
-    stream = open_source(urls).stream(BATCH_SIZE, image_size=256, workers=workers, **options)
-    return sum(map(len, islice(stream, stream.batches_per_epoch)))
+def our_loader(urls: str, workers: int) -> Iterable[object]:
+    """The meta device stands in for a GPU, which turns the bytes into floats at no cost to the host."""
+    return open_source(urls).stream(
+        BATCH_SIZE, image_size=256, workers=workers, processes=True, device="meta"
+    )
 
 
 def workers(scratch: Path) -> None:
-    """Opening, starting the workers and one shuffled epoch of 256-pixel JPEGs, at that size.
-
-    The meta device stands in for a GPU, which would turn the bytes into floats at no cost to the host.
-    """
-    urls = write_shards(scratch / "shards", 12, 256, 256)
-    passes = {
-        "webdataset's loader, bytes": plain_bytes_pass,
-        "Processes, bytes": partial(our_full_pass, processes=True, device="meta"),
-        "Threads, floats": our_full_pass,
-    }
-    passes["Processes, bytes"](write_shards(scratch / "warm-up", 1, BATCH_SIZE, 16), 1)
-    rates: dict[tuple[str, int], list[float]] = {(name, count): [] for name in passes for count in (1, 2)}
+    """From opening to the last batch of one shuffled epoch of 256-pixel JPEGs, as bytes and at that size."""
+    shards, samples = 16, 256
+    urls = write_shards(scratch / "shards", shards, samples, 256)
+    loaders = {"webdataset's `WebLoader`": plain_loader, "`stream`": our_loader}
+    rates: dict[tuple[str, int], list[float]] = {(name, count): [] for name in loaders for count in (1, 2)}
+    next(iter(our_loader(urls, 1)))  # The first use of the meta device imports much of torch.
     for _ in range(3):
         for (name, count), measured in rates.items():
             start = time.perf_counter()
-            measured.append(passes[name](urls, count) / (time.perf_counter() - start))
+            batches = islice(loaders[name](urls, count), shards * samples // BATCH_SIZE)
+            end = max(time.perf_counter() for _ in batches)
+            measured.append(shards * samples / (end - start))
     print("| Loader | One worker, samples/s | Two workers | Gain |\n|---|---|---|---|")
-    for name in passes:
+    for name in loaders:
         one, two = (statistics.median(rates[name, count]) for count in (1, 2))
         print(f"| {name} | {one:,.0f} | {two:,.0f} | {two / one:.2f}x |")
 

@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 PREFETCH = 2  # Results that each worker has ready.
 _SECONDS_BETWEEN_LOOKS = 0.05
+_LARGE_BLOCK = 31 << 20
 
 
 class _Result(NamedTuple):
@@ -88,6 +89,8 @@ class _Jobs(IterableDataset):
         assert worker
         threading.Thread(target=self._end_with_parent, daemon=True).start()
         gc.freeze()  # A collection would copy every page of the parent's objects.
+        # Once it has freed a large block, glibc keeps twice that much, and a batch need not fault it in anew.
+        bytes(_LARGE_BLOCK)
         OpenParts.notes = self._notes
         problems, caught = self._problems.journal(), deque[tuple[str, type[Warning]]]()
         warnings.showwarning = lambda message, category, *_, **__: caught.append((str(message), category))

@@ -188,6 +188,8 @@ def framed(image: Image.Image, frame: Frame, crop: Crop = CENTRE) -> Image.Image
     # Whole-pixel corners, so that an image that needs only a crop is not blurred.
     left, top = math.floor((image.width - width) * crop.x), math.floor((image.height - height) * crop.y)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
+    if (frame.width, frame.height) == image.size == box[2:] and not (left or top):
+        return image  # Pillow would copy it.
     return image.resize((frame.width, frame.height), frame.resample, box)
 
 

@@ -15,6 +15,7 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.workflow.folder import RunFolder
 
+from ..data.numbered import write_shards
 from .commands import command, same, succeed, weights
 
 OPTIONS = "--preset", "debug", "--steps", 4, "--set", "data.held_out=4"  # which leaves 21 pictures
@@ -105,6 +106,35 @@ def test_train_on_a_data_set_under_torchrun_gives_each_process_the_same_pipeline
     printed = printed_by(torchrun(free_port(), "--nproc_per_node", 2, "-m", "tests.run.script", tmp_path))
     assert printed.count("2 x cpu") == 2 and printed.count("unet1: finished earlier") == 1
     assert same(*(load_file(tmp_path / f"{rank}.safetensors") for rank in range(2)))
+
+
+OPENING = """
+import sys
+from pathlib import Path
+from dalle2_data.files import storage
+from dalle2_train.workflow.folder import RunFolder
+from dalle2_train.workflow.request import make_request
+from diffusion_core import InputError
+
+storage.RETRY_WAITS = ()
+for last in 3, 5:
+    try:
+        print(make_request("run", sys.argv[1] % last).open_data(RunFolder(Path("absent"))))
+    except InputError as error:
+        print(error)
+"""
+
+
+def test_two_processes_divide_the_counting_of_shards_and_share_an_error(tmp_path):
+    write_shards(tmp_path, [2] * 5)
+    (tmp_path / "opening.py").write_text(OPENING)
+    (tmp_path / "fetch").write_text(f'basename "$1" >> {tmp_path}/log; cat "$1"')
+    pipe = f"pipe:sh {tmp_path}/fetch {tmp_path}/0000{{0..%d}}.tar"
+    printed = printed_by(torchrun(free_port(), "--nproc_per_node", 2, tmp_path / "opening.py", pipe))
+    assert printed.count("8 pictures in 4 shards") == printed.count("Cannot read pipe:") == 2
+    fetched = (tmp_path / "log").read_text().split()
+    # Once in each opening. Besides, every process looks into the first shard.
+    assert [fetched.count(f"0000{number}.tar") for number in range(6)] == [3, 2, 2, 2, 1, 1]
 
 
 @pytest.mark.parametrize(("mistake", "message"), [("--minuts=1", "--minutes"), ("--unet=2", "no Unet 2")])

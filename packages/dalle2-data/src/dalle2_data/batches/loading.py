@@ -69,7 +69,8 @@ class PixelCache:
         if self._cost(frame) > PIXEL_BUDGET:
             return None
         with self._lock:
-            self._frames[frame] = self._frames.pop(frame, None) or Pixels(self._image_count, frame)
+            kept = self._frames.pop(frame, None)
+            self._frames[frame] = kept or Pixels(self._image_count, frame)
             while sum(map(self._cost, self._frames)) > PIXEL_BUDGET:
                 del self._frames[next(iter(self._frames))]
             return self._frames[frame]
@@ -165,7 +166,8 @@ def collate(samples: Sequence[Sample], as_bytes: bool = False) -> Batch:
     pixels, images = [sample.pixels for sample in samples], None
     if as_bytes and pixels[0] is not None:
         # In a worker, this stacks them straight into shared memory.
-        images = torch.utils.data.default_collate([np.require(each, requirements="CW") for each in pixels])
+        arrays = [np.require(each, requirements=("C", "W")) for each in pixels if each is not None]
+        images = torch.utils.data.default_collate(arrays)
     elif (images := stack(pixels)) is not None:
         np.divide(images.numpy(), 255, out=images.numpy())  # NumPy leaves torch's threads free.
     return Batch(

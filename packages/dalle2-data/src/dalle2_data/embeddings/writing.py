@@ -88,7 +88,8 @@ def write_embeddings(
 
     def load(rows: Block) -> tuple[list[Sample], list[Record | None]]:
         samples = loader.load(as_rows(rows))
-        return [*filter(None, samples)], [each and Record(each.key, each.caption or "") for each in samples]
+        records = [Record(each.key, each.caption or "") if each else None for each in samples]
+        return list(filter(None, samples)), records
 
     numbers = range(share.rank, len(files), share.world_size)
     pending = [number for number in numbers if not is_finished(number)]

@@ -13,6 +13,7 @@ from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.engine.trackers import read_metrics
 from dalle2_train.trainers.options import Setup
+from dalle2_unet.student import Lesson
 
 from ..data.numbered import take
 from ..pipeline.models import WIDTH, stirred, tiny_clip, tiny_decoder
@@ -54,7 +55,8 @@ def example(stage):
 
 
 def loss_and_gradient(stage, trainer_class, model, inputs, runtime):
-    trainer = trainer_class(copy.deepcopy(model), setup=Setup(runtime, EngineConfig()))
+    number = int(stage[-1]) if stage.startswith("unet") else None
+    trainer = trainer_class(copy.deepcopy(model), setup=Setup(runtime, EngineConfig(), unet_number=number))
     engine = trainer.engines[stage]
     for _ in range(20):  # In fp16, steps are skipped until the loss scale has settled.
         loss = engine.backward(**inputs)
@@ -66,13 +68,29 @@ def loss_and_gradient(stage, trainer_class, model, inputs, runtime):
     return float(loss), gradient.double().cpu()
 
 
-@pytest.mark.parametrize("stage", ["clip", "prior", "vqgan", "discriminator", "unet1", "unet2"])
-def test_a_stages_loss_and_gradient_are_the_cpus(stage, device, precision):
-    parts = example(stage)
-    loss, gradient = loss_and_gradient(stage, *parts, make_runtime(precision, device))
-    exact_loss, exact_gradient = loss_and_gradient(stage, *parts, make_runtime("fp32", "cpu"))
+def assert_alike(results, exact_results):
+    (loss, gradient), (exact_loss, exact_gradient) = results, exact_results
     assert loss == pytest.approx(exact_loss, rel=0.05)
     assert F.cosine_similarity(gradient, exact_gradient, dim=0) > 0.95
+
+
+@pytest.mark.parametrize("stage", ["clip", "prior", "vqgan", "discriminator", "unet1", "unet2"])
+def test_a_stages_loss_and_gradient_are_the_cpus(stage, device, precision):
+    parts, runtimes = example(stage), [make_runtime(precision, device), make_runtime("fp32", "cpu")]
+    assert_alike(*(loss_and_gradient(stage, *parts, runtime) for runtime in runtimes))
+
+
+def test_so_are_those_of_distilling(device, precision, monkeypatch):
+    student = tiny_decoder(None, distilled=[{"times": (39, 19), "cond_scale": 2.0}])
+    teacher, noise = stirred(copy.deepcopy(student.unets[0])).eval(), torch.randn(4, 3, 8, 8)
+    inputs = {"images": torch.rand(4, 3, 8, 8), "image_embed": F.normalize(torch.randn(4, WIDTH))}
+    monkeypatch.setattr(torch, "randn", lambda _, device: noise.to(device))
+
+    def results(runtime):
+        lesson = Lesson(teacher.to(runtime.device), substeps=2)
+        return loss_and_gradient("unet1", DecoderTrainer, student, inputs | {"lesson": lesson}, runtime)
+
+    assert_alike(results(make_runtime(precision, device)), results(make_runtime("fp32", "cpu")))
 
 
 def test_workers_bring_the_cpus_batches_to_the_device(device, pictures):

@@ -1,6 +1,6 @@
 """What to measure, and on how many samples."""
 
-from pydantic import JsonValue, PositiveInt
+from pydantic import JsonValue, NonNegativeInt, PositiveInt
 
 from diffusion_core.config import Config
 
@@ -16,6 +16,11 @@ class EvaluationConfig(Config):
     """The most held-out samples that the final evaluation looks at, also for the metrics below."""
     pictures: PositiveInt = 24
     """How many real images are generated again from embeddings and from captions; also the gallery's size."""
+    prompts: NonNegativeInt | None = None
+    """How many training captions, and held-out ones, are drawn and compared with the training images.
+
+    By default it is four times `pictures`, and 0 leaves the comparison out.
+    """
     batch_size: PositiveInt = 64
     """The most samples that pass through a model at once."""
     prior_timesteps: tuple[PositiveInt, ...] = ()
@@ -31,6 +36,10 @@ class EvaluationConfig(Config):
     """Keywords of torchmetrics' `LearnedPerceptualImagePatchSimilarity`."""
     dinov2: str | None = None
     """A DINOv2 model for the Fréchet distance: a Hub id such as `facebook/dinov2-small`, or a folder."""
+
+    @property
+    def prompt_count(self) -> int:
+        return 4 * self.pictures if self.prompts is None else self.prompts
 
     @property
     def downloaded_metrics(self) -> list[str]:

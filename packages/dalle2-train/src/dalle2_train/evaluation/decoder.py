@@ -17,17 +17,17 @@ from ..engine.ranks import on_main
 from ..engine.runtime import Runtime
 from ..layout import DECODER, VQGAN, unet_stage
 from ..pipeline.dalle2 import DALLE2
-from ..pipeline.sampling import reconstruct
+from ..pipeline.sampling import DecoderInputs, reconstruct
 from . import batches
 from .batches import Results, compared, gathered, generators, identities, pairs_of, take
+from .collection import Collection, Drawings
 from .config import EvaluationConfig
 from .metrics import clip_score, cosines, match_rate, non_finite, numbered, pixel_scores
 from .networks import NetworkMetric, score_features
-from .record import Comparison, Gallery, Parts, Scores, write_images
+from .record import PIPELINE, Comparison, Gallery, Parts, Scores, write_images
 from .sampling import from_text
 
 IMAGES_PER_PROMPT = 4
-PIPELINE = "pipeline"
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,11 @@ class DecoderEvaluator:
 
     def from_captions(self, batch: Batch) -> Tensor:
         """What a user gets for the captions, or for no prompt from an unconditional decoder."""
+        return self._from_captions(batch)[0]
+
+    def _from_captions(self, batch: Batch) -> tuple[Tensor, DecoderInputs]:
         text = self._text(batch) if self.conditional else None
-        return from_text(self.pipeline, text, len(batch), generator=generators(batch, "caption"))[0]
+        return from_text(self.pipeline, text, len(batch), generator=generators(batch, "caption"))
 
     def from_embeddings(self, batch: Batch, unet_number: int | None = None) -> Tensor:
         """What the cascade, or one Unet alone, generates from the real images' embeddings."""
@@ -76,6 +79,19 @@ class DecoderEvaluator:
             results.append(Results(batch, generated))
         return gathered(results)
 
+    def drawings(self, with_embeddings: bool) -> Drawings | None:
+        """An image for each of `evaluation.prompts` captions and, if asked, one for each real embedding."""
+        results = []
+        for batch in self._scan(batches.at_most(self.source, self.config.prompt_count)):
+            images, conditions = self._from_captions(batch)
+            columns = {"from_caption": images}
+            if with_embeddings and self.conditional:
+                columns["from_embedding"] = self.from_embeddings(batch, 1)
+                columns["prior_embed"] = conditions["image_embed"].float()
+            results.append(Results(batch, columns))
+        everyone = gathered(results)
+        return everyone and Drawings(everyone.samples, **everyone.columns)
+
     def scores(self, metrics: list[NetworkMetric]) -> Parts:
         if not self.comparisons:
             return {}
@@ -99,17 +115,20 @@ class DecoderEvaluator:
             parts[part][name] = value
         return parts
 
-    def write_comparisons(self, run: Path) -> list[Comparison]:
+    def write_comparisons(self, run: Path, collection: Collection | None) -> list[Comparison]:
         if not self.comparisons:
             return []
         samples, generated = self.comparisons
         columns = {"real": samples.images, "drawn": generated.get(PIPELINE)}
         columns["reconstruction"] = generated[DECODER] if self.conditional else None
         files = {kind: write_images(run, images) for kind, images in columns.items() if images is not None}
-        return [
+        rows = [
             Comparison(caption=caption, **{kind: names[row] for kind, names in files.items()})
             for row, (_, caption) in enumerate(identities(samples))
         ]
+        if collection and PIPELINE in generated:
+            return collection.with_nearest(run, rows, generated[PIPELINE])
+        return rows
 
     def _network_scores(self, metrics: list[NetworkMetric]) -> dict[tuple[str, str], float]:
         """Scores by part and metric. They take all the samples, of which only the features are kept."""
@@ -188,5 +207,7 @@ class DecoderEvaluator:
         scores: Scores = {}
         for prefix, embed in ("", self._embed(generated)), ("real_", self._embed(batch.images)):
             scores[f"{prefix}clip_score"] = clip_score(embed, batch.text_embed)
-            scores |= pairs.match(embed, f"{prefix}match")
+            scores |= pairs.match(embed, f"{prefix}match") | pairs.first_of_100(
+                embed, f"{prefix}first_of_100"
+            )
         return scores

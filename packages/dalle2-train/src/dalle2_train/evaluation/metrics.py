@@ -9,6 +9,7 @@ from torch import Tensor
 from .record import Scores
 
 RECALL_AT = (1, 5)
+RIVALS = 99
 FEWEST_FOR_AN_ERROR = 4
 
 
@@ -32,6 +33,12 @@ class Pairs:
         """The match rate among the distinct captions of embeddings that stand for the first samples."""
         count = len(embed)
         return match_rate(name, cosines(embed, self.distinct_texts), self.caption[:count], ~self.fits[:count])
+
+    def first_of_100(self, embed: Tensor, name: str = "first_of_100") -> Scores:
+        """How often the own caption beats 99 others at once, which is far harder than beating one."""
+        count = len(embed)
+        wins = _win_shares(cosines(embed, self.distinct_texts), self.caption[:count], ~self.fits[:count])
+        return estimate(name, wins**RIVALS, (0, 1)) if len(wins) else {}
 
     def retrieval(self) -> Scores:
         """Recall of a caption of each image among the distinct ones, and of an image of each of those."""
@@ -82,10 +89,14 @@ def estimate(name: str, values: Tensor, extremes: Sequence[float] = ()) -> Score
 
 def match_rate(name: str, similarity: Tensor, own: Tensor, rivals: Tensor) -> Scores:
     """How often a row prefers its `own` column to one of its `rivals`: by chance, half of the time."""
+    wins = _win_shares(similarity, own, rivals)
+    return estimate(name, wins, (0, 1)) if len(wins) else {}
+
+
+def _win_shares(similarity: Tensor, own: Tensor, rivals: Tensor) -> Tensor:
+    """For each row that has rivals, the share of them that it beats."""
     lead = similarity.take_along_dim(own[:, None], dim=1) - similarity
-    wins = ((lead.sign() + 1) / 2 * rivals).sum(1)
-    contested = rivals.any(1)
-    return estimate(name, (wins / rivals.sum(1))[contested], (0, 1)) if contested.any() else {}
+    return (((lead.sign() + 1) / 2 * rivals).sum(1) / rivals.sum(1))[rivals.any(1)]
 
 
 def numbered(labels: Sequence[Hashable]) -> Tensor:

@@ -23,21 +23,27 @@ FORMAT_VERSION = 1
 REAL_PREVIEW = "real.png"
 PREVIEWS = f"step-{'[0-9]' * 9}.png"
 LARGEST_SIDE = 256
-FORGETTING = "forgetting"
+PIPELINE, FORGETTING = "pipeline", "forgetting"
+COLLECTION, NEW_CAPTIONS = "collection", "new_captions"
 
 Scores = dict[str, float]
 """By metric. `<metric>_error` is a standard error; what could not be measured is absent."""
 Parts = dict[str, Scores]
-"""By part: `clip`, `prior`, `vqgan`, `unet1`, ..., `decoder` (the cascade), `pipeline` and `forgetting`."""
+"""By part: `clip`, `prior`, `vqgan`, `unet1`, ..., `decoder` (the cascade), and the four names above."""
 
 
 class Comparison(Config):
-    """The file names of a real image and of those generated from its embedding and its caption."""
+    """The file names of a real image and of those generated from its embedding and its caption.
+
+    `nearest` is the training image that is nearest to the last of those.
+    """
 
     caption: str | None = None
     real: str | None = None
     reconstruction: str | None = None
     drawn: str | None = None
+    nearest: str | None = None
+    nearest_caption: str | None = None
 
 
 class Gallery(Config):
@@ -68,6 +74,8 @@ class Evaluation(Config):
     comparisons: list[Comparison]
     galleries: list[Gallery]
     old_prompts: tuple[BeforeAndAfter, ...] = ()
+    collection: tuple[Comparison, ...] = ()
+    """As `comparisons`, but of training samples."""
 
 
 def steps_trained(run: Path) -> dict[str, int]:
@@ -107,7 +115,8 @@ def _thumbnails(images: "Tensor") -> list[Image.Image]:
 def write_evaluation(run: Path, evaluation: Evaluation) -> None:
     write_json(run / EVALUATION_FILE, stamp(FORMAT_VERSION, "dalle2_train") | evaluation.model_dump())
     used = {name for gallery in evaluation.galleries for name in gallery.pictures}
-    used |= {name for each in evaluation.comparisons for name in each.model_dump().values()}
+    for row in *evaluation.comparisons, *evaluation.collection:
+        used |= {name for name in (row.real, row.reconstruction, row.drawn, row.nearest) if name}
     used |= {name for each in evaluation.old_prompts for name in (each.base, each.tuned)}
     for path in (run / EVALUATION_IMAGES).glob("[0-9a-f]" * 16 + ".png"):
         if path.name not in used:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +28,44 @@ from ..pipeline.dalle2 import DALLE2
 from ..pipeline.parts import Models, load_models
 from . import batches
 from .batches import Results, at_most, compared, embed_source, pairs_of
+from .collection import Collection, Drawings
 from .config import EvaluationConfig
 from .decoder import DecoderEvaluator
 from .forgetting import Forgetting
 from .metrics import non_finite
 from .networks import load_metrics
-from .record import FORGETTING, Evaluation, Parts, Scores, steps_trained, write_evaluation
+from .record import (
+    COLLECTION,
+    FORGETTING,
+    NEW_CAPTIONS,
+    Evaluation,
+    Parts,
+    Scores,
+    steps_trained,
+    write_evaluation,
+)
 
 FEWEST_HELD_OUT = 4
 PRIOR_STEPS = 64  # As in Ramesh et al. (2022).
+
+
+@dataclass
+class _Scored:
+    """The scores of prior and decoder, and what holds the images that they rest on."""
+
+    parts: Parts
+    held_out: DecoderEvaluator | None = None
+    training: DecoderEvaluator | None = None  # Without training data, this is `held_out`.
+    drawings: Drawings | None = None
+    forgetting: Forgetting | None = None
+
+    def write(self, run: Path, collection: Collection | None, count: int) -> dict[str, Any]:
+        """Saves the images, and returns the fields of the evaluation that name them."""
+        return {
+            "comparisons": self.held_out.write_comparisons(run, collection) if self.held_out else [],
+            "collection": collection.write(run, self.drawings, count) if collection and self.drawings else (),
+            "old_prompts": self.forgetting.write(run) if self.forgetting else (),
+        }
 
 
 @torch.no_grad()
@@ -52,8 +82,8 @@ def evaluate_run(
 ) -> Evaluation:
     """Score the finished parts of a run, and write `evaluation.json` with its images.
 
-    Every process calls this. `train` shows whether the CLIP overfits, and is scored itself where almost
-    nothing is held out. `online` also scores the online weights of the last checkpoints. `clip` and
+    Every process calls this. `train` is the collection that the images are compared with, and stands in where
+    almost nothing is held out. `online` also scores the online weights of the last checkpoints. `clip` and
     `classes` are as in `DALLE2.from_pretrained`.
     """
     run = Path(run_folder)
@@ -71,25 +101,39 @@ def evaluate_run(
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
-    def score(models: Models) -> tuple[Parts, DecoderEvaluator | None, Forgetting | None]:
-        """The scores of prior and decoder, and what holds the images that they rest on."""
-        _, prior, decoder = models
-        parts = {layout.PRIOR: prior_scores(prior, samples, config, runtime)} if prior else {}
-        if decoder is None:
-            return parts, None, None
-        pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
-        evaluator = DecoderEvaluator(pipeline, source, samples, config, runtime)
-        parts |= evaluator.scores(metrics)
-        if forgetting := Forgetting.of(run, pipeline, config.batch_size, runtime):
-            parts[FORGETTING] = forgetting.scores(samples)
-        return parts, evaluator, forgetting
+    collection = seen = None
+    if train and train.has_images and config.prompt_count and _draws_alone(models, samples):
+        assert models.decoder
+        collection = Collection.read(train, models.decoder, config.batch_size, runtime)
+        some = at_most(train, config.prompt_count)
+        seen = embed_source(models.clip, some, config.batch_size, runtime)
 
-    parts, evaluator, forgetting = score(models)
+    def score(models: Models) -> _Scored:
+        _, prior, decoder = models
+        scored = _Scored({layout.PRIOR: prior_scores(prior, samples, config, runtime)} if prior else {})
+        if decoder is None:
+            return scored
+        pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
+        scored.held_out = scored.training = DecoderEvaluator(pipeline, source, samples, config, runtime)
+        scored.parts |= scored.held_out.scores(metrics)
+        if collection and seen and _draws_alone(models, samples):
+            scored.training = DecoderEvaluator(pipeline, some, seen, config, runtime)
+            if drawings := scored.training.drawings(with_embeddings=True):
+                scored.drawings, scored.parts[COLLECTION] = drawings, collection.scores(drawings)
+            asks_for_new = collection.has_own_captions and prior and not stand_in
+            if asks_for_new and (new := scored.held_out.drawings(with_embeddings=False)):
+                scored.parts[NEW_CAPTIONS] = collection.held_out_scores(new)
+        if forgetting := Forgetting.of(run, pipeline, config.batch_size, runtime):
+            scored.forgetting, scored.parts[FORGETTING] = forgetting, forgetting.scores(samples)
+        return scored
+
+    scored = score(models)
+    parts = scored.parts
     if models.clip:
         parts = {layout.CLIP: clip_scores(samples)} | parts
-    if models.clip and train and not stand_in:
-        some = at_most(train, config.validation_samples)
-        seen = embed_source(models.clip, some, config.batch_size, runtime)
+    if models.clip and train:
+        few = at_most(train, config.validation_samples)
+        seen = samples if stand_in else seen or embed_source(models.clip, few, config.batch_size, runtime)
         if seen and (pairs := pairs_of(compared(seen))):
             parts[layout.CLIP] |= pairs.match(pairs.image_embed, "training_match")
     if models.prior:
@@ -98,7 +142,7 @@ def evaluate_run(
     if online:
         latest = Models(*(_with_online_weights(run, *named) for named in models._asdict().items()))
         again = latest.clip and embed_source(latest.clip, source, config.batch_size, runtime)
-        if online_parts := ({layout.CLIP: clip_scores(again)} if again else {}) | score(latest)[0]:
+        if online_parts := ({layout.CLIP: clip_scores(again)} if again else {}) | score(latest).parts:
             scores["online"] = online_parts
         else:
             notices.append("The online weights are left out: the run holds no checkpoints.")
@@ -113,12 +157,18 @@ def evaluate_run(
         steps=on_main(lambda: steps_trained(run)),
         notices=notices,
         scores={weights: _finite(each) for weights, each in scores.items()},
-        galleries=evaluator.write_galleries(run) if evaluator else [],
-        comparisons=on_main(lambda: evaluator.write_comparisons(run)) if evaluator else [],
-        old_prompts=tuple(on_main(lambda: forgetting.write(run))) if forgetting else (),
+        galleries=scored.training.write_galleries(run) if scored.training else [],
+        **on_main(lambda: scored.write(run, collection, config.pictures)),
     )
     on_main(lambda: write_evaluation(run, evaluation))
     return evaluation
+
+
+def _draws_alone(models: Models, samples: Batch) -> bool:
+    """Whether the models make an image from a caption, or from nothing."""
+    if models.decoder is None:
+        return False
+    return models.decoder.config.unconditional or (models.prior is not None and bool(samples.captions))
 
 
 def _with_online_weights(run: Path, part: str, model: Any) -> Any:
@@ -194,6 +244,7 @@ def prior_scores(prior: DiffusionPrior, samples: Batch, config: EvaluationConfig
     first, second = columns["first"], columns["second"]
     scores = {"loss": columns["loss"].mean().item()} | non_finite(torch.cat([first, second]))
     scores |= pairs.match(first) | pairs.match(pairs.image_embed, "real_match")
+    scores |= pairs.first_of_100(first) | pairs.first_of_100(pairs.image_embed, "real_first_of_100")
     scores |= pairs.similarities(first) | pairs.spread(first, second)
     for steps in other_steps:
         stepped = pairs.similarities(columns[steps])

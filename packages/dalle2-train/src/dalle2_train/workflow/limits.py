@@ -27,6 +27,7 @@ LIMITS = {
     "tuning.ratio": 1000,
     "tuning.samples": 100_000,
     "evaluation.pictures": 10_000,
+    "evaluation.prompts": 10_000,
     "*cond_scale": 1000,
     "*timesteps": 100_000,
     "*depth": 1000,

@@ -23,8 +23,7 @@ from ..engine.errors import Interrupted
 from ..engine.runtime import make_runtime
 from ..engine.trackers import open_tracker
 from ..evaluation.networks import available_metrics
-from ..evaluation.report.diagnosis import diagnose, summary
-from ..evaluation.report.page import write_report
+from ..evaluation.report.page import conclusion, write_report
 from ..evaluation.run import evaluate_run
 from ..layout import CLIP, DECODER, holds, parts_in
 from ..pipeline.config import PIPELINE_FILE, write_pipeline
@@ -155,8 +154,8 @@ def _evaluate_and_report(runner: Runner) -> None:
     if parts:
         own: dict[str, Any] = {"train": session.train, "classes": session.classes, "clip": session.clip}
         with explained("The evaluation", "evaluation.batch_size", config.evaluation.batch_size):
-            evaluation = evaluate_run(run, runner.held_out, config.evaluation, session.runtime, **own)
-        runner.say(summary(diagnose(evaluation.scores["ema"]))[1])
+            evaluate_run(run, runner.held_out, config.evaluation, session.runtime, **own)
+        runner.say(ranks.on_main(lambda: conclusion(run)))
     ranks.on_main(lambda: write_report(run))
 
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -18,6 +18,9 @@ from diffusion_core.versions import installed_version
 from ...engine.trackers import FILE_NAME as LOG_FILE
 from ...layout import EVALUATION_FILE, EVALUATION_IMAGES, RUN_FILE, SAMPLES, is_run
 from ..record import (
+    COLLECTION,
+    FORGETTING,
+    PIPELINE,
     PREVIEWS,
     REAL_PREVIEW,
     Evaluation,
@@ -25,9 +28,11 @@ from ..record import (
     steps_trained,
 )
 from . import charts
-from .diagnosis import diagnose, summary
+from .advice import Advice
+from .diagnosis import OUTCOMES, diagnose, summary
+from .findings import Finding
 from .names import METRICS, duration, figure, metric_title, part_title
-from .training import read_training
+from .training import StageLog, read_training
 
 REPORT_FILE = "report.html"
 MOST_PREVIEWS = 8
@@ -57,20 +62,53 @@ def render_report(run: Path) -> str:
     return environment.get_template("report.html").render(_content(run))
 
 
-def _content(run: Path) -> dict[str, Any]:
+class _Reading(NamedTuple):
+    """What a run's files say, and what follows from it."""
+
+    evaluation: Evaluation | None
+    settings: dict[str, Any]
+    stages: list[StageLog]
+    findings: dict[str, Finding]
+    warnings: list[str]
+
+
+def _read(run: Path) -> _Reading:
     evaluation = read_evaluation(run)
-    findings = diagnose(evaluation.scores.get("ema", {})) if evaluation else {}
     # Only the config is shown: reports get shared, and the data's address may hold a secret.
-    settings = read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None
-    stages = read_training(run, held_out=(settings or {}).get("data", {}).get("held_out") != 0)
+    settings = (read_json(run / RUN_FILE).get("config") if (run / RUN_FILE).is_file() else None) or {}
+    data, parts = settings.get("data", {}), evaluation.scores.get("ema", {}) if evaluation else {}
+    stages = read_training(run, held_out=data.get("held_out") != 0)
+    advice = Advice(
+        steps={stage.name: stage.step for stage in stages},
+        diverged={stage.name: stage.peak_rate for stage in stages if stage.sign_of_divergence()},
+        overfitting=frozenset(stage.name for stage in stages if stage.sign_of_overfitting()),
+        own_clip=not (settings.get("clip") or {}).get("pretrained"),
+        varies=bool(data.get("augmentation")) or FORGETTING in parts,
+    )
+    if COLLECTION in parts:
+        own_captions = "recognisable" in parts[COLLECTION]
+    else:
+        own_captions = evaluation is None or 2 * evaluation.distinct_captions > evaluation.samples
+    warnings = [warning for stage in stages for warning in stage.warnings(advice, own_captions)]
+    return _Reading(evaluation, settings, stages, diagnose(parts, advice), warnings)
+
+
+def conclusion(run: Path) -> str:
+    """The report's summary."""
+    return summary(_read(run).findings)[1]
+
+
+def _content(run: Path) -> dict[str, Any]:
+    evaluation, settings, stages, findings, warnings = _read(run)
     previews = {folder.name: _previews(folder) for folder in sorted(run.glob(f"{SAMPLES}/*"))}
     return {
         "name": run.resolve().name,
         "version": installed_version("dalle2_train"),
         "evaluation": evaluation,
-        "findings": findings,
+        "outcomes": {title: finding for title, finding in findings.items() if title in OUTCOMES},
+        "findings": {title: finding for title, finding in findings.items() if title not in OUTCOMES},
         "summary": summary(findings),
-        "notes": [*caveats(run, evaluation), *(warning for stage in stages for warning in stage.warnings())],
+        "notes": [*caveats(run, evaluation), *warnings],
         "tables": tables(evaluation) if evaluation else {},
         "stages": stages,
         "previews": {name: rows for name, rows in previews.items() if rows},
@@ -117,13 +155,12 @@ def _image(path: Path) -> dict[str, Any] | None:
 
 def describe(run: Path) -> Iterator[str]:
     """An evaluated run's lines for the terminal: the figures, then the diagnosis."""
-    evaluation = read_evaluation(run)
+    evaluation, _, _, findings, _ = _read(run)
     assert evaluation
     heads = ["EMA" if weights == "ema" else weights for weights in evaluation.scores]
     for part, rows in tables(evaluation).items():
         for title, cells in [(part_title(part), heads), *((f"  {title}", cells) for title, cells in rows)]:
-            yield f"{title:<60}" + "".join(f"{cell:>16}" for cell in cells)
-    findings = diagnose(evaluation.scores["ema"])
+            yield f"{title:<62}" + "".join(f"{cell:>16}" for cell in cells)
     yield ""
     for title, finding in findings.items():
         yield f"{title} ({finding.level}): it {finding.verdict}. {finding.remedy}".rstrip()
@@ -139,6 +176,11 @@ def caveats(run: Path, evaluation: Evaluation | None) -> list[str]:
     if not evaluation.held_out:
         notes.append(
             "Too little data was held out, so the scores are of training data, and flatter the models."
+        )
+    if PIPELINE in (parts := evaluation.scores.get("ema", {})) and COLLECTION not in parts:
+        notes.append(
+            "These scores do not compare with the training images, so they cannot tell blobs from pictures. "
+            "With the run's own data, dalle2-train evaluate RUN does."
         )
     if evaluation.samples < FEW_SAMPLES:
         notes.append(f"The scores rest on few samples ({evaluation.samples}), so trust your eyes over them.")

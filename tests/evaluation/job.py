@@ -57,12 +57,13 @@ def measure(run, data, patch=setattr):
         }
         del scores["validator"]["loss"]  # Its negatives are those of a process's own batches.
         scores["stage"] = unet_validator(engine, batches, images, CONFIG, None)(engine.module)
-        config = CONFIG.replace(pictures=5, fid={})
+        config = CONFIG.replace(pictures=5, prompts=8, fid={})
         decoder = Decoder.from_pretrained(Path(run, "decoder"), clip=clip)
         validate = unet_validator(engine, batches, images, config, decoder, clip=clip)
         scores["upsampler"] = validate_module(engine, validate, decoder.stages[1])
         del scores["upsampler"]["loss"]  # Its noise is a process's own.
-        scores |= evaluation.evaluate_run(run, source, config, runtime).scores["ema"]
+        train = open_source(data) if count > 1 else None
+        scores |= evaluation.evaluate_run(run, source, config, runtime, train=train).scores["ema"]
         results |= {
             f"{count}/{part}/{name}": x for part, named in scores.items() for name, x in named.items()
         }

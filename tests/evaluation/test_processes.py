@@ -17,5 +17,6 @@ def test_two_processes_score_all_samples_as_one_does(run, data, monkeypatch):
     assert alone["41/pipeline/colour distance"] > 0
     assert alone["41/upsampler/colour distance"] > 0
     assert alone["41/upsampler/CLIP score (this run's CLIP)"] > 0
+    assert alone["41/collection/novelty"] > 0
     for rank in range(2):
         assert json.loads((run / f"rank{rank}.json").read_text()) == pytest.approx(alone, rel=1e-3, abs=1e-5)

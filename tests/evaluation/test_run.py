@@ -14,6 +14,7 @@ from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.evaluation.batches import generators
 from dalle2_train.evaluation.decoder import DecoderEvaluator
 from dalle2_train.evaluation.record import read_evaluation
+from dalle2_train.evaluation.report.advice import Advice
 from dalle2_train.evaluation.report.diagnosis import diagnose, summary
 from dalle2_train.evaluation.report.page import write_report
 from dalle2_train.evaluation.run import evaluate_run
@@ -50,8 +51,10 @@ def test_a_sound_run_has_no_weak_stage(run, evaluate):
     assert read_evaluation(run) == evaluation
     assert (evaluation.samples, evaluation.distinct_captions, evaluation.held_out) == (41, 8, True)
     scores = evaluation.scores["ema"]
-    assert list(scores) == ["clip", "prior", "unet1", "unet2", "decoder", "pipeline"]
-    assert all((part.get("match") or part["picture_match"]) > 0.9 for part in scores.values())
+    *stages, collection = scores.values()
+    assert list(scores) == ["clip", "prior", "unet1", "unet2", "decoder", "pipeline", "collection"]
+    assert all((part.get("match") or part["picture_match"]) > 0.9 for part in stages)
+    assert collection["neighbour_agrees"] > 0.9
     assert summary(diagnose(scores))[0] in ("good", "fair")
     assert scores["prior"]["similarity_to_image_in_1_steps"] != scores["prior"]["similarity_to_image"]
     assert len(evaluation.comparisons) == sum(len(gallery.pictures) for gallery in evaluation.galleries) == 16
@@ -97,8 +100,9 @@ def test_a_prior_that_ignores_the_caption_is_named_and_the_decoder_is_not(run, e
 
     monkeypatch.setattr(DiffusionPrior, "sample", deaf)
     evaluation = evaluate()
-    assert set(weak_parts(evaluation)) == {"Prior", "Caption to image"}
-    assert summary(diagnose(evaluation.scores["ema"]))[1].startswith("The weak link is the prior")
+    assert set(weak_parts(evaluation)) == {"Your collection", "Prior", "Caption to image"}
+    said = summary(diagnose(evaluation.scores["ema"]))[1]
+    assert said.startswith("The model does not draw what your captions say. The weak link is the prior")
 
 
 def test_a_decoder_that_ignores_its_embedding_is_named(evaluate, monkeypatch):
@@ -109,7 +113,7 @@ def test_a_decoder_that_ignores_its_embedding_is_named(evaluate, monkeypatch):
 
     monkeypatch.setattr(Decoder, "sample", deaf)
     weak = weak_parts(evaluate())
-    assert weak.keys() == {"Unet 1", "Caption to image"}
+    assert weak.keys() == {"Your collection", "Unet 1", "Caption to image"}
     assert weak["Unet 1"] == "largely ignores its embedding"
 
 
@@ -132,9 +136,9 @@ def test_a_latent_unet_is_not_blamed_for_its_autoencoder(run, evaluate, monkeypa
     monkeypatch.setattr(
         DecoderEvaluator, "from_captions", lambda _, batch: torch.rand(len(batch), 3, SIZE, SIZE)
     )
-    findings = diagnose(evaluate().scores["ema"])
-    assert summary(findings)[1] == "The weak link is the VQGAN: it generates nearly blank images."
-    assert "new run" in findings["VQGAN"].remedy
+    findings = diagnose(evaluate(prompts=0).scores["ema"], Advice(steps={"vqgan": 10}))
+    assert summary(findings)[1].startswith("The weak link is the VQGAN: it generates nearly blank images.")
+    assert "vqgan DATA --out NEW --steps 40" in findings["VQGAN"].remedy
     assert findings["Unet 1"].level == "good"
 
 
@@ -151,7 +155,7 @@ def test_a_prior_without_sample_timesteps_is_scored_in_fewer_steps_than_all(run,
 
 def test_an_untrained_clip_is_named_first(run, evaluate):
     new_clip().save_pretrained(run / "clip")
-    assert summary(diagnose(evaluate().scores["ema"]))[1].startswith("The weak link is CLIP")
+    assert "The weak link is CLIP" in summary(diagnose(evaluate().scores["ema"]))[1]
 
 
 def test_non_finite_weights_are_named_in_strict_json(run, evaluate):

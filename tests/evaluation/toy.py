@@ -27,7 +27,7 @@ from dalle2_unet import Decoder, Unet
 
 SIZE, WIDTH = 8, 8
 COLOURS = {"red": (220, 40, 40), "green": (40, 200, 60), "blue": (50, 70, 230), "yellow": (230, 220, 50)}
-CONFIG = EvaluationConfig(pictures=16, batch_size=16)
+CONFIG = EvaluationConfig(pictures=16, prompts=32, batch_size=16)
 
 
 def validator(validate, engine, batches, inputs_of, config, **options):

@@ -49,6 +49,10 @@ def run(tmp_path):
         comparisons=[
             Comparison(caption=text, real=file, reconstruction=file, drawn=file) for text in CAPTIONS
         ],
+        collection=[
+            Comparison(caption=text, drawn=file, nearest=file, nearest_caption=text[::-1] + text)
+            for text in CAPTIONS
+        ],
         galleries=[Gallery(prompt=text, pictures=[file] * 4) for text in CAPTIONS],
     )
     write_evaluation(run, evaluation)

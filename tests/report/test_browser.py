@@ -19,13 +19,13 @@ def test_the_page_stands_alone_and_shows_captions_as_text(browser, run, tmp_path
 
     assert page.title() == "<i>run: training report"
     assert page.locator("script, [onerror], h1 i").count() == 0
-    for section in "#samples", "#comparisons":
+    for section in "#samples", "#collection", "#comparisons":
         assert page.locator(f"{section} figcaption").all_text_contents() == CAPTIONS
     assert page.get_by_text(CAPTIONS[0]).first.is_visible()
     assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
 
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth && image.width)")
-    assert len(widths) == 5 * 4 + 5 * 3 + 9
+    assert len(widths) == 5 * 4 + 5 * 2 + 5 * 3 + 9
     assert min(widths) > 50
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     loss = page.locator("#training .series-1 polyline").first.bounding_box()

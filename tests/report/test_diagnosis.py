@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from dalle2_train.evaluation.metrics import Pairs, pixel_scores
-from dalle2_train.evaluation.report.diagnosis import Finding, diagnose, summary
+from dalle2_train.evaluation.report.diagnosis import diagnose, summary
+from dalle2_train.evaluation.report.findings import Finding
 
 WIDTH, TRIALS = 64, 20
 DATA = pytest.mark.parametrize(("count", "captions"), [(10, 3), (10, 10), (300, 3), (300, 300)])
@@ -55,6 +56,15 @@ def test_verdicts_on_clips(count, captions):
         levels[diagnose({"clip": pairs.match(torch.randn(count, WIDTH))})["CLIP"].level] += 1
     assert levels["weak"] >= (TRIALS if count > 100 else TRIALS / 2)
     assert levels["weak"] + levels["unclear"] >= TRIALS - 1
+
+
+def test_a_prior_that_beats_most_rivals_but_seldom_all_is_weak():
+    pairs, _ = world(300, 300, gap=0)
+    vague = pairs.image_embed + 0.36 * torch.randn(300, WIDTH)
+    scores = pairs.match(vague) | pairs.match(pairs.image_embed, "real_match")
+    scores |= pairs.first_of_100(vague) | pairs.first_of_100(pairs.image_embed, "real_first_of_100")
+    assert scores["match"] > 0.88
+    assert diagnose({"prior": scores})["Prior"].level == "weak"
 
 
 def test_a_clip_that_overfits_is_told_to_get_data_and_its_prior_is_not_blamed():

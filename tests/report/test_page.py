@@ -1,9 +1,11 @@
 import json
+import math
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from dalle2_train.engine.trackers import JsonlSink
 from dalle2_train.evaluation.report.page import write_report
@@ -76,27 +78,40 @@ def test_a_single_validation_far_above_the_training_loss_is_named(run):
     JsonlSink(run).log("prior", 50, {"loss": 0.1, "validation/loss": 0.2})
     assert "validation loss is" not in page(run)
     JsonlSink(run).log("unet2", 50, {"loss": 0.1, "validation/loss": 0.9})
-    assert "is 0.9, against 0.1 in training: it is overfitting" in page(run)
+    assert "is 0.9, against 0.1 in training" in page(run)
 
 
 def test_a_training_loss_that_an_adversarial_term_lowers_is_no_sign_of_overfitting(run):
     JsonlSink(run).log("vqgan", 50, {"loss": -0.2, "discriminator/loss": 2.0, "validation/loss": 0.05})
-    assert "More data helps" not in page(run)
+    assert "validation loss is" not in page(run)
 
 
-def test_more_time_is_called_useless_only_once_the_validation_loss_has_stopped_falling(run):
-    for step, loss in (50, 0.53), (100, 0.46), (150, 0.43):
-        JsonlSink(run).log("prior", step, {"loss": 0.1, "validation/loss": loss})
-    assert "overfitting. More data helps." in page(run)
-    JsonlSink(run).log("prior", 200, {"loss": 0.1, "validation/loss": 0.45})
-    assert "overfitting. More data helps; more time does not." in page(run)
-
-
-def test_a_clip_that_overfits_is_not_simply_sent_back_for_more_time(run):
+def test_a_rising_validation_loss_is_a_fault_only_where_captions_are_shared(run):
     JsonlSink(run).log("clip", 200, {"loss": 0.001, "validation/loss": 1.2})
     text = page(run)
-    assert "more time does not" in text
-    assert text.count("with more time") == text.count("unless it is overfitting, with more") == 1
+    assert "by heart" in text and "it is overfitting" not in text and "dalle2-train clip" not in text
+    edit_evaluation(run, samples=500)
+    assert "it is overfitting. Add images" in page(run)
+
+
+@pytest.mark.parametrize("loss", [3.0, math.nan])
+def test_divergence_is_not_taken_for_overfitting_or_for_an_interruption(run, loss):
+    for step in 200, 300:
+        JsonlSink(run).log("clip", step, {"loss": loss, "lr": 0.002, "validation/loss": 3.0, "progress": 0.5})
+    text = page(run)
+    assert "The weak link is CLIP: it diverged." in text and "--set clip.train.lr=5.0e-04" in text
+    assert "validation loss" not in text and "to resume" not in text
+
+
+def test_a_spike_and_the_noise_of_small_batches_are_no_divergence(run):
+    for step, loss in enumerate([*torch.randn(100).exp().mul(0.05).tolist(), 9.0], start=1):
+        JsonlSink(run).log("prior", step, {"loss": loss, "lr": 1e-3})
+    assert "diverged" not in page(run)
+
+
+def test_an_evaluation_that_never_saw_the_collection_says_so(run):
+    edit_evaluation(run, scores={"ema": {"pipeline": {"clip_score": 1.0}}})
+    assert "cannot tell blobs from pictures" in page(run)
 
 
 def test_scores_from_few_samples_say_so(run):

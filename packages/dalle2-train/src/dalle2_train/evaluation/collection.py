@@ -1,7 +1,7 @@
 """What the model draws for captions, set against the training images themselves."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -52,7 +52,8 @@ class Collection:
         reading = {"image_size": sides, "channels": decoder.config.channels}
         for batch in own_scan(at_most(train, MOST_SEARCHED), size, runtime, **reading):
             assert batch.images is not None
-            named = replace(batch, images=None, image_embed=None, text_embed=None)
+            captions = None if decoder.config.unconditional else batch.captions
+            named = Batch(images=None, captions=captions, image_embed=None, text_embed=None, keys=batch.keys)
             results.append(Results(named, {"pixels": _levels(batch.images, small).round().byte()}))
         everyone = gathered(results)
         return everyone and cls(everyone.samples, everyone.columns["pixels"], train.count <= MOST_SEARCHED)
@@ -105,7 +106,7 @@ class Collection:
         if self.has_own_captions and drawn.samples.images is not None and drawn.from_embedding is not None:
             columns |= {"real": drawn.samples.images, "reconstruction": drawn.from_embedding}
         files = {kind: write_images(run, images[rows]) for kind, images in columns.items()}
-        captions = drawn.samples.captions
+        captions = self.samples.captions and drawn.samples.captions
         shown = [
             Comparison(
                 caption=captions[row] if captions else None, **{kind: files[kind][at] for kind in files}
@@ -153,7 +154,7 @@ class Collection:
         generated = self._distances(drawn.from_caption).min(1)
         real = self._distances(samples.images).masked_fill(self._same(samples, "keys"), torch.inf).min(1)
         scores = estimate("novelty", generated.values / real.values.mean())
-        if samples.captions and not (fits := self._same(samples, "captions")).all():
+        if self.samples.captions and not (fits := self._same(samples, "captions")).all():
             for prefix, nearest in ("", generated), ("real_", real):
                 agrees = fits.take_along_dim(nearest.indices[:, None], dim=1)[:, 0]
                 scores |= means({"neighbour_agrees": agrees.double()}, prefix)

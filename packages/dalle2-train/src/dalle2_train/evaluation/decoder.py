@@ -79,7 +79,7 @@ class DecoderEvaluator:
             results.append(Results(batch, generated))
         return gathered(results)
 
-    def drawings(self, with_embeddings: bool) -> Drawings | None:
+    def drawings(self, with_embeddings: bool = False) -> Drawings | None:
         """An image for each of `evaluation.prompts` captions and, if asked, one for each real embedding."""
         results = []
         for batch in self._scan(batches.at_most(self.source, self.config.prompt_count)):

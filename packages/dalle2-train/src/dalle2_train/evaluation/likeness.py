@@ -10,7 +10,7 @@ from .metrics import FEWEST_FOR_AN_ERROR, estimate
 from .record import Scores
 
 RECOGNISABLE_WITHIN = 0.6
-_SIDE, _BLOB_SIDE = 32, 8
+_SIDE, _BLUR = 32, 4
 _PATCH_SIDE, _PATCHES, _RIDGE = 6, 128, 0.3
 _CHUNK = 2000
 
@@ -51,7 +51,8 @@ class Texture:
     """
 
     def __init__(self, real: Tensor) -> None:
-        real = resize(real, (_SIDE, _SIDE))
+        side = max(min(real.shape[2:]) // _BLUR, 1)
+        real, blobs = (resize(images, (_SIDE, _SIDE)) for images in (real, resize(real, (side, side))))
         patches = F.unfold(real[:256], _PATCH_SIDE, stride=3).transpose(1, 2).flatten(0, 1)
         patches = patches.unflatten(1, (-1, _PATCH_SIDE, _PATCH_SIDE))
         patches = patches - patches.mean((1, 2, 3), keepdim=True)
@@ -63,11 +64,10 @@ class Texture:
         # Unwhitened, the features all follow an image's contrast, and that hides the rest.
         variances, axes = torch.linalg.eigh(((features - self._mean) / spread).T.cov(correction=0))
         self._whitening = axes / (variances + _RIDGE).sqrt() / spread[:, None]
-        blobs = resize(resize(real, (_BLOB_SIDE, _BLOB_SIDE)), (_SIDE, _SIDE))
         self._unit = self._standardized(blobs).mean(0).square().mean()
 
     def scores(self, name: str, images: Tensor) -> Scores:
-        """0 for real images, and 1 for images as far off as real ones that are blurred to 8 pixels."""
+        """0 for real images, and 1 for images as far off as real ones at a quarter of their resolution."""
         if len(images) < FEWEST_FOR_AN_ERROR:
             return {}
         features = self._standardized(resize(images, (_SIDE, _SIDE)))

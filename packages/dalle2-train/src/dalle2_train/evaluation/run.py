@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,25 @@ FEWEST_HELD_OUT = 4
 PRIOR_STEPS = 64  # As in Ramesh et al. (2022).
 
 
+class _Training(NamedTuple):
+    """The collection, and the few of its samples that are drawn, with their embeddings."""
+
+    collection: Collection
+    source: Source
+    samples: Batch
+
+    @classmethod
+    def read(
+        cls, train: Source | None, models: Models, config: EvaluationConfig, runtime: Runtime
+    ) -> "_Training | None":
+        if not (train and config.prompt_count and models.decoder and _draws_alone(models, train)):
+            return None
+        collection = Collection.read(train, models.decoder, config.batch_size, runtime)
+        source = at_most(train, config.prompt_count)
+        samples = embed_source(models.clip, source, config.batch_size, runtime)
+        return cls(collection, source, samples) if collection and samples else None
+
+
 @dataclass
 class _Scored:
     """The scores of prior and decoder, and what holds the images that they rest on."""
@@ -56,11 +75,13 @@ class _Scored:
     parts: Parts
     held_out: DecoderEvaluator | None = None
     training: DecoderEvaluator | None = None  # Without training data, this is `held_out`.
+    collection: Collection | None = None
     drawings: Drawings | None = None
     forgetting: Forgetting | None = None
 
-    def write(self, run: Path, collection: Collection | None, count: int) -> dict[str, Any]:
+    def write(self, run: Path, count: int) -> dict[str, Any]:
         """Saves the images, and returns the fields of the evaluation that name them."""
+        collection = self.collection
         return {
             "comparisons": self.held_out.write_comparisons(run, collection) if self.held_out else [],
             "collection": collection.write(run, self.drawings, count) if collection and self.drawings else (),
@@ -101,12 +122,7 @@ def evaluate_run(
     if source is None or samples is None:
         raise InputError(f"There are no usable samples to evaluate {run} on. Give some with --data.")
 
-    collection = seen = None
-    if train and train.has_images and config.prompt_count and _draws_alone(models, samples):
-        assert models.decoder
-        collection = Collection.read(train, models.decoder, config.batch_size, runtime)
-        some = at_most(train, config.prompt_count)
-        seen = embed_source(models.clip, some, config.batch_size, runtime)
+    training = _Training.read(train, models, config, runtime)
 
     def score(models: Models) -> _Scored:
         _, prior, decoder = models
@@ -116,12 +132,12 @@ def evaluate_run(
         pipeline = DALLE2(prior=prior, decoder=decoder, **dict(read_pipeline(run)))
         scored.held_out = scored.training = DecoderEvaluator(pipeline, source, samples, config, runtime)
         scored.parts |= scored.held_out.scores(metrics)
-        if collection and seen and _draws_alone(models, samples):
-            scored.training = DecoderEvaluator(pipeline, some, seen, config, runtime)
+        if training and _draws_alone(models, training.source):
+            collection = scored.collection = training.collection
+            scored.training = DecoderEvaluator(pipeline, training.source, training.samples, config, runtime)
             if drawings := scored.training.drawings(with_embeddings=True):
                 scored.drawings, scored.parts[COLLECTION] = drawings, collection.scores(drawings)
-            asks_for_new = collection.has_own_captions and prior and not stand_in
-            if asks_for_new and (new := scored.held_out.drawings(with_embeddings=False)):
+            if collection.has_own_captions and not stand_in and (new := scored.held_out.drawings()):
                 scored.parts[NEW_CAPTIONS] = collection.held_out_scores(new)
         if forgetting := Forgetting.of(run, pipeline, config.batch_size, runtime):
             scored.forgetting, scored.parts[FORGETTING] = forgetting, forgetting.scores(samples)
@@ -131,9 +147,9 @@ def evaluate_run(
     parts = scored.parts
     if models.clip:
         parts = {layout.CLIP: clip_scores(samples)} | parts
-    if models.clip and train:
-        few = at_most(train, config.validation_samples)
-        seen = samples if stand_in else seen or embed_source(models.clip, few, config.batch_size, runtime)
+    if models.clip and train and not stand_in:
+        some = at_most(train, config.validation_samples)
+        seen = training.samples if training else embed_source(models.clip, some, config.batch_size, runtime)
         if seen and (pairs := pairs_of(compared(seen))):
             parts[layout.CLIP] |= pairs.match(pairs.image_embed, "training_match")
     if models.prior:
@@ -158,17 +174,17 @@ def evaluate_run(
         notices=notices,
         scores={weights: _finite(each) for weights, each in scores.items()},
         galleries=scored.training.write_galleries(run) if scored.training else [],
-        **on_main(lambda: scored.write(run, collection, config.pictures)),
+        **on_main(lambda: scored.write(run, config.pictures)),
     )
     on_main(lambda: write_evaluation(run, evaluation))
     return evaluation
 
 
-def _draws_alone(models: Models, samples: Batch) -> bool:
+def _draws_alone(models: Models, source: Source) -> bool:
     """Whether the models make an image from a caption, or from nothing."""
     if models.decoder is None:
         return False
-    return models.decoder.config.unconditional or (models.prior is not None and bool(samples.captions))
+    return models.decoder.config.unconditional or (models.prior is not None and source.has_captions)
 
 
 def _with_online_weights(run: Path, part: str, model: Any) -> Any:

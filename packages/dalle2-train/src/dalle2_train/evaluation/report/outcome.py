@@ -51,13 +51,20 @@ def texture(scores: Scores, prefix: str = "") -> tuple[Level, str]:
 
 def _resembles(scores: Scores) -> Iterator[Finding]:
     level, evidence = texture(scores)
+    but = ""
+    if "recognisable" in scores:
+        but = " (but not the images themselves)"
+        evidence += (
+            f" Only {scores['recognisable']:.0%} are recognisable as their caption's image, which is no "
+            "fault after fine-tuning or with augmentation."
+        )
     yield graded(
         level,
         f"It drew {scores['pictures']:.0f} images. {evidence}",
         "",
         weak="draws images that are unlike your collection",
         fair="draws rough likenesses of your collection",
-        good="draws images like your collection",
+        good=f"draws images like your collection{but}",
     )
     # In photographs, the nearest pixels say too little of the subject.
     if "neighbour_agrees" in scores and bounds(scores, "real_neighbour_agrees")[0] > 0.5:
@@ -99,8 +106,8 @@ def invents(scores: Scores) -> Finding:
     """Where many images share a caption, to generalise is to draw further ones."""
     return graded(
         level_of(scores, "novelty", weak=0.5, good=0.7),
-        f"A generated image lies {scores['novelty']:.2f} times as far from the nearest training image as a "
-        "real one lies from the nearest other.",
+        f"A generated image lies {scores['novelty']:.2f} times as far from the nearest of "
+        f"{scores['searched']:,.0f} training images as a real one lies from the nearest other.",
         MORE_IMAGES,
         weak="copies its training images",
         fair="stays close to its training images",

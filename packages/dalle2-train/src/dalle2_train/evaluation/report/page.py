@@ -79,7 +79,7 @@ def _read(run: Path) -> _Reading:
     data, parts = settings.get("data", {}), evaluation.scores.get("ema", {}) if evaluation else {}
     stages = read_training(run, held_out=data.get("held_out") != 0)
     advice = Advice(
-        steps={stage.name: stage.step for stage in stages},
+        steps={stage.name: stage.step for stage in stages if stage.peak_rate},
         diverged={stage.name: stage.peak_rate for stage in stages if stage.sign_of_divergence()},
         overfitting=frozenset(stage.name for stage in stages if stage.sign_of_overfitting()),
         own_clip=not (settings.get("clip") or {}).get("pretrained"),

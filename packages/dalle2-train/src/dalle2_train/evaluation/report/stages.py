@@ -159,11 +159,11 @@ def _with_blame(level: Level, collection: Scores, cost: float) -> Level:
 
 def unet_texture(collection: Scores, advice: Advice) -> Iterator[Finding]:
     if "texture_distance" in collection:
-        given = "reconstruction_texture_distance" in collection
+        given = " from real embeddings" if "reconstruction_texture_distance" in collection else ""
         level, evidence = texture(collection, "reconstruction_" if given else "")
         yield graded(
             level,
-            f"It drew {collection['pictures']:.0f} images{' from real embeddings' if given else ''}. {evidence}",
+            f"It drew {collection['pictures']:.0f} images{given}. {evidence}",
             advice.improve(unet_stage(1)),
             weak="draws shapes that are unlike those of your images",
             fair="draws the shapes of your images only roughly",

@@ -28,4 +28,4 @@ decoder:
     sample_timesteps: 4
   train:
     - {batch_size: 8, lr: 2.0e-3}
-evaluation: {validation_samples: 16, pictures: 4}
+evaluation: {validation_samples: 16, pictures: 4, prompts: 4}

@@ -9,4 +9,4 @@ decoder:
     - {share: 6, batch_size: 8, max_batch_size: 1, lr: 1.0e-5, use_ema: false}
     - {frozen: true, share: 3, batch_size: 4, max_batch_size: 1, lr: 1.0e-5, use_ema: false}
 tuning: {samples: 128}
-evaluation: {validation_samples: 8, samples: 32, pictures: 4, batch_size: 2}
+evaluation: {validation_samples: 8, samples: 32, pictures: 4, prompts: 4, batch_size: 2}

@@ -47,7 +47,7 @@ def world(captions, is_whole=True):
 
 def judged(scores, **options):
     advice = Advice(steps={"prior": 10, "unet1": 10}, **options)
-    unet = {"pictures": 0}
+    unet = {"pictures": 0, "roughness": 0.1, "real_roughness": 0.1}
     return diagnose({"prior": {}, "unet1": unet, "collection": scores}, advice)
 
 
@@ -153,6 +153,12 @@ def test_the_texture_distance_does_not_depend_on_the_number_of_images(count):
     texture = Texture(mosaics(512))
     assert texture.scores("distance", mosaics(count))["distance"] < 0.2
     assert texture.scores("distance", blobs(mosaics(count)))["distance"] == pytest.approx(1, abs=0.1)
+
+
+def test_faint_grain_on_a_flat_ground_is_no_fault():
+    flat = F.pad(resize(mosaics(608), (12, 12)), (10, 10, 10, 10), value=0.5)
+    grainy = flat[512:] + 0.01 * torch.randn_like(flat[512:])
+    assert Texture(flat[:512]).scores("distance", grainy)["distance"] < 0.2
 
 
 def test_the_images_shown_run_from_the_best_to_the_worst_beside_the_nearest(own, tmp_path):

@@ -23,7 +23,7 @@ MOST_SEARCHED = 20_000
 LARGEST_SIDE = 32
 # A caption that has at most this many images says which image is meant.
 MOST_PER_OWN_CAPTION = 4
-_MOST_FOR_TEXTURE = 512
+_MOST_FOR_TEXTURE, _SMALLEST_TEXTURED_SIDE = 512, 16
 
 
 class Drawings(NamedTuple):
@@ -70,7 +70,7 @@ class Collection:
         """Of images for training captions, or for no prompt."""
         scores: Scores = {"pictures": len(drawn.samples), "searched": len(self.samples)}
         for prefix, images in ("", drawn.from_caption), ("reconstruction_", drawn.from_embedding):
-            if images is not None:
+            if images is not None and min(self.pixels.shape[2:]) >= _SMALLEST_TEXTURED_SIDE:
                 scores |= self._texture.scores(f"{prefix}texture_distance", self._levels(images) / 255)
         if not self.has_own_captions or drawn.from_embedding is None:
             return scores | self._neighbours(drawn)

@@ -12,6 +12,7 @@ from .record import Scores
 RECOGNISABLE_WITHIN = 0.6
 _SIDE, _BLUR = 32, 4
 _PATCH_SIDE, _PATCHES, _RIDGE = 6, 128, 0.3
+_CONTRAST_FLOOR, _ALIKE_FROM = 0.5, 0.5
 _CHUNK = 2000
 
 
@@ -51,7 +52,7 @@ class Texture:
     """
 
     def __init__(self, real: Tensor) -> None:
-        side = max(min(real.shape[2:]) // _BLUR, 1)
+        side = min(real.shape[2:]) // _BLUR
         real, blobs = (resize(images, (_SIDE, _SIDE)) for images in (real, resize(real, (side, side))))
         patches = F.unfold(real[:256], _PATCH_SIDE, stride=3).transpose(1, 2).flatten(0, 1)
         patches = patches.unflatten(1, (-1, _PATCH_SIDE, _PATCH_SIDE))
@@ -80,4 +81,8 @@ class Texture:
         return (self._features(images) - self._mean) @ self._whitening
 
     def _features(self, images: Tensor) -> Tensor:
-        return F.conv2d(images, self._filters, stride=2).relu().mean((2, 3)).double()
+        mean, square = (F.avg_pool2d(x.mean(1, keepdim=True), _PATCH_SIDE, 2) for x in (images, images**2))
+        # The floor keeps faint grain on a flat ground from counting as a shape.
+        contrast = ((square - mean**2).clamp_min(0) * self._filters[0].numel() + _CONTRAST_FLOOR**2).sqrt()
+        correlations = F.conv2d(images, self._filters, stride=2) / contrast
+        return (correlations - _ALIKE_FROM).relu().mean((2, 3)).sqrt().double()

@@ -57,7 +57,7 @@ def _findings(part: str, parts: Parts, advice: Advice, by_heart: bool) -> Iterat
     elif part == FORGETTING:
         yield stages.forgetting(scores)
     elif number == 1 and by_heart:
-        yield stages.unet_by_heart(collection, advice)
+        yield from stages.unet_by_heart(scores, collection, advice)
     elif number == 1:
         yield from stages.unet(scores, "embedding", advice.improve(part))
         yield from stages.unet_texture(collection, advice)

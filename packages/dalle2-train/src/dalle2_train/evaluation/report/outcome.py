@@ -26,7 +26,10 @@ def learns_by_heart(scores: Scores, advice: Advice) -> bool:
 
 def draws_collection(scores: Scores, advice: Advice) -> Finding:
     if not learns_by_heart(scores, advice):
-        return worst(_resembles(scores))
+        unclear = Finding(
+            "unclear", "cannot be compared with your collection", "That takes more or larger images."
+        )
+        return worst([*_resembles(scores), *_agrees(scores)] or [unclear])
     few = scores["recognisable"] < 0.25
     return graded(
         recognition_level(scores),
@@ -41,15 +44,16 @@ def draws_collection(scores: Scores, advice: Advice) -> Finding:
 def texture(scores: Scores, prefix: str = "") -> tuple[Level, str]:
     """The level, and the evidence."""
     name = f"{prefix}texture_distance"
-    if name not in scores:
-        return "unclear", "That takes more images."
-    return level_of(scores, name, weak=0.7, good=0.4), (
+    # Real images score up to about one standard error.
+    return level_of(scores, name, weak=0.5, good=min(0.2 + scores[f"{name}_error"], 0.4)), (
         f"Their texture distance from your images is {scores[name]:.2f}: real images have 0, and real "
         "images that are blurred to blobs have 1."
     )
 
 
 def _resembles(scores: Scores) -> Iterator[Finding]:
+    if "texture_distance" not in scores:
+        return
     level, evidence = texture(scores)
     but = ""
     if "recognisable" in scores:
@@ -66,6 +70,9 @@ def _resembles(scores: Scores) -> Iterator[Finding]:
         fair="draws rough likenesses of your collection",
         good=f"draws images like your collection{but}",
     )
+
+
+def _agrees(scores: Scores) -> Iterator[Finding]:
     # In photographs, the nearest pixels say too little of the subject.
     if "neighbour_agrees" in scores and bounds(scores, "real_neighbour_agrees")[0] > 0.5:
         real = scores["real_neighbour_agrees"]

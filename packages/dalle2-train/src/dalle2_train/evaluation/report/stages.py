@@ -135,18 +135,19 @@ def prior_by_heart(collection: Scores, advice: Advice) -> Finding:
     return replace(finding, cost=ceiling - drawn)
 
 
-def unet_by_heart(collection: Scores, advice: Advice) -> Finding:
+def unet_by_heart(scores: Scores, collection: Scores, advice: Advice) -> Iterator[Finding]:
     """Given the real embeddings, the first Unet cannot be blamed for the prior."""
-    cost = 1 - collection["reconstruction_recognisable"]
+    cost, remedy = 1 - collection["reconstruction_recognisable"], advice.improve(unet_stage(1), by_heart=True)
+    yield from (finding for finding in roughness(scores, remedy) if finding.level == "weak")
     finding = graded(
         _with_blame(recognition_level(collection, "reconstruction_"), collection, cost),
         f"Given training images' embeddings, {recognition_evidence(collection, 'reconstruction_')}",
-        advice.improve(unet_stage(1), by_heart=True),
+        remedy,
         weak="draws many training images poorly, even from their real embeddings",
         fair="draws some training images poorly, even from their real embeddings",
         good="draws the training images from their embeddings",
     )
-    return replace(finding, cost=cost)
+    yield replace(finding, cost=cost)
 
 
 def _with_blame(level: Level, collection: Scores, cost: float) -> Level:

@@ -15,14 +15,13 @@ from safetensors.torch import save_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from dalle2_train.engine import ranks
+from dalle2_train.engine.checkpoints.writing import Snapshot
 from dalle2_train.engine.config import Budget, CheckpointConfig, EngineConfig, TrackerConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Interrupted
 from dalle2_train.engine.runtime import Runtime, make_runtime
 from dalle2_train.engine.trackers import open_tracker
-from diffusion_core import pretrained
 from diffusion_core.errors import InputError
-from diffusion_core.pretrained import write_tensors
 from tests.engine.toy import Stream, toy, train
 from tests.trainers.models import cascade
 
@@ -142,13 +141,17 @@ def dying():
 
 
 def killed_while_saving():
-    def save_half(path, tensors, header):
-        write_tensors(path, tensors, header)
-        if tensors["toy/counters/step"] == 8:
-            os.truncate(path, 5000)
-            os.kill(os.getpid(), signal.SIGKILL)
+    write, drafts = Snapshot._write_pieces, []
 
-    pretrained.write_tensors = save_half
+    def save_half(snapshot, draft, start):
+        drafts.append(draft)
+        term = write(snapshot, draft, start)
+        if len(drafts) == 2:
+            os.truncate(draft, 5000)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return term
+
+    Snapshot._write_pieces = save_half
     run("killed", checkpoints=CheckpointConfig(every_steps=4, keep_last=1))
 
 

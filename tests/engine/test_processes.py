@@ -118,7 +118,7 @@ def test_a_rank_that_dies_ends_the_job_with_an_error(job):
 def test_sigkill_in_the_middle_of_a_save_loses_only_the_steps_since_the_last_one(tmp_path):
     assert start([], tmp_path, "killed_while_saving").returncode == -signal.SIGKILL
     folder = tmp_path / "killed"
-    assert list(folder.glob(".partial-*")) and read_metrics(folder)[-1]["step"] == 8
+    assert list(folder.glob(".partial-*")) and read_metrics(folder)[-1]["step"] >= 8
     resumed, _ = train(folder, tracker=open_tracker(TrackerConfig(console=False, every_steps=1), folder))
     assert_same(resumed.state_dict(), train(tmp_path / "unbroken")[0].state_dict())
     assert [row["step"] for row in read_metrics(folder)] == list(range(1, 13))

@@ -11,7 +11,7 @@ from dalle2_train.engine.config import EngineConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.errors import Diverged
 from dalle2_train.engine.optimizers import Optimizer, orthogonalise
-from dalle2_train.engine.runtime import make_runtime
+from dalle2_train.engine.runtime import Runtime, make_runtime
 from diffusion_core.errors import InputError
 from diffusion_core.lora import add_lora
 from tests.trainers.models import cascade, clip, prior
@@ -190,14 +190,15 @@ def test_auto_is_bf16_only_where_the_hardware_has_it(monkeypatch, fast, expected
     assert make_runtime("auto", "cpu:0").precision == expected
 
 
-def test_unusable_hardware_and_sharding_are_refused(monkeypatch):
+def test_unusable_hardware_and_deepspeed_are_refused(monkeypatch):
     with pytest.raises(InputError, match="cuda:99"):
         make_runtime(device="cuda:99")
     with pytest.raises(InputError, match="fp8"):
         make_runtime("fp8")
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    with pytest.raises(InputError, match="FSDP"):
-        Engine(toy())
+    accelerator = make_runtime().accelerator
+    monkeypatch.setenv("ACCELERATE_USE_MEGATRON_LM", "true")
+    with pytest.raises(InputError, match="DeepSpeed and Megatron"):
+        Runtime.of(accelerator)
 
 
 def test_compile_takes_the_loss_through_the_compiler(monkeypatch):

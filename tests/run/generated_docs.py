@@ -12,6 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from dalle2_clip_adapters import CLIP
 from dalle2_prior import DiffusionPrior
+from dalle2_train.engine.fsdp import blocks_of
+from dalle2_train.engine.memory import state_bytes
 from dalle2_train.stages.cascade import with_sizes
 from dalle2_train.workflow.config import RunConfig, load_preset, sections_in
 from dalle2_train.workflow.resolving import fitted
@@ -19,6 +21,7 @@ from dalle2_unet import Decoder
 
 DOCS = Path(__file__).parents[2] / "docs"
 SIZES = re.compile(r"^\| Preset \| Stage \|.*?\n(?!\|)", re.DOTALL | re.MULTILINE)
+SHARDED = re.compile(r"^\| Sharded stage \|.*?\n(?!\|)", re.DOTALL | re.MULTILINE)
 INTRODUCTION = """# Options
 
 Every option of `--config` and `--set`; [configs.md](configs.md) says how to give them. The defaults
@@ -27,8 +30,7 @@ apply where the preset is silent. The options under `model` are also the keyword
 `python -m tests.run.generated_docs` writes this page from the code.
 """
 WORDS = {int: "integer", float: "number", bool: "flag", str: "text", type(None): "null"}
-# In fp32: the weight, its gradient, DDP's copy of that, and AdamW's two moments; then the EMA weights.
-TRAINING_BYTES, EMA_BYTES = 20, 4
+GPUS = 8, 16, 64, 512
 
 
 def places(section=RunConfig, path="", found=None):
@@ -84,37 +86,59 @@ def options_page():
     return "\n".join(parts)
 
 
+def stages_of(preset):
+    """Each stage's label, its model without memory, and how it trains."""
+    settings = load_preset(preset)
+    model = settings["decoder"]["model"]
+    sizes = [model["image_sizes"][0] * 4**index for index in range(len(model["unets"]))]
+    settings |= {"vqgan": None, "decoder": with_sizes(settings["decoder"], sizes)}
+    config = fitted(RunConfig(**settings), source=None, clip=None)
+    with torch.device("meta"):
+        models = {
+            "clip": CLIP.from_config(config.clip.model),
+            "prior": DiffusionPrior.from_config(config.prior.model),
+        }
+        stages = Decoder.from_config(config.decoder.model).stages
+    for name, model in (models | {f"unet{stage.plan.number}": stage for stage in stages}).items():
+        yield name if name in models else f"{name}, {model.plan.size[0]} px", model, config.stages[name]
+
+
+def count(module):
+    return sum(weight.numel() for weight in module.parameters())
+
+
 def sizes_table():
     rows = [
         "| Preset | Stage | Parameters | Batch per process | Memory before activations |",
         "|---|---|--:|--:|--:|",
     ]
     for preset in "tiny", "small", "base", "paper":
-        settings = load_preset(preset)
-        model = settings["decoder"]["model"]
-        sizes = [model["image_sizes"][0] * 4**index for index in range(len(model["unets"]))]
-        settings |= {"vqgan": None, "decoder": with_sizes(settings["decoder"], sizes)}
-        config = fitted(RunConfig(**settings), source=None, clip=None)
-        with torch.device("meta"):
-            models = {
-                "clip": CLIP.from_config(config.clip.model),
-                "prior": DiffusionPrior.from_config(config.prior.model),
-            }
-            stages = Decoder.from_config(config.decoder.model).stages
-        for name, model in (models | {f"unet{stage.plan.number}": stage for stage in stages}).items():
-            count, training = sum(weight.numel() for weight in model.parameters()), config.stages[name]
-            memory = count * (TRAINING_BYTES + EMA_BYTES * training.use_ema)
-            label = name if name in models else f"{name}, {model.plan.size[0]} px"
-            cells = preset, label, f"{count / 1e6:,.1f} M", training.batch_size, f"{memory / 1e9:.2f} GB"
+        for label, model, training in stages_of(preset):
+            memory = f"{state_bytes(model, training) / 1e9:.2f} GB"
+            cells = preset, label, f"{count(model) / 1e6:,.1f} M", training.batch_size, memory
             rows.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(rows) + "\n"
 
 
+def sharded_table():
+    rows = [
+        f"| Sharded stage | {' | '.join(f'{gpus} GPUs' for gpus in GPUS)} |",
+        "|---|" + "--:|" * len(GPUS),
+    ]
+    for label, model, training in stages_of("paper"):
+        blocks = sorted(map(count, blocks_of(model)))
+        whole = 12 * (count(model) - sum(blocks[:-2])), 4 * count(model)
+        state = state_bytes(model, training)
+        cells = [" / ".join(f"{(state / gpus + each) / 1e9:.1f}" for each in whole) + " GB" for gpus in GPUS]
+        rows.append(f"| {label} | {' | '.join(cells)} |")
+    return "\n".join(rows) + "\n"
+
+
 def pages():
-    clusters, replaced = SIZES.subn(
-        lambda _: sizes_table(), (DOCS / "clusters.md").read_text(encoding="utf-8")
-    )
-    assert replaced == 1
+    clusters = (DOCS / "clusters.md").read_text(encoding="utf-8")
+    for pattern, table in (SIZES, sizes_table()), (SHARDED, sharded_table()):
+        clusters, replaced = pattern.subn(table, clusters)
+        assert replaced == 1
     return {DOCS / "options.md": options_page(), DOCS / "clusters.md": clusters}
 
 

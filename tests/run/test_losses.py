@@ -6,10 +6,10 @@ import shutil
 import pytest
 from torch import nn
 
+from dalle2_train.engine import memory
 from dalle2_train.engine.checkpoints.file import Checkpoint, write_checkpoint
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.stages.spec import Footprint, Training
-from dalle2_train.workflow import limits
 from dalle2_train.workflow.limits import check_limits, check_memory
 from diffusion_core.errors import ConfigError
 
@@ -64,7 +64,7 @@ def test_the_origin_does_not_pass_for_a_model_whose_repair_failed(run, pictures,
 
 def test_a_run_that_has_trained_is_not_refused_on_a_smaller_machine(run, pictures, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("1000\n")
-    monkeypatch.setattr(limits, "_CGROUP_LIMITS", [tmp_path / "memory.max", tmp_path / "absent"])
+    monkeypatch.setattr(memory, "_CGROUP_LIMITS", [tmp_path / "memory.max", tmp_path / "absent"])
     assert "at least" in refuse("prior", pictures, "--out", run, "--set", "prior.train.batch_size=9")
     succeed("prior", pictures, "--out", run)
 

@@ -1,6 +1,7 @@
 """Checkpoints copied to other places and loaded from them. No test here leaves the machine."""
 
 import threading
+import time
 
 import fsspec
 import pytest
@@ -54,6 +55,7 @@ def test_a_failed_upload_is_named_and_training_goes_on(tmp_path, caplog):
 
 def test_a_slow_upload_holds_up_no_step_and_keeps_its_file(tmp_path, monkeypatch):
     started, release, sent = threading.Event(), threading.Event(), []
+    deadline = time.monotonic() + 30
 
     def upload(path, _):
         started.set()
@@ -64,6 +66,9 @@ def test_a_slow_upload_holds_up_no_step_and_keeps_its_file(tmp_path, monkeypatch
         if number == 2:
             started.wait(30)
         if number == 5:
+            while [path.stem[-1] for path in CheckpointFolder(tmp_path).paths()] != ["1", "4"]:
+                assert time.monotonic() < deadline  # The fourth is written in the background.
+                time.sleep(0.01)
             assert not sent
             release.set()
 

@@ -1,5 +1,6 @@
 import copy
 import math
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from dalle2_unet.vqgan import autoencoder
 from dalle2_unet.vqgan.vae import GRADIENT_PENALTY_WEIGHT, DiscriminatorLoss
 from diffusion_core.clip import fingerprint
 from diffusion_core.errors import CheckpointError
@@ -126,3 +128,29 @@ def test_two_processes_stay_in_step(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second)
     assert not torch.equal(first[0], next(tiny_vae().parameters()))
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+def test_once_training_has_begun_a_step_reads_nothing_from_the_device(monkeypatch, cosine):
+    """Meta tensors have no values to read."""
+    monkeypatch.setattr(autoencoder, "_CHECKED_PASSES", 2)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # The meta device has none.
+    vae = tiny_vae(vq_use_cosine_sim=cosine)
+    for _ in range(3):
+        vae(pictures(), return_loss=True)
+    vae.autoencoder.quantizer.zero.detach_()  # The library makes it a leaf, which would stay on the CPU.
+    for loss in vae.to("meta").autoencoder_loss(), vae.discriminator_loss():
+        loss(pictures().to("meta")).backward()
+    assert all(weight.grad.is_meta for weight in vae.parameters())
+
+
+def test_dead_codes_move_onto_samples_of_their_own_the_least_used_first():
+    codebook = tiny_vae(vq_use_cosine_sim=False).autoencoder.quantizer._codebook
+    codebook.cluster_size.fill_(1)[0, [3, 9, 20]] = torch.tensor([0.02, 0.0, 0.01])
+    before, samples = codebook.embed.clone(), torch.randn(1, 2, 8)
+    codebook.expire_codes_(samples)
+    assert (codebook.embed != before).any(-1)[0].nonzero().flatten().tolist() == [9, 20]
+    assert sorted(codebook.embed[0, [9, 20]].tolist()) == sorted(samples[0].tolist())
+    moved = codebook.embed[0, 9].clone()
+    codebook.update_ema()
+    assert_close(codebook.embed[0, 9], moved)

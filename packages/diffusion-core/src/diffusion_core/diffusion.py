@@ -12,6 +12,7 @@ from .checks import warn_once
 from .guidance import UNGUIDED, Guidance, own_threshold
 from .layers import widen
 from .options import ObjectiveName
+from .ranks import coin
 from .sampling import Denoiser, even_strides
 from .scheduler import NoiseScheduler, at
 
@@ -100,8 +101,7 @@ class Diffusion(nn.Module):
         noisy = scheduler.q_sample(clean, t, noise)
 
         previous = None
-        # The coin is tossed on the host, so that branching on it waits for no device.
-        if self.self_cond and torch.rand((), device="cpu") < 0.5:
+        if self.self_cond and coin(0.5):
             with torch.no_grad():
                 previous, _ = self.denoiser(network)(noisy, t, None)
             torch.clear_autocast_cache()  # Else the weights cast without gradients would be used again.

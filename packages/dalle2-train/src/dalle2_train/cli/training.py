@@ -17,12 +17,13 @@ from .flags import DataFlags, Device, ImageSize, set_flag, with_flags
 if TYPE_CHECKING:
     from dalle2_data import Source
 
+    from ..engine.runtime import Runtime
     from ..workflow.folder import RunFolder
     from ..workflow.request import Request
 
 DEMO_IMAGES, DEMO_SIDE = 12_000, 32
 DEMO_DEFAULTS = {"preset": "tiny", "minutes": 5.5}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # Options of glibc's mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # Options of glibc's mallopt.
 
 _DATA = Argument(help="A folder of images with captions, a table, shards or embeddings.")
 _OUT = Option(help="The run's folder. The same command again resumes it.")
@@ -66,6 +67,7 @@ class TrainingFlags(DataFlags, BasicFlags):
     config: Annotated[Path | None, Option(help="A YAML or JSON file of options.")] = None
     precision: Precision = None
     compile: Annotated[bool | None, Option(help="Put each loss through torch.compile.")] = None
+    shard: Annotated[bool | None, Option(help="Split each model among the processes, with FSDP.")] = None
 
 
 @dataclass(kw_only=True)
@@ -236,21 +238,33 @@ def _train(request: "Request", out: Path | None, config_file: Path | None = None
 
 
 def _execute(request: "Request", source: "Source", folder: "RunFolder", notices: Sequence[str] = ()) -> bool:
-    """What `train` does too, but with the allocator setting that only a command may make."""
-    from ..engine.runtime import make_runtime
+    """What `train` does too, but with the settings of the process that only a command may make."""
     from ..workflow import run as workflow
 
-    if make_runtime(device=request.device).device.type == "cpu":
+    return workflow.execute(request, source, folder, notices, tune_process)
+
+
+def tune_process(runtime: "Runtime") -> None:
+    """On a GPU, fp32 products use the tensor cores (TF32), and cuDNN times its kernels for each shape."""
+    import torch
+
+    if runtime.device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        torch.backends.cudnn.benchmark = True
+    elif runtime.device.type == "cpu" and runtime.shards > 1:
+        # FSDP frees and allocates the weights at every block, and the gaps would triple glibc's heap.
+        _set_allocator({_M_MMAP_THRESHOLD: 2**20})
+    elif runtime.device.type == "cpu":
         keep_freed_memory()
-    return workflow.execute(request, source, folder, notices)
 
 
 def keep_freed_memory() -> None:
-    """Make glibc keep the memory that a CPU step frees, or the next step pays a fault for every page.
+    """Make glibc keep the memory that a CPU step frees, or the next step pays a fault for every page."""
+    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
-    This does nothing if the user has set one of glibc's `MALLOC_` variables.
-    """
+
+def _set_allocator(options: dict[int, int]) -> None:
+    """This does nothing if the user has set one of glibc's `MALLOC_` variables."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

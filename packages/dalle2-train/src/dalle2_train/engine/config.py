@@ -8,6 +8,7 @@ from diffusion_core.config import Config
 from diffusion_core.options import Share
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ShardOver = Literal["all", "node"] | Annotated[int, Field(ge=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -48,7 +49,7 @@ class EngineConfig(Config):
     """The steps between EMA updates. By default it is 1 with `ema_beta`, and else grows from 1 to 10."""
 
     max_batch_size: int | None = Field(default=None, ge=1)
-    """Larger batches are taken in chunks of this size, and their gradients added."""
+    """Larger batches are taken in chunks of this size. By default a new run fits it to the memory."""
 
 
 class Budget(Config):

@@ -6,14 +6,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.nn.utils import get_total_norm
 
+from diffusion_core.ranks import shared_coins
 from diffusion_core.seeds import seeded
 
 from . import ranks
 from .batches import batch_size
 from .engine import Engine
 from .errors import Diverged
+from .shards import total_norm
 
 # The loss has diverged when its rise above the best exceeds all of these. The last two are for a loss near
 # zero, which changes by large shares that mean nothing.
@@ -95,13 +96,13 @@ class Watch:
 
     @torch.no_grad()
     def _norm(self) -> float:
-        (norm,) = ranks.largest(float(get_total_norm(list(self.engine.module.parameters()))))
+        (norm,) = ranks.largest(float(total_norm(self.engine.module.parameters())))
         return norm
 
     @torch.no_grad()
     def _measure(self, inputs: Mapping[str, Any], index: int) -> float:
         engine = self.engine
-        with seeded(self.seed + index, engine.device), ExitStack() as stack:
+        with seeded(self.seed + index, engine.device), shared_coins(index), ExitStack() as stack:
             for each in self.engines.values():
                 stack.enter_context(each.buffers_kept())
             loss = float(engine.loss(max_batch_size=engine.config.max_batch_size, **inputs))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from diffusion_core.lora import has_lora
 
 from .config import EngineConfig
+from .shards import is_sharded, local
 
 # The mean age of the EMA weights, as a share of the steps so far.
 AGE_SHARE = 0.05
@@ -41,7 +42,13 @@ class EMA(ema_pytorch.EMA):
 
     def __init__(self, online: nn.Module, config: EngineConfig) -> None:
         shared = {id(parameter): parameter for parameter in lora_base(online).values()}
-        ema_model = copy.deepcopy(online, dict(shared)).eval()
+        # A deep copy of a shard would also copy its process groups.
+        shards = {
+            id(each): nn.Parameter(each.detach().clone(), requires_grad=False)
+            for each in online.parameters()
+            if is_sharded(each) and id(each) not in shared
+        }
+        ema_model = copy.deepcopy(online, shared | shards).eval()
         # Tensor by tensor, because `.float()` would also cast a frozen CLIP that both copies share.
         for tensor in chain(ema_model.parameters(), ema_model.buffers()):
             if tensor.dtype in (torch.bfloat16, torch.float16) and id(tensor) not in shared:
@@ -57,12 +64,13 @@ class EMA(ema_pytorch.EMA):
         self._getters = {model: buffer_getters(model) for model in (online, ema_model)}
         self.param_or_buffer_names_no_ema = set(self._getters[online])
 
-    def get_params_iter(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
-        return self._listed[model]
+    def get_params_iter(self, model: nn.Module) -> list[tuple[str, Tensor]]:
+        return [(name, local(parameter)) for name, parameter in self._listed[model]]
 
     def get_buffers_iter(self, model: nn.Module) -> list[tuple[str, Tensor]]:
         return [(name, get()) for name, get in self._getters[model].items()]
 
+    @torch.no_grad()
     def update_after(self, step: int) -> None:
         """Takes in the online weights after optimizer step number `step`, if an update is due."""
         start = self.config.ema_update_after_step

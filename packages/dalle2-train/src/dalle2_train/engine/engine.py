@@ -1,16 +1,17 @@
 """One model's training step: accumulation, precision, clipping, schedule, optimizer and EMA."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_, get_total_norm
 
+from . import ranks
 from ._kernels import hold_heap
 from .batches import chunks
 from .config import EngineConfig
@@ -20,6 +21,10 @@ from .optimizers import Optimizer
 from .parallelize import parallelize
 from .runtime import Runtime, make_runtime
 from .schedule import learning_rate
+from .shards import copy_whole, local, total_norm
+
+if TYPE_CHECKING:
+    from .fsdp import ShardedLoss
 
 MOST_SKIPPED_IN_A_ROW = 50
 
@@ -28,7 +33,7 @@ class Engine:
     """Trains `module` on `loss_fn`, which by default is the module itself. Call `backward`, then `update`.
 
     Neither call waits for the device. A step with a non-finite loss or gradient changes no weight, moment or
-    buffer, and `stats` and `check_health` report it.
+    buffer, and `stats` and `check_health` report it. If the runtime has shards, call `shard` first.
     """
 
     def __init__(
@@ -43,13 +48,15 @@ class Engine:
         self.runtime = runtime or make_runtime("fp32")
         self.module = module.to(self.device)
         self.loss_fn = module if loss_fn is None else loss_fn
-        self.ema = EMA(module, self.config) if self.config.use_ema else None
+        self.ema = EMA(module, self.config) if self.config.use_ema and self.runtime.shards == 1 else None
         self.step = 0
         self.lr = 0.0
         self.accumulating = False
         self._buffers = list(buffer_getters(module).values())
         self._buffers_before: list[Tensor] = []
         self._step_loss = torch.zeros((), device=self.device)
+        self._sharded: ShardedLoss | None = None
+        self._partners: Sequence[Engine] = ()
         self._make_counters()
 
     @property
@@ -72,17 +79,57 @@ class Engine:
         for get, kept in zip(self._buffers, before, strict=True):
             get().copy_(kept)
 
+    def shard(self, partners: Sequence["Engine"] = ()) -> None:
+        """Leaves this process only its part of the weights, until `copy_ema_to_model`.
+
+        `partners` are the engines whose modules the loss runs through too, as a GAN's two do.
+        """
+        self._forget("_parameters")
+        self._sharded, self._partners = cast("ShardedLoss", self._forward), partners
+        with self._sharded.suspended(self.module, gather=False):
+            self.ema = EMA(self.module, self.config) if self.config.use_ema else None
+
+    def gathered(self, module: nn.Module | None = None) -> AbstractContextManager[None]:
+        """Inside, the online or the EMA `module` is an ordinary one. All processes must enter together."""
+        module = self.module if module is None else module
+        return self._sharded.suspended(module, gather=True) if self._sharded else nullcontext()
+
+    @contextmanager
+    def partners_gathered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for partner in self._partners:
+                stack.enter_context(partner.gathered())
+            yield
+
+    def make_static(self, inputs: Mapping[str, Any]) -> None:
+        """Promises DDP that every pass uses every parameter, before the first one.
+
+        DDP then sorts its buckets anew after one pass, which changes the order of its sums. That pass is
+        taken here and dropped, or a resumed run would round its first step unlike an unbroken one.
+        """
+        self._forward = parallelize(self.module, self.loss_fn, self.runtime, static=True)
+        _, chunk, _, _ = next(chunks((), inputs, self.config.max_batch_size, self.device))
+        with self.buffers_kept():
+            with self.autocast():
+                loss = self._forward(**chunk)
+            loss.backward()
+        self._clear_gradients()
+
     def backward(self, *args: Any, max_batch_size: int | None = None, **kwargs: Any) -> Tensor:
         """Adds the gradient of the batch's mean loss, and returns that loss."""
         if not self.accumulating:
             # Another engine's loss may have run through this module, as happens to a GAN's discriminator.
             self._clear_gradients()
+            if self._sharded:  # DDP does this itself.
+                ranks.copy_from_main([get() for get in self._buffers], self.device)
             self._buffers_before = [get().clone() for get in self._buffers]
             self.accumulating = True
         total = torch.zeros((), device=self.device)
         limit = self.config.max_batch_size if max_batch_size is None else max_batch_size
         for inputs, named, share, is_last in chunks(args, kwargs, limit, self.device):
-            with nullcontext() if is_last else self.runtime.accelerator.no_sync(self._forward):
+            # Shards are exchanged after each chunk, because waiting would mean holding the whole gradient.
+            waits = not (is_last or self._sharded)
+            with self.runtime.accelerator.no_sync(self._forward) if waits else self.partners_gathered():
                 with self.autocast():
                     loss = self._forward(*inputs, **named).float()
                 self._heap_top = hold_heap(self.device)
@@ -97,8 +144,8 @@ class Engine:
         """The batch's mean loss under the online weights, with no gradient."""
         total = torch.zeros((), device=self.device)
         for inputs, named, share, _ in chunks(args, kwargs, max_batch_size, self.device):
-            with self.autocast():
-                total += self.loss_fn(*inputs, **named).float() * share
+            with self.autocast(), self.partners_gathered():
+                total += (self._sharded or self.loss_fn)(*inputs, **named).float() * share
         return total
 
     @torch.no_grad()
@@ -113,9 +160,16 @@ class Engine:
             self.ema.update_after(self.step)
 
     def copy_ema_to_model(self) -> None:
-        """Ends training: the module gets the EMA weights and gives up its gradients."""
-        self.module.load_state_dict(self.ema_module.state_dict())
+        """Ends training: the module gets the EMA weights and gives up its gradients. It is whole again."""
         self._clear_gradients()
+        if self._sharded:
+            self._forget("_parameters", "_optimizer", "_forward")
+            self._sharded.release(self.module, gather=False)
+        self.module.load_state_dict(self.ema_module.state_dict())
+        if self._sharded:
+            self.ema = None
+            self._sharded.release(self.module, gather=True)
+            self._sharded = None
 
     def stats(self) -> dict[str, float]:
         """This rank's mean loss and gradient norm since the last call, and more. Waits for the device."""
@@ -193,7 +247,7 @@ class Engine:
         own = self.state_dict(optimizer=has_optimizer)
         for name, tensor in own.items():
             if name in state:
-                tensor.copy_(state[name])
+                copy_whole(tensor, state[name])
         self.step = int(own["counters/step"])
         if self.ema:
             self.ema.last_step = int(own["counters/ema_step"])
@@ -233,13 +287,24 @@ class Engine:
             parameter.grad = None
         self.accumulating = False
 
+    def _unscale_and_clip(self) -> Tensor:
+        """Returns the gradient's true norm, before clipping."""
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm, factor = total_norm(gradients), 1 / self._scaler.scale(torch.ones_like(self._step_loss))
+        # The scaler gets the norm in place of the gradients, so that it learns of an overflow in any shard.
+        holder = torch.zeros_like(norm)
+        holder.grad = norm
+        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [holder]}]))  # type: ignore[arg-type]
+        if self.config.max_grad_norm is not None:
+            factor = factor * (self.config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        if self.config.max_grad_norm is not None or self._scaler.is_enabled():
+            torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+        return norm
+
     def _optimize(self) -> None:
-        self._scaler.scale(self._step_loss)  # After a move, the scaler has no scale until it is used.
-        self._scaler.unscale_(self._optimizer)  # type: ignore[arg-type]
-        if self.config.max_grad_norm is None:
-            norm = get_total_norm([p.grad for p in self._parameters if p.grad is not None]).float()
-        else:
-            norm = clip_grad_norm_(self._parameters, self.config.max_grad_norm).float()
+        if self._sharded:
+            self._sharded.average_scalars()
+        norm = self._unscale_and_clip()
         finite = norm.isfinite()
         self._optimizer.step(self.lr, finite)  # GradScaler.step would skip a step only in fp16.
         if self.accumulating:

@@ -1,6 +1,6 @@
 """The ways in which work on a device stops early."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from signal import Signals
 
@@ -33,14 +33,15 @@ class Diverged(InputError):
 
 
 @contextmanager
-def remedies(work: str, for_memory: str, for_compiler: str) -> Iterator[None]:
+def remedies(work: str, for_memory: str | Callable[[], str], for_compiler: str) -> Iterator[None]:
     """Reports running out of memory, or a failed compiler, with what the user can do about it."""
     try:
         yield
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0][:200]
         if any(words in str(error) for words in _OUT_OF_MEMORY):
-            raise InputError(f"{work} ran out of memory. Free some, or {for_memory}. ({cause})") from error
+            remedy = for_memory() if callable(for_memory) else for_memory
+            raise InputError(f"{work} ran out of memory. Free some, or {remedy}. ({cause})") from error
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             raise InputError(
                 f"{work} failed in torch.compile, which needs a C++ compiler, and on a GPU Triton. "

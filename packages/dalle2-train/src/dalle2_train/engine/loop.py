@@ -1,6 +1,7 @@
 """The training loop of one stage: resume, step until the budget is spent, report, validate and save."""
 
 import hashlib
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from torch import nn
 from diffusion_core.errors import InputError
 from diffusion_core.files import PathLike
 from diffusion_core.pretrained import evaluating
+from diffusion_core.ranks import shared_coins
 from diffusion_core.seeds import reseed, seeded
 
 from . import ranks
@@ -25,6 +27,7 @@ from .divergence import Watch
 from .engine import Engine
 from .errors import Interrupted
 from .meter import Meter, SaveTimer
+from .rehearsal import fit_batch, settle_replicas
 from .resume import StageStore
 from .trackers import Tracker
 
@@ -50,6 +53,9 @@ class Loop:
     module, whose "loss" picks the best checkpoint. A checkpoint that differs in `must_match` is refused.
     If the stage has ended before under a smaller budget, `extends` holds its steps and seconds at that time.
 
+    A new stage without a `max_batch_size` gets one if its batch would not fit in `memory` bytes.
+    `static` says that a parameter which one step uses is used by all.
+
     SIGINT, SIGTERM and SIGHUP save a checkpoint and then raise `Interrupted`. Weights that have diverged are
     never saved: if training ends on them, it raises `Diverged`.
     """
@@ -65,12 +71,16 @@ class Loop:
     checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
     must_match: Mapping[str, Any] = field(default_factory=dict)
     extends: tuple[int, float] | None = None
+    memory: float = math.inf
+    static: bool = False
 
     def fit(self) -> tuple[int, float]:
         """Returns the stage's steps and seconds, over all resumptions."""
         must_match = {"seed": self.seed, **self.must_match}
         self.store = StageStore(self.trainer, self.folder, self.checkpoints, must_match)
         self.name, self.engine, self.engines = self.store.name, self.store.engine, self.trainer.engines
+        for engine in self.engines.values() if self.engine.runtime.shards > 1 else ():
+            engine.shard([other for other in self.engines.values() if other is not engine])
         # The caller's generators are restored, so later stages are the same whether or not this one trained.
         with seeded(seed_from(self.seed, self.name, self.engine.runtime.process_index), self.engine.device):
             record = self.store.restore() or {"seconds": 0.0, "samples": 0}
@@ -80,6 +90,7 @@ class Loop:
             self.timer = SaveTimer(self.checkpoints, self.budget, self.meter.seconds)
             seed = seed_from("watch", self.engine.runtime.process_index)
             self.watch = Watch(self.engines, seed, record.get("first_loss"))
+            self.fitted, self.rehearsed = record.get("fitted"), False
             if self.budget.spent(self.engine.step, self.meter.seconds) < 1:
                 self.tracker.begin(self.name, self.engine.step)
                 patience = PATIENCE_AFTER_SIGNAL
@@ -87,6 +98,9 @@ class Loop:
                     with _caught_signals() as signals:
                         self._train(signals)
                     patience = PATIENCE
+                except Exception:  # A checkpoint that is on its way is still good.
+                    self.store.wait()
+                    raise
                 finally:
                     self.tracker.end(self.name)
                     self.store.copier.wait(patience)
@@ -96,11 +110,14 @@ class Loop:
         for engine in self.engines.values():
             engine.module.train()
         batches, meter = iter(self.stream), self.meter
-        finished = False
+        finished, agreed = False, ranks.LaggingLargest(meter.seconds, 0, False)
         while not finished:
             self._step(batches)
-            # Every decision below rests on these two values, so all ranks decide alike.
-            meter.seconds, signal_number = ranks.largest(meter.now(), signals[-1])
+            # Every decision below rests on these values, so all ranks decide alike.
+            seconds, signal_number, failed = agreed(meter.now(), signals[-1], bool(self.store.failure))
+            meter.seconds = max(meter.seconds, seconds)
+            if failed:
+                self.store.wait()
             step = self.engine.step
             finished = self.budget.spent(step, meter.seconds) >= 1
             last = finished or bool(signal_number)
@@ -112,13 +129,15 @@ class Loop:
                     due = False
                     self.timer.saved(meter.seconds, self.timer.cost)
             if due:
-                self._checkpoint(validating=finished or not signal_number)
+                self._checkpoint(validating=finished or not signal_number, last=last)
                 # A signal that came while saving must not be lost with the end of the stage.
                 (signal_number,) = ranks.largest(signals[-1])
             elif step % self.tracker.every_steps == 0 or meter.row_overdue:
                 self._check_health()
+                meter.catch_up()
                 self._log(validation={})
             if signal_number:
+                self.store.wait()
                 raise Interrupted(self.name, step, int(signal_number))
 
     def _step(self, batches: Iterator[Any]) -> None:
@@ -127,23 +146,41 @@ class Loop:
         except StopIteration:
             raise InputError(f"The data of {self.name} ran out. Give the loop an endless stream.") from None
         step, runtime = self.engine.step, self.engine.runtime
-        seed = seed_from(self.seed, self.name) + step * runtime.num_processes + runtime.process_index
-        reseed(seed, self.engine.device)
+        seed = seed_from(self.seed, self.name) + step * runtime.num_processes
+        reseed(seed + runtime.process_index, self.engine.device)
         inputs = to_device(dict(self.inputs_of(batch)), self.engine.device)
+        if not self.rehearsed:
+            with seeded(0, self.engine.device), shared_coins(0):
+                self._rehearse(inputs)
         self.watch.offer(inputs)
         spent = self.budget.spent(step + 0.5, self.meter.seconds)
         ended = (self.extends[0], self.budget.spent(*self.extends)) if self.extends else None
-        for engine in self.engines.values():
-            engine.backward(**inputs)
-            engine.update(spent, ended)
+        with shared_coins(seed_from("coins", seed)):
+            for engine in self.engines.values():
+                engine.backward(**inputs)
+                engine.update(spent, ended)
         self.meter.count(self.engine.step, batch_size(inputs.values()))
+
+    def _rehearse(self, inputs: Mapping[str, Any]) -> None:
+        engines, runtime, self.rehearsed = list(self.engines.values()), self.engine.runtime, True
+        if self.engine.config.max_batch_size or self.memory == math.inf:
+            self.fitted = None
+        elif self.fitted or self.engine.step == 0:
+            self.fitted = fit_batch(engines, inputs, self.memory, self.fitted)
+            if limit := self.engine.config.max_batch_size:
+                size = batch_size(inputs.values())
+                runtime.print(f"{self.name}: to fit in memory, a batch of {size} is taken {limit} at a time.")
+        if self.static and runtime.num_processes > 1 and runtime.shards == 1:
+            settle_replicas(engines, inputs)
 
     def _check_health(self, finished: bool = False) -> bool:
         taken = [engine.check_health(finished) for engine in self.engines.values()]
         return all(taken)
 
-    def _checkpoint(self, validating: bool) -> None:
+    def _checkpoint(self, validating: bool, last: bool) -> None:
         meter, began = self.meter, self.meter.now()
+        meter.catch_up()
+        self.store.wait()
         # Each rank's batch-norm statistics follow its own batches; the main rank's are the ones kept.
         for engine in self.engines.values():
             ranks.copy_from_main([*engine.module.buffers(), *engine.ema_module.buffers()], engine.device)
@@ -157,8 +194,8 @@ class Loop:
         self._log(validation)
         progress = {"seconds": meter.seconds, "samples": meter.samples, "data": self.stream.state_dict()}
         progress |= {"budget": self.budget.model_dump(), "validation": validation}
-        progress["first_loss"] = self.watch.first
-        ranks.on_main(lambda: self.store.save(progress))
+        progress |= {"first_loss": self.watch.first, "fitted": self.fitted}
+        self.store.save(progress, background=not last)
         self.timer.saved(*ranks.largest(meter.now(), meter.now() - began))
 
     def _log(self, validation: dict[str, float]) -> None:
@@ -180,7 +217,7 @@ def seed_from(*parts: object) -> int:
 def validate_module(engine: Engine, validate: Validate, module: nn.Module) -> dict[str, float]:
     """Validates in eval mode and with the same noise each time, so that the scores compare."""
     seed = seed_from("validation", engine.runtime.process_index)
-    with seeded(seed, engine.device), evaluating(module):
+    with seeded(seed, engine.device), engine.gathered(module), engine.partners_gathered(), evaluating(module):
         return {name: float(value) for name, value in validate(module).items()}
 
 

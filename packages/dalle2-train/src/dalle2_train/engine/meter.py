@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Mapping
 
+from diffusion_core.ranks import distributed
+
 from . import ranks
 from .config import Budget, CheckpointConfig
 
@@ -27,6 +29,11 @@ class Meter:
     def now(self) -> float:
         """The stage's seconds by this rank's own clock."""
         return time.monotonic() - self._origin
+
+    def catch_up(self) -> None:
+        """Among several ranks, `seconds` is a step old. A row or a checkpoint waits for them all anyway."""
+        if distributed():
+            (self.seconds,) = ranks.largest(self.now())
 
     def count(self, step: int, samples: int) -> None:
         """The first step is not charged to the budget: it imports and compiles, which can take minutes."""

@@ -1,6 +1,7 @@
 """torch's fused AdamW, and Muon. Both can skip a step on the device, without a host sync."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim.adamw import adamw
 
 from .config import EngineConfig
 from .runtime import has_fast_bf16
+from .shards import local, on_whole_matrices, shard_like
 
 # Layers with fewer inputs or outputs than this read or write pixels, where Muon does worse than AdamW.
 _THIN = 16
@@ -27,6 +29,7 @@ class Optimizer:
     A submodule with an `lr_scale`, such as a pretrained base, is trained by AdamW at that share of the rate.
     """
 
+    @torch.no_grad()
     def __init__(self, module: nn.Module, config: EngineConfig) -> None:
         self.config = config
         self.state: dict[Tensor, dict[str, Tensor]] = {}
@@ -39,26 +42,24 @@ class Optimizer:
             if parameter in hidden and parameter not in scales:
                 by_shape[parameter.shape].append(parameter)
             elif parameter.requires_grad:
-                gain_or_bias = parameter.squeeze().ndim < 2
+                gain_or_bias = sum(side != 1 for side in parameter.shape) < 2
                 wd = 0.0 if gain_or_bias and config.group_wd_params else config.wd
                 by_rates[wd, scales.get(parameter, 1.0)].append(parameter)
                 self.state[parameter] = {
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                    "step": parameter.new_zeros((), dtype=torch.float32),
+                    "exp_avg": shard_like(parameter, torch.zeros_like(local(parameter))),
+                    "exp_avg_sq": shard_like(parameter, torch.zeros_like(local(parameter))),
+                    "step": local(parameter).new_zeros((), dtype=torch.float32),
                 }
-        # These have the form that GradScaler reads.
         self.param_groups: list[dict[str, Any]] = [
             {"params": p, "wd": wd, "lr_scale": scale} for (wd, scale), p in by_rates.items()
         ]
         for weights in by_shape.values():
             # (weight, out, *kernel, in): with input channels last, flattening a channels-last kernel is free.
-            momenta = weights[0].new_zeros(
-                len(weights), *weights[0].movedim(1, -1).shape, dtype=torch.float32
-            )
+            rows = local(weights[0]).movedim(1, -1)
+            momenta = rows.new_zeros(len(weights), *rows.shape, dtype=torch.float32)
             self.param_groups.append({"params": weights, "momenta": momenta})
             for weight, momentum in zip(weights, momenta.movedim(-1, 2), strict=True):
-                self.state[weight] = {"momentum": momentum}
+                self.state[weight] = {"momentum": shard_like(weight, momentum)}
 
     def step(self, lr: float, taken: Tensor) -> None:
         """Changes nothing where the flag `taken` is false."""
@@ -73,7 +74,9 @@ class Optimizer:
 
     def _adamw(self, parameters: list[Tensor], wd: float, lr: float, found_inf: Tensor) -> None:
         used = [(p, p.grad, *self.state[p].values()) for p in parameters if p.grad is not None]
-        weights, gradients, means, squares, steps = map(list, zip(*used, strict=True))
+        weights, gradients, means, squares, steps = (
+            list(map(local, each)) for each in zip(*used, strict=True)
+        )
         beta1, beta2 = self.config.betas
         options: dict[str, Any] = {"fused": True, "found_inf": found_inf, "amsgrad": False, "maximize": False}
         options |= {"lr": lr, "weight_decay": wd, "beta1": beta1, "beta2": beta2, "eps": self.config.eps}
@@ -84,15 +87,16 @@ class Optimizer:
 
         torch's own Muon needs torch 2.9, refuses convolution kernels and cannot skip a step on the device.
         """
-        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+        gradients = [torch.zeros_like(local(w)) if w.grad is None else local(w.grad) for w in weights]
         gradient = torch.stack([each.movedim(1, -1) for each in gradients]).float().nan_to_num_(0, 0, 0)
         momenta.lerp_(gradient, taken * (1 - _MOMENTUM))
         nesterov = gradient.lerp_(momenta, _MOMENTUM).flatten(2)
         # This gives the update AdamW's usual RMS of 0.2, so one rate serves both (Liu et al., 2025).
-        size = taken * (lr * 0.2 * max(nesterov.shape[1:]) ** 0.5)
+        size = taken * (lr * 0.2 * max(len(weights[0]), nesterov.shape[2]) ** 0.5)
         dtype = torch.bfloat16 if has_fast_bf16(momenta.device) else torch.float32
-        updates = orthogonalise(nesterov, dtype).float().mul_(size).reshape(gradient.shape).movedim(-1, 2)
-        used = {w: update for w, update in zip(weights, updates, strict=True) if w.grad is not None}
+        updates = on_whole_matrices(partial(orthogonalise, dtype=dtype), nesterov, weights[0])
+        updates = updates.float().mul_(size).reshape(gradient.shape).movedim(-1, 2)
+        used = {local(w): update for w, update in zip(weights, updates, strict=True) if w.grad is not None}
         if self.config.wd:
             torch._foreach_mul_(list(used), 1 - taken * (lr * self.config.wd))
         torch._foreach_sub_(list(used), list(used.values()))

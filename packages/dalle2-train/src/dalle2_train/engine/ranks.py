@@ -1,12 +1,12 @@
 """What the processes of one job tell each other. With one process, each of these is a plain call.
 
 Everything but tensors travels between the CPUs through Gloo. Accelerate's own helpers use NCCL, which would
-wait for the GPU and give up after ten minutes.
+wait for the GPU.
 """
 
 import atexit
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -23,37 +23,46 @@ from diffusion_core.ranks import distributed
 T = TypeVar("T")
 
 # A process that dies is noticed at once. These bound the wait for one whose machine has gone silent.
-_TIMEOUT, _LONG_TIMEOUT = timedelta(minutes=30), timedelta(hours=24)
+TIMEOUT = timedelta(minutes=30)
+# A thread needs a group of its own, because all processes must use each group in the same order.
+_HOST_GROUPS = {"usual": TIMEOUT, "background": TIMEOUT, "patient": timedelta(hours=24)}
 _SECONDS_FOR_FILES_TO_SHOW = 90
+_groups: list[Any] = []
 
 
 def on_main(action: Callable[[], T]) -> T:
     """Runs `action` in the main process. Every process gets its result, or its `InputError` or `OSError`."""
-    if not distributed():
-        return action()
+    return results_of(None if distributed() and dist.get_rank() else action)[0]
+
+
+def results_of(action: Callable[[], T] | None, background: bool = False) -> list[T]:
+    """The same for the actions of all processes that have one."""
+    if action and not distributed():
+        return [action()]
     own: list[tuple[Any, Exception | None]]
     try:
-        own = [(action(), None)] if dist.get_rank() == 0 else []
+        own = [(action(), None)] if action else []
     except (InputError, OSError) as error:
         own = [(None, error)]
-    ((result, failure),) = gather(own)
-    if failure is not None:
-        raise failure
-    return result
+    outcomes = gather(own, background)
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure
+    return [result for result, _ in outcomes]
 
 
 def wait() -> None:
     """Waits for the slowest process, after work that is shared out unevenly and may take hours."""
     if distributed():
-        dist.all_reduce(torch.zeros(1, device="cpu"), group=_host_groups()[_LONG_TIMEOUT])
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=_host_groups()["patient"])
 
 
-def gather(own: list[T]) -> list[T]:
+def gather(own: list[T], background: bool = False) -> list[T]:
     """The items of all processes, in the order of their ranks."""
     if not distributed():
         return own
     parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, own, group=_host_groups()[_TIMEOUT])
+    dist.all_gather_object(parts, own, group=_host_groups()["background" if background else "usual"])
     return [item for part in parts for item in part]
 
 
@@ -75,11 +84,35 @@ def see_files(folder: Path, written: Iterable[Path]) -> None:
 
 def largest(*values: float) -> list[float]:
     """Each value's maximum over the processes."""
+    return _start_largest(values)()
+
+
+class LaggingLargest:
+    """`largest` of the values that the call before was given, so that no process waits for another's step.
+
+    The first call returns `first`. A process that is alone gets its own values at once.
+    """
+
+    def __init__(self, *first: float) -> None:
+        self._pending: Callable[[], list[float]] = lambda: list(first)
+
+    def __call__(self, *values: float) -> list[float]:
+        before, self._pending = self._pending, _start_largest(values)
+        return before() if distributed() else self._pending()
+
+
+def _start_largest(values: Sequence[float]) -> Callable[[], list[float]]:
+    """Returns the function that waits for the result."""
     if not distributed():
-        return list(values)
+        return lambda: list(values)
     message = torch.tensor(values, dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, dist.ReduceOp.MAX, group=_host_groups()[_TIMEOUT])
-    return message.tolist()
+    work = dist.all_reduce(message, dist.ReduceOp.MAX, group=_host_groups()["usual"], async_op=True)
+
+    def result() -> list[float]:
+        work.wait()
+        return message.tolist()
+
+    return result
 
 
 def mean_over_samples(means: Mapping[str, float], count: int) -> dict[str, float]:
@@ -99,18 +132,26 @@ def copy_from_main(tensors: Iterable[Tensor], device: torch.device) -> None:
             tensor.copy_(message)
 
 
+def own_group(members: list[list[int]]) -> Any:
+    """Makes a group for tensors from each list of ranks, and returns the one that has this process."""
+    _groups.append(group := dist.new_subgroups_by_enumeration(members, timeout=TIMEOUT)[0])
+    return group
+
+
 @cache
-def _host_groups() -> dict[timedelta, Any]:
-    """Both are made at the first call, while the processes are still in step."""
-    groups = {each: dist.new_group(backend="gloo", timeout=each) for each in (_TIMEOUT, _LONG_TIMEOUT)}
+def _host_groups() -> dict[str, Any]:
+    """All are made at the first call, while the processes are still in step."""
+    groups = {name: dist.new_group(backend="gloo", timeout=each) for name, each in _HOST_GROUPS.items()}
+    _groups.extend(groups.values())
     atexit.register(_destroy, groups)
     return groups
 
 
-def _destroy(groups: dict[timedelta, Any]) -> None:
+def _destroy(host_groups: dict[str, Any]) -> None:
     """Joins Gloo's threads. One that frees a tensor while Python shuts down would abort the process."""
-    while groups:
-        _, group = groups.popitem()
+    host_groups.clear()
+    while _groups:
+        group = _groups.pop()
         if distributed():
             with suppress(ValueError):  # The user's script may have destroyed all groups, and begun anew.
                 dist.destroy_process_group(group)

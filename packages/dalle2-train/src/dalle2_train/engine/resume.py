@@ -1,17 +1,21 @@
-"""Saving a stage's engines, and bringing them back on every rank."""
+"""Saving a stage's engines from every rank while training goes on, and bringing them back on every rank."""
 
 import json
 import logging
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from diffusion_core.errors import CheckpointError
 from diffusion_core.files import PathLike, atomic_path
 
-from . import ranks
+from . import launcher, ranks
 from .checkpoints import remote
 from .checkpoints.file import (
     SUFFIX,
@@ -20,15 +24,22 @@ from .checkpoints.file import (
     Record,
     Trainable,
     clip_identity,
+    contents_of,
     load_checkpoint,
-    save_checkpoint,
 )
 from .checkpoints.folder import CheckpointFolder, remove_drafts
 from .checkpoints.remote import Copier
+from .checkpoints.writing import Snapshot
 from .config import CheckpointConfig
+from .engine import Engine
 from .errors import Diverged
+from .memory import host_memory
+from .shards import total_norm
 
 log = logging.getLogger(__name__)
+
+# The share of a machine's memory that a checkpoint may take while it is written in the background.
+_COPY_SHARE = 1 / 8
 
 
 class StageStore:
@@ -44,27 +55,60 @@ class StageStore:
         own["clip_identity"] = clip_identity(trainer)
         self.must_match = json.loads(json.dumps(own | must_match))  # Tuples become lists, as in a file.
         self.copier = Copier(config.copy_to)
+        self.failure: BaseException | None = None  # Of the last write, until `wait` raises it.
+        self._writer: threading.Thread | None = None
 
     def restore(self) -> Record | None:
-        """Every rank gets the latest checkpoint, if there is one, and its record. The main one reads it."""
+        """Every rank gets the latest checkpoint, if there is one, and its record. The main one checks it."""
         record = ranks.on_main(self._load)
-        if record:
+        if record and self.engine.runtime.shards > 1:
+            path = self.folder.path_of(record["step"])
+            ranks.see_files(self.folder.path, [path])
+            read = partial(_load_checked, path, self.engines)
+            ranks.results_of(None if self.engine.runtime.is_main_process else read)
+        elif record:
             for engine in self.engines.values():
                 state = engine.state_dict()
                 ranks.copy_from_main(state.values(), engine.device)
                 engine.load_state_dict(state)
         return record
 
-    def save(self, progress: Record) -> None:
-        """Only the main process calls this."""
+    def save(self, progress: Record, background: bool = False) -> None:
+        """Every rank calls this. In the `background`, it takes only as long as copying the rank's part."""
+        self.wait()
         weights = chain.from_iterable(engine.module.parameters() for engine in self.engines.values())
-        if not all(weight.isfinite().all() for weight in weights):
+        if not total_norm(weights).isfinite():
             raise Diverged(f"The weights of {self.name} are not finite at step {self.engine.step:,}.")
+        tensors, record = contents_of(self.trainer)
         processes = self.engine.runtime.num_processes
-        record = {"stage": self.name, "processes": processes, "must_match": self.must_match, **progress}
-        save_checkpoint(self.folder.path_of(self.engine.step), self.trainer, record)
-        self.copier.send(self.name, self.folder)
-        self.folder.prune(self.config.keep_last, self.copier.in_use())
+        record |= {"stage": self.name, "processes": processes, "must_match": self.must_match, **progress}
+        snapshot = Snapshot(tensors, together=True)
+        background &= snapshot.own_size * launcher.neighbours() <= _COPY_SHARE * host_memory()
+        if background:
+            snapshot.freeze()
+        self._writer = threading.Thread(target=self._write, args=(snapshot, deepcopy(record)), daemon=True)
+        self._writer.start()
+        if not background:
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on disk. Raises on every rank if it could not be written."""
+        if self._writer:
+            self._writer.join()
+        failure, self.failure, self._writer = self.failure, None, None
+        if failure:
+            raise failure
+
+    def _write(self, snapshot: Snapshot, record: Record) -> None:
+        def tidy() -> None:
+            self.copier.send(self.name, self.folder)
+            self.folder.prune(self.config.keep_last, self.copier.in_use())
+
+        try:
+            snapshot.write(self.folder.path_of(record["step"]), record)
+            ranks.results_of(tidy if self.engine.runtime.is_main_process else None, background=True)
+        except BaseException as error:
+            self.failure = error
 
     def _load(self) -> Record | None:
         remove_drafts(self.folder.path)
@@ -127,9 +171,14 @@ class StageStore:
                 f"{source} cannot be resumed: {change}. Restore that, or train into a new folder."
             )
         load_checkpoint(checkpoint, self.engines, source)
-        for change in _changes(record["engines"][self.name], self.engine.config.model_dump(mode="json")):
+        options = record["engines"][self.name] | ({"max_batch_size": None} if record.get("fitted") else {})
+        for change in _changes(options, self.engine.config.model_dump(mode="json")):
             log.warning("%s resumes with a changed setting: %s.", self.name, change)
         return record
+
+
+def _load_checked(path: Path, engines: Mapping[str, Engine]) -> None:
+    load_checkpoint(Checkpoint(path, checked=True), engines, path)
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any], path: str = "") -> Iterator[str]:

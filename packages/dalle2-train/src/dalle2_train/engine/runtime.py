@@ -11,16 +11,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import is_initialized
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 
 from diffusion_core.errors import InputError
 
 from .config import Precision
+from .launcher import is_on, launched, without_fsdp
+from .ranks import TIMEOUT
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
+_REFUSED = ("DEEPSPEED", "MEGATRON_LM")
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Runtime:
     device: torch.device
     precision: str
     dynamo: TorchDynamoPlugin
+    shards: int = 1  # How many processes hold one copy of a model between them.
 
     def __post_init__(self) -> None:
         self.num_processes: int = self.accelerator.num_processes
@@ -38,9 +41,11 @@ class Runtime:
         self.print = self.accelerator.print
         if self.precision not in _DTYPES:
             raise InputError(f"Unknown precision {self.precision!r}. Use auto, fp32, bf16 or fp16.")
-        asked = (os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() for plugin in _SHARDING)
-        if self.accelerator.distributed_type.value in _SHARDING or "true" in asked:
-            raise InputError("Sharded training is not supported. Launch without FSDP, DeepSpeed or Megatron.")
+        kind = self.accelerator.distributed_type.value
+        if kind in _REFUSED or any(is_on(f"ACCELERATE_USE_{plugin}") for plugin in _REFUSED):
+            raise InputError(
+                "DeepSpeed and Megatron are not supported. Launch without them, and use --shard."
+            )
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("Accelerate's gradient_accumulation_steps is not read. Use max_batch_size.")
 
@@ -60,6 +65,8 @@ class Runtime:
             return nullcontext()
         handler = self.accelerator.autocast_handler
         options = handler.to_kwargs() if handler else {}
+        if self.shards > 1:  # The cache would keep a cast of every block's whole weights.
+            options["cache_enabled"] = False
         return torch.autocast(self.device.type, _DTYPES[self.precision], **options)
 
     def grad_scaler(self) -> torch.amp.GradScaler:
@@ -103,7 +110,14 @@ def make_runtime(
         # Without this flag, each CPU process believes that it is the only one.
         gpus = torch.cuda.is_available() or torch.xpu.is_available()
         options.setdefault("cpu", wanted.type == "cpu" if wanted else not gpus)
-    accelerator = _OwnAccelerator(**options)
+        handlers = options.get("kwargs_handlers") or []
+        if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
+            options["kwargs_handlers"] = [*handlers, InitProcessGroupKwargs(backend=None, timeout=TIMEOUT)]
+        if is_on("ACCELERATE_USE_FSDP"):
+            # With this, transformers would load a frozen CLIP's weights in one process of each machine only.
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    with without_fsdp():
+        accelerator = _OwnAccelerator(**options)
     if launched() and accelerator.num_processes == 1:
         raise InputError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but this process has joined no others. "
@@ -124,11 +138,6 @@ def make_runtime(
         dynamo = replace(dynamo, backend=DynamoBackend.INDUCTOR if compile else DynamoBackend.NO)
     accelerator.runtime = Runtime(accelerator, device, _resolve(precision, device), dynamo)
     return accelerator.runtime
-
-
-def launched() -> bool:
-    """Whether this process is one of several."""
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
 def has_fast_bf16(device: torch.device) -> bool:

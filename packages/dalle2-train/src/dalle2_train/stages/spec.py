@@ -15,7 +15,7 @@ from dalle2_data.problems import MAX_BAD_SHARE
 from diffusion_core.config import Config
 from diffusion_core.options import Share
 
-from ..engine.config import CheckpointConfig, EngineConfig, Precision, TrackerConfig
+from ..engine.config import CheckpointConfig, EngineConfig, Precision, ShardOver, TrackerConfig
 from ..evaluation.config import EvaluationConfig
 from ..pipeline.config import DALLE2Config
 from ..sizes import ImageSize
@@ -250,6 +250,10 @@ class RunOptions(Config):
     """`auto` follows `accelerate launch`, and is otherwise bf16 where the hardware gains from it, or fp32."""
     compile: bool = False
     """Put every stage's loss through `torch.compile`. `accelerate launch --dynamo_backend` does so too."""
+    shard: bool = False
+    """Split each model's training state among the processes. An FSDP config of Accelerate does so too."""
+    shard_over: ShardOver = "all"
+    """Who shares one copy: `all` processes, those of each `node`, or this many. The copies are replicas."""
     init_from: str | None = None
     """A run, an export or a released model, whose CLIP is kept and whose other models are fine-tuned."""
     prior_from: str | None = None

@@ -13,7 +13,8 @@ from accelerate import Accelerator
 from diffusion_core.errors import ConfigError, unknown_name
 
 from ..engine.config import EngineConfig
-from ..engine.runtime import Runtime, half_precision, launched, make_runtime
+from ..engine.launcher import is_on, launched
+from ..engine.runtime import Runtime, half_precision, make_runtime
 
 # Listed, so that a new option of the engine is not promised here by accident.
 KEYWORDS = {
@@ -57,6 +58,11 @@ def read_options(
     """
     if isinstance(options.get("setup"), Setup):
         return options["setup"]
+    if is_on("ACCELERATE_USE_FSDP") or options.get("accelerator_fsdp_plugin"):
+        raise ConfigError(
+            "A trainer holds its whole model in each process. Launch without FSDP, or shard with "
+            "dalle2_train.train(..., shard=True) or the command's --shard."
+        )
     known = KEYWORDS | {_ACCELERATOR + name for name in inspect.signature(Accelerator).parameters}
     if unknown := options.keys() - known:
         raise ConfigError(f"The trainer got an {unknown_name('option', min(unknown), known)}")

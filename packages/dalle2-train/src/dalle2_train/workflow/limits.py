@@ -1,15 +1,14 @@
 """Refusing absurd sizes before anything is made: by a stated limit, or by an estimate of memory."""
 
 import math
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from diffusion_core.errors import ConfigError
 
+from ..engine.memory import state_bytes
 from ..stages.spec import Footprint, Training
 
 if TYPE_CHECKING:
@@ -41,9 +40,7 @@ LIMITS = {
 }
 ANY_NUMBER, LONGEST_LIST = 10**12, 256
 
-_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _BYTES = 4
-_STATE_COPIES = {"adamw": 3, "muon": 2}  # The gradient and the optimizer's moments.
 _VALUES_PER_PIXEL = 50  # What even the narrowest network keeps for its backward pass.
 
 
@@ -68,25 +65,29 @@ def check_limits(settings: Any, path: str = "") -> None:
 
 
 def check_memory(
-    stage: str, option: str, footprint: Footprint, training: Training, lora: bool, memory: float
+    stage: str,
+    option: str,
+    footprint: Footprint,
+    training: Training,
+    lora: bool,
+    memory: float,
+    shards: int = 1,
 ) -> None:
     """The estimates are lower bounds, so whatever is refused here could not have run.
 
     `option` is the path of `training`, and `memory` the bytes of one process's device.
     """
-    weights = sum(weight.numel() for weight in footprint.module.parameters())
-    trained = sum(weight.numel() for weight in footprint.module.parameters() if weight.requires_grad)
-    copies = 0 if lora else _STATE_COPIES[training.optimizer] + training.use_ema
-    model = _BYTES * (weights + trained * copies)
+    model = state_bytes(footprint.module, None if lora else training, shards)
     data = _BYTES * training.batch_size * footprint.pixels_read * 3
-    at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
+    at_once = min(training.max_batch_size or 1, training.batch_size)  # Else the run fits it to the memory.
     activations = (
         _BYTES * at_once * (footprint.pixels_computed * _VALUES_PER_PIXEL + _widths(footprint.module))
     )
     if model + data + activations <= memory:
         return
     if model > memory:
-        remedy = f"It has {weights:,} parameters. Use a smaller model, or --lora with --from."
+        weights = sum(weight.numel() for weight in footprint.module.parameters())
+        remedy = f"It has {weights:,} parameters. Use a smaller model, --lora with --from, or --shard."
     elif model + data > memory or at_once == 1:
         remedy = f"Lower {option}.batch_size, which is {training.batch_size:,}, or the image size."
     else:
@@ -96,15 +97,6 @@ def check_memory(
         f"Training {stage} takes at least {needed:,.1f} GB of memory, and there are {memory / 1e9:.1f} GB. "
         + remedy
     )
-
-
-def host_memory() -> float:
-    """In bytes. A container may be allowed less than its machine has."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
-    for file in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # Without a limit, it holds "max".
-            sizes.append(int(Path(file).read_text()))
-    return min(sizes)
 
 
 def _widths(module: "nn.Module") -> int:

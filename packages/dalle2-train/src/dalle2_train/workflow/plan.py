@@ -13,6 +13,7 @@ from dalle2_data import Source
 from diffusion_core.clip import Clip, check_same_clip
 from diffusion_core.errors import ConfigError, InputError
 
+from ..engine.launcher import asked_sharding, shard_size
 from ..layout import CLIP, EMBEDDINGS, unet_number
 from ..sizes import sides
 from ..stages import SPECS
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     inherited: Sequence[str]  # The stages that start from the weights of --from.
     repairs: list[Repair]
     notes: list[str]  # What a new run will lose of its data.
+    shards: int = 1  # How many processes hold one copy of a model between them.
 
 
 def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Hardware) -> tuple[Plan, Models]:
@@ -62,17 +64,30 @@ def make_plan(request: Request, source: Source, folder: RunFolder, hardware: Har
     _check_shapes(config, inherited, built)
     _warn_of_unused(request.classes, config)
     stages = _stages(request, config, source)
+    shards = _shards(request, config, hardware)
     # What has trained with these options is no absurd size, and may only need its report on a small machine.
     proven = {stage for stage in begun if config.stages.get(stage) == folder.config.stages.get(stage)}
     for stage in stages:
         if (spec := config.spec_of(stage)).name in built and stage not in proven:
             footprint, lora = spec.footprint(stage, built[spec.name]), bool(config.lora) and stage in given
-            check_memory(stage, spec.option_of(stage), footprint, spec.stages[stage], lora, hardware.memory)
+            option, training = spec.option_of(stage), spec.stages[stage]
+            check_memory(stage, option, footprint, training, lora, hardware.memory, shards)
     _check_order(request, config, folder)
     frozen = {name for spec in config.specs.values() if begun & spec.stages.keys() for name in spec.built_on}
     frozen |= {CLIP} if EMBEDDINGS in begun else set()
     notes = [] if begun else _notes(config, source, inherited.get(CLIP))
-    return Plan(config, stages, frozen, folder.finished, given, repairs, notes), inherited
+    return Plan(config, stages, frozen, folder.finished, given, repairs, notes, shards), inherited
+
+
+def _shards(request: Request, config: RunConfig, hardware: Hardware) -> int:
+    """Unless the options decide whether to shard, Accelerate's config does."""
+    is_stated = config.shard or request.get("shard") is not None
+    over = (config.shard_over if config.shard else None) if is_stated else asked_sharding()
+    if request.get("shard_over") and not (over or is_stated):
+        raise ConfigError("shard_over is given, but the run is not sharded. Add --shard.")
+    if over and config.shard_over != "all":
+        over = config.shard_over
+    return shard_size(over, hardware.processes)
 
 
 def _notes(config: RunConfig, source: Source, pretrained: Clip | None) -> list[str]:

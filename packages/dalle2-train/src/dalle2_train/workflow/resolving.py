@@ -14,6 +14,8 @@ from dalle2_data.files.names import as_url
 from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError, ConfigError
 
+from ..engine import launcher
+from ..engine.memory import host_memory
 from ..engine.runtime import Runtime
 from ..layout import CLIP, DECODER, holds
 from ..stages import SPECS
@@ -35,7 +37,6 @@ from .config import (
 )
 from .distilling import check_origin, with_students
 from .folder import RunFolder
-from .limits import host_memory
 from .origin import Inheritance, autoencoder_of, inherit
 from .request import MODEL_NAMES, VAE, Models, Request
 
@@ -76,7 +77,7 @@ class Hardware(NamedTuple):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # A laptop's GPU is nearer to its cores than to the cards that the larger presets are for.
         gpus = 0 if runtime.device.type in ("cpu", "mps") else processes
-        neighbours, memory = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), math.inf
+        neighbours, memory = launcher.neighbours(), math.inf
         if runtime.device.type == "cuda" and torch.cuda.is_available():
             memory = torch.cuda.get_device_properties(runtime.device).total_memory
         elif not gpus:

@@ -2,7 +2,7 @@
 
 import shutil
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ..engine import ranks
 from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.checkpoints.remote import Copier, check_place
 from ..engine.errors import Interrupted
-from ..engine.runtime import make_runtime
+from ..engine.runtime import Runtime, make_runtime
 from ..engine.trackers import open_tracker
 from ..evaluation.networks import available_metrics
 from ..evaluation.report.page import conclusion, write_report
@@ -65,6 +65,7 @@ def train(
     fit: str | None = None,
     precision: str | None = None,
     compile: bool | None = None,
+    shard: bool | None = None,
     device: torch.device | str | None = None,
     classes: Sequence[type] = (),
     **unknown: Any,
@@ -100,10 +101,17 @@ def train(
         return DALLE2.from_pretrained(folder.path, clip=request.clip, classes=classes).to(device)
 
 
-def execute(request: Request, source: Source, folder: RunFolder, notices: Sequence[str] = ()) -> bool:
+def execute(
+    request: Request,
+    source: Source,
+    folder: RunFolder,
+    notices: Sequence[str] = (),
+    on_start: Callable[[Runtime], None] = lambda _: None,
+) -> bool:
     """Trains what `request` asks for, resuming whatever `folder` holds. True in the main process."""
     with ExitStack() as stack:
         runner = _start(request, source, folder, notices, stack)
+        on_start(runner.session.runtime)
         if not ranks.on_main(lambda: bool(folder.begun)):
             prepare_tuning(runner.session, runner.say)
         runner.train_stages()
@@ -204,6 +212,7 @@ def _start(
     # Unless the options decide whether to compile, `accelerate launch` does.
     compiles = config.compile if config.compile or request.get("compile") is not None else None
     runtime = make_runtime(config.precision, request.device, compiles)
+    runtime.shards = plan.shards
     tracker = stack.enter_context(open_tracker(config.tracker, folder.path, runtime, held_out.count > 0))
     ranks.on_main(write)
     ranks.see_files(folder.path, [folder.record_file])
@@ -228,6 +237,10 @@ def _introduction(runner: Runner, source: Source) -> Iterator[str]:
         f"Plan: {', '.join(stages)}; preset {config.preset}; {limit}; "
         f"{runtime.num_processes} x {runtime.device.type} in {runtime.precision}."
     )
+    if runtime.shards > 1:
+        yield f"Each model is sharded over {runtime.shards} processes."
+    elif config.shard:
+        yield "Nothing is sharded, because no process has another to share a model with."
     if source.has_image_embed and config.data.embeddings != "stored":
         yield "The data's own embeddings are not used. To use them, give --clip the CLIP that made them."
     yield from runner.plan.notes

@@ -1,10 +1,13 @@
 """Training a plan's stages in order. What differs between them comes from each one's `Recipe`."""
 
+import gc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+
+from torch import nn
 
 from dalle2_data import Source
 from diffusion_core.errors import CheckpointError
@@ -13,6 +16,7 @@ from ..engine import ranks
 from ..engine.config import Budget
 from ..engine.errors import Diverged, remedies
 from ..engine.loop import Loop
+from ..engine.memory import state_bytes
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
 from ..evaluation.validation import HeldOut
@@ -24,6 +28,7 @@ from .config import RunConfig
 from .folder import Progress, RunFolder
 from .plan import Plan
 from .repair import Repair
+from .resolving import Hardware
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300
@@ -43,6 +48,7 @@ class Runner:
         for stage in self.plan.stages:
             if self._has_work(stage):
                 self._train(stage, self.budget(stage))
+                gc.collect()  # Under DDP and FSDP, the stage's state lies in reference cycles.
 
     def say(self, message: str) -> None:
         self.session.runtime.print(message, flush=True)
@@ -89,14 +95,19 @@ class Runner:
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
         if budget.steps != 0:
             recipe = distilling(preserving(recipe, stage, self.session), stage, self.session)
-        at_once = min(training.max_batch_size or training.batch_size, training.batch_size)
+
+        def at_once() -> int:
+            limit = recipe.trainer.engine.config.max_batch_size  # The loop may have set it.
+            return min(limit or training.batch_size, training.batch_size)
+
         with explained(stage, f"{spec.option_of(stage)}.max_batch_size", at_once):
             try:
                 progress = self._fit(stage, recipe, budget)
             except Diverged as error:
                 lower = f"--set {spec.option_of(stage)}.lr={min(training.lr / 4, 1e-3):.1e}"
                 raise Diverged(f"{error.args[0]} Its rate is {training.lr:g}; try {lower}.") from None
-        recipe.trainer.engine.copy_ema_to_model()
+        for engine in recipe.trainer.engines.values():
+            engine.copy_ema_to_model()
         ranks.on_main(lambda: recipe.save(self.folder.path / spec.name))
         ranks.on_main(lambda: self.folder.finish(stage, progress))
         self.session.finished[stage] = progress
@@ -131,8 +142,16 @@ class Runner:
             checkpoints=config.checkpoints,
             must_match={"data": train.fingerprint},
             extends=(done["steps"], done["seconds"]) if done else None,
+            memory=self._memory_to_train_in(),
+            static=not self.session.classes,
         ).fit()
         return Progress(steps=steps, seconds=seconds)
+
+    def _memory_to_train_in(self) -> float:
+        """The device's bytes, less those of the frozen CLIP if a stage has loaded it."""
+        clip = getattr(vars(self.session).get("embedder"), "clip", None)
+        frozen = state_bytes(clip, None) if isinstance(clip, nn.Module) else 0
+        return Hardware.of(self.session.runtime).memory - frozen
 
 
 def stage_budget(
@@ -159,7 +178,13 @@ def stage_budget(
     return Budget(steps=steps, seconds=max(left * share, 1e-3))
 
 
-def explained(work: str, batch_option: str, batch_size: int) -> AbstractContextManager[None]:
-    """`batch_option` sets how many samples `work` takes at once, which is now `batch_size`."""
-    remedy = f"add --set {batch_option}={batch_size // 2}" if batch_size > 1 else "use smaller models"
+def explained(
+    work: str, batch_option: str, batch_size: int | Callable[[], int]
+) -> AbstractContextManager[None]:
+    """`batch_option` sets how many samples `work` takes at once, which is `batch_size` when it fails."""
+
+    def remedy() -> str:
+        half = (batch_size() if callable(batch_size) else batch_size) // 2
+        return f"add --set {batch_option}={half}" if half else "use smaller models"
+
     return remedies(work, remedy, "Go on with --no-compile")

@@ -13,6 +13,7 @@ from diffusion_core.diffusion import OBJECTIVES, Diffusion
 from diffusion_core.errors import ConfigError
 from diffusion_core.hub import Origin
 from diffusion_core.pretrained import Pretrained
+from diffusion_core.ranks import coin
 from diffusion_core.weights import load_outside
 
 from .config import DiffusersUnet2DConfig
@@ -112,8 +113,7 @@ class DiffusersUnet2D(Pretrained):
         side, options = self.side, self.config.side
         assert side and options
         loss = side.loss(condition, clean)
-        # The coin is tossed on the host, so that branching on it waits for no device.
-        if torch.rand((), device="cpu") >= options.base_share:
+        if not coin(options.base_share):
             return loss
         few = clean[: options.base_batch_size]
         _, null = side.prepare(cast(condition, self.dtype), len(few))

@@ -15,6 +15,9 @@ from .._kernels import channels_last
 from .config import VQGanVAEConfig
 
 DEAD_CODE_SHARE = 0.05
+# Whether training has begun is read from the device, until this many passes in a row have found that it has.
+# One would not do, because a trainer takes back what a trial pass or a skipped step did.
+_CHECKED_PASSES = 256
 
 
 class QuantizedAutoencoder(nn.Module):
@@ -24,7 +27,10 @@ class QuantizedAutoencoder(nn.Module):
         super().__init__()
         self.config = config
         self.encoder, self.decoder = (vit_body if config.vae_type == "vit" else resnet_body)(config)
-        self.quantizer = import_extra("vector_quantize_pytorch", "dalle2-unet", "vqgan").VectorQuantize(
+        import_extra("vector_quantize_pytorch", "dalle2-unet", "vqgan")
+        from .quantizer import Quantizer
+
+        self.quantizer = Quantizer(
             dim=config.latent_dim,
             codebook_size=config.vq_codebook_size,
             codebook_dim=config.vq_codebook_dim,
@@ -37,6 +43,7 @@ class QuantizedAutoencoder(nn.Module):
         )
         # Also keeps the encoder from meeting the commitment loss by sending every picture to one code.
         self.standardize = nn.BatchNorm2d(config.latent_dim, momentum=0.03, affine=False)
+        self._passes_to_check = _CHECKED_PASSES * config.vq_kmeans_init
 
     def checked(self, images: Tensor) -> Tensor:
         """`images` in this autoencoder's dtype, if it can take them."""
@@ -66,8 +73,11 @@ class QuantizedAutoencoder(nn.Module):
             return self.decode(self.encode(images))
         # If the quantizer were built with k-means on, it would run on the first batch of any kind, and
         # would overwrite the codes of an EMA copy or a frozen copy.
-        if self.config.vq_kmeans_init and self.standardize.num_batches_tracked == 0:
-            self.quantizer._codebook.initted.fill_(False)
+        if self._passes_to_check:
+            self._passes_to_check -= 1
+            if self.standardize.num_batches_tracked == 0:
+                self._passes_to_check = _CHECKED_PASSES
+                self.quantizer.start_from_next_batch()
         # Batch renormalisation (Ioffe, 2017): batch norm's gradients, but values by the kept statistics.
         # With a batch's own statistics, every colour would depend on the other images in the batch.
         features = self._features(images)

@@ -11,11 +11,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..ranks import distributed
+
 TensorMap = Callable[[Tensor], Tensor]
 
 KEPT_BYTES = 1536 * 2**20
 # A larger network keeps nothing: the few kernels that would fit save little time, and add to the peak.
 _LARGEST_NETWORK = 2304 * 2**20
+# The processes of a training job share their machine's memory, and sample only now and then.
+_KEPT_BY_ONE_OF_MANY = 64 * 2**20
 
 
 class _Form(NamedTuple):
@@ -81,6 +85,7 @@ def fixed_kernels(module: nn.Module, *, limit: int | None = None) -> Iterator[No
     """
     if limit is None:
         limit = KEPT_BYTES if sum(each.nbytes for each in module.parameters()) <= _LARGEST_NETWORK else 0
+        limit = min(limit, _KEPT_BY_ONE_OF_MANY) if distributed() else limit
     # peft merges an adapter into its base layer through `.data`, which leaves the version as it is.
     layers = {layer for name, layer in module.named_modules() if not name.endswith("base_layer")}
     token = _current.set(kept := Kept(layers, limit))

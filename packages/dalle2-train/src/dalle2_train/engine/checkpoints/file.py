@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 from safetensors import SafetensorError, safe_open
 
 from diffusion_core.errors import CheckpointError
-from diffusion_core.files import PathLike, atomic_path
+from diffusion_core.files import PathLike
 from diffusion_core.versions import check_stamp, stamp
+
+from .checksum import stored_checksum
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,30 +85,21 @@ class Trainable(Protocol):
 
 def write_checkpoint(path: PathLike, tensors: Mapping[str, Tensor], record: Record) -> None:
     """Writes all of the file or none of it."""
-    from diffusion_core.pretrained import write_tensors
+    from .writing import Snapshot
 
-    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    text = json.dumps({**stamp(FORMAT_VERSION), **record, "tensors_crc32": _checksum(stored)})
-    try:
-        with atomic_path(path) as draft:
-            write_tensors(draft, stored, {"record": text, "record_crc32": str(zlib.crc32(text.encode()))})
-    except OSError as error:
-        megabytes = sum(tensor.nbytes for tensor in stored.values()) / 1e6
-        raise CheckpointError(
-            f"Cannot write {path} ({megabytes:,.1f} MB): {error.strerror}. What was saved before is intact. "
-            "Free some space or fix the folder's permissions, then start again."
-        ) from error
+    Snapshot(tensors).write(path, stamp(FORMAT_VERSION) | record)
 
 
 class Checkpoint(dict[str, "Tensor"]):
     """The tensors of a checkpoint whose checksums hold. They are mapped from the file, not copied."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, checked: bool = False) -> None:
+        """If another process has `checked` the file, this one reads only what it uses."""
         from safetensors.torch import load_file
 
         self.path, self.record = path, read_record(path)
         stored = load_file(path)
-        if _checksum(stored) != self.record["tensors_crc32"]:
+        if not checked and stored_checksum(path) != self.record["tensors_crc32"]:
             raise DamagedCheckpoint(path, "its tensors fail their checksum")
         # In version 1, a run left the stage's own part out of the names.
         own = f"{self.record['stage']}/" if _is_version_1_run(self.record) else ""
@@ -131,6 +124,12 @@ def save_checkpoint(
     path: PathLike, trainer: Trainable, record: Record, extra: Mapping[str, Tensor] | None = None
 ) -> None:
     """Writes the state of every engine, along with the caller's own `record` and `extra` tensors."""
+    tensors, common = contents_of(trainer)
+    write_checkpoint(path, {**tensors, **(extra or {})}, common | record)
+
+
+def contents_of(trainer: Trainable) -> tuple[dict[str, Tensor], Record]:
+    """The live tensors of every engine, and what every checkpoint records."""
     engines, config = trainer.engines, getattr(trainer.model, "config", None)
     tensors = {
         f"{part}/{name}": tensor
@@ -146,7 +145,7 @@ def save_checkpoint(
             "config": config.model_dump(mode="json") if config else None,
         },
     }
-    write_checkpoint(path, {**tensors, **(extra or {})}, common | record)
+    return tensors, stamp(FORMAT_VERSION) | common
 
 
 def load_checkpoint(
@@ -179,15 +178,3 @@ def load_checkpoint(
         states.append({name: stored[name] for name in fitting})
     for engine, state in zip(engines.values(), states, strict=True):
         engine.load_state_dict(state)
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    import torch
-
-    checksum = 0
-    for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(name.encode(), checksum)
-        if tensor.numel():
-            flat = tensor.as_strided((tensor.numel(),), (1,))
-            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
-    return checksum

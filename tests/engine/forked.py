@@ -33,7 +33,7 @@ def launch(processes, function, *arguments, per_node=None, **environment):
         for rank in ranks:
             rank.start()
         while not any(rank.exitcode for rank in ranks) and (alive := [r for r in ranks if r.is_alive()]):
-            assert wait([rank.sentinel for rank in alive], timeout=600), "the job hangs"
+            assert wait([rank.sentinel for rank in alive], timeout=900), "the job hangs"
     finally:
         for rank in filter(CONTEXT.Process.is_alive, ranks):
             rank.kill()

@@ -209,6 +209,8 @@ def test_the_units_are_the_blocks_of_our_networks_and_never_share_a_weight():
     model = Awkward()
     model.hidden[1].gain = model.hidden[0].gain
     assert blocks_of(model) == [model.hidden[2]]
+    model.hidden[2].add_k_proj = nn.Linear(1, 1)
+    assert not blocks_of(model)
 
 
 @pytest.mark.parametrize(

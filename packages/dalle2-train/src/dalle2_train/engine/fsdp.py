@@ -84,7 +84,8 @@ class ShardedLoss:
 def blocks_of(root: nn.Module) -> list[nn.Module]:
     """The modules of each class that fills a `ModuleList`, such as residual blocks and transformer layers.
 
-    A class that holds such a list itself is a level of blocks. A block may share no weight with the rest.
+    A class that holds such a list itself is a level of blocks. A block may share no weight with the rest,
+    and none of its layers may be called from outside, as a released Unet's `prepare` calls `add_k_proj`.
     """
 
     def lists_in(module: nn.Module) -> Iterator[nn.ModuleList]:
@@ -97,12 +98,13 @@ def blocks_of(root: nn.Module) -> list[nn.Module]:
 
     kinds = {type(each[0]) for each in lists_in(root) if not any(any(lists_in(block)) for block in each)}
     everywhere = uses(root)
+    apart = {parameter for name, parameter in root.named_parameters() if ".add_k_proj." in name}
 
     def find(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             if type(child) not in kinds:
                 yield from find(child)
-            elif all(everywhere[parameter] == count for parameter, count in uses(child).items()):
+            elif all(everywhere[each] == n and each not in apart for each, n in uses(child).items()):
                 yield child
 
     return list(find(root))

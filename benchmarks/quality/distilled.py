@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--steps", type=int, help="training steps, in place of minutes")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--draws", type=int, default=4, help="sets of 500 images; one set is a noisy measure")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy with other work")
     options = parser.parse_args()
     run, few = options.run, options.sample_steps
@@ -78,13 +79,16 @@ def main() -> None:
     timed(draws, data.prompts[:1], 1, clock)  # The first call prepares kernels.
     singly = timed(draws, data.prompts[:SINGLES], 1, clock)
     rows = []
-    for name, (images, batched) in timed(draws, [data.prompts[x] for x in labels], BATCH, clock).items():
+    for name, (images, batched) in timed(
+        draws, [data.prompts[x] for x in labels] * options.draws, BATCH, clock
+    ).items():
         pixels = (images * 255).round().byte()
-        found = scores(judge, Split(pixels, labels), data, test)
+        each = [scores(judge, Split(part, labels), data, test) for part in pixels.split(len(labels))]
+        found = {key: np.mean([draw[key] for draw in each]) for key in each[0]}
         found["frechet ratio"] = found.pop("frechet") / floor
         found |= {"ms per image": batched, "ms for one": singly[name][1]}
         print(f"{name:>22}: " + ", ".join(f"{key} {value:.3f}" for key, value in found.items()))
-        shown = pixels.unflatten(0, (-1, PER_PROMPT))[:, :SHOWN].flatten(0, 1)
+        shown = pixels.unflatten(0, (-1, PER_PROMPT))[: len(data.prompts), :SHOWN].flatten(0, 1)
         rows.append(shown.permute(2, 0, 3, 1).flatten(1, 2))
     sheet = Image.fromarray(torch.cat(rows).numpy())
     sheet.resize((2 * sheet.width, 2 * sheet.height), Image.Resampling.NEAREST).save(f"{fast}.png")

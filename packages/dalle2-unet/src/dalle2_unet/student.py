@@ -49,7 +49,8 @@ class StudentStage(DecoderStage):
             if self.training and torch.is_grad_enabled():
                 raise self._refusal("so the denoising loss would undo that", "Train the original model.")
             return super().forward(images, image_embed, text_encodings, **plain)
-        shape, lowres, level = (len(images), *self.sample_shape), None, None
+        shape: tuple[int, ...] = len(images), *self.sample_shape
+        lowres = level = None
         if self.plan.lowres_size:
             clean, lowres, level = self._example(self._check_images(images))
             shape = clean.shape
@@ -64,14 +65,16 @@ class StudentStage(DecoderStage):
             "lowres_cond_img": lowres,
             "lowres_noise_level": level,
         }
-        repeated = {name: torch.cat([x] * (batch // len(x))) for name, x in given.items() if x is not None}
+        repeated: dict[str, Any] = {
+            name: torch.cat([x] * (batch // len(x))) for name, x in given.items() if x is not None
+        }
         network = self._network(condition_for(self.unet.config, batch, **repeated))
         unclamped = self.diffusion.denoiser(network, threshold=lambda clean: clean)
         estimate, _ = unclamped(taught.noisy, taught.times, taught.previous)
         threshold = self.threshold or own_threshold(self.diffusion.scheduler.config)
         return distance(estimate, taught.target, threshold)
 
-    def sample(self, *chunk: Any, guidance: Guidance, sampler: Any, **loop: Any) -> Tensor:  # type: ignore[override]
+    def sample(self, *chunk: Any, guidance: Guidance, sampler: Any, **loop: Any) -> Tensor:
         self._check_guidance(guidance)
         if sampler not in (None, "ddim") and not callable(sampler):
             raise self._refusal(f"and cannot take those of {sampler}", "Leave out the sampler.")
@@ -90,10 +93,12 @@ class StudentStage(DecoderStage):
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _examples(self, lesson: Lesson, noise: Tensor, prompt: Prompt, *lowres: Any) -> Examples:
+    def _examples(
+        self, lesson: Lesson, noise: Tensor, prompt: Prompt, lowres: Tensor | None, level: Tensor | None
+    ) -> Examples:
         guidance = Guidance(self.distilled.cond_scale, self.distilled.guidance_rescale)
-        student = self._denoiser(len(noise), prompt, UNGUIDED, *lowres)
-        guided = self._denoiser(len(noise), prompt, guidance, *lowres, net=lesson.teacher)
+        student = self._denoiser(len(noise), prompt, UNGUIDED, lowres, level)
+        guided = self._denoiser(len(noise), prompt, guidance, lowres, level, net=lesson.teacher)
         # A frozen network of its own takes the last step.
         times = self.distilled.times if self.has_last_step else (*self.distilled.times, CLEAN.t)
         with fixed_kernels(lesson.teacher):

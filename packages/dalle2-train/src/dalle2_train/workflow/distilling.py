@@ -91,7 +91,7 @@ def _student(stage: DecoderStage, steps: int, scale: float, rescale: float) -> D
     times = sorted({*times, *last}, reverse=True)
     if len(times) < steps:
         raise ConfigError(f"The noise schedule of Unet {number} is too short for {steps} steps. Give fewer.")
-    return DistilledConfig(times=times, cond_scale=scale, guidance_rescale=rescale)
+    return DistilledConfig(times=tuple(times), cond_scale=scale, guidance_rescale=rescale)
 
 
 def cut_prior_steps(session: Session, say: Callable[[str], None]) -> None:

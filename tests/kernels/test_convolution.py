@@ -100,7 +100,7 @@ def test_the_layer_takes_all_of_torchs_options(kernels_at_any_size, options, bat
 
 @pytest.mark.parametrize(
     ("shape", "side"),
-    [((8, 128, 16, 20), 4), ((2, 128, 26, 36), 2), ((2, 128, 40, 64), 4), ((1, 128, 4, 4), None)],
+    [((8, 128, 16, 20), 4), ((2, 128, 26, 36), 2), ((1, 128, 128, 128), 4), ((1, 128, 4, 4), None)],
 )
 def test_winograd_is_the_plain_convolution(shape, side):
     conv, x = padded_conv(128, 136, 3), torch.randn(shape).to(memory_format=torch.channels_last)

@@ -14,7 +14,8 @@ from diffusion_core._kernels import TensorMap, kernels_apply, packed
 from .tiles import Tiling, kernel_matrix, transform_kernel
 
 _NARROWEST = 64  # For a prepared kernel: oneDNN's grouped products are slow in narrower layers.
-_TILES_AT_ONCE = 64  # Few enough to stay in the cache, and enough to pay for reading the kernel.
+_TILES_AT_ONCE = 64  # Enough to pay for reading the kernel.
+_VALUES_AT_ONCE = 2**16  # Of tiles and channels: enough to pay for the calls, and few enough for the cache.
 _TILES_IN_ALL = 1024  # Transforming a kernel takes as long as a few hundred tiles save, and much memory.
 _STREAMED_TILES, _STREAMED_CHANNELS = range(32, _TILES_IN_ALL), 160
 _NARROWEST_IN_TRAINING, _FEWEST_TRAINING_TILES = 8, 32
@@ -62,7 +63,8 @@ def _centre(side: int) -> int:
 
 def prepared(kernel: Tensor, bias: Tensor, shape: torch.Size, side: int, scratch: Tensor) -> TensorMap:
     """The convolution by this kernel. One grouped 1x1 convolution makes all the products of a part."""
-    tiling = Tiling.of(shape, side, _TILES_AT_ONCE, by_position=False)
+    at_once = max(_TILES_AT_ONCE, _VALUES_AT_ONCE // max(kernel.shape[:2]))
+    tiling = Tiling.of(shape, side, at_once, by_position=False)
     transformed = transform_kernel(kernel, side, scratch)
     positions, width_out, width_in = transformed.shape
     biases = bias.new_zeros(positions, width_out)

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
+from dalle2_train.cli.training import tune_process
 from dalle2_train.engine.batches import chunks, to_device
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.stages.session import Session
@@ -35,6 +36,7 @@ def measure(preset: str, compiles: bool, device: torch.device, folder: Path) -> 
         yield "On a CPU the step is only traced, because generating its code would take minutes.\n"
     data = write_shards(folder / "shards", 4, *((8, 16) if is_toy else (512, 256)))
     source, runtime = open_source(data), make_runtime(device=device, compile=compiles)
+    tune_process(runtime)
     request = make_request("run", data, preset=preset, steps=1, device=device, compile=compiles)
     plan, _ = make_plan(request, source, RunFolder(folder / "run"), Hardware.of(runtime))
     # Untrained weights take as long as trained ones.

@@ -47,14 +47,15 @@ class Pixels:
     """A data set's images in one frame. The memory is taken as it is filled, and forked workers share it."""
 
     def __init__(self, count: int, frame: Frame) -> None:
-        shape = count, frame.channels, frame.height, frame.width
+        self._frame, shape = frame, (count, frame.channels, frame.height, frame.width)
         self._images = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
         self._keys = np.frombuffer(mmap.mmap(-1, 8 * count), np.int64)  # A hash, once the image is there.
 
-    def get(self, sample: Sample, decode: Callable[[], np.ndarray]) -> np.ndarray:
+    def get(self, sample: Sample, rules: Rules) -> np.ndarray:
         number, key = sample.image_number, hash(sample.key) | 1
-        if self._keys[number] != key:
-            self._images[number], self._keys[number] = decode(), key
+        if self._keys.item(number) != key:
+            self._images[number] = load_pixels(sample.image, self._frame, CENTRE, rules)
+            self._keys[number] = key
         return self._images[number]
 
 
@@ -144,10 +145,12 @@ class Loader:
         if random and options.crop_scale:
             ratio = np.exp(random.uniform(*np.log(options.crop_ratio)))
             crop = Crop(random.uniform(*options.crop_scale), ratio, x=random.random(), y=random.random())
-        decode = partial(load_pixels, sample.image, frame, crop, self._rules)
-        pixels = self._pixels.get(sample, decode) if self._pixels else decode()
+        if self._pixels:
+            pixels = self._pixels.get(sample, self._rules)
+        else:
+            pixels = load_pixels(sample.image, frame, crop, self._rules)
         is_flipped = random and options.flip_prob and random.random() < options.flip_prob
-        sample.pixels, sample.image = pixels[..., :: -1 if is_flipped else 1], b""
+        sample.pixels, sample.image = pixels[..., ::-1] if is_flipped else pixels, b""
         return sample
 
 

@@ -207,6 +207,7 @@ def test_the_units_are_the_blocks_of_our_networks_and_never_share_a_weight():
     kinds = [{type(block).__name__ for block in blocks_of(each)} for each in (cascade(), prior(), clip())]
     assert kinds[:2] == [{"ResidualBlock"}, {"Layer"}] and "TransformerLayer" in kinds[2]
     model = Awkward()
+    model.absent = nn.ModuleList([None])  # As in diffusers' levels without attention.
     model.hidden[1].gain = model.hidden[0].gain
     assert blocks_of(model) == [model.hidden[2]]
     model.hidden[2].add_k_proj = nn.Linear(1, 1)

@@ -110,10 +110,11 @@ def blocks_of(root: nn.Module) -> list[nn.Module]:
     return list(find(root))
 
 
-def _is_composite(module: nn.Module) -> bool:
+def _is_composite(module: nn.Module | None) -> bool:
     """A layer with a LoRA adapter is still one layer, and a bare container is never called."""
-    is_called = type(module).forward is not nn.Module.forward
-    return is_called and bool(module._modules) and not hasattr(module, "base_layer")
+    if module is None or hasattr(module, "base_layer"):
+        return False
+    return bool(module._modules) and type(module).forward is not nn.Module.forward
 
 
 def _hooks(module: nn.Module) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import save
@@ -66,8 +67,12 @@ class Snapshot:
 
     def freeze(self) -> None:
         """Copies this process's part to the host, so that training can go on while it is written."""
-        for name, (offset, rows) in self.pieces.items():
-            self.pieces[name] = offset, rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        # NumPy asks for huge pages, and so spares most of the page faults, which take longer than the copy.
+        room = torch.from_numpy(np.empty(self.own_size, np.uint8))
+        for name in filter(self.pieces.__contains__, self.entries):
+            offset, rows = self.pieces[name]
+            place, room = room[: rows.nbytes], room[rows.nbytes :]
+            self.pieces[name] = offset, place.view(rows.dtype).view(rows.shape).copy_(rows)
 
     def write(self, path: PathLike, record: Mapping[str, Any]) -> None:
         """Writes all of the file or none of it, with the main process's `record`. It may run in a thread."""
@@ -112,7 +117,7 @@ class Snapshot:
         return ranks.results_of(None if main_only and self.rank else action, background=True)
 
     def _write_pieces(self, draft: Path, start: int) -> int:
-        """Returns this process's term of the checksum. Each piece is given up once it is written."""
+        """Returns this process's term of the checksum."""
         checksum = PartialChecksum(first=self.rank == 0)
         # Asking to create them gets past a network file system's memory that they were not there.
         draft.parent.mkdir(parents=True, exist_ok=True)

@@ -132,6 +132,19 @@ def test_a_held_out_caption_that_was_also_trained_on_is_no_sign_of_generalising(
     assert [scores[name] for name in names] == [32, 0.75, 0.25, 1]
 
 
+def test_only_a_clip_from_elsewhere_may_vouch_for_held_out_captions(own):
+    collection, real = own
+    new = batch(mosaics(40), [f"thing {row}" for row in range(40)], "new")
+    first = {"first_of_100": 0.9, "first_of_100_error": 0.02}
+    parts = {
+        "pipeline": first | {f"real_{name}": value for name, value in first.items()},
+        "collection": collection.scores(Drawings(real, real.images, real.images)),
+        "new_captions": collection.held_out_scores(Drawings(new, mosaics(40))),
+    }
+    assert diagnose(parts, Advice(own_clip=True))[GENERALISES].level == "weak"
+    assert diagnose(parts, Advice(own_clip=False))[GENERALISES].level == "good"
+
+
 def test_shared_captions_tell_new_images_from_copies_and_blobs():
     collection, real = world(["a mosaic"] * 300)
 

@@ -67,6 +67,10 @@ def test_a_prior_that_beats_most_rivals_but_seldom_all_is_weak():
     assert diagnose({"prior": scores})["Prior"].level == "weak"
 
 
+def test_many_samples_just_below_the_threshold_are_not_called_too_few():
+    assert diagnose({"clip": {"match": 0.764, "match_error": 0.025}})["CLIP"].level == "fair"
+
+
 def test_a_clip_that_overfits_is_told_to_get_data_and_its_prior_is_not_blamed():
     clip = {"match": 0.55, "match_error": 0.09, "training_match": 1.0, "training_match_error": 0.01}
     prior = {"match": 0.5, "match_error": 0.01, "real_match": 0.55, "real_match_error": 0.09}

@@ -101,6 +101,8 @@ def test_divergence_is_not_taken_for_overfitting_or_for_an_interruption(run, los
     text = page(run)
     assert "The weak link is CLIP: it diverged." in text and "--set clip.train.lr=5.0e-04" in text
     assert "validation loss" not in text and "to resume" not in text
+    (run / "evaluation.json").unlink()
+    assert "The weak link is CLIP: it diverged." in page(run)
 
 
 def test_a_spike_and_the_noise_of_small_batches_are_no_divergence(run):

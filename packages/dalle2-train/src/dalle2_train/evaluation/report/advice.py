@@ -21,6 +21,7 @@ class Advice:
     """The peak learning rate of each stage whose training loss rose."""
     overfitting: frozenset[str] = frozenset()
     own_clip: bool = True
+    """False if `--clip` brought it, so that it has not seen the collection."""
     varies: bool = False
     """Whether the run is meant to vary its images: it augments them, or fine-tunes a whole model."""
 
@@ -50,8 +51,16 @@ class Advice:
         return f"Train again with a lower learning rate: --set {option}.lr={rate:.1e}"
 
     @property
+    def collection(self) -> str:
+        """Beside what the stages' findings say."""
+        return "" if self.own_clip else "A new run without --clip learns a small collection far sooner."
+
+    @property
     def new_captions(self) -> str:
-        advice = "Write prompts that are close to your captions, or add images that recombine their words."
+        advice = "Use your captions as prompts."
         if self.own_clip:
-            return f"{advice} For other words, start a new run with --clip google/siglip-base-patch16-224."
+            return (
+                f"{advice} A new run with --clip google/siglip-base-patch16-224 understands other words, "
+                "but is slower to learn your images."
+            )
         return advice

@@ -32,6 +32,10 @@ def diagnose(parts: Parts, advice: Advice | None = None) -> dict[str, Finding]:
     for name in parts:
         if found := list(_findings(name, parts, advice, by_heart)):
             findings[part_title(name)] = worst(found)
+    # One that training stopped has no model, and so no scores.
+    for name in advice.diverged:
+        evidence = "Its training loss ended far above its best."
+        findings[part_title(name)] = Finding("weak", "diverged", evidence, advice.lower_rate(name))
     return findings
 
 
@@ -44,8 +48,6 @@ def _findings(part: str, parts: Parts, advice: Advice, by_heart: bool) -> Iterat
         evidence = f"{share:.0%} of its output holds infinities or NaN."
         remedy = "" if part == PIPELINE else advice.lower_rate(part)
         yield Finding("weak", "gives non-finite values", evidence, remedy)
-    if part in advice.diverged:
-        yield Finding("weak", "diverged", "Its training loss rose, and stayed up.", advice.lower_rate(part))
     if part == CLIP:
         yield from stages.clip(scores, advice, by_heart)
     elif part == PRIOR and by_heart:

@@ -34,7 +34,7 @@ def draws_collection(scores: Scores, advice: Advice) -> Finding:
     return graded(
         recognition_level(scores),
         f"For {scores['pictures']:.0f} training captions, {recognition_evidence(scores)}",
-        "",
+        advice.collection,
         weak="does not draw your collection" if few else "draws only part of your collection",
         fair="draws most of your collection",
         good="draws your collection",

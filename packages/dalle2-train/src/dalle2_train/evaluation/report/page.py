@@ -82,7 +82,7 @@ def _read(run: Path) -> _Reading:
         steps={stage.name: stage.step for stage in stages if stage.peak_rate},
         diverged={stage.name: stage.peak_rate for stage in stages if stage.sign_of_divergence()},
         overfitting=frozenset(stage.name for stage in stages if stage.sign_of_overfitting()),
-        own_clip=not (settings.get("clip") or {}).get("pretrained"),
+        own_clip=(settings.get("clip") or {}).get("pretrained") in (None, settings.get("init_from")),
         varies=bool(data.get("augmentation")) or FORGETTING in parts,
     )
     if COLLECTION in parts:

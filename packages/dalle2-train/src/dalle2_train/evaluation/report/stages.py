@@ -11,6 +11,7 @@ from .outcome import recognition_evidence, recognition_level, texture
 
 CHANCE = 0.5
 FEWEST_IMAGES = 4
+_WIDE = 0.15  # Bounds that lie closer together than this settle that a score near the threshold is not good.
 _ONE_CAPTION = Finding("unclear", "cannot be judged", "That takes at least two different captions.")
 
 
@@ -18,7 +19,7 @@ def _match_level(scores: Scores, name: str, weak_below: float, good_from: float)
     low, high = bounds(scores, name)
     if high < weak_below:
         return "weak"
-    if scores[name] < weak_below or low <= CHANCE:
+    if low <= CHANCE or (scores[name] < weak_below and high - low > _WIDE):
         return "unclear"
     return "good" if scores[name] >= good_from else "fair"
 

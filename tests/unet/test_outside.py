@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers import AutoencoderKL, AutoencoderTiny, UNet2DModel, VQModel
 from torch.testing import assert_close
 
@@ -59,23 +60,49 @@ def test_conditioning_starts_at_zero(side):
 
 
 @pytest.mark.parametrize("objective", [{}, {"predict_v": True}, {"predict_x_start": True}])
-def test_the_side_network_moves_the_clean_estimate_by_its_own_difference(objective):
-    decoder, theirs = conditional({}, DDPM | {"out_channels": 6}, **objective)
-    net = decoder.unets[0]
-    randomized(net.side)
-    x, times, embed = torch.randn(2, 3, 8, 8), torch.tensor([300, 600]), torch.randn(2, 2)
-    passes = [drop(Condition(2, embed), image_prob=p) for p in (0, 1)]
-    both = net(x.repeat(2, 1, 1, 1), times.repeat(2), condition=net.prepare(join(passes, 2)))
-    base = theirs(x, times).sample
-    assert_close(both[2:], base, atol=1e-4, rtol=1e-4)
-    assert_close(both[:2, 3:], base[:, 3:], atol=1e-4, rtol=1e-4)
+def test_the_classifier_adds_the_gradient_of_its_belief_to_the_score(objective):
+    decoder, theirs = conditional({"classifier_scale": 2}, DDPM | {"out_channels": 6}, **objective)
+    net = decoder.eval().unets[0]
+    classifier = randomized(net.classifier)
+    x, times, embed = torch.randn(3, 3, 8, 8), torch.tensor([300, 600, 999]), torch.randn(3, 2)
+    classifier.remember(torch.randn(5, 2), torch.ones(5, dtype=torch.bool))
+    passes = [drop(Condition(3, embed), image_prob=p) for p in (0, 1)]
+    with torch.inference_mode():
+        both = net(x.repeat(2, 1, 1, 1), times.repeat(2), condition=net.prepare(join(passes, 3)))
+    seen = []
+    theirs.down_blocks[-1].register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["hidden_states"]), with_kwargs=True
+    )
+    theirs.mid_block.register_forward_hook(lambda _, __, output: seen.append(output))
+    base = theirs(x.requires_grad_(), times).sample
+    assert_close(both[2:], base[[2, 0, 1, 2]], atol=1e-4, rtol=1e-4)  # Pure noise is not steered.
+    assert_close(both[:3, 3:], base[:, 3:], atol=1e-4, rtol=1e-4)
 
-    snr = net.diffusion.scheduler.snr[times]
-    own = (net.side.diffusion.scheduler.snr.log() - snr.log()[:, None]).abs().argmin(1)
-    given, null = (net.side.unet(x, own, image_embed=embed, image_cond_drop_prob=p) for p in (0, 1))
-    moved = net._to_clean(x, times, both[:2]) - net._to_clean(x, times, both[2:])
-    fade = 1 / (1 + snr.view(2, 1, 1, 1) / 4)
-    assert (moved - fade * (given - null)).norm() < 0.05 * moved.norm()
+    query = classifier._query(theirs, F.adaptive_avg_pool2d(torch.cat(seen, 1), 4), times)
+    belief = (query * F.normalize(embed)).sum(1) - (query @ classifier.rivals.T).logsumexp(1)
+    (slope,) = torch.autograd.grad(belief.sum(), x)
+    scheduler = net.diffusion.scheduler
+    given, null = (
+        scheduler.predict_noise_from_start(x, times, net._to_clean(x, times, half)) for half in both.chunk(2)
+    )
+    score = (null - given) / scheduler.sigma[times].view(3, 1, 1, 1)
+    assert (score - 2 * slope)[:2].norm() < 0.01 * slope[:2].norm()
+
+
+def test_the_classifier_learns_which_embedding_a_noisy_image_has():
+    decoder, _ = conditional({"base_share": 0}, image_cond_drop_prob=0.2)
+    net, embed = decoder.unets[0], torch.eye(2).repeat(8, 1)
+    images = (0.2 + 0.6 * embed[:, 0]).view(-1, 1, 1, 1).expand(-1, 3, 8, 8)
+    optimizer = torch.optim.Adam(net.classifier.parameters(), 3e-3)
+    for _ in range(40):
+        optimizer.zero_grad()
+        decoder.train()(images, image_embed=embed).backward()
+        optimizer.step()
+    assert all(weight.grad is None for weight in net.module.parameters())
+    scheduler, times = net.diffusion.scheduler, torch.full((16,), 300)
+    between = scheduler.q_sample(torch.zeros_like(images), times)
+    bright, dark = net.classifier.eval().steer(net.module, scheduler, between, times, embed[:2, None])
+    assert bright.mean() > 0 > dark.mean()
 
 
 @pytest.mark.parametrize("side", [None, {"base_share": 0.3}])
@@ -101,10 +128,10 @@ def test_it_learns_to_follow_the_embedding_and_is_saved(side, tmp_path):
 def test_the_mix_is_the_one_with_the_least_error(share):
     side = conditional({})[0].unets[0].side
     noisy, snr, base = torch.randn(2, 3, 8, 8), torch.tensor([0.1, 10]), torch.randn(2, 3, 8, 8)
-    prepared = side.prepare(drop(Condition(2, torch.randn(2, 2))), 2)
+    embed = torch.randn(2, 2)
     clean = base * (1 - share)  # An untrained side network predicts zeros.
-    side.compare(noisy, snr, base, clean, prepared[1])
-    assert_close(base + side(noisy, snr, base, prepared), clean)
+    side.compare(noisy, snr, base, clean, embed)
+    assert_close(side(noisy, snr, base, side.unet.prepare(drop(Condition(2, embed)))), clean)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
+from pydantic import JsonValue, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
 from diffusion_core.config import Config
@@ -13,16 +13,20 @@ from ..vqgan.config import AutoencoderConfig
 
 
 class SideConfig(Config):
-    """A small Unet that learns what the embedding changes, on many more images than the base has time for."""
+    """Small networks that learn the embedding: a classifier of the base's features, and a Unet."""
 
     unet: UnetConfig
-    """Its layers."""
+    """The small Unet's layers."""
+    classifier_batch_size: PositiveInt = 24
+    """How many images of each batch the classifier learns from."""
+    classifier_scale: NonNegativeFloat = 2.5
+    """How strongly the classifier steers at a CFG scale of 1. Bayes' rule gives 1, which is too faint."""
     base_share: Share = 0.05
     """The share of training steps in which the base learns too."""
     base_batch_size: PositiveInt = 8
     """How many images of the batch the base then learns from."""
     base_lr_scale: PositiveFloat = 0.02
-    """The base's learning rate, as a multiple of the side network's."""
+    """The base's learning rate, as a multiple of the small networks'."""
 
 
 class DiffusersUnet2DConfig(DecoderBackboneConfig):
@@ -37,7 +41,7 @@ class DiffusersUnet2DConfig(DecoderBackboneConfig):
     cond_on_image_embeds: bool = False
     """Take a CLIP image embedding, which at first changes nothing."""
     side: SideConfig | None = None
-    """The network that reads that embedding. Without one, it is added to the base's time embedding."""
+    """The networks that read that embedding. Without them, it is added to the base's time embedding."""
 
     @property
     def size_multiple(self) -> int:

@@ -1,15 +1,12 @@
-"""Conditioning a large unconditional model by a small conditional one beside it.
+"""A small conditional Unet beside a large pretrained one, for data that the large one does not know.
 
-By Bayes' rule, a conditional denoiser is the unconditional one plus a term that points towards the condition.
-The base supplies the first. The second is the difference between a small Unet's estimates with and without
-the embedding, in which that Unet's blur largely cancels. An image costs it a small part of what it costs the
-base, so on a small budget it learns the embedding from many more images than the base could.
+An image costs it a small part of what it costs the base, so on a small budget it learns from many more images.
 """
 
 import torch
 from torch import Tensor, nn
 
-from diffusion_core.backbone import Condition, conditioned, drop
+from diffusion_core.backbone import Condition, conditioned
 from diffusion_core.config import stated
 from diffusion_core.diffusion import Diffusion
 from diffusion_core.scheduler import NoiseScheduler, at
@@ -18,8 +15,6 @@ from ..conditioning import Prepared
 from ..config.unet import UnetConfig
 from ..unet import Unet
 
-# The true term shrinks with the noise's variance. The small Unet's errors do not, and would show as a grid.
-_FADING_SNR = 4
 _BANDS = 10  # Of noise levels, each with its own share.
 _MEMORY = 0.97  # Both networks keep learning, so older comparisons of them fade by this much per new one.
 
@@ -42,30 +37,17 @@ class SideNetwork(nn.Module):
     def loss(self, condition: Condition, clean: Tensor) -> Tensor:
         return self.diffusion.loss(conditioned(self.unet, condition, clean.shape[1]), clean)
 
-    def prepare(self, condition: Condition, items: int) -> tuple[Prepared, Prepared]:
-        """The condition of every row, and that of `items` images without an embedding."""
-        assert condition.image_embed is not None
-        null = drop(Condition(items, condition.image_embed[:items]), image_prob=1)
-        return self.unet.prepare(condition), self.unet.prepare(null)
-
-    def forward(
-        self, noisy: Tensor, snr: Tensor, base: Tensor, prepared: tuple[Prepared, Prepared]
-    ) -> Tensor:
-        """What to add to `base`, the base's clean estimates. There is a result for each guidance pass."""
+    def forward(self, noisy: Tensor, snr: Tensor, base: Tensor, prepared: Prepared) -> Tensor:
+        """The mix of its clean estimates with `base`, which holds the base's."""
         times, band = self._level(snr)
-        passes = len(prepared[0].modulation) // len(noisy)  # type: ignore[arg-type]
-        null = self.unet(noisy, times, condition=prepared[1]).float()
-        given = self.unet(noisy.repeat(passes, 1, 1, 1), times.repeat(passes), condition=prepared[0]).float()
         share = at((self.sums[0] / self.sums[1].clamp_min(1e-12)).clamp(0, 1), band, noisy)
-        fade = 1 / (1 + snr.view_as(share) / _FADING_SNR)
-        given = given.unflatten(0, (passes, -1))
-        return torch.lerp(fade * (given - null), given - base, share).flatten(0, 1)
+        return torch.lerp(base, self.unet(noisy, times, condition=prepared).float(), share)
 
     @torch.no_grad()
-    def compare(self, noisy: Tensor, snr: Tensor, base: Tensor, clean: Tensor, null: Prepared) -> None:
-        """Note how far from the base's estimates towards its own the true images lie."""
+    def compare(self, noisy: Tensor, snr: Tensor, base: Tensor, clean: Tensor, embed: Tensor) -> None:
+        """Note how far the true images lie from the base's estimates towards its own unconditional ones."""
         times, band = self._level(snr)
-        towards = self.unet(noisy, times, condition=null).float() - base
+        towards = self.unet(noisy, times, image_embed=embed, image_cond_drop_prob=1).float() - base
         products = torch.stack(((clean - base) * towards, towards**2)).flatten(2).mean(2)
         self.sums.mul_(_MEMORY).index_add_(1, band, products.nan_to_num(0, 0, 0).to(self.sums.dtype))
 

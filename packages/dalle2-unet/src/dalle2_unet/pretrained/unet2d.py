@@ -1,6 +1,7 @@
 """Any pixel `UNet2DModel` as a decoder's backbone, with embedding conditioning that starts at zero."""
 
 import json
+from collections.abc import Sequence
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from diffusion_core.pretrained import Pretrained
 from diffusion_core.ranks import coin
 from diffusion_core.weights import load_outside
 
+from .classifier import EmbeddingClassifier
 from .config import DiffusersUnet2DConfig
 from .layers import diffusers, speed_up
 from .side import SideNetwork
@@ -25,7 +27,8 @@ class Prepared(NamedTuple):
     lowres: Tensor | None = None
     embedding: Tensor | None = None  # (batch, width): what is added to the time embedding.
     side: Any = None
-    passes: int = 1  # Of guidance. With a side network, the base runs once for all of them.
+    # For the classifier, the embeddings of each guidance pass that has any. The base runs once for all.
+    passes: Sequence[Tensor | None] = ()
 
 
 def plain_config(module: Any) -> dict[str, Any]:
@@ -40,7 +43,7 @@ class DiffusersUnet2D(Pretrained):
     config_class: type[DiffusersUnet2DConfig] = DiffusersUnet2DConfig
     config: DiffusersUnet2DConfig
     diffusion: Diffusion
-    new_modules = ("embedder", "side")
+    new_modules = ("embedder", "side", "classifier")
 
     def __init__(self, module: Any = None, **options: Any) -> None:
         super().__init__()
@@ -48,6 +51,7 @@ class DiffusersUnet2D(Pretrained):
         self.module = speed_up(module or diffusers.UNet2DModel.from_config(config.network))
         self.embedder: nn.Sequential | None = None
         self.side: SideNetwork | None = None
+        self.classifier: EmbeddingClassifier | None = None
         self.configure(config)
 
     @classmethod
@@ -72,6 +76,7 @@ class DiffusersUnet2D(Pretrained):
         if config.side:
             inputs = {"channels": config.channels, "image_embed_dim": config.image_embed_dim}
             self.side = SideNetwork(config.side.unet.replace(cond_on_image_embeds=True, **inputs))
+            self.classifier = EmbeddingClassifier(self.module, config.image_embed_dim)
             self.module.lr_scale = config.side.base_lr_scale
         else:
             width = self.module.time_embedding.linear_2.out_features
@@ -80,10 +85,11 @@ class DiffusersUnet2D(Pretrained):
             self.embedder = nn.Sequential(nn.Linear(config.image_embed_dim, width), nn.SiLU(), last)
             # The module then adds its class_labels to the time embedding.
             self.module.class_embedding = nn.Identity()
-        (self.side or self.embedder).to(self.module.device, self.module.dtype)  # type: ignore[union-attr]
+        for new in filter(None, (self.embedder, self.side, self.classifier)):
+            new.to(self.module.device, self.module.dtype)
 
     def bind(self, diffusion: Diffusion) -> None:
-        """The side network needs to know what the base predicts, and at which noise levels."""
+        """The side networks need to know what the base predicts, and at which noise levels."""
         if self.config.side and not self.side:
             raise ConfigError("side is given, but this Unet takes no image embedding. Leave it out.")
         if self.side:
@@ -91,8 +97,10 @@ class DiffusersUnet2D(Pretrained):
 
     def prepare(self, condition: Condition) -> Prepared:
         if self.side:
-            passes = len(condition.passes) or 1
-            return Prepared(side=self.side.prepare(condition, condition.batch // passes), passes=passes)
+            assert condition.image_embed is not None
+            embeds = condition.image_embed.chunk(len(condition.passes) or 1)
+            passes = [embed if embed.any() else None for embed in embeds]
+            return Prepared(side=self.side.unet.prepare(condition), passes=passes)
         if self.embedder and condition.keep_image is not None:
             embedding = self.embedder(condition.image_embed) * condition.keep_image[:, None]
             return Prepared(condition.lowres_image, embedding)
@@ -100,7 +108,7 @@ class DiffusersUnet2D(Pretrained):
 
     def forward(self, x: Tensor, times: Tensor, *, condition: Prepared) -> Tensor:
         if self.side:
-            return self._steered(self.side, x, times, condition)
+            return self._steered(x, times, condition)
         stacked = x if condition.lowres is None else torch.cat((x, condition.lowres), dim=1)
         return self.module(stacked, times, condition.embedding).sample.contiguous()
 
@@ -109,37 +117,41 @@ class DiffusersUnet2D(Pretrained):
         return self.side is not None
 
     def loss(self, condition: Condition, clean: Tensor) -> Tensor:
-        """The side network's loss, and now and then the base's on a few of the images."""
-        side, options = self.side, self.config.side
-        assert side and options
-        loss = side.loss(condition, clean)
+        """The losses of the small Unet and the classifier, and now and then the base's on a few images."""
+        side, classifier, options = self.side, self.classifier, self.config.side
+        embed, keep = cast(condition, self.dtype).image_embed, condition.keep_image
+        assert side and classifier and options and embed is not None and keep is not None
+        if torch.is_grad_enabled():  # Only looking at the loss changes nothing.
+            classifier.remember(embed, keep)
+        some = (each[: options.classifier_batch_size] for each in (clean, embed, keep))
+        loss = side.loss(condition, clean) + classifier.loss(self.module, self.diffusion.scheduler, *some)
         if not coin(options.base_share):
             return loss
         few = clean[: options.base_batch_size]
-        _, null = side.prepare(cast(condition, self.dtype), len(few))
 
         def base(noisy: Tensor, times: Tensor, _: object) -> Tensor:
             x = noisy.to(self.dtype)
             output = self.module(x, times).sample
-            if torch.is_grad_enabled():  # Only looking at the loss changes nothing.
+            if torch.is_grad_enabled():
                 estimate = self._to_clean(noisy, times, output.detach())
-                side.compare(x, self.diffusion.scheduler.snr[times], estimate, few, null)
+                side.compare(x, self.diffusion.scheduler.snr[times], estimate, few, embed[: len(few)])
             return output
 
         return loss + self.diffusion.loss(base, few)
 
-    def _steered(self, side: SideNetwork, x: Tensor, times: Tensor, condition: Prepared) -> Tensor:
-        scheduler, items = self.diffusion.scheduler, len(x) // condition.passes
-        once = x[:items], times[:items]
-        output = self.module(*once).sample
-        change = side(once[0], scheduler.snr[once[1]], self._to_clean(*once, output), condition.side)
+    def _steered(self, x: Tensor, times: Tensor, condition: Prepared) -> Tensor:
+        assert self.side and self.classifier and self.config.side
+        scheduler, passes = self.diffusion.scheduler, len(condition.passes)
+        once = x[: len(x) // passes], times[: len(x) // passes]
+        output = self.module(*once).sample.float().repeat(passes, 1, 1, 1)
+        clean = self._to_clean(x, times, output)
+        shift = self.classifier.steer(self.module, scheduler, *once, condition.passes).flatten(0, 1)
+        guided = clean + self.config.side.classifier_scale * shift
+        change = self.side(x, scheduler.snr[times], guided, condition.side) - clean
         # Every objective is linear in the clean image and the noise, whose mixture stays as it is.
         noise_change = scheduler.predict_noise_from_start(torch.zeros_like(change), times, change)
-        output = output.float().repeat(condition.passes, 1, 1, 1)
-        output[:, : x.shape[1]] += OBJECTIVES[self.diffusion.objective].target(
-            scheduler, change, times, noise_change
-        )
-        return output
+        moved = OBJECTIVES[self.diffusion.objective].target(scheduler, change, times, noise_change)
+        return torch.cat((output[:, : x.shape[1]] + moved, output[:, x.shape[1] :]), dim=1)
 
     def _to_clean(self, noisy: Tensor, times: Tensor, output: Tensor) -> Tensor:
         prediction = output[:, : noisy.shape[1]].float()

@@ -120,6 +120,24 @@ class PriorNetworkConfig(PriorBackboneConfig):
         return self
 
 
+class PriorMLPConfig(PriorBackboneConfig):
+    kind: Literal["mlp"] = "mlp"
+    """Which network this is."""
+    dim: PositiveInt
+    """Width of the network."""
+    depth: PositiveInt
+    """Number of layers."""
+    ff_mult: PositiveInt = 1
+    """Hidden width of a layer, as a multiple of `dim`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("max_text_len", "num_timesteps", "self_cond"):
+            if getattr(self, name):
+                raise ValueError(f"{name} is for the transformer. Leave it out, or set kind to transformer")
+        return self
+
+
 class DiffusersPriorConfig(PriorBackboneConfig):
     kind: Literal["diffusers-prior"] = "diffusers-prior"
     """Which network this is."""
@@ -150,6 +168,7 @@ BACKBONES = Kinds(
     PriorNetworkConfig,
     {
         "transformer": "dalle2_prior.network:DiffusionPriorNetwork",
+        "mlp": "dalle2_prior.mlp:PriorMLP",
         "diffusers-prior": "dalle2_prior.pretrained:DiffusersPrior",
     },
 )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusion_core.backbone import Condition, drop
+from diffusion_core.backbone import Condition, drop, rows_of
 from diffusion_core.checks import check_pixel_range, check_tensor, check_text_length, warn_once
 from diffusion_core.clip import ClipConditioned, Text
 from diffusion_core.errors import InputError
@@ -79,14 +79,6 @@ def checked_text(
 
 def text_condition(embed: Tensor, encodings: Tensor | None, drop_prob: float = 0.0) -> Condition:
     return drop(Condition(len(embed), text_embed=embed, text_encodings=encodings), text_prob=drop_prob)
-
-
-def rows_of(condition: Condition, rows: slice) -> Condition:
-    """Those items. A condition of one item serves all, and stays as it is."""
-    if condition.batch == 1:
-        return condition
-    parts: dict[str, Any] = {name: x[rows] for name, x in condition._asdict().items() if torch.is_tensor(x)}
-    return Condition(len(parts["text_embed"]), **parts)
 
 
 def without_text(condition: Condition) -> Condition:

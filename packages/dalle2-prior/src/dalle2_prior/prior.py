@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from diffusion_core import sampling
 from diffusion_core._kernels.kept import fixed_kernels
-from diffusion_core.backbone import Backbone, Condition, checked_backbone, conditioned, join
+from diffusion_core.backbone import Backbone, Condition, checked_backbone, conditioned, join, rows_of
 from diffusion_core.checks import check_tensor, refuse_unknown, warn_once
 from diffusion_core.clip import Clip, ClipConditioned, Text
 from diffusion_core.config import stated
@@ -26,7 +26,7 @@ from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import Generators, item_generators, randn
 
 from .config import BACKBONES, PriorConfig, check_embed_dim
-from .inputs import EmbeddingScaling, embed_image, embed_text, rows_of, text_condition, without_text
+from .inputs import EmbeddingScaling, embed_image, embed_text, text_condition, without_text
 
 TEXT_COND_KEYS = ("text_embed", "text_encodings")
 

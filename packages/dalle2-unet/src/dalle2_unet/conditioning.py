@@ -11,6 +11,7 @@ from diffusion_core.checks import check_tensor, check_text_length
 from diffusion_core.layers import sinusoidal_features
 
 from .config.unet import UnetConfig
+from .sketch import Sketcher
 
 
 class Prepared(NamedTuple):
@@ -20,6 +21,7 @@ class Prepared(NamedTuple):
     tokens: Tensor | None  # (batch, tokens, context_dim): the image's
     middle_tokens: Tensor | None  # The image's, then the text's.
     lowres: Tensor | None  # (batch, channels, height, width)
+    sketch: Tensor | None = None  # (batch, channels, sketch_size, sketch_size)
 
 
 class Context(NamedTuple):
@@ -92,12 +94,17 @@ class Conditioner(nn.Module):
             self.norm = nn.LayerNorm(config.context_dim)
         if config.cond_on_image_embeds and config.image_embed_dim:
             self.image = ImageConditioner(config, config.image_embed_dim)
+        self.sketcher = None
+        if self.image and config.image_embed_dim and config.sketch_size:
+            sizes = config.image_embed_dim, config.sketch_dim, config.channels, config.sketch_size
+            self.sketcher = Sketcher(*sizes)
         if config.cond_on_text_encodings and config.text_embed_dim:
             self.text = TextConditioner(config, config.text_embed_dim)
         if config.lowres_noise_cond:
             self.noise_level = nn.Sequential(nn.Linear(config.dim, width), nn.GELU(), nn.Linear(width, width))
 
-    def encode(self, condition: Condition) -> Prepared:
+    def encode(self, condition: Condition, sketch: Tensor | None = None) -> Prepared:
+        """`sketch` is the sketcher's result, if the caller has it already."""
         condition = cast(condition, self.time.weight.dtype)
         image_tokens = text_tokens = modulation = None
         if self.image:
@@ -108,7 +115,10 @@ class Conditioner(nn.Module):
             level = self._features("lowres_noise_level", condition.lowres_noise_level, condition.batch)
             modulation = self.noise_level(level) + (0 if modulation is None else modulation)
         middle_tokens = _normed(self.middle_norm, _join([image_tokens, text_tokens]))
-        return Prepared(modulation, _normed(self.norm, image_tokens), middle_tokens, condition.lowres_image)
+        if self.sketcher and sketch is None:
+            sketch = self.sketcher(condition.image_embed)
+        tokens = _normed(self.norm, image_tokens)
+        return Prepared(modulation, tokens, middle_tokens, condition.lowres_image, sketch)
 
     def forward(
         self, time: Tensor, batch: int, condition: Prepared, recompute: bool

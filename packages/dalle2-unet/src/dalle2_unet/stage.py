@@ -110,7 +110,7 @@ class DecoderStage(nn.Module):
             condition = _showing(condition, Inpainting(clean, random_masks(clean)))
         plain = times is None and noise is None
         if self.training and plain and getattr(self.unet, "has_own_loss", False):
-            return self.unet.loss(condition, clean)
+            return self.unet.loss(self.diffusion, condition, clean)
         times = None if times is None else check_tensor("times", times, (batch,), "integer")
         noise = None if noise is None else check_tensor("noise", noise, clean.shape)
         return self.diffusion.loss(self._network(condition), clean, times=times, noise=noise)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from diffusion_core.backbone import Condition, join
 from diffusion_core.checks import check_tensor
+from diffusion_core.diffusion import Diffusion
 from diffusion_core.errors import ConfigError, InputError
 from diffusion_core.guidance import Guidance
 from diffusion_core.successor import Successor
@@ -29,6 +30,7 @@ from .blocks import (
 from .conditioning import Conditioner, Context, Prepared
 from .config.unet import Level, UnetConfig
 from .prompt import condition_for
+from .sketch import blend, sketch_loss
 
 
 def _attention(config: UnetConfig, level: Level, width: int) -> nn.Module:
@@ -126,7 +128,7 @@ class Head(nn.Module):
             self.block = ResidualBlock(config, width + config.stem_width, config.dim, top.groups)
             width = config.dim
         width += config.lowres_cond * config.channels * config.patch_size**2
-        width_out = (config.channels_out or config.channels) * config.patch_size**2
+        width_out = ((config.channels_out or config.channels) + 2 * config.sketches) * config.patch_size**2
         self.conv = zeroed(padded_conv(width, width_out, config.final_conv_kernel_size))
 
     def forward(
@@ -197,7 +199,7 @@ class Unet(Successor):
         recompute = config.checkpoint_during_training and self.training and not disable_checkpoint
         context, middle_context = self.conditioner(time, len(x), condition, recompute)
 
-        inputs, lowres = [self._to_patches(x)], None
+        noisy, inputs, lowres = x, [self._to_patches(x)], None
         if config.self_cond:
             self_cond = torch.zeros_like(x) if self_cond is None else self_cond
             inputs.append(self._to_patches(check_tensor("self_cond", self_cond, x.shape)))
@@ -206,6 +208,9 @@ class Unet(Successor):
         if condition.lowres is not None:
             lowres = self._to_patches(check_tensor("lowres_cond_img", condition.lowres, x.shape))
             inputs.append(lowres)
+        if (sketch := condition.sketch) is not None:
+            sketch = F.interpolate(sketch, x.shape[2:], mode="bilinear")
+            inputs.append(self._to_patches(sketch))
 
         # With one channel the two layouts look alike, and the stem may answer in the wrong one.
         x = stem = channels_last(self.stem(torch.cat(inputs, dim=1)))
@@ -220,7 +225,15 @@ class Unet(Successor):
             output, x = level(x, context, skips)
             if config.combine_upsample_fmaps:
                 level_outputs.append(output)
-        return self.head(x, level_outputs, stem, lowres, context).contiguous()
+        x = self.head(x, level_outputs, stem, lowres, context)
+        return (x if sketch is None else blend(x, sketch, noisy)).contiguous()
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.config.sketches
+
+    def loss(self, diffusion: Diffusion, condition: Condition, clean: Tensor) -> Tensor:
+        return sketch_loss(self, diffusion, condition, clean)
 
     def forward_with_cond_scale(
         self,
@@ -265,7 +278,8 @@ class Unet(Successor):
     def _build_ends(self) -> None:
         """The layers that depend on what goes in and what comes out."""
         config = self.config
-        width_in = (1 + config.self_cond + config.lowres_cond) * config.channels * config.patch_size**2
+        images_in = 1 + config.self_cond + config.lowres_cond + config.sketches
+        width_in = images_in * config.channels * config.patch_size**2
         self.stem = (
             CrossEmbed(width_in, config.stem_width, config.init_cross_embed_kernel_sizes)
             if config.init_cross_embed

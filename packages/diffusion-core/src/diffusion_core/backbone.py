@@ -53,6 +53,14 @@ def drop(condition: Condition, image_prob: float = 0.0, text_prob: float = 0.0) 
     )
 
 
+def rows_of(condition: Condition, rows: slice) -> Condition:
+    """Those items. A condition of one item serves all, and stays as it is."""
+    if condition.batch == 1:
+        return condition
+    parts: dict[str, Any] = {name: x[rows] for name, x in condition._asdict().items() if torch.is_tensor(x)}
+    return Condition(len(range(condition.batch)[rows]), **parts)
+
+
 def join(passes: Sequence[Condition], batch: int) -> Condition:
     """One condition for all guidance passes. The rows of each pass are repeated to fill `batch`."""
     joined = {}
@@ -141,10 +149,10 @@ def check_autoencoder(name: str, vae: Any, kinds: Kinds) -> None:
     _check_protocol(name, vae, kinds, encode=(["images"], []), decode=(["latents"], []))
 
 
-def conditioned(net: Any, condition: Condition, channels_out: int) -> Network:
-    """Prepare the backbone, and return the function that `Diffusion` calls. Inputs take its dtype."""
+def conditioned(net: Any, condition: Condition, channels_out: int, prepared: Any = None) -> Network:
+    """The function that `Diffusion` calls. It prepares the backbone once, and inputs take its dtype."""
     dtype = dtype_of(net)
-    prepared = net.prepare(cast(condition, dtype))
+    prepared = net.prepare(cast(condition, dtype)) if prepared is None else prepared
 
     def predict(noisy: Tensor, times: Tensor, previous: Tensor | None) -> Tensor:
         x, keywords = noisy.to(dtype), {"condition": prepared}

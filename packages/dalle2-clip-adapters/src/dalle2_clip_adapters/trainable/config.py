@@ -56,6 +56,8 @@ class CLIPConfig(Config):
     """Share of the loss that `use_mlm` takes."""
     image_ssl_loss_weight: NonNegativeFloat = 0.05
     """Share of the loss that `use_visual_ssl` takes."""
+    reconstruction_loss_weight: NonNegativeFloat = 0.0
+    """Weight of a further loss, for redrawing the picture from its embedding, which then holds its layout."""
 
     @property
     def contrastive_loss_weight(self) -> float:

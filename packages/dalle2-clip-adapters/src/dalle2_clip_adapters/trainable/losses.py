@@ -14,6 +14,7 @@ from .encoders import INIT_STD, TextEncoder
 
 MASKED_SHARE = 0.15
 SIMCLR_TEMPERATURE = 0.1
+RECONSTRUCTED_SIDE = 16
 
 
 class _AllGather(torch.autograd.Function):
@@ -138,6 +139,22 @@ class SimSiam(nn.Module):
         views = self.projector(pooled)
         other = views.detach().roll(len(views) // 2, dims=0)
         return 1 - F.cosine_similarity(self.predictor(views).float(), other.float()).mean()
+
+
+class Reconstruction(nn.Module):
+    """Redraws a picture from its embedding. The map is linear, so that a decoder soon reads it too."""
+
+    def __init__(self, dim: int, channels: int, side: int) -> None:
+        super().__init__()
+        self.side = min(side, RECONSTRUCTED_SIDE)
+        self.to_pixels = nn.Linear(dim, channels * self.side**2)
+        nn.init.zeros_(self.to_pixels.weight)
+
+    def forward(self, embed: Tensor, images: Tensor) -> Tensor:
+        """The squared error, as a share of the pictures' variance, which differs much between collections."""
+        target = F.adaptive_avg_pool2d(images.float(), self.side).flatten(1) * 2 - 1
+        redrawn = self.to_pixels(F.normalize(embed, dim=-1) * embed.shape[1] ** 0.5)
+        return F.mse_loss(redrawn.float(), target) / target.var(0, correction=0).mean().clamp_min(0.01)
 
 
 class MaskedLanguageModel(nn.Module):

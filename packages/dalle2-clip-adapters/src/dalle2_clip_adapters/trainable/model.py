@@ -24,6 +24,7 @@ from .learned_tokens import read_learned, write_learned
 from .losses import (
     MaskedLanguageModel,
     Peers,
+    Reconstruction,
     SimCLR,
     SimSiam,
     contrastive_loss,
@@ -67,6 +68,8 @@ class CLIP(ClipModel, Successor):
         visual_ssl = SimCLR if config.visual_ssl_type == "simclr" else SimSiam
         self.visual_ssl = visual_ssl(config.dim_image) if config.use_visual_ssl else None
         self.mlm = MaskedLanguageModel(config.dim_text) if config.use_mlm else None
+        sizes = config.dim_latent, config.channels, config.visual_image_size
+        self.reconstruction = Reconstruction(*sizes) if config.reconstruction_loss_weight else None
 
     def forward(
         self,
@@ -168,6 +171,9 @@ class CLIP(ClipModel, Successor):
             loss = loss + config.image_ssl_loss_weight * self.visual_ssl(pooled[batch:])
         if self.mlm is not None:
             loss = loss + config.text_ssl_loss_weight * self.mlm(self.text_encoder, ids, mask)
+        if self.reconstruction is not None:
+            error = self.reconstruction(self.image_projections[0](images.pooled), pixels[:batch])
+            loss = loss + config.reconstruction_loss_weight * error
         return loss
 
     def _similarities(

@@ -34,6 +34,8 @@ FINETUNE, FINETUNE_LARGE, ADAPT, ADAPT_GPU, DISTILL, DISTILL_LARGE = TUNING_PRES
     "distill",
     "distill-large",
 )
+TINY, COLLECTION = "tiny", "collection"
+_BENEATH = {FINETUNE_LARGE: FINETUNE, COLLECTION: TINY}
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 
 if TYPE_CHECKING:
@@ -124,8 +126,9 @@ def read_settings(file: PathLike) -> Settings:
 def load_preset(name: str) -> Settings:
     if name not in (names := [*PRESETS, NO_PRESET]):
         raise ConfigError(f"There is an {unknown_name('preset', name, names)}")
-    beneath = load_preset(FINETUNE) if name == FINETUNE_LARGE else {}
-    return merged(beneath, {} if name == NO_PRESET else read_settings(PRESETS[name]), {"preset": name})
+    beneath = load_preset(_BENEATH[name]) if name in _BENEATH else {}
+    own = {"preset": name} | ({} if name == NO_PRESET else read_settings(PRESETS[name]))
+    return merged(without_replaced(beneath, merged(beneath, own)), own)
 
 
 def parse_assignment(text: str) -> Settings:

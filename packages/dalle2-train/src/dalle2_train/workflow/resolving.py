@@ -22,10 +22,12 @@ from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
     ADAPT,
+    COLLECTION,
     DISTILL,
     FINETUNE,
     FINETUNE_LARGE,
     NO_PRESET,
+    TINY,
     TUNING_PRESETS,
     RunConfig,
     differences,
@@ -37,6 +39,7 @@ from .config import (
 )
 from .distilling import check_origin, with_students
 from .folder import RunFolder
+from .old_prompts import captions_in
 from .origin import Inheritance, autoencoder_of, inherit
 from .request import MODEL_NAMES, VAE, Models, Request
 
@@ -44,6 +47,7 @@ _MOST_WORKERS = 8
 # A rough figure, and it only has to pick among presets that lie 30 times or more apart in cost.
 _CORES_PER_GPU = 200
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 1000, 100
+_MOST_PER_CAPTION = 4  # Images, in a collection.
 _LORA_RATE = 10  # Adapters start at zero and are few, so they take larger steps than whole weights do.
 # These cannot change once anything has been trained or embedded. Each stage adds its own `fixes`.
 _FIXED_FROM_THE_START = (
@@ -98,7 +102,7 @@ def choose_preset(gpus: int, cores: int, minutes: float | None, samples: int) ->
     core_hours = cores * minutes / 60
     if gpus and core_hours >= 12 * _CORES_PER_GPU and samples >= 100_000:
         return "base"
-    return "small" if core_hours >= 24 else "tiny"
+    return "small" if core_hours >= 24 else TINY
 
 
 def defaults(request: Request, source: Source, hardware: Hardware, inheritance: Inheritance) -> Settings:
@@ -107,6 +111,8 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
     situation = inheritance.situation(request, source)
     name = request.get("preset") or inheritance.preset(situation, automatic)
+    if name == TINY and not request.get("preset") and _is_collection(request, situation):
+        name = COLLECTION
     if request.image_size and (name == NO_PRESET or not source.has_images):
         raise ConfigError("--image-size shapes only a preset's decoder. Leave it out.")
     if name in TUNING_PRESETS and not situation.origin:
@@ -143,10 +149,22 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     preset["drawing"] = preset.get("drawing", {}) | {"fit": request.data_section().fit}
     # A batch that is larger than the data would only repeat it. The tiny preset's would leave a GPU idle.
     most = max((count - held_out) // hardware.processes, 2)
-    factor = 4 if hardware.gpus and name == "tiny" else 1
+    factor = 4 if hardware.gpus and name in (TINY, COLLECTION) else 1
     for training in trainings(preset):
         training["batch_size"] = min(training.get("batch_size", Training().batch_size) * factor, most)
     return preset
+
+
+def _is_collection(request: Request, situation: Situation) -> bool:
+    """Whether a run from nothing has about a caption per image, so that it must remember each image.
+
+    Options for the prior's network are those of tiny's transformer, and a later command might bring some.
+    """
+    is_whole = request.command == "run" and situation.trains_clip and not (situation.origin or situation.vae)
+    if not is_whole or request.get("prior.model.net"):
+        return False
+    captions = captions_in(situation.source)
+    return len(captions) <= _MOST_PER_CAPTION * len(set(captions))
 
 
 def _fit_preset(preset: Settings, request: Request, situation: Situation) -> None:

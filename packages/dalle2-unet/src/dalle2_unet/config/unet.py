@@ -71,6 +71,12 @@ class UnetConfig(DecoderBackboneConfig):
     """Let the image embedding modulate every block, as the time does."""
     image_embed_mlp: bool = False
     """Give the image embedding a second linear layer on its way to the modulation."""
+    sketch_size: PositiveInt | None = None
+    """Draw a sketch of this side from the image embedding alone, which the Unet then sees and corrects."""
+    sketch_dim: PositiveInt = 1024
+    """Width of the layer that draws the sketch."""
+    sketch_ratio: PositiveInt = 1
+    """The sketch learns from the whole batch, and the Unet from one image in this many, or 16 if more."""
     max_text_len: PositiveInt = 256
     """Text positions that the middle blocks attend to; encodings are cut or padded to this length."""
     cond_dim: PositiveInt | None = None
@@ -142,6 +148,10 @@ class UnetConfig(DecoderBackboneConfig):
     """The odd kernel size of the last convolution."""
     checkpoint_during_training: bool = False
     """Recompute each block in the backward pass, to save memory."""
+
+    @property
+    def sketches(self) -> bool:
+        return self.cond_on_image_embeds and self.sketch_size is not None
 
     @property
     def stem_width(self) -> int:

@@ -1,6 +1,6 @@
 """A small conditional Unet beside a large pretrained one, for data that the large one does not know.
 
-An image costs it a small part of what it costs the base, so on a small budget it learns from many more images.
+An image costs it a small part of what it costs the base, so on a small budget it learns from many more.
 """
 
 import torch

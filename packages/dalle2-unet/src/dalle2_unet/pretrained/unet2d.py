@@ -116,7 +116,7 @@ class DiffusersUnet2D(Pretrained):
     def has_own_loss(self) -> bool:
         return self.side is not None
 
-    def loss(self, condition: Condition, clean: Tensor) -> Tensor:
+    def loss(self, diffusion: Diffusion, condition: Condition, clean: Tensor) -> Tensor:
         """The losses of the small Unet and the classifier, and now and then the base's on a few images."""
         side, classifier, options = self.side, self.classifier, self.config.side
         embed, keep = cast(condition, self.dtype).image_embed, condition.keep_image
@@ -124,7 +124,7 @@ class DiffusersUnet2D(Pretrained):
         if torch.is_grad_enabled():  # Only looking at the loss changes nothing.
             classifier.remember(embed, keep)
         some = (each[: options.classifier_batch_size] for each in (clean, embed, keep))
-        loss = side.loss(condition, clean) + classifier.loss(self.module, self.diffusion.scheduler, *some)
+        loss = side.loss(condition, clean) + classifier.loss(self.module, diffusion.scheduler, *some)
         if not coin(options.base_share):
             return loss
         few = clean[: options.base_batch_size]
@@ -134,10 +134,10 @@ class DiffusersUnet2D(Pretrained):
             output = self.module(x, times).sample
             if torch.is_grad_enabled():
                 estimate = self._to_clean(noisy, times, output.detach())
-                side.compare(x, self.diffusion.scheduler.snr[times], estimate, few, embed[: len(few)])
+                side.compare(x, diffusion.scheduler.snr[times], estimate, few, embed[: len(few)])
             return output
 
-        return loss + self.diffusion.loss(base, few)
+        return loss + diffusion.loss(base, few)
 
     def _steered(self, x: Tensor, times: Tensor, condition: Prepared) -> Tensor:
         assert self.side and self.classifier and self.config.side

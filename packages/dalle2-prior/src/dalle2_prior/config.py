@@ -121,7 +121,7 @@ class PriorNetworkConfig(PriorBackboneConfig):
 
 
 class PriorMLPConfig(PriorBackboneConfig):
-    kind: Literal["mlp"] = "mlp"
+    kind: Literal["residual-mlp"] = "residual-mlp"
     """Which network this is."""
     dim: PositiveInt
     """Width of the network."""
@@ -168,7 +168,7 @@ BACKBONES = Kinds(
     PriorNetworkConfig,
     {
         "transformer": "dalle2_prior.network:DiffusionPriorNetwork",
-        "mlp": "dalle2_prior.mlp:PriorMLP",
+        "residual-mlp": "dalle2_prior.mlp:PriorMLP",
         "diffusers-prior": "dalle2_prior.pretrained:DiffusersPrior",
     },
 )

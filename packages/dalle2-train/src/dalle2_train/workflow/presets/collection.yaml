@@ -5,7 +5,7 @@ clip:
   train: {share: 1.3, max_epochs: 100}
 prior:
   model:
-    net: {kind: mlp, dim: 256, depth: 4}
+    net: {kind: residual-mlp, dim: 256, depth: 4}
     predict_v: false
     sample_timesteps: 32
   # It still draws its training images better long after its held-out loss has begun to rise.

@@ -17,6 +17,6 @@ decoder:
                  resnet_groups: 2, init_cross_embed: false, init_conv_kernel_size: 3, final_conv_kernel_size: 3}
   train:
     - {share: 8, batch_size: 48, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
-drawing: {cond_scale: 3.0, prior_cond_scale: 2.0, prior_num_samples: 1}
+drawing: {cond_scale: 1.5, prior_cond_scale: 1.5, prior_num_samples: 1}
 # Every image that is scored goes through the base.
 evaluation: {validation_samples: 32, samples: 256, pictures: 8, prompts: 16}

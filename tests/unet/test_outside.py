@@ -124,6 +124,50 @@ def test_it_learns_to_follow_the_embedding_and_is_saved(side, tmp_path):
     assert_close(again, drawn)
 
 
+def steered():
+    decoder, _ = conditional({}, predict_x_start=True, image_cond_drop_prob=0.2)
+    net = decoder.unets[0]
+    randomized(net.classifier).out.weight.data *= 5
+    net.side.sums[:, ::2] = torch.tensor([[1e-3], [4e-3]])  # The other bands have seen no image yet.
+    return decoder
+
+
+def sampled(decoder):
+    generator = torch.Generator().manual_seed(0)
+    return decoder.sample(torch.eye(2), cond_scale=2, timesteps=4, generator=generator)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)])
+def test_a_steered_unet_samples_in_half_precision(dtype, most):
+    exact = sampled(decoder := steered())
+    decoder.unets.to(dtype)
+    assert (sampled(decoder) - exact).abs().mean() < most
+
+
+def test_it_steers_with_weights_that_were_loaded_or_moved_in_inference_mode(tmp_path):
+    exact = sampled(decoder := steered())
+    decoder.save_pretrained(tmp_path)
+    with torch.inference_mode():
+        assert_close(sampled(Decoder.from_pretrained(tmp_path)), exact)
+        assert_close(sampled(decoder.double().float()), exact)
+
+
+def test_a_student_is_steered_in_training_as_in_sampling():
+    net, inputs = steered().unets[0], (torch.randn(2, 3, 8, 8), torch.tensor([300, 600]), torch.eye(2))
+    assert_close(predict(net.train(), *inputs), predict(net.eval(), *inputs))
+
+
+def test_steering_reads_no_value_from_the_device():
+    net, times = steered().unets[0].to("meta"), torch.tensor([300, 600], device="meta")
+    assert predict(net, torch.empty(2, 3, 8, 8, device="meta"), times, torch.eye(2, device="meta")).is_meta
+
+
+def test_two_losses_can_share_one_backward_pass():
+    decoder, images = steered().train(), torch.rand(2, 3, 8, 8)
+    sum(decoder(images, image_embed=torch.eye(2)) for _ in range(2)).backward()
+    assert decoder.unets[0].classifier.out.weight.grad.any()
+
+
 @pytest.mark.parametrize("share", [0.0, 0.25, 1.0])
 def test_the_mix_is_the_one_with_the_least_error(share):
     side = conditional({})[0].unets[0].side

@@ -4,6 +4,7 @@ from typing import Any
 
 from dalle2_data import Batch
 from dalle2_unet.student import Lesson
+from diffusion_core.errors import ConfigError
 
 from ..evaluation.base_samples import REPLAY
 from .replay import base_of
@@ -16,6 +17,9 @@ def distilling(recipe: Recipe, stage: str, session: Session) -> Recipe:
     if not (config := session.config.distill):
         return recipe
     student: Any = recipe.trainer.engine.module
+    # FSDP takes the gradient of classifier guidance for the step's backward pass, and frees the weights.
+    if session.runtime.shards > 1 and getattr(student.unet.config, "side", None):
+        raise ConfigError("A Unet that a classifier steers cannot be distilled in shards. Give --no-shard.")
     file = session.folder / REPLAY / f"{stage}.safetensors"
     lesson = Lesson(base_of(student.unet, file, stage in session.finished), config.substeps)
 

@@ -55,7 +55,9 @@ def _with_old_images(recipe: Recipe, pool: Pool, ratio: float) -> Recipe:
     def joined(batch: Batch) -> dict[str, Any]:
         new = to_device(dict(inputs_of(batch)), device)
         old = _draw(pool, max(round(ratio * len(batch)), 1), device)
-        return {name: torch.cat([new[name], rows]) for name, rows in old.items()}
+        # A backbone may train a part of itself on a few rows of each batch, which must be of both kinds.
+        order = to_device(torch.randperm(len(batch) + batch_size(old.values()), device="cpu"), device)
+        return {name: torch.cat([new[name], rows])[order] for name, rows in old.items()}
 
     return recipe._replace(training_inputs_of=joined)
 

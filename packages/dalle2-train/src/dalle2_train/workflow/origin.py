@@ -53,8 +53,14 @@ class Inheritance(NamedTuple):
         )
 
     def rate_factor(self, part: str) -> float:
-        """For the rates of the finetune preset. Adam's best rate falls with the width of a network."""
-        count = sum(weight.numel() for weight in self.models[part].parameters())
+        """For the rates of the finetune preset. Adam's best rate falls with the width of a network.
+
+        A part with an `lr_scale` of its own, such as an adapted base, does not count.
+        """
+        model = self.models[part]
+        scaled = (each for each in model.modules() if hasattr(each, "lr_scale"))
+        own = set(model.parameters()) - {weight for each in scaled for weight in each.parameters()}
+        count = max(sum(weight.numel() for weight in own), 1)
         return min(max((_PRESET_SIZE / count) ** 0.5, 1), _MOST_RATE_FACTOR)
 
     def takes_prompts(self, situation: Situation) -> bool:

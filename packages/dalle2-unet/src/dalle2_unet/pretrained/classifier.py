@@ -4,6 +4,7 @@ A Unet that denoises well has learned what its images show, so a small head on i
 which embedding a noisy image has. The gradient of that belief steers the Unet towards the embedding.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from diffusion_core.scheduler import NoiseScheduler, at
 
 _WIDTH, _SIDE = 128, 4
 _RIVALS = 1024  # The newest training embeddings, among which the head must find the image's own.
-_LOGIT_SCALE = 5
+_LOGIT_SCALE, _DROPOUT = 5, 0.1
 # In more noise there is nothing to recognise, and in less the subject is settled.
 _LEAST_SNR, _MOST_SNR = 0.005, 50
 
@@ -28,6 +29,14 @@ def deepest_features(base: Any, noisy: Tensor, times: Tensor) -> Tensor:
         entering, (x, _) = x, block(hidden_states=x, temb=time)
     x = x if base.mid_block is None else base.mid_block(x, time)
     return F.adaptive_avg_pool2d(torch.cat((entering, x), dim=1), _SIDE)
+
+
+def differentiable(module: Any) -> Any:
+    """The module, or a copy if it was loaded or moved in inference mode, whose weights autograd refuses."""
+    if not any(weight.is_inference() for weight in module.parameters()):
+        return module
+    with torch.inference_mode(False):
+        return copy.deepcopy(module)
 
 
 class EmbeddingClassifier(nn.Module):
@@ -54,7 +63,8 @@ class EmbeddingClassifier(nn.Module):
         times = _guides(scheduler.snr).float().multinomial(len(clean), replacement=True)
         with torch.no_grad():
             features = deepest_features(base, scheduler.q_sample(clean, times).to(embed.dtype), times)
-        return -(self._belief(self._query(base, features, times), embed) * keep).mean()
+        query = self._query(base, features, times, _DROPOUT * self.training)
+        return -(self._belief(query, embed) * keep).mean()
 
     @torch.no_grad()
     def remember(self, embed: Tensor, keep: Tensor) -> None:
@@ -91,15 +101,16 @@ class EmbeddingClassifier(nn.Module):
             slopes[index] = slope
         return slopes * at(scheduler.sigma**2 / scheduler.alpha * _guides(scheduler.snr), times, x)
 
-    def _query(self, base: Any, features: Tensor, times: Tensor) -> Tensor:
+    def _query(self, base: Any, features: Tensor, times: Tensor, dropout: float = 0) -> Tensor:
         gain, shift = self.time(base.time_proj(times).to(self.out.weight.dtype))[..., None, None].chunk(2, 1)
-        x = self.narrow(F.dropout(self.norm(features), 0.1, self.training))
+        x = self.narrow(F.dropout(self.norm(features), dropout))
         x = F.silu(x * (1 + 0.3 * gain) + shift)
         return _LOGIT_SCALE * self.out((x + F.silu(self.mix(x))).mean((2, 3))).float()
 
     def _belief(self, query: Tensor, embed: Tensor) -> Tensor:
         """The log of the odds that the image has `embed` and not one of the rivals."""
-        return (query * F.normalize(embed.float())).sum(1) - (query @ self.rivals.float().T).logsumexp(1)
+        rivals = self.rivals.to(torch.float32, copy=True)  # Another loss may come before the backward pass.
+        return (query * F.normalize(embed.float())).sum(1) - (query @ rivals.T).logsumexp(1)
 
 
 def _guides(snr: Tensor) -> Tensor:

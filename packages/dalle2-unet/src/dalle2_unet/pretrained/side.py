@@ -40,7 +40,8 @@ class SideNetwork(nn.Module):
     def forward(self, noisy: Tensor, snr: Tensor, base: Tensor, prepared: Prepared) -> Tensor:
         """The mix of its clean estimates with `base`, which holds the base's."""
         times, band = self._level(snr)
-        share = at((self.sums[0] / self.sums[1].clamp_min(1e-12)).clamp(0, 1), band, noisy)
+        numerator, denominator = self.sums.float()
+        share = at((numerator / denominator.clamp_min(1e-12)).clamp(0, 1), band, noisy)
         return torch.lerp(base, self.unet(noisy, times, condition=prepared).float(), share)
 
     @torch.no_grad()

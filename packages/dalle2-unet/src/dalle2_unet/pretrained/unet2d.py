@@ -17,7 +17,7 @@ from diffusion_core.pretrained import Pretrained
 from diffusion_core.ranks import coin
 from diffusion_core.weights import load_outside
 
-from .classifier import EmbeddingClassifier
+from .classifier import EmbeddingClassifier, differentiable
 from .config import DiffusersUnet2DConfig
 from .layers import diffusers, speed_up
 from .side import SideNetwork
@@ -29,6 +29,8 @@ class Prepared(NamedTuple):
     side: Any = None
     # For the classifier, the embeddings of each guidance pass that has any. The base runs once for all.
     passes: Sequence[Tensor | None] = ()
+    base: Any = None
+    classifier: Any = None
 
 
 def plain_config(module: Any) -> dict[str, Any]:
@@ -99,8 +101,11 @@ class DiffusersUnet2D(Pretrained):
         if self.side:
             assert condition.image_embed is not None
             embeds = condition.image_embed.chunk(len(condition.passes) or 1)
-            passes = [embed if embed.any() else None for embed in embeds]
-            return Prepared(side=self.side.unet.prepare(condition), passes=passes)
+            # Zeros steer nowhere, but finding them would wait for a GPU.
+            passes = [None if embed.is_cpu and not embed.any() else embed for embed in embeds]
+            base, classifier = differentiable(self.module), differentiable(self.classifier)
+            side = self.side.unet.prepare(condition)
+            return Prepared(side=side, passes=passes, base=base, classifier=classifier)
         if self.embedder and condition.keep_image is not None:
             embedding = self.embedder(condition.image_embed) * condition.keep_image[:, None]
             return Prepared(condition.lowres_image, embedding)
@@ -140,12 +145,12 @@ class DiffusersUnet2D(Pretrained):
         return loss + diffusion.loss(base, few)
 
     def _steered(self, x: Tensor, times: Tensor, condition: Prepared) -> Tensor:
-        assert self.side and self.classifier and self.config.side
+        assert self.side and self.config.side
         scheduler, passes = self.diffusion.scheduler, len(condition.passes)
         once = x[: len(x) // passes], times[: len(x) // passes]
         output = self.module(*once).sample.float().repeat(passes, 1, 1, 1)
         clean = self._to_clean(x, times, output)
-        shift = self.classifier.steer(self.module, scheduler, *once, condition.passes).flatten(0, 1)
+        shift = condition.classifier.steer(condition.base, scheduler, *once, condition.passes).flatten(0, 1)
         guided = clean + self.config.side.classifier_scale * shift
         change = self.side(x, scheduler.snr[times], guided, condition.side) - clean
         # Every objective is linear in the clean image and the noise, whose mixture stays as it is.

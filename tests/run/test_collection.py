@@ -32,7 +32,7 @@ def test_the_preset_follows_the_number_of_images_to_a_caption(collection, pictur
 
 @pytest.mark.parametrize(
     ("options", "command"),
-    [(["prior.model.net.heads=2"], "run"), (["preset=tiny"], "run"), ([], "clip")],
+    [(["prior.model.net.heads=2"], "run"), ([], "clip")],
 )
 def test_options_for_tinys_prior_go_on_working(collection, options, command):
     config = planned(collection[0], *options, command=command)

@@ -1,6 +1,6 @@
 """The CLIP stage. A run trains a CLIP of its own unless it is given a pretrained one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import model_validator
@@ -80,6 +80,10 @@ class ClipStage(StageSpec):
             save=clip.save_pretrained,
             training_reading=tokenizing(clip, session.config.data.workers),
         )
+
+    def shortfall(self, scores: Mapping[str, float]) -> float:
+        """The share of images that lie nearer to another caption than to their own."""
+        return 1 - scores.get("image_to_text_recall_at_1", 1)
 
 
 def validate_clip(held_out: "HeldOut", clip: Any) -> dict[str, float]:

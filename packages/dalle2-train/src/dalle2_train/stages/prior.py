@@ -1,12 +1,15 @@
 """The prior stage: from text embeddings to image embeddings."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dalle2_prior
 from dalle2_prior.config import PriorConfig
 from diffusion_core.errors import ConfigError
+from diffusion_core.options import Share
 
 from ..layout import CLIP, PRIOR
 from .spec import Recipe, RunOptions, Settings, Situation, StageSpec
@@ -28,6 +31,8 @@ class PriorStage(StageSpec):
 
     model: PriorConfig
     """The model; the widths of its inputs follow the CLIP."""
+    shortened_share: Share = 0
+    """The share of training captions that lose random words, so that a prompt may leave things open."""
 
     @classmethod
     def fit_preset(cls, preset: Settings, situation: Situation) -> None:
@@ -42,7 +47,7 @@ class PriorStage(StageSpec):
 
     @property
     def inputs(self) -> set[str]:
-        return {"image_embeds", "text"}
+        return {"image_embeds", "captions" if self.shortened_share else "text"}
 
     def check(self, config: RunOptions, classes: Sequence[type]) -> "dalle2_prior.DiffusionPrior":
         timesteps = self.model.timesteps
@@ -50,6 +55,8 @@ class PriorStage(StageSpec):
             raise ConfigError(f"evaluation.prior_timesteps should be at most the prior's {timesteps}.")
         if config.drawing.prior_cond_scale != 1 and not self.model.drop_prob:
             raise ConfigError("drawing.prior_cond_scale should be 1, or prior.model.cond_drop_prob above 0.")
+        if self.shortened_share and CLIP not in config.specs:
+            raise ConfigError("prior.shortened_share needs a CLIP to embed the captions. Add --clip.")
         return dalle2_prior.DiffusionPrior.from_config(self.model, classes=classes)
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
@@ -70,14 +77,45 @@ class PriorStage(StageSpec):
                 inputs["text_embed"] = session.text_embed(batch)
             return inputs
 
+        def with_shortened(batch: "Batch") -> dict[str, Any]:
+            assert batch.captions
+            captions, whole = list(batch.captions), set(batch.captions)
+            count = int(self.shortened_share * len(captions) + random.random())
+            # "A hot dog" must not teach what "a dog" looks like.
+            captions[:count] = [
+                each if (short := shortened(each)) in whole else short for each in captions[:count]
+            ]
+            if count and not config.reads_text_encodings and session.stores_text_embed:
+                assert batch.text_embed is not None and session.embedder
+                text_embed = batch.text_embed.to(session.runtime.device, copy=True, non_blocking=True)
+                text_embed[:count] = session.embedder.text(captions[:count]).text_embed
+                return inputs_of(replace(batch, text_embed=text_embed))
+            return inputs_of(replace(batch, captions=captions))
+
+        reads_text = config.reads_text_encodings or not session.stores_text_embed
         return Recipe(
             trainer=DiffusionPriorTrainer(prior, setup=session.setup(stage)),
             reading=session.reading(),
             inputs_of=inputs_of,
             validate=validate_prior,
             save=partial(prior.save_pretrained, refer="hub"),
-            training_reading=session.tokenizing(config.reads_text_encodings or not session.stores_text_embed),
+            training_reading=session.tokenizing(reads_text and not self.shortened_share),
+            training_inputs_of=with_shortened if self.shortened_share else None,
         )
+
+    def shortfall(self, scores: Mapping[str, float]) -> float:
+        """A sample's squared distance from its own image's embedding, as a share of that from the others'."""
+        unrelated = scores.get("similarity_to_unrelated_image", 1)
+        return (1 - scores["similarity_to_image"]) / (1 - unrelated) if unrelated < 1 else 0
+
+
+def shortened(caption: str) -> str:
+    """The caption without some random words, and most often without few. The loop seeds `random`."""
+    words = caption.split()
+    if len(words) < 2:
+        return caption
+    lost = random.sample(range(len(words)), round((len(words) - 1) ** random.random()))
+    return " ".join(word for place, word in enumerate(words) if place not in lost)
 
 
 def validate_prior(held_out: "HeldOut", prior: Any) -> dict[str, float]:

@@ -38,6 +38,8 @@ class Training(EngineConfig):
     """Samples in one step of one process."""
     share: PositiveFloat = 1.0
     """This stage's part of `minutes`, relative to the other stages'."""
+    max_share: PositiveFloat | None = None
+    """The share up to which a CLIP or a prior trains on, while it measures that it holds the run back."""
     max_epochs: PositiveFloat | None = None
     """Under `minutes`, stop after this many passes over the data and leave the time to later stages."""
     steps: PositiveInt | None = None
@@ -161,6 +163,10 @@ class StageSpec(Config):
 
     def recipe(self, stage: str, session: "Session") -> Recipe:
         """Builds the model and its trainer. Every process calls this."""
+        raise NotImplementedError
+
+    def shortfall(self, scores: Mapping[str, float]) -> float:
+        """For `max_share`: what is left to learn, from 0 to about 1, by the validation of training data."""
         raise NotImplementedError
 
 
@@ -294,6 +300,13 @@ class RunOptions(Config):
         if (self.prior_from or self.lora) and not self.init_from:
             flag = "--lora" if self.lora else "--prior"
             raise ValueError(f"{flag} belongs to a model that is fine-tuned. Add --from MODEL")
+        return self
+
+    @model_validator(mode="after")
+    def _extends_only_what_it_measures(self) -> Self:
+        for stage, training in self.stages.items():
+            if training.max_share and type(spec := self.spec_of(stage)).shortfall is StageSpec.shortfall:
+                raise ValueError(f"{spec.option_of(stage)} takes no max_share. Set its share")
         return self
 
     @model_validator(mode="after")

@@ -123,12 +123,15 @@ def read_settings(file: PathLike) -> Settings:
     return settings
 
 
-def load_preset(name: str) -> Settings:
+def load_preset(name: str, from_nothing: bool = False) -> Settings:
     if name not in (names := [*PRESETS, NO_PRESET]):
         raise ConfigError(f"There is an {unknown_name('preset', name, names)}")
     beneath = load_preset(_BENEATH[name]) if name in _BENEATH else {}
     own = {"preset": name} | ({} if name == NO_PRESET else read_settings(PRESETS[name]))
-    return merged(without_replaced(beneath, merged(beneath, own)), own)
+    further = own.pop("from_nothing", {})
+    for layer in own, further if from_nothing else {}:
+        beneath = merged(without_replaced(beneath, merged(beneath, layer)), layer)
+    return beneath
 
 
 def parse_assignment(text: str) -> Settings:

@@ -111,13 +111,14 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
     situation = inheritance.situation(request, source)
     name = request.get("preset") or inheritance.preset(situation, automatic)
-    if name == TINY and not request.get("preset") and _is_collection(request, situation):
+    from_nothing = _is_from_nothing(request, situation)
+    if name == TINY and from_nothing and not request.get("preset") and _is_collection(source):
         name = COLLECTION
     if request.image_size and (name == NO_PRESET or not source.has_images):
         raise ConfigError("--image-size shapes only a preset's decoder. Leave it out.")
     if name in TUNING_PRESETS and not situation.origin:
         raise ConfigError(f"The {name} preset has no models of its own. Add --from MODEL.")
-    preset = load_preset(name)
+    preset = load_preset(name, from_nothing)
     if name == NO_PRESET:
         preset |= {part: {"model": model} for part, model in situation.origin.items() if request.get(part)}
         stored = source.has_image_embed
@@ -155,15 +156,15 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     return preset
 
 
-def _is_collection(request: Request, situation: Situation) -> bool:
-    """Whether a run from nothing has about a caption per image, so that it must remember each image.
-
-    Options for the prior's network are those of tiny's transformer, and a later command might bring some.
-    """
+def _is_from_nothing(request: Request, situation: Situation) -> bool:
+    """Options for the prior's network are for tiny's transformer, and a later command might bring some."""
     is_whole = request.command == "run" and situation.trains_clip and not (situation.origin or situation.vae)
-    if not is_whole or request.get("prior.model.net"):
-        return False
-    captions = captions_in(situation.source)
+    return is_whole and not request.get("prior.model.net")
+
+
+def _is_collection(source: Source) -> bool:
+    """Whether there is about a caption per image, so that a run must remember each image."""
+    captions = captions_in(source)
     return len(captions) <= _MOST_PER_CAPTION * len(set(captions))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -15,7 +16,7 @@ from diffusion_core.errors import CheckpointError
 from ..engine import ranks
 from ..engine.config import Budget
 from ..engine.errors import Diverged, remedies
-from ..engine.loop import Loop
+from ..engine.loop import Loop, Validate, validate_module
 from ..engine.memory import state_bytes
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
@@ -32,6 +33,8 @@ from .resolving import Hardware
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300
+# A stage with a `max_share` trains on until its shortfall is this small, or a round cuts too little.
+_SMALL_SHORTFALL, _LEAST_CUT = 0.05, 0.1
 
 
 @dataclass
@@ -53,10 +56,10 @@ class Runner:
     def say(self, message: str) -> None:
         self.session.runtime.print(message, flush=True)
 
-    def budget(self, stage: str) -> Budget:
+    def budget(self, stage: str, most: bool = False) -> Budget:
         spent = {name: done["seconds"] for name, done in self.session.finished.items()}
         samples = self.session.train.count / self.session.runtime.num_processes
-        return stage_budget(self.plan.config, self.plan.stages, stage, spent, samples)
+        return stage_budget(self.plan.config, self.plan.stages, stage, spent, samples, most)
 
     def see_models(self) -> None:
         """Waits until every process can open the models that the main one has saved."""
@@ -90,7 +93,27 @@ class Runner:
             self._train(stage, Budget(steps=0))
 
     def _train(self, stage: str, budget: Budget) -> None:
-        """Trains the stage's model, and saves it with its EMA weights."""
+        """Trains the stage's model, longer if it holds the run back, and saves it with its EMA weights."""
+        recipe, progress = self._round(stage, budget, self.session.finished.get(stage))
+        most, shortfall = self.budget(stage, most=True), math.inf
+        while budget.seconds and most.seconds and most != budget and most.spent(**progress) < 0.75:
+            before, shortfall = shortfall, self._shortfall(stage, recipe)
+            if not _SMALL_SHORTFALL < shortfall < (1 - _LEAST_CUT) * before:
+                break
+            self.say(f"{stage}: trains on, because it still has {shortfall:.0%} of its task to learn.")
+            del recipe
+            gc.collect()
+            budget = most.replace(seconds=min(2 * progress["seconds"], most.seconds))
+            recipe, progress = self._round(stage, budget, progress)
+        for engine in recipe.trainer.engines.values():
+            engine.copy_ema_to_model()
+        ranks.on_main(lambda: recipe.save(self.folder.path / self.plan.config.spec_of(stage).name))
+        ranks.on_main(lambda: self.folder.finish(stage, progress))
+        self.session.finished[stage] = progress
+        self.see_models()
+
+    def _round(self, stage: str, budget: Budget, done: Progress | None) -> tuple[Recipe, Progress]:
+        """`done` says where a smaller budget ended."""
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
         if budget.steps != 0:
@@ -102,34 +125,33 @@ class Runner:
 
         with explained(stage, f"{spec.option_of(stage)}.max_batch_size", at_once):
             try:
-                progress = self._fit(stage, recipe, budget)
+                return recipe, self._fit(stage, recipe, budget, done)
             except Diverged as error:
                 lower = f"--set {spec.option_of(stage)}.lr={min(training.lr / 4, 1e-3):.1e}"
                 raise Diverged(f"{error.args[0]} Its rate is {training.lr:g}; try {lower}.") from None
-        for engine in recipe.trainer.engines.values():
-            engine.copy_ema_to_model()
-        ranks.on_main(lambda: recipe.save(self.folder.path / spec.name))
-        ranks.on_main(lambda: self.folder.finish(stage, progress))
-        self.session.finished[stage] = progress
-        self.see_models()
 
-    def _fit(self, stage: str, recipe: Recipe, budget: Budget) -> Progress:
+    def _shortfall(self, stage: str, recipe: Recipe) -> float:
+        engine, validate = recipe.trainer.engine, self._validator(recipe, self.session.train)
+        scores = validate_module(engine, validate, engine.ema_module)
+        return ranks.largest(self.plan.config.spec_of(stage).shortfall(scores))[0]
+
+    def _reading(self, recipe: Recipe) -> dict[str, Any]:
+        runtime, workers = self.session.runtime, self.plan.config.data.workers
+        place = {"rank": runtime.process_index, "world_size": runtime.num_processes, "workers": workers}
+        return {**place, **recipe.reading}
+
+    def _validator(self, recipe: Recipe, source: Source) -> Validate:
+        config = self.plan.config.evaluation
+        scored = at_most(source, config.validation_samples)
+        batches = partial(scored.scan, config.batch_size, **self._reading(recipe))
+        return partial(recipe.validate, HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config))
+
+    def _fit(self, stage: str, recipe: Recipe, budget: Budget, done: Progress | None) -> Progress:
         config, runtime, train = self.plan.config, self.session.runtime, self.session.train
-        reading = {
-            "rank": runtime.process_index,
-            "world_size": runtime.num_processes,
-            "workers": config.data.workers,
-            **recipe.reading,
-        }
-        # Without held-out data, validation falls back on the training data.
-        scored = at_most(
-            self.held_out if self.held_out.count else train, config.evaluation.validation_samples
-        )
-        batches = partial(scored.scan, config.evaluation.batch_size, **reading)
-        held_out = HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config.evaluation)
-        reading = reading | {"processes": True, "device": runtime.device, **recipe.training_reading}
+        reading = self._reading(recipe) | {"processes": True, "device": runtime.device}
+        reading |= recipe.training_reading
         augmentation = config.data.augmentation if reading.get("image_size") else None
-        batch_size, done = config.stages[stage].batch_size, self.session.finished.get(stage)
+        batch_size = config.stages[stage].batch_size
         steps, seconds = Loop(
             recipe.trainer,
             train.stream(batch_size, seed=config.seed, augmentation=augmentation, **reading),
@@ -138,7 +160,8 @@ class Runner:
             folder=self.folder.checkpoints / stage,
             seed=config.seed,
             tracker=self.tracker,
-            validate=partial(recipe.validate, held_out),
+            # Without held-out data, validation falls back on the training data.
+            validate=self._validator(recipe, self.held_out if self.held_out.count else train),
             checkpoints=config.checkpoints,
             must_match={"data": train.fingerprint},
             extends=(done["steps"], done["seconds"]) if done else None,
@@ -155,11 +178,17 @@ class Runner:
 
 
 def stage_budget(
-    config: RunConfig, stages: Sequence[str], stage: str, spent: Mapping[str, float], samples: float
+    config: RunConfig,
+    stages: Sequence[str],
+    stage: str,
+    spent: Mapping[str, float],
+    samples: float,
+    most: bool = False,
 ) -> Budget:
     """Under `minutes`, a stage gets its share of what the command's `stages` before it left.
 
     `spent` has the seconds of the finished stages; `samples` is one process's part of the training data.
+    With `most`, the stage's `max_share` counts.
     """
     own = config.stages[stage]
     per_epoch = samples / own.batch_size
@@ -173,7 +202,8 @@ def stage_budget(
         steps = max(round(own.max_epochs * per_epoch), _FEWEST_CAPPED_STEPS)
     place = stages.index(stage)
     left = config.minutes * 60 - sum(spent.get(name, 0) for name in stages[:place])
-    share = own.share / sum(config.stages[name].share for name in stages[place:])
+    share = max(own.share, own.max_share or 0) if most else own.share
+    share /= share + sum(config.stages[name].share for name in stages[place + 1 :])
     # The minimum gives even a stage with no time left one step, so that the run has all its models.
     return Budget(steps=steps, seconds=max(left * share, 1e-3))
 

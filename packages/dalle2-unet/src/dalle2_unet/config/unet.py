@@ -72,7 +72,7 @@ class UnetConfig(DecoderBackboneConfig):
     image_embed_mlp: bool = False
     """Give the image embedding a second linear layer on its way to the modulation."""
     sketch_size: PositiveInt | None = None
-    """Draw a sketch of this side from the image embedding alone, which the Unet then sees and corrects."""
+    """Side of a sketch from the image embedding alone, which the Unet corrects. Use `predict_x_start`."""
     sketch_dim: PositiveInt = 1024
     """Width of the layer that draws the sketch."""
     sketch_ratio: PositiveInt = 1

@@ -46,3 +46,12 @@ decoder:
     - {share: 3, batch_size: 32, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
 # A CFG scale of 2 brings the images much nearer to the data than 1 does, and 3.5 overshoots.
 drawing: {cond_scale: 2.0, prior_cond_scale: 1.5, prior_num_samples: 1}
+# This lies on top where `run` trains every model anew, and no option is meant for the transformer.
+from_nothing:
+  prior:
+    # In equal time it learns far more than the transformer, and so can also learn what a prompt leaves open.
+    model:
+      net: {kind: residual-mlp, dim: 192, depth: 3}
+      sample_timesteps: 32
+    shortened_share: 0.4
+    train: {max_epochs: 400, batch_size: 384, lr: 6.0e-3, decay_share: 0.7}

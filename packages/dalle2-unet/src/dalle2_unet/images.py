@@ -19,6 +19,19 @@ def resize(images: Tensor, size: Size) -> Tensor:
     return resized.clamp(images.amin((1, 2, 3), keepdim=True), images.amax((1, 2, 3), keepdim=True))
 
 
+def deblock(images: Tensor, faint: float) -> Tensor:
+    """Blurs only where that moves no pixel nearby by `faint` or more, as a video codec's filter does.
+
+    The kernel, (1, 2, 1) / 4, keeps a ramp, and removes any pattern that repeats every two pixels.
+    """
+    if not faint or min(images.shape[2:]) < 2:
+        return images
+    padded = F.pad(images, (1, 1, 1, 1), mode="reflect")
+    change = F.avg_pool2d(F.avg_pool2d(padded, 2, stride=1), 2, stride=1) - images
+    largest = F.max_pool2d(change.abs().amax(1, keepdim=True), 3, stride=1, padding=1)
+    return images + change * (2 - 2 * largest / faint).clamp(0, 1)
+
+
 def resize_mask(keep: Tensor, size: Size) -> Tensor:
     """(batch, 1, height, width), bool: a pixel is kept only if all that it covers is kept."""
     return F.adaptive_max_pool2d(_to_aspect(~keep, size).float(), size) == 0

@@ -29,7 +29,7 @@ from diffusion_core.scheduler import NoiseScheduler
 from diffusion_core.seeds import randn
 
 from .config.decoder import DecoderConfig, StagePlan
-from .images import degrade, enlarge, grow_hole, random_crop, random_masks, resize, resize_mask
+from .images import deblock, degrade, enlarge, grow_hole, random_crop, random_masks, resize, resize_mask
 from .prompt import Prompt, condition_for
 
 
@@ -172,7 +172,8 @@ class DecoderStage(nn.Module):
             last_denoise=denoiser(self.unet.last_step) if self.has_last_step else None,
             fixed_noise=self.inpaints,
         )
-        images = self._decode(clean)
+        pixel_range = 1 if self.config.auto_normalize_img else 2
+        images = deblock(self._decode(clean), self.config.deblock * pixel_range)
         # Neither an autoencoder nor the change of range returns the kept pixels exactly.
         return torch.where(keep, known, images) if inpainting else images
 

@@ -174,6 +174,8 @@ class DecoderConfig(ClipConditionedConfig):
     """That percentile, as a share."""
     clip_x_start: bool = True
     """Has no effect, and warns if off: see `clip_denoised`."""
+    deblock: Share = 0.0
+    """In generated images, smooth ripples below this share of the pixel range, such as the patches' grid."""
 
     @property
     def stages(self) -> list[StagePlan]:

@@ -38,6 +38,7 @@ decoder:
     learned_variance: false
     sampler: dpmpp_2m_sde
     sample_timesteps: [32, 16]
+    deblock: 0.02
   train:
     - {share: 8, batch_size: 64, optimizer: muon, lr: 1.0e-3}
     - {share: 3, batch_size: 32, optimizer: muon, lr: 1.0e-3}

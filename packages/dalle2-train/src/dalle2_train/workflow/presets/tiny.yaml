@@ -39,6 +39,8 @@ decoder:
     learned_variance: false
     sampler: dpmpp_2m_sde
     sample_timesteps: [24, 12]
+    # Each pixel of a patch has its own weights, whose small errors draw a grid on flat areas.
+    deblock: 0.02
   # The decoder gets most of the time, because the prior stops limiting the images within a minute.
   # Muon reaches a lower held-out loss than AdamW in the same time; a higher rate gains next to nothing.
   train:

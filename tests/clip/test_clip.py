@@ -39,6 +39,7 @@ CHANGES = {
     **{name: (True, {}) for name in EVERYTHING},
     "visual_ssl_type": ("simclr", {"use_visual_ssl": True}),
     "text_ssl_loss_weight": (0.3, {"use_mlm": True}),
+    "reconstruction_loss_weight": (1.0, {}),
     "image_ssl_loss_weight": (0.3, {"use_visual_ssl": True}),
 }
 

@@ -84,11 +84,11 @@ def test_models_do_not_share_the_compilers_limit_and_are_freed(monkeypatch):
     graphs, real = [], torch.compile
     backend = lambda graph, _: graphs.append(None) or graph.forward  # noqa: E731
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=backend))
-    monkeypatch.setattr(torch._dynamo.config, "cache_size_limit", 1)
     runtime, layer = make_runtime("fp32", compile=True), nn.Linear(4, 4)
     for loss_fn in (lambda x: layer(x).sum(), lambda x: layer(x).mean()):
         engine = Engine(layer, runtime=runtime, loss_fn=loss_fn)
-        engine.backward(torch.ones(2, 4))
+        with torch._dynamo.config.patch(cache_size_limit=1):
+            engine.backward(torch.ones(2, 4))
     assert len(graphs) == 2
     wrapper = weakref.ref(engine._forward)
     del engine

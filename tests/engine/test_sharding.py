@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import replace
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dalle2_train.engine import launcher
+from dalle2_train.engine import launcher, optimizers
 from dalle2_train.engine.checkpoints.file import Checkpoint
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.engine.checkpoints.writing import Snapshot
@@ -80,7 +81,8 @@ def fit(folder, shards, steps=8, precision="fp32", poisoned=False, static=False,
 
     engine = Engine(Awkward(static), EngineConfig(lr=1e-2, eps=1e-4, **config), runtime)
     stream, saving = Stream(rank=rank, world_size=size, on_batch=on_batch), CheckpointConfig(every_steps=2)
-    train(folder, steps, engine=engine, stream=stream, validate=validate, checkpoints=saving, static=True)
+    with patch.object(optimizers, "has_fast_bf16", return_value=False):  # In bf16, Muon magnifies rounding.
+        train(folder, steps, engine=engine, stream=stream, validate=validate, checkpoints=saving, static=True)
     return engine
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from dalle2_train.engine import optimizers
 from dalle2_train.engine.checkpoints.file import Checkpoint
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 from dalle2_train.workflow.folder import RunFolder
@@ -15,6 +16,7 @@ from .commands import refuse, succeed, weights
 STAGES = "clip", "prior", "vqgan", "unet1"
 # With a large epsilon, AdamW does not blow the rounding of a gradient near zero up to a whole step.
 SMOOTH = [f"--set={section}.train.eps=1e-3" for section in ("prior", "decoder")]
+SMOOTH += ["--precision=fp32"]
 NEW = [*SMOOTH, "--preset=debug", "--set=data.held_out=3", "--set=clip.train.eps=1e-3"]
 NEW += ["--set=vqgan.train.eps=1e-3", "--set=decoder.train={optimizer: muon, max_batch_size: 5}"]
 NEW += ["--set=decoder.model.unets.0={dim: 16, self_cond: true, checkpoint_during_training: true}"]
@@ -23,6 +25,7 @@ TUNED += ["--set=evaluation.pictures=2"]
 
 
 def runs(folder, pictures):
+    optimizers.has_fast_bf16 = lambda _: False  # In bf16, Muon magnifies rounding.
     for name, flags in ("replicas", ["--no-shard"]), ("shards", []):
         common = "run", pictures, "--steps=2", *flags
         printed = succeed(*common, "--out", folder / name, *NEW)

@@ -8,6 +8,7 @@ from dalle2_clip_adapters import load_clip
 from dalle2_clip_adapters.base import ClipModel
 from dalle2_data.stats import collect_stats
 from dalle2_prior import DiffusionPrior
+from dalle2_train.engine.loop import Loop
 from dalle2_train.workflow.folder import RunFolder, reopen
 from dalle2_unet.stage import DecoderStage
 
@@ -27,6 +28,7 @@ def fed(monkeypatch):
 
         return spied
 
+    monkeypatch.setattr(Loop, "_rehearse", lambda *_: None)  # Its trial passes are no steps.
     for model in DiffusionPrior, DecoderStage:
         monkeypatch.setattr(model, "forward", spy(model.forward))
     return calls

@@ -53,7 +53,7 @@ def test_no_option_lacks_a_test():
     with_own_tests = {
         *("unets", "image_size", "image_sizes", "channels", "vae", "unconditional", "clip_x_start"),
         *("clip_identity", "clip_adapter_overrides", "condition_on_text_encodings"),
-        "predict_x_start_for_latent_diffusion",
+        *("predict_x_start_for_latent_diffusion", "distilled", "deblock"),
     }
     assert {*LOSS_EFFECTS, *OPTION_EFFECTS, *with_own_tests} == set(DecoderConfig.model_fields)
 

@@ -68,7 +68,8 @@ def run(net, **changes):
 
 def test_no_option_lacks_a_test():
     tested_below = {"kind", "image_embed_dim", "text_embed_dim", "checkpoint_during_training"}
-    assert set(EFFECTS) | tested_below == set(UnetConfig.model_fields)
+    in_test_sketch = {"sketch_size", "sketch_dim", "sketch_ratio"}
+    assert set(EFFECTS) | tested_below | in_test_sketch == set(UnetConfig.model_fields)
 
 
 @pytest.mark.parametrize("name", EFFECTS)

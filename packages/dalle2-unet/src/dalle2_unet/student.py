@@ -55,7 +55,8 @@ class StudentStage(DecoderStage):
             clean, lowres, level = self._example(self._check_images(images))
             shape = clean.shape
         noise = torch.randn(shape, device=images.device)
-        taught = self._examples(lesson, noise, Prompt(image_embed, text_encodings), lowres, level)
+        teach = torch.compiler.disable(self._examples)  # As a decorator it would import the compiler for all.
+        taught = teach(lesson, noise, Prompt(image_embed, text_encodings), lowres, level)
         torch.clear_autocast_cache()  # Else the weights cast without gradients would be used again.
 
         batch = len(taught.noisy)
@@ -91,7 +92,6 @@ class StudentStage(DecoderStage):
             raise self._refusal(f"and cannot take {timesteps!r}", remedy)
         return own
 
-    @torch.compiler.disable
     @torch.no_grad()
     def _examples(
         self, lesson: Lesson, noise: Tensor, prompt: Prompt, lowres: Tensor | None, level: Tensor | None

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from diffusion_core.checks import check_tensor
-from diffusion_core.errors import InputError, import_extra
+from diffusion_core.errors import InputError
 from diffusion_core.pretrained import dtype_of
 
 from .._kernels import channels_last
@@ -27,7 +27,6 @@ class QuantizedAutoencoder(nn.Module):
         super().__init__()
         self.config = config
         self.encoder, self.decoder = (vit_body if config.vae_type == "vit" else resnet_body)(config)
-        import_extra("vector_quantize_pytorch", "dalle2-unet", "vqgan")
         from .quantizer import Quantizer
 
         self.quantizer = Quantizer(

@@ -6,10 +6,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from vector_quantize_pytorch.vector_quantize_pytorch import Codebook, VectorQuantize
+
+from diffusion_core.errors import import_extra
+
+library: Any = import_extra("vector_quantize_pytorch.vector_quantize_pytorch", "dalle2-unet", "vqgan")
 
 
-class _Codebook(Codebook):
+class _Codebook(library.Codebook):
     wants_kmeans = False  # The library reads this from the device in every pass.
 
     def init_embed_(self, data: Tensor, mask: Tensor | None = None) -> None:
@@ -36,7 +39,7 @@ class _Codebook(Codebook):
         sizes.data.copy_(torch.where(revived, threshold, sizes))
 
 
-class Quantizer(VectorQuantize):
+class Quantizer(library.VectorQuantize):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._codebook.__class__ = _Codebook  # The library has no option for this.

@@ -138,7 +138,8 @@ def test_a_latent_unet_is_not_blamed_for_its_autoencoder(run, evaluate, monkeypa
     )
     findings = diagnose(evaluate(prompts=0).scores["ema"], Advice(steps={"vqgan": 10}))
     assert summary(findings)[1].startswith("The weak link is the VQGAN: it generates nearly blank images.")
-    assert "vqgan DATA --out NEW --steps 40" in findings["VQGAN"].remedy
+    assert findings["VQGAN"].remedy.endswith("a new --out and --set vqgan.train.steps=40.")
+    assert "--set vqgan.train.share=8," in Advice(steps={"vqgan": 10}, shares={"vqgan": 2}).improve("vqgan")
     assert findings["Unet 1"].level == "good"
 
 

@@ -17,6 +17,8 @@ PRESERVE = (
 class Advice:
     steps: Mapping[str, int] = field(default_factory=dict)
     """How far the run has trained each stage. It has not trained any other."""
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """Under `minutes`, the CLIP's and the VQGAN's shares of them."""
     diverged: Mapping[str, float] = field(default_factory=dict)
     """The peak learning rate of each stage whose training loss rose."""
     overfitting: frozenset[str] = frozenset()
@@ -33,14 +35,14 @@ class Advice:
             return ""
         if stage in self.overfitting and not by_heart:
             return MORE_IMAGES
-        steps, number = f"--steps {LONGER * self.steps[stage]}", unet_number(stage)
+        steps, number = LONGER * self.steps[stage], unet_number(stage)
         if stage in (CLIP, VQGAN):
-            return (
-                f"Later stages are built on it, so start anew: dalle2-train {stage} DATA --out NEW {steps}, "
-                "and then repeat your run command with --out NEW."
-            )
+            more = f"--set {stage}.train.steps={steps}"
+            if stage in self.shares:
+                more += f" --set {stage}.train.share={LONGER * self.shares[stage]:g}, and more --minutes"
+            return f"Later stages are built on it, so repeat your run command with a new --out and {more}."
         only = f" --unet {number}" if number and unet_stage(2) in self.steps else ""
-        command = f"dalle2-train {DECODER if number else PRIOR} DATA --out RUN{only} {steps}"
+        command = f"dalle2-train {DECODER if number else PRIOR} DATA --out RUN{only} --steps {steps}"
         even = ", even if its held-out loss rises" if by_heart else ""
         return f"Train it {LONGER} times as long{even}: {command}"
 

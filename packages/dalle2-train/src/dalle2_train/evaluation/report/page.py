@@ -16,7 +16,7 @@ from diffusion_core.files import PathLike, atomic_path, read_json
 from diffusion_core.versions import installed_version
 
 from ...engine.trackers import FILE_NAME as LOG_FILE
-from ...layout import EVALUATION_FILE, EVALUATION_IMAGES, RUN_FILE, SAMPLES, is_run
+from ...layout import CLIP, EVALUATION_FILE, EVALUATION_IMAGES, RUN_FILE, SAMPLES, VQGAN, is_run
 from ..record import (
     COLLECTION,
     FORGETTING,
@@ -80,6 +80,11 @@ def _read(run: Path) -> _Reading:
     stages = read_training(run, held_out=data.get("held_out") != 0)
     advice = Advice(
         steps={stage.name: stage.step for stage in stages if stage.peak_rate},
+        shares={
+            name: settings[name]["train"]["share"]
+            for name in (CLIP, VQGAN)
+            if settings.get("minutes") and settings.get(name)
+        },
         diverged={stage.name: stage.peak_rate for stage in stages if stage.sign_of_divergence()},
         overfitting=frozenset(stage.name for stage in stages if stage.sign_of_overfitting()),
         own_clip=(settings.get("clip") or {}).get("pretrained") in (None, settings.get("init_from")),

@@ -16,7 +16,9 @@ import torch
 from PIL import Image
 
 from dalle2_data import Augmentation, open_source
+from dalle2_data.batches.workers import _Result, in_processes
 from dalle2_data.embeddings.writing import write_embeddings
+from dalle2_data.problems import Problems
 from diffusion_core import InputError
 
 from . import numbered
@@ -124,6 +126,14 @@ def test_the_workers_problems_warnings_and_errors_reach_the_parent(tmp_path):
         (tmp_path / f"{number:04d}.png").write_bytes(b"broken")
     with pytest.raises(InputError, match=r"^6 of 20 samples are unusable"):
         take(open_source(tmp_path).stream(5, **options), 4)
+
+
+def test_a_warning_survives_the_pinning_that_makes_lists_of_tuples(monkeypatch):
+    pinned = _Result(7, None, [], [["A text is cut.", UserWarning]])
+    monkeypatch.setattr("dalle2_data.batches.workers._started", lambda _: [pinned, pinned])
+    with pytest.warns(UserWarning, match="A text is cut") as caught:
+        assert list(in_processes([], 1, Problems(), pin_memory=False)) == [7, 7]
+    assert len(caught) == 1
 
 
 def test_threads_serve_a_python_data_set_and_a_machine_without_shared_memory(tmp_path, monkeypatch):

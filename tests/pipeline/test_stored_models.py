@@ -70,6 +70,13 @@ def test_separate_jobs_are_assembled_from_their_ema_weights(cascade, tmp_path, c
     assert_close(generated(DALLE2.from_pretrained(tmp_path / "out")), generated(cascade))
 
 
+def test_a_unet_from_before_deblock_joins_one_with_it(cascade, tmp_path, capsys):
+    newer = Decoder.from_config(cascade.decoder.config.replace(deblock=0.02), clip=cascade.clip)
+    first = unfinished(tmp_path / "first", cascade, "unet1")
+    second = unfinished(tmp_path / "second", DALLE2(decoder=newer), "unet2")
+    assert run(capsys, "export", first, second, "--out", tmp_path / "out")[0] == 0
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_unfinished_cascade_is_exported_as_far_as_it_is_trained(tmp_path, capsys, count):
     options = {"random_crop_sizes": (4, 8), "use_noise_for_lowres_cond": True, "sample_timesteps": (4, 3, 2)}

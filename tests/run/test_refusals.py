@@ -32,6 +32,7 @@ from .samples import write_pictures
         ("--set data.image_embeddings=pipe:cat", "pipe:"),
         ("--set checkpoints.copy_to=[nowhere://x]", "nowhere://x"),
         ("--set evaluation.prior_timesteps=[2000]", "at most the prior's 1000"),
+        ("--set drawing.prior_timesteps=2000", "drawing.prior_timesteps should be at most"),
         ("--set drawing.cond_scale=[1,2]", "drawing.cond_scale has 2 values"),
         (
             "--set drawing.cond_scale=2 --set decoder.model.image_cond_drop_prob=0",

@@ -1,5 +1,7 @@
 """A stage with a `max_share` measures whether it holds the run back, and if so trains on."""
 
+import shutil
+import signal
 from itertools import count
 from types import SimpleNamespace
 
@@ -7,9 +9,12 @@ import pytest
 
 from dalle2_train import train
 from dalle2_train.engine import meter
+from dalle2_train.engine.loop import Loop
 from dalle2_train.stages.clip import ClipStage
 from dalle2_train.stages.prior import PriorStage
 from dalle2_train.workflow.folder import RunFolder
+from dalle2_train.workflow.request import make_request
+from dalle2_train.workflow.run import execute
 from diffusion_core.errors import ConfigError
 
 from .test_plan import planned
@@ -52,6 +57,31 @@ def test_a_run_that_stops_between_rounds_goes_on_with_them(seconds_of, monkeypat
         patch.setattr(PriorStage, "shortfall", stop)
         seconds_of()
     assert seconds_of()["prior"] >= 36
+
+
+def test_a_round_that_is_stopped_is_taken_to_its_end(seconds_of, monkeypatch):
+    step, stopped = Loop._step, []
+
+    def stopping(loop, batches):
+        if loop.extends and not stopped:
+            stopped.append(loop.budget.seconds)
+            signal.raise_signal(signal.SIGTERM)
+        step(loop, batches)
+
+    measured = iter([0.9])
+    monkeypatch.setattr(PriorStage, "shortfall", lambda *_: next(measured, 0.01))
+    monkeypatch.setattr(Loop, "_step", stopping)
+    with pytest.raises(SystemExit):
+        seconds_of()
+    assert seconds_of()["prior"] >= stopped[0]
+
+
+def test_a_command_in_minutes_rebuilds_a_model_of_another_stage(seconds_of, pictures, tmp_path):
+    seconds_of()
+    shutil.rmtree(prior := tmp_path / "run" / "prior")
+    request, folder = make_request("decoder", pictures), RunFolder(tmp_path / "run")
+    execute(request, request.open_data(folder), folder)
+    assert prior.is_dir()
 
 
 def test_the_shortfall_runs_from_perfect_to_chance(pictures):

@@ -58,10 +58,10 @@ def in_processes(
             generator=torch.Generator(),  # Else it would draw from the global one.
         )
         for result in _started(loader):
-            for warning in result.warnings:
-                if warning not in warned:
-                    warned.add(warning)
-                    warnings.warn(*warning, stacklevel=2)
+            for message, category in result.warnings:  # In torch 2.6, pinning turns each pair into a list.
+                if (message, category) not in warned:
+                    warned.add((message, category))
+                    warnings.warn(message, category, stacklevel=2)
             problems.replay(result.problems)
             if result.error:
                 raise result.error

@@ -33,7 +33,7 @@ from .parts import Models
 log = logging.getLogger(__name__)
 
 # Runs may differ in these and still have trained Unets of one cascade.
-_FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "clip_identity", "distilled"}
+_FREE_OPTIONS = {"sampler", "sample_timesteps", "ddim_sampling_eta", "deblock", "clip_identity", "distilled"}
 
 
 class TrainedStage(NamedTuple):

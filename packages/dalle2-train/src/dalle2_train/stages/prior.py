@@ -53,6 +53,8 @@ class PriorStage(StageSpec):
         timesteps = self.model.timesteps
         if max(config.evaluation.prior_timesteps, default=0) > timesteps:
             raise ConfigError(f"evaluation.prior_timesteps should be at most the prior's {timesteps}.")
+        if (config.drawing.prior_timesteps or 0) > timesteps:
+            raise ConfigError(f"drawing.prior_timesteps should be at most the prior's {timesteps}.")
         if config.drawing.prior_cond_scale != 1 and not self.model.drop_prob:
             raise ConfigError("drawing.prior_cond_scale should be 1, or prior.model.cond_drop_prob above 0.")
         if self.shortened_share and CLIP not in config.specs:

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ from dalle2_data import Source
 from diffusion_core.errors import CheckpointError
 
 from ..engine import ranks
+from ..engine.checkpoints.file import DamagedCheckpoint, read_record
+from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.config import Budget
 from ..engine.errors import Diverged, remedies
 from ..engine.loop import Loop, Validate, validate_module
@@ -94,9 +96,12 @@ class Runner:
 
     def _train(self, stage: str, budget: Budget) -> None:
         """Trains the stage's model, longer if it holds the run back, and saves it with its EMA weights."""
+        # A stage that is only rebuilt may be none of the command's, and then has no share.
+        most, shortfall = self.budget(stage, most=True) if budget.seconds else budget, math.inf
+        if most != budget:
+            budget = ranks.on_main(partial(self._begun_round, stage, budget, most))
         recipe, progress = self._round(stage, budget, self.session.finished.get(stage))
-        most, shortfall = self.budget(stage, most=True), math.inf
-        while budget.seconds and most.seconds and most != budget and most.spent(**progress) < 0.75:
+        while most.seconds and most != budget and most.spent(**progress) < 0.75:
             before, shortfall = shortfall, self._shortfall(stage, recipe)
             if not _SMALL_SHORTFALL < shortfall < (1 - _LEAST_CUT) * before:
                 break
@@ -111,6 +116,17 @@ class Runner:
         ranks.on_main(lambda: self.folder.finish(stage, progress))
         self.session.finished[stage] = progress
         self.see_models()
+
+    def _begun_round(self, stage: str, first: Budget, most: Budget) -> Budget:
+        """The round that the stage was stopped in. Only at its end has the learning rate decayed."""
+        assert first.seconds and most.seconds
+        for path in reversed(CheckpointFolder(self.folder.checkpoints / stage).paths()):
+            with suppress(DamagedCheckpoint):  # Resuming deals with those.
+                record = read_record(path)
+                end = record.get("budget", {}).get("seconds") or 0
+                is_later = first.seconds <= record.get("seconds", 0) < end
+                return most.replace(seconds=min(end, most.seconds)) if is_later else first
+        return first
 
     def _round(self, stage: str, budget: Budget, done: Progress | None) -> tuple[Recipe, Progress]:
         """`done` says where a smaller budget ended."""

@@ -19,11 +19,14 @@ def test_each_command_trains_its_stage_for_longer(tmp_path):
     data, run, new = tmp_path / "data", tmp_path / "run", tmp_path / "new"
     write_bars(data, 8)
     succeed("run", data, "--out", run, "--steps", 1, "--set", "prior.train.steps=1", *BRIEF)
-    advice, places = Advice(steps={"clip": 1, "prior": 1, "unet1": 1}), {"DATA": data, "RUN": run, "NEW": new}
-    for stage, folder, options in ("prior", run, ()), ("unet1", run, ()), ("clip", new, BRIEF):
-        words = shlex.split(re.search(r"dalle2-train ([^,]*)", advice.improve(stage))[1])
-        succeed(*(places.get(word, word) for word in words), *options)
-        assert RunFolder(folder).finished[stage]["steps"] == 4
+    advice, places = Advice(steps={"clip": 1, "prior": 1, "unet1": 1}), {"DATA": data, "RUN": run}
+    for stage in "prior", "unet1":
+        words = shlex.split(re.search(r"dalle2-train (.*)", advice.improve(stage))[1])
+        succeed(*(places.get(word, word) for word in words))
+        assert RunFolder(run).finished[stage]["steps"] == 4
+    option = re.search(r"a new --out and (.*)\.", advice.improve("clip"))[1]
+    succeed("run", data, "--out", new, "--steps", 1, *BRIEF, *option.split())
+    assert RunFolder(new).finished["clip"]["steps"] == 4
 
 
 @pytest.mark.parametrize("stage", ["clip", "prior", "vqgan", "unet1", "unet2"])

@@ -42,12 +42,11 @@ class PriorMLP(Pretrained):
         dim, width = config.dim, config.embed_dim
         self.from_text, self.from_noisy = Linear(width, dim), Linear(width, dim)
         self.null_text = nn.Parameter(torch.zeros(dim))
-        self.time = nn.Sequential(
-            Linear(_TIME_FEATURES, _TIME_FEATURES), nn.SiLU(), Linear(_TIME_FEATURES, 3 * dim + width)
-        )
+        hidden, modulation = Linear(_TIME_FEATURES, _TIME_FEATURES), Linear(_TIME_FEATURES, 3 * dim + width)
+        self.time = nn.Sequential(hidden, nn.SiLU(), modulation)
         self.layers = nn.ModuleList(Layer(dim, dim * config.ff_mult) for _ in range(config.depth))
         self.out = Linear(dim, width)
-        for layer in (self.time[-1], self.out):
+        for layer in (modulation, self.out):
             nn.init.zeros_(layer.weight)
 
     def prepare(self, condition: Condition) -> Tensor:

@@ -22,6 +22,8 @@ Network = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # Above this gain, an error of 1% in the predicted noise moves the sample by a standard deviation.
 MAX_NOISE_ERROR_GAIN = 100
+# Below this SNR an input tells too little of its image, and a perceptual loss would only invent detail.
+MIN_PERCEPTUAL_SNR = 0.1
 
 
 class Objective(NamedTuple):
@@ -83,6 +85,8 @@ class Diffusion(nn.Module):
         self.constrain_variance = constrain_variance
         self.vb_loss_weight = vb_loss_weight
         self.pixels = pixels
+        # Each clean estimate's distance from its target. Training adds it to the loss.
+        self.perceptual: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def loss(
         self,
@@ -113,6 +117,10 @@ class Diffusion(nn.Module):
             target, _ = self._split(teacher(noisy, t, previous).detach())
         errors = LOSSES[scheduler.config.loss_type](prediction, target, reduction="none")
         loss = (errors.flatten(1).mean(1) * self._weights(t)).mean()
+        if self.perceptual and self.training:
+            estimate = objective.to_clean(scheduler, noisy, t, prediction)
+            is_clear = at(scheduler.snr, t, clean) > MIN_PERCEPTUAL_SNR
+            loss = loss + self.perceptual(torch.where(is_clear, estimate, clean), clean).mean()
         if variance_mix is None:
             return loss
         estimate = objective.to_clean(scheduler, noisy, t, prediction.detach())

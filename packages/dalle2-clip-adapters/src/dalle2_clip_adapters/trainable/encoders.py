@@ -115,6 +115,9 @@ class VisionTransformer(nn.Module):
         encodings = self.transformer(self.from_colour(colour) + self.from_texture(texture))
         return encodings.mean(1), encodings
 
+    def levels(self, images: Tensor) -> list[Tensor]:
+        return [self(images)[1]]
+
 
 def conv_layer(dim_in: int, dim_out: int, stride: int) -> nn.Sequential:
     return nn.Sequential(
@@ -150,9 +153,15 @@ class ConvEncoder(nn.Module):
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.early((images * 2 - 1).to(memory_format=torch.channels_last))
-        for layer in self.residuals:
-            x = x + layer(x)
-        encodings = rearrange(self.last(x), "b c h w -> b (h w) c") + self.positions.weight
+        encodings = self.levels(images)[-1] + self.positions.weight
         layout = self.layout(encodings.flatten(1)) / encodings.shape[1] ** 0.5
         return self.norm(encodings.mean(1) + layout), encodings
+
+    def levels(self, images: Tensor) -> list[Tensor]:
+        """The features at each size, as (batch, cells, width)."""
+        x, maps = (images * 2 - 1).to(memory_format=torch.channels_last), []
+        for layer in self.early:
+            maps.append(x := layer(x))
+        for layer in self.residuals:
+            x = x + layer(x)
+        return [rearrange(each, "b c h w -> b (h w) c") for each in (*maps[:-1], x, self.last(x))]

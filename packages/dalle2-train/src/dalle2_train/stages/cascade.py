@@ -108,7 +108,7 @@ def with_sizes(decoder: Settings, sizes: list[Any]) -> Settings:
             crop if crop and crop < min(sides(size)) else None
             for crop, size in zip(crops, sizes, strict=True)
         ]
-    return {"model": model, "train": _one_each(decoder["train"], len(sizes))}
+    return decoder | {"model": model, "train": _one_each(decoder["train"], len(sizes))}
 
 
 def _choose_sizes(designed: list[int], downscale: int, situation: Situation) -> list[Any]:

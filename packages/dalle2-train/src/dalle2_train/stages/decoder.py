@@ -3,7 +3,7 @@
 import copy
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from dalle2_unet.config import DecoderConfig
 from dalle2_unet.config.decoder import AUTOENCODERS, per_unet
 from diffusion_core.errors import ConfigError
 
+from ..engine.config import NonNegative
 from ..layout import (
     CHECKPOINTS,
     CLIP,
@@ -35,6 +36,8 @@ from .cascade import inherited_cascade, new_cascade
 from .spec import Footprint, Recipe, RunOptions, Settings, Situation, StageSpec, Training
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from dalle2_data import Batch
     from diffusion_core.clip import Clip
 
@@ -44,6 +47,10 @@ if TYPE_CHECKING:
 
 # A cascade waits in this folder of the run until each of its Unets has been trained once.
 _UNFINISHED = Path(CHECKPOINTS, DECODER)
+_NO_PERCEPTUAL_LOSS = (
+    "decoder.perceptual_weight needs a CLIP that a run has trained, and a first Unet that learns to denoise "
+    "pixels. Set it to 0."
+)
 
 
 class CascadeStages(StageSpec):
@@ -58,6 +65,8 @@ class CascadeStages(StageSpec):
     """How to train each Unet."""
     model: DecoderConfig
     """The model; its sizes follow `--image-size`, and the widths of its inputs follow the CLIP."""
+    perceptual_weight: NonNegative = 0
+    """The weight of a loss in the features of the run's CLIP, from which the first Unet learns shapes sooner."""
 
     @model_validator(mode="after")
     def _one_per_unet(self) -> Self:
@@ -78,6 +87,8 @@ class CascadeStages(StageSpec):
             preset[DECODER] = new_cascade(own, situation)
             if preset[DECODER]["model"].get("unconditional"):
                 preset["drawing"] = {}
+            if situation.option("vqgan.unets") or situation.option("decoder.model.vae"):
+                preset[DECODER].pop("perceptual_weight", None)
 
     @property
     def trainings(self) -> dict[str, Training]:
@@ -120,6 +131,8 @@ class CascadeStages(StageSpec):
                 )
         if vqgan := getattr(config, VQGAN):
             model = model.replace(vae=vqgan.for_each_unet(vqgan.model, len(model.unets)))
+        if self.perceptual_weight and (model.stages[0].vae or config.distill or CLIP not in config.specs):
+            raise ConfigError(_NO_PERCEPTUAL_LOSS)
         return dalle2_unet.Decoder.from_config(model, classes=classes)
 
     def footprint(self, stage: str, model: Any) -> Footprint:
@@ -168,6 +181,8 @@ class CascadeStages(StageSpec):
 
         metrics, _ = load_metrics(session.config.evaluation, session.runtime.device)
         samples, clip = session.folder / SAMPLES / stage, session.embedder.clip if session.embedder else None
+        if self.perceptual_weight and index == 0:
+            decoder.stages[0].diffusion.perceptual = self._perceptual_loss(clip)
         return Recipe(
             trainer=DecoderTrainer(decoder, setup=session.setup(stage, unet_number=index + 1)),
             reading=session.reading(self.model.stages[index].size) | {"channels": self.model.channels},
@@ -177,6 +192,14 @@ class CascadeStages(StageSpec):
             training_reading=stored_latents(session, decoder.stages[index])
             | session.tokenizing(unet.cond_on_text_encodings),
         )
+
+    def _perceptual_loss(self, clip: "Clip | None") -> Callable[["Tensor", "Tensor"], "Tensor"]:
+        from dalle2_clip_adapters.trainable import model, perceptual
+
+        if not isinstance(clip, model.CLIP):
+            raise ConfigError(_NO_PERCEPTUAL_LOSS)
+        distance, weight = perceptual.perceptual_distance(clip), self.perceptual_weight
+        return lambda estimate, clean: weight * distance((estimate + 1) / 2, (clean + 1) / 2)
 
     def _decoder(self, session: "Session") -> "dalle2_unet.Decoder":
         """The cascade, with the Unets that earlier stages or commands have trained."""

@@ -84,7 +84,7 @@ class Controls:
                         2, MOST_IMAGES, INTERPOLATION_FRAMES, step=1, label="Frames", buttons=[]
                     )
                     self.interpolate = gr.Button("Interpolate to this image", variant="primary")
-            with gr.Tab("Edit by text", visible=takes_text):
+            with gr.Tab("Edit by text", visible=takes_text) as self.edit_tab:
                 self.source, self.target = _line("It shows"), _line("It should show")
                 self.strength = gr.Slider(0, 1, EDIT_STRENGTH, step=0.05, label="Strength", buttons=[])
                 self.edit = gr.Button("Edit the image", variant="primary")

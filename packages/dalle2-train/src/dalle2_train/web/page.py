@@ -228,7 +228,7 @@ class Page:
     def _abilities(self) -> Values:
         """The model's name and defaults. Controls that it has no use for are hidden."""
         ui, model, reads = self.ui, self.studio.model, self.studio.takes_text
-        shown = dict.fromkeys((ui.prompt, ui.negative), reads)
+        shown = dict.fromkeys((ui.prompt, ui.negative, ui.edit_tab, ui.filling), reads)
         shown[ui.upscale] = model is not None and len(model.decoder.stages) > 1
         updates = {control: gr.update(visible=visible) for control, visible in shown.items()}
         for name, default in _defaults(model).items():

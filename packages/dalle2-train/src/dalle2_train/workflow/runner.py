@@ -164,7 +164,7 @@ class Runner:
 
     def _fit(self, stage: str, recipe: Recipe, budget: Budget, done: Progress | None) -> Progress:
         config, runtime, train = self.plan.config, self.session.runtime, self.session.train
-        reading = self._reading(recipe) | {"processes": True, "device": runtime.device}
+        reading: dict[str, Any] = self._reading(recipe) | {"processes": True, "device": runtime.device}
         reading |= recipe.training_reading
         augmentation = config.data.augmentation if reading.get("image_size") else None
         batch_size = config.stages[stage].batch_size

@@ -57,3 +57,4 @@ from_nothing:
       sample_timesteps: 32
     shortened_share: 0.4
     train: {max_epochs: 400, batch_size: 384, lr: 6.0e-3, decay_share: 0.7}
+  decoder: {perceptual_weight: 0.6}

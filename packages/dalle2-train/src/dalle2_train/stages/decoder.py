@@ -66,7 +66,7 @@ class CascadeStages(StageSpec):
     model: DecoderConfig
     """The model; its sizes follow `--image-size`, and the widths of its inputs follow the CLIP."""
     perceptual_weight: NonNegative = 0
-    """The weight of a loss in the features of the run's CLIP, from which the first Unet learns shapes sooner."""
+    """The weight of a loss in the features of the run's CLIP, which teaches the first Unet shapes sooner."""
 
     @model_validator(mode="after")
     def _one_per_unet(self) -> Self:

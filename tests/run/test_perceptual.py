@@ -7,6 +7,7 @@ from dalle2_clip_adapters import CLIP
 from dalle2_clip_adapters.trainable.perceptual import perceptual_distance
 from dalle2_data import open_source
 from dalle2_train import train
+from dalle2_train.workflow.request import Request
 from diffusion_core import InputError, NoiseScheduler
 from diffusion_core.diffusion import OBJECTIVES, Diffusion
 
@@ -14,7 +15,7 @@ from .test_plan import planned
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_training_adds_the_distance_of_the_clean_estimate_where_the_input_is_clear(objective):
+def test_the_loss_gains_the_distance_of_the_clean_estimate_where_the_input_is_clear(objective):
     torch.manual_seed(0)
     scheduler, clean, times = NoiseScheduler("cosine"), torch.randn(4, 3), torch.tensor([100, 500, 950, 999])
     diffusion, noise = Diffusion(scheduler, objective), torch.randn(4, 3)
@@ -28,8 +29,6 @@ def test_training_adds_the_distance_of_the_clean_estimate_where_the_input_is_cle
 
     plain, diffusion.perceptual = loss(), lambda a, b: 8 * (a - b).square().mean(1)
     assert loss() - plain == pytest.approx(8 * 0.5**2 * 2 / 4, abs=1e-3)
-    diffusion.eval()
-    assert loss() == plain
 
 
 @pytest.mark.parametrize("kind", [{"visual_type": "conv"}, {"visual_patch_size": 4}])
@@ -48,10 +47,27 @@ def test_the_distance_grows_with_the_damage_and_leaves_the_clip_alone(kind, shap
     assert clip.training and clip.identity == identity
 
 
-def test_a_run_from_nothing_has_it_unless_it_works_in_latents(pictures):
-    assert planned(pictures, "preset=tiny").decoder.perceptual_weight > 0
-    for option in "vqgan.unets=[1]", "preset=collection":
-        assert planned(pictures, option).decoder.perceptual_weight == 0
+@pytest.mark.parametrize(
+    ("option", "has_it"),
+    [
+        ("seed=1", True),
+        ("vqgan.unets=[2]", True),
+        ("vqgan.unets=[1]", False),
+        ("vqgan.train.steps=5", False),
+        ("preset=collection", False),
+    ],
+)
+def test_a_run_from_nothing_has_it_unless_its_first_unet_works_in_latents(pictures, option, has_it):
+    assert bool(planned(pictures, "preset=tiny", option, image_size=64).decoder.perceptual_weight) == has_it
+
+
+def test_a_vqgan_that_is_added_later_turns_it_off(pictures):
+    stored = planned(pictures, "preset=tiny").model_dump(mode="json")
+    vqgan = planned(pictures, "preset=tiny", "vqgan.unets=[1]").model_dump(mode="json")["vqgan"]
+    assert (
+        Request("run", str(pictures), (), None).laid_on(stored | {"vqgan": vqgan}).decoder.perceptual_weight
+        == 0
+    )
 
 
 def test_it_brings_the_estimates_nearer_in_those_features(pictures, tmp_path):

@@ -85,7 +85,7 @@ class Diffusion(nn.Module):
         self.constrain_variance = constrain_variance
         self.vb_loss_weight = vb_loss_weight
         self.pixels = pixels
-        # Each clean estimate's distance from its target. Training adds it to the loss.
+        # Each clean estimate's distance from its target, which is added to the loss.
         self.perceptual: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def loss(
@@ -117,7 +117,7 @@ class Diffusion(nn.Module):
             target, _ = self._split(teacher(noisy, t, previous).detach())
         errors = LOSSES[scheduler.config.loss_type](prediction, target, reduction="none")
         loss = (errors.flatten(1).mean(1) * self._weights(t)).mean()
-        if self.perceptual and self.training:
+        if self.perceptual:
             estimate = objective.to_clean(scheduler, noisy, t, prediction)
             is_clear = at(scheduler.snr, t, clean) > MIN_PERCEPTUAL_SNR
             loss = loss + self.perceptual(torch.where(is_clear, estimate, clean), clean).mean()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base import convert_channels
 from .model import CLIP
 
 
@@ -15,8 +16,10 @@ def perceptual_distance(clip: CLIP) -> Callable[[Tensor, Tensor], Tensor]:
     frozen = copy.deepcopy(clip).requires_grad_(False).eval()
 
     def features(images: Tensor) -> list[Tensor]:
-        levels = frozen.image_encoder.levels(frozen._pixels(images))
-        return [F.normalize(level.float(), dim=-1) for level in levels]
+        # Convolutions take any size, and the gradient of resizing is not reproducible on a GPU.
+        is_conv = frozen.config.visual_type == "conv"
+        pixels = convert_channels(images, frozen.image_channels) if is_conv else frozen._pixels(images)
+        return [F.normalize(level.float(), dim=-1) for level in frozen.image_encoder.levels(pixels)]
 
     def distance(images: Tensor, targets: Tensor) -> Tensor:
         pairs = zip(features(images), features(targets), strict=True)

@@ -47,10 +47,6 @@ if TYPE_CHECKING:
 
 # A cascade waits in this folder of the run until each of its Unets has been trained once.
 _UNFINISHED = Path(CHECKPOINTS, DECODER)
-_NO_PERCEPTUAL_LOSS = (
-    "decoder.perceptual_weight needs a CLIP that a run has trained, and a first Unet that learns to denoise "
-    "pixels. Set it to 0."
-)
 
 
 class CascadeStages(StageSpec):
@@ -87,8 +83,15 @@ class CascadeStages(StageSpec):
             preset[DECODER] = new_cascade(own, situation)
             if preset[DECODER]["model"].get("unconditional"):
                 preset["drawing"] = {}
-            if situation.option("vqgan.unets") or situation.option("decoder.model.vae"):
-                preset[DECODER].pop("perceptual_weight", None)
+
+    def suited(self, config: RunOptions, option: Callable[[str], Any]) -> Self:
+        keeps = option("decoder.perceptual_weight") or self._takes_perceptual_loss(config)
+        return self if keeps else self.replace(perceptual_weight=0)
+
+    def _takes_perceptual_loss(self, config: RunOptions) -> bool:
+        vqgan, first = getattr(config, VQGAN), self.model.stages[0]
+        in_latents = first.vae or (vqgan and 1 in vqgan.unets)
+        return CLIP in config.stages and not (in_latents or getattr(self.model.unets[0], "side", None))
 
     @property
     def trainings(self) -> dict[str, Training]:
@@ -131,8 +134,11 @@ class CascadeStages(StageSpec):
                 )
         if vqgan := getattr(config, VQGAN):
             model = model.replace(vae=vqgan.for_each_unet(vqgan.model, len(model.unets)))
-        if self.perceptual_weight and (model.stages[0].vae or config.distill or CLIP not in config.specs):
-            raise ConfigError(_NO_PERCEPTUAL_LOSS)
+        if self.perceptual_weight and not self._takes_perceptual_loss(config):
+            raise ConfigError(
+                "decoder.perceptual_weight needs a CLIP that this run trains, and a first Unet that works in "
+                "pixels and has no side networks. Set it to 0."
+            )
         return dalle2_unet.Decoder.from_config(model, classes=classes)
 
     def footprint(self, stage: str, model: Any) -> Footprint:
@@ -193,12 +199,10 @@ class CascadeStages(StageSpec):
             | session.tokenizing(unet.cond_on_text_encodings),
         )
 
-    def _perceptual_loss(self, clip: "Clip | None") -> Callable[["Tensor", "Tensor"], "Tensor"]:
-        from dalle2_clip_adapters.trainable import model, perceptual
+    def _perceptual_loss(self, clip: Any) -> Callable[["Tensor", "Tensor"], "Tensor"]:
+        from dalle2_clip_adapters.trainable.perceptual import perceptual_distance
 
-        if not isinstance(clip, model.CLIP):
-            raise ConfigError(_NO_PERCEPTUAL_LOSS)
-        distance, weight = perceptual.perceptual_distance(clip), self.perceptual_weight
+        distance, weight = perceptual_distance(clip), self.perceptual_weight
         return lambda estimate, clean: weight * distance((estimate + 1) / 2, (clean + 1) / 2)
 
     def _decoder(self, session: "Session") -> "dalle2_unet.Decoder":

@@ -165,6 +165,10 @@ class StageSpec(Config):
         """Builds the model and its trainer. Every process calls this."""
         raise NotImplementedError
 
+    def suited(self, config: "RunOptions", option: Callable[[str], Any]) -> Self:
+        """This section without the defaults that the rest of `config` rules out. `option` has the user's."""
+        return self
+
     def shortfall(self, scores: Mapping[str, float]) -> float:
         """For `max_share`: what is left to learn, from 0 to about 1, by the validation of training data."""
         raise NotImplementedError

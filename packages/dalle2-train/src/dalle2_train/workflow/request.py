@@ -109,7 +109,7 @@ class Request:
             settings = merged(settings, layer)
         config = RunConfig.model_validate(settings)
         check_readings(settings, config.model_dump(mode="json"))
-        return config
+        return config.replace(**{name: spec.suited(config, self.get) for name, spec in config.specs.items()})
 
     def data_section(self, stored: DataSection | None = None) -> DataSection:
         layers = (layer["data"] for layer in self.options if "data" in layer)

@@ -8,6 +8,8 @@ DATA is a collection with a caption for each image, such as one that benchmarks.
 import argparse
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from dalle2_train.evaluation.report.page import conclusion
@@ -39,20 +41,26 @@ def main() -> None:
     parser.add_argument("--only", choices=FAULTS, nargs="+", default=list(FAULTS))
     options = parser.parse_args()
 
-    def train(run: Path, settings: dict[str, object], *more: str) -> None:
+    def train(run: Path, settings: dict[str, object], *more: str) -> str:
+        """What the report concludes, or the error with which the run stopped."""
         sets = [f"--set={name}={value}" for name, value in (BRIEF | settings).items()]
-        dalle2_train("run", options.data, "--out", run, "--image-size", 32, "--steps", 1, *sets, *more)
+        words = ["run", options.data, "--out", run, "--image-size", 32, "--steps", 1, *sets, *more]
+        command = [sys.executable, "-m", "dalle2_train", *map(str, words)]
+        ended = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        if not ended.returncode:
+            return look(run)
+        print(f"* {run.name} stopped. {(error := ended.stderr.splitlines()[-1])}")
+        return error
 
     for fault in options.only:
         run, new = (options.work / f"{fault.replace(' ', '-')}{end}" for end in ("", "-again"))
-        train(run, settings := SOUND | FAULTS[fault])
-        said = look(run)
+        said = train(run, settings := SOUND | FAULTS[fault])
         if option := re.search(r"--set [\w.]+=[\de.-]*\d", said):
-            train(run := new, settings, *option[0].split())
+            train(new if "new --out" in said else run, settings, *option[0].split())
         elif command := re.search(r"dalle2-train (.* --steps \d+)", said):
             places = {"DATA": options.data, "RUN": run}
             dalle2_train(*(places.get(word, word) for word in command[1].split()))
-        look(run)
+            look(run)
 
 
 if __name__ == "__main__":

@@ -235,3 +235,6 @@ def test_on_a_phone_a_model_without_captions_shows_only_what_it_can_do(visit, tm
         for hidden in field(page, "Prompt"), *map(page.get_by_text, ("Upscale", "Edit by text", "The run")):
             expect(hidden.locator("visible=true")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        page.get_by_role("tab", name="Inpaint").click()
+        expect(page.get_by_text("Fill the painted part")).to_be_visible()
+        expect(page.get_by_text("The whole result should show").locator("visible=true")).to_have_count(0)

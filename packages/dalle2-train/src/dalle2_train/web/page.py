@@ -15,6 +15,7 @@ from diffusion_core.sampling import Cancelled
 from ..pipeline.dalle2 import DALLE2
 from . import views
 from .controls import Controls, gr
+from .forms import Form, Values, forms, texts
 from .job import WORKER, Job
 from .studio import Command, Studio
 from .views import pieces
@@ -23,7 +24,6 @@ _HISTORY_PAGE, _CANVAS_SIDE, _SECONDS_BETWEEN_REPORTS = 48, 512, 5
 _PRIVATE: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
 _AT_ONCE = _PRIVATE | {"queue": False}
 _IN_TURN: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": 1}
-Values = dict[Any, Any]  # By control: what it holds, or what it should become.
 
 
 class Page:
@@ -33,7 +33,7 @@ class Page:
         self.studio, self.served = studio, served
         self._jobs: dict[str, Job] = {}  # By the visitor's session.
         with gr.Blocks(title="DALL-E 2 studio", analytics_enabled=False) as self.blocks:
-            self.ui = ui = Controls(has_run=studio.run is not None, takes_text=studio.takes_text)
+            self.ui = ui = Controls(has_run=studio.run is not None)
             self._shown = gr.State(_HISTORY_PAGE)
             self._choice = [
                 ui.panel,
@@ -45,7 +45,8 @@ class Page:
                 ui.filling,
                 ui.canvas,
             ]
-            self._connect_jobs()
+            jobs = [self._job(form) for form in forms(ui, studio.history)]
+            ui.stop.click(self._stop, None, ui.status, cancels=jobs, **_AT_ONCE)
             self._connect_choosing()
             self.blocks.load(self._abilities, None, list(self._abilities()), **_AT_ONCE)
             if studio.run:
@@ -59,7 +60,7 @@ class Page:
         """Generates images, as `dalle2-train generate` does with the same options."""
         flags = {"num": num, "seed": seed, "negative": negative, "guidance": guidance, "steps": steps}
         try:
-            outcome = WORKER.submit(self.studio.generate, Command("generate", _texts(prompt), flags)).result()
+            outcome = WORKER.submit(self.studio.generate, Command("generate", texts(prompt), flags)).result()
         except InputError as error:
             raise gr.Error(str(error), print_exception=False) from None
         files = map(self._serve, outcome.images)
@@ -67,72 +68,13 @@ class Page:
             gr.FileData(path=x, url=f"/gradio_api/file={quote(x)}", orig_name=Path(x).name) for x in files
         ]
 
-    def _connect_jobs(self) -> None:
-        ui, history = self.ui, self.studio.history
-
-        def flags(values: Values, *names: str) -> dict[str, object]:
-            return {"num": values[ui.count], "seed": values[ui.seed]} | {
-                x: values[ui.options[x]] for x in names
-            }
-
-        def chosen(values: Values) -> Path:
-            return history.find(values[ui.chosen_file])
-
-        def draw(values: Values) -> Command:
-            given = flags(values, *ui.options) | {"negative": values[ui.negative]}
-            return Command("generate", _texts(values[ui.prompt]), given)
-
-        def vary(values: Values) -> Command:
-            return Command("variations", [chosen(values)], flags(values, "steps"))
-
-        def upscale(values: Values) -> Command:
-            return Command("upscale", [chosen(values)], {"seed": values[ui.seed]})
-
-        def edit(values: Values) -> Command:
-            arguments = chosen(values), values[ui.source] or "", values[ui.target] or ""
-            return Command("edit", arguments, flags(values, "steps") | {"strength": values[ui.strength]})
-
-        def interpolate(values: Values) -> Command:
-            if (start := values[ui.start_file]) in (None, "", values[ui.chosen_file]):
-                raise InputError("Interpolation needs two images. Start from one, and then choose the other.")
-            given = {
-                "frames": values[ui.frames],
-                "seed": values[ui.seed],
-                "steps": values[ui.options["steps"]],
-            }
-            return Command("interpolate", [history.find(start), chosen(values)], given)
-
-        def inpaint(values: Values) -> Command:
-            layers = (values[ui.canvas] or {}).get("layers")
-            if not layers or not (mask := layers[0].getchannel("A")).getbbox():
-                raise InputError("Nothing is painted yet. Paint over the part that should change.")
-            arguments = chosen(values), history.keep(mask), *_texts(values[ui.filling])
-            return Command(
-                "inpaint", arguments, flags(values, "steps", "guidance", "sampler") | {"keep-size": True}
-            )
-
-        jobs = [
-            self._job(
-                [ui.draw.click, ui.prompt.submit, ui.negative.submit, ui.seed.submit],
-                draw,
-                ui.prompt,
-                ui.negative,
-            ),
-            self._job([ui.vary.click], vary),
-            self._job([ui.upscale.click], upscale),
-            self._job([ui.edit.click, ui.target.submit], edit, ui.source, ui.target, ui.strength),
-            self._job([ui.interpolate.click], interpolate, ui.start_file, ui.frames),
-            self._job([ui.inpaint.click, ui.filling.submit], inpaint, ui.canvas, ui.filling),
-        ]
-        ui.stop.click(self._stop, None, ui.status, cancels=jobs, **_AT_ONCE)
-
-    def _job(self, triggers: list[Any], command: Callable[[Values], Command], *own_inputs: Any) -> Any:
+    def _job(self, form: Form) -> Any:
         ui = self.ui
 
         def run(values: Values, request: gr.Request) -> Iterator[Values]:
             job = None
             try:
-                job = self._jobs[request.session_hash] = Job(self.studio, command(values))
+                job = self._jobs[request.session_hash] = Job(self.studio, form.command(values))
                 while job.is_running():
                     yield {ui.status: pieces.progress(job)}
                 images, notices = job.future.result()
@@ -151,10 +93,10 @@ class Page:
                     job.stopped = True
                     self._jobs.pop(request.session_hash, None)
 
-        inputs = {ui.count, ui.seed, ui.chosen_file, self._shown, *ui.options.values(), *own_inputs}
+        inputs = {ui.count, ui.seed, ui.chosen_file, self._shown, *ui.options.values(), *form.inputs}
         outputs = [ui.status, ui.results, ui.history, ui.more, *self._choice]
         waiting = pieces.messages(["Waiting for the model."], "")
-        queued = gr.on(triggers, lambda: waiting, None, ui.status, **_AT_ONCE)
+        queued = gr.on(form.triggers, lambda: waiting, None, ui.status, **_AT_ONCE)
         queued.then(None, js=_reveal("status"))
         return queued.then(run, inputs, outputs, **_PRIVATE, **_IN_TURN)
 
@@ -261,10 +203,6 @@ class Page:
             with atomic_path(copy) as draft:
                 shutil.copyfile(image, draft)
         return str(copy)
-
-
-def _texts(text: str | None) -> list[str]:
-    return [text] if text and text.strip() else []
 
 
 def _canvas(image: Path) -> Image.Image:

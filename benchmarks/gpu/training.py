@@ -15,6 +15,8 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_train.cli.training import tune_process
 from dalle2_train.engine.batches import chunks, to_device
+from dalle2_train.engine.memory import state_bytes
+from dalle2_train.engine.rehearsal import fit_batch
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.stages.session import Session
 from dalle2_train.workflow.folder import RunFolder
@@ -62,9 +64,14 @@ def _row(stage: str, session: Session, peak: float, seconds: float) -> str:
         session.train.stream(size, workers=config.data.workers, processes=True, device=device, **reading)
     )
 
+    inputs_of = recipe.training_inputs_of or recipe.inputs_of
+    room = Hardware.of(session.runtime).memory - state_bytes(session.embedder.clip, None)
+    fit_batch([engine], to_device(dict(inputs_of(next(batches))), device), room, None)
+    at_once = engine.config.max_batch_size
+
     def train(steps: int) -> None:
         for batch in islice(batches, steps):
-            engine.backward(**to_device(dict(recipe.inputs_of(batch)), device))
+            engine.backward(**to_device(dict(inputs_of(batch)), device))
             engine.update()
 
     start = seconds_of(lambda: train(WARM_UP_STEPS), device)
@@ -83,4 +90,5 @@ def _row(stage: str, session: Session, peak: float, seconds: float) -> str:
     share = rate * counter.get_total_flops() / COUNTED_SAMPLES / peak
     weights = sum(weight.numel() for weight in engine.module.parameters())
     figures = f"{start:.0f} s | {rate:,.0f} | {share:.1%} | {memory:.1f} GiB"
-    return f"| {stage} | {weights / 1e6:.3g} M | {size} | {figures} |"
+    batch = f"{size}, {at_once} at once" if at_once else size
+    return f"| {stage} | {weights / 1e6:.3g} M | {batch} | {figures} |"

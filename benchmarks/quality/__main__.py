@@ -4,6 +4,7 @@
     python -m benchmarks.quality package runs/cifar --from google/ddpm-cifar10-32
 
 WORK keeps the captioned folder, the classifier and the run, so a second call only scores again.
+Other options go to `dalle2-train run`; give such a run a `--name`.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +24,10 @@ from .labelled import Split, read, write_folder
 PER_PROMPT, SHOWN = 50, 16
 
 
-def dalle2_train(*arguments: object) -> float:
+def dalle2_train(*arguments: object, **options: Any) -> float:
+    """Runs the command, and returns its seconds. `options` are those of `subprocess.run`."""
     started = time.monotonic()
-    subprocess.run([sys.executable, "-m", "dalle2_train", *map(str, arguments)], check=True)
+    subprocess.run([sys.executable, "-m", "dalle2_train", *map(str, arguments)], check=True, **options)
     return time.monotonic() - started
 
 
@@ -35,18 +38,19 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--from", dest="base", help="a pretrained model to start from")
-    options = parser.parse_args()
+    parser.add_argument("--name", default="run")
+    options, further = parser.parse_known_args()
     data, work = read(options.source), options.work
     if not (work / "data").exists():
         write_folder(data, work / "data")
     judge = load_judge(data, work / "judge.safetensors")
 
     start = ["--from", options.base] if options.base else []
-    name = f"from-{Path(options.base).name}" if options.base else "run"
+    name = f"from-{Path(options.base).name}" if options.base else options.name
     run = work / f"{name}-{options.minutes:g}-minutes-seed-{options.seed}"
     images = run.with_name(f"{run.name}-pictures")
     if not images.exists():
-        budget = ["--minutes", options.minutes, "--image-size", 32, "--seed", options.seed, *start]
+        budget = ["--minutes", options.minutes, "--image-size", 32, "--seed", options.seed, *start, *further]
         print(f"The run took {dalle2_train('run', work / 'data', '--out', run, *budget) / 60:.1f} minutes.")
         dalle2_train("generate", run, *data.prompts, "--num", PER_PROMPT, "--out", images, "--seed", 0)
     pixels = np.stack([np.array(Image.open(path).convert("RGB")) for path in sorted(images.glob("*.png"))])

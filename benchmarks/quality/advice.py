@@ -9,7 +9,6 @@ import argparse
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 from dalle2_train.evaluation.report.page import conclusion
@@ -45,12 +44,12 @@ def main() -> None:
         """What the report concludes, or the error with which the run stopped."""
         sets = [f"--set={name}={value}" for name, value in (BRIEF | settings).items()]
         words = ["run", options.data, "--out", run, "--image-size", 32, "--steps", 1, *sets, *more]
-        command = [sys.executable, "-m", "dalle2_train", *map(str, words)]
-        ended = subprocess.run(command, stderr=subprocess.PIPE, text=True)
-        if not ended.returncode:
-            return look(run)
-        print(f"* {run.name} stopped. {(error := ended.stderr.splitlines()[-1])}")
-        return error
+        try:
+            dalle2_train(*words, stderr=subprocess.PIPE, text=True)
+        except subprocess.CalledProcessError as ended:
+            print(f"* {run.name} stopped. {(error := ended.stderr.splitlines()[-1])}")
+            return error
+        return look(run)
 
     for fault in options.only:
         run, new = (options.work / f"{fault.replace(' ', '-')}{end}" for end in ("", "-again"))

@@ -11,9 +11,11 @@ from torch.testing import assert_close
 from dalle2_clip_adapters import load_clip
 from dalle2_data import open_source
 from dalle2_train import DALLE2
+from dalle2_train.engine.checkpoints.file import read_record
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
 
 from ..run.commands import command, succeed, weights
+from ..run.test_plan import planned
 from .store import (
     STEPS,
     STORED,
@@ -76,6 +78,25 @@ def test_the_run_resumes_where_it_stopped(stored):
     assert (run / "metrics.jsonl").read_text().startswith(metrics)
     moved = max((tensor - before[name]).abs().max() for name, tensor in weights(run, "decoder").items())
     assert 0 < moved < 0.05
+
+
+def test_a_new_folder_plans_as_the_first_release_did_while_it_goes_on_from_its_copies(tmp_path):
+    run, place = shutil.copytree(STORED / "0.1" / "run", tmp_path / "run"), tmp_path / "copies"
+
+    def choices():
+        tiny, base = (
+            planned(run / "data", f"preset={name}", f"checkpoints.load_from={place}")
+            for name in ("tiny", "base")
+        )
+        return tiny.prior.model.net.kind, base.prior.train.optimizer, base.decoder.train[0].max_batch_size
+
+    assert choices() == ("residual-mlp", "muon", None)
+    (place / "prior").mkdir(parents=True)
+    shutil.copy(CheckpointFolder(run / "checkpoints/prior").latest(), place / "prior/latest.safetensors")
+    assert choices() == ("transformer", "adamw", 32)
+    succeed("run", run / "data", "--out", run, "--steps", STEPS + 1, f"--set=checkpoints.copy_to=[{place}]")
+    assert read_record(place / "prior/latest.safetensors")["format_version"] > 1
+    assert choices() == ("transformer", "adamw", 32)
 
 
 @pytest.mark.parametrize("release", RELEASES[1:])  # The first had neither adapters nor learned words.

@@ -88,7 +88,7 @@ def options_page():
 
 def stages_of(preset):
     """Each stage's label, its model without memory, and how it trains."""
-    settings = load_preset(preset)
+    settings = load_preset(preset, from_nothing=True)
     model = settings["decoder"]["model"]
     sizes = [model["image_sizes"][0] * 4**index for index in range(len(model["unets"]))]
     settings |= {"vqgan": None, "decoder": with_sizes(settings["decoder"], sizes)}

@@ -12,7 +12,7 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_prior import DiffusionPrior
 from dalle2_train.stages.cascade import cascade_sizes
-from dalle2_train.workflow.config import PRESETS, TUNING_PRESETS, parse_assignment
+from dalle2_train.workflow.config import PRESETS, TUNING_PRESETS, load_preset, parse_assignment
 from dalle2_train.workflow.origin import Inheritance
 from dalle2_train.workflow.request import Request
 from dalle2_train.workflow.resolving import Hardware, choose_preset, defaults, fitted
@@ -76,6 +76,34 @@ def test_the_defaults_follow_the_samples_that_are_used(tmp_path):
     assert planned(data).data.held_out == 6
     config = planned(data, "data.max_samples=5")
     assert config.data.held_out == 0 and {stage.batch_size for stage in config.stages.values()} == {5}
+
+
+def test_a_share_that_rounds_to_no_sample_counts_as_none_held_out(pictures):
+    assert planned(pictures, "data.held_out=0.01").data.held_out == 0
+    assert planned(pictures, "data.held_out=0.1").data.held_out == 0.1
+
+
+def test_the_larger_presets_divide_tinys_rate_by_the_root_of_the_width():
+    def scaled_rates(name):
+        preset = load_preset(name)
+        unets = zip(preset["decoder"]["model"]["unets"], preset["decoder"]["train"], strict=True)
+        stages = [(unet["dim"], training) for unet, training in unets]
+        stages.append((preset["prior"]["model"]["net"]["dim"], preset["prior"]["train"]))
+        stages.append((preset["clip"]["model"]["dim_text"], preset["clip"]["train"]))
+        assert all(training["optimizer"] == "muon" for _, training in stages)
+        return [training["lr"] * width**0.5 for width, training in stages]
+
+    for name in "small", "base":
+        assert scaled_rates(name) == pytest.approx(scaled_rates("tiny"), rel=0.05)
+
+
+@pytest.mark.parametrize("option", ["prior.train", "decoder.train", "decoder.train.0"])
+def test_base_has_the_rates_of_adamw_where_an_option_asks_for_it(pictures, option):
+    config = planned(pictures, "preset=base", f"{option}.optimizer=adamw")
+    assert {(stage.optimizer, stage.lr) for stage in config.stages.values()} == {
+        ("adamw", 5e-4),
+        ("adamw", 2e-4),
+    }
 
 
 def test_places_are_remembered_by_their_absolute_paths(pictures, tmp_path, monkeypatch):

@@ -69,6 +69,12 @@ def test_two_processes_end_each_stage_with_equal_weights(paired):
     assert (paired / "report.html").exists()
 
 
+def test_replicas_of_the_default_unet_warn_of_nothing(uncaptioned, tmp_path):
+    brief = "--steps", 2, "--set=evaluation.samples=2", "--set=evaluation.pictures=1"
+    job = "-m", "dalle2_train", "run", uncaptioned, "--out", tmp_path / "run", *brief
+    assert "Warning" not in printed_by(torchrun(free_port(), "--nproc_per_node", 2, *job))
+
+
 def test_two_nodes_give_what_two_processes_on_one_give(paired, pictures, tmp_path):
     port, job = free_port(), ("-m", "dalle2_train", "run", pictures, "--out", tmp_path / "run", *OPTIONS)
     printed_by(*(torchrun(port, "--nnodes", 2, "--node_rank", node, *job) for node in range(2)))

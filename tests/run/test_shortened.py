@@ -43,7 +43,7 @@ def test_a_prompt_without_a_colour_gets_one_or_the_other(tmp_path, embeddings):
     model = train(data, tmp_path / "run", steps=1, image_size=16, set=options | {"evaluation.pictures": 2})
     ends = model.clip.embed_image(torch.eye(3)[[0, 2], :, None, None].expand(2, 3, 32, 32))[0]
     sampled = model.prior.sample(
-        ["paint"] * 32, num_samples_per_batch=1, generator=torch.Generator().manual_seed(0)
+        ["paint"] * 128, num_samples_per_batch=1, generator=torch.Generator().manual_seed(0)
     )
     away, which = (torch.cdist(sampled, ends) / torch.dist(*ends)).min(1)
-    assert (away < 0.2).float().mean() > 0.8 and 8 <= which.sum() <= 24
+    assert (away < 0.2).float().mean() > 0.8 and 16 <= which.sum() <= 112

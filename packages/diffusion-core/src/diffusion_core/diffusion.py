@@ -117,14 +117,16 @@ class Diffusion(nn.Module):
             target, _ = self._split(teacher(noisy, t, previous).detach())
         errors = LOSSES[scheduler.config.loss_type](prediction, target, reduction="none")
         loss = (errors.flatten(1).mean(1) * self._weights(t)).mean()
+        if not self.perceptual and variance_mix is None:
+            return loss
+        estimate = objective.to_clean(scheduler, noisy, t, prediction)
         if self.perceptual:
-            estimate = objective.to_clean(scheduler, noisy, t, prediction)
             is_clear = at(scheduler.snr, t, clean) > MIN_PERCEPTUAL_SNR
             loss = loss + self.perceptual(torch.where(is_clear, estimate, clean), clean).mean()
-        if variance_mix is None:
-            return loss
-        estimate = objective.to_clean(scheduler, noisy, t, prediction.detach())
-        return loss + self.vb_loss_weight * self._variational_bits(clean, noisy, t, estimate, variance_mix)
+        if variance_mix is not None:
+            bits = self._variational_bits(clean, noisy, t, estimate.detach(), variance_mix)
+            loss = loss + self.vb_loss_weight * bits
+        return loss
 
     def denoiser(
         self,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dalle2_data.source import Progress, Source
     from dalle2_data.stats import Stats
 
-    from ..stages.spec import DataOpening
+    from ..stages.data import DataOpening
 
 WORKERS = 4
 SHEET_COLUMNS, CAPTION_LINES = 8, 3
@@ -98,7 +98,7 @@ def pack(
 
 
 def _data_options(sets: list[str] | None, **flags: Any) -> "DataOpening":
-    from ..stages.spec import DataOpening, data_options
+    from ..stages.data import DataOpening, data_options
     from ..workflow.config import with_assignments
 
     return with_assignments(DataOpening().replace(**data_options(**flags)), "data", sets or ())
@@ -108,7 +108,7 @@ def _data_options(sets: list[str] | None, **flags: Any) -> "DataOpening":
 def _reading(data: str, opening: "DataOpening", verb: str) -> Iterator[tuple["Source", "Progress"]]:
     """The open data and a progress bar. Problems are not logged meanwhile: they are listed at the end."""
     from ..engine.bar import Bar
-    from ..stages.spec import open_data
+    from ..stages.data import open_data
 
     logger = logging.getLogger("dalle2_data")
     logger.disabled = True

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -245,9 +246,11 @@ def _execute(request: "Request", source: "Source", folder: "RunFolder", notices:
 
 
 def tune_process(runtime: "Runtime") -> None:
-    """On a GPU, fp32 products use the tensor cores (TF32), and cuDNN times its kernels for each shape."""
+    """Sets what holds for the whole process: TF32 and cuDNN's tuning on a GPU, or else the allocator."""
     import torch
 
+    # DDP says this of 1x1 kernels, although their two layouts are the same bytes.
+    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[\d+, \d+, 1, 1\]")
     if runtime.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
         torch.backends.cudnn.benchmark = True

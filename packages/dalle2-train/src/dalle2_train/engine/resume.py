@@ -18,13 +18,14 @@ from diffusion_core.files import PathLike, atomic_path
 from . import launcher, ranks
 from .checkpoints import remote
 from .checkpoints.file import (
-    SUFFIX,
+    FORMAT_VERSION,
     Checkpoint,
     DamagedCheckpoint,
     Record,
     Trainable,
     clip_identity,
     contents_of,
+    first_format_of,
     load_checkpoint,
 )
 from .checkpoints.folder import CheckpointFolder, remove_drafts
@@ -54,13 +55,14 @@ class StageStore:
         own = self.engine.config.model_dump(include={"optimizer", "use_ema"})
         own["clip_identity"] = clip_identity(trainer)
         self.must_match = json.loads(json.dumps(own | must_match))  # Tuples become lists, as in a file.
-        self.copier = Copier(config.copy_to)
+        self.copier, self.first_format = Copier(config.copy_to), FORMAT_VERSION
         self.failure: BaseException | None = None  # Of the last write, until `wait` raises it.
         self._writer: threading.Thread | None = None
 
     def restore(self) -> Record | None:
         """Every rank gets the latest checkpoint, if there is one, and its record. The main one checks it."""
-        record = ranks.on_main(self._load)
+        if record := ranks.on_main(self._load):
+            self.first_format = first_format_of(record)
         if record and self.engine.runtime.shards > 1:
             path = self.folder.path_of(record["step"])
             ranks.see_files(self.folder.path, [path])
@@ -82,6 +84,7 @@ class StageStore:
         tensors, record = contents_of(self.trainer)
         processes = self.engine.runtime.num_processes
         record |= {"stage": self.name, "processes": processes, "must_match": self.must_match, **progress}
+        record["first_format"] = self.first_format
         snapshot = Snapshot(tensors, together=True)
         background &= snapshot.own_size * launcher.neighbours() <= _COPY_SHARE * host_memory()
         if background:
@@ -118,8 +121,7 @@ class StageStore:
             return self._take(checkpoint, checkpoint.path)
         if (source := self.config.load_from) is None:
             return None
-        # torch's suffixes count too, so that such a file gets the message about importing it.
-        if source.partition("?")[0].endswith((SUFFIX, ".pt", ".pth")):
+        if remote.names_one_file(source):
             return self._take_copy(source)
         latest = remote.address(source, self.name, "latest")
         try:

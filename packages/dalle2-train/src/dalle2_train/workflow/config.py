@@ -36,6 +36,7 @@ FINETUNE, FINETUNE_LARGE, ADAPT, ADAPT_GPU, DISTILL, DISTILL_LARGE = TUNING_PRES
 )
 TINY, COLLECTION = "tiny", "collection"
 _BENEATH = {FINETUNE_LARGE: FINETUNE, COLLECTION: TINY}
+_VARIANTS = "from_nothing", "with_adamw"
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 
 if TYPE_CHECKING:
@@ -123,13 +124,14 @@ def read_settings(file: PathLike) -> Settings:
     return settings
 
 
-def load_preset(name: str, from_nothing: bool = False) -> Settings:
+def load_preset(name: str, **variants: bool) -> Settings:
+    """Each of the `_VARIANTS` that is asked for, and that the preset has, lies on top of it."""
     if name not in (names := [*PRESETS, NO_PRESET]):
         raise ConfigError(f"There is an {unknown_name('preset', name, names)}")
     beneath = load_preset(_BENEATH[name]) if name in _BENEATH else {}
     own = {"preset": name} | ({} if name == NO_PRESET else read_settings(PRESETS[name]))
-    further = own.pop("from_nothing", {})
-    for layer in own, further if from_nothing else {}:
+    further = {variant: own.pop(variant, {}) for variant in _VARIANTS}
+    for layer in own, *(further[variant] for variant, wanted in variants.items() if wanted):
         beneath = merged(without_replaced(beneath, merged(beneath, layer)), layer)
     return beneath
 

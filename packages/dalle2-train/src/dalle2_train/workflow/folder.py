@@ -20,13 +20,14 @@ from diffusion_core.versions import stamp
 from .. import layout
 from ..engine.checkpoints.folder import remove_drafts
 from ..stages import SPECS
-from ..stages.spec import DataOpening, Settings, open_data
+from ..stages.data import DataOpening, open_data
+from ..stages.spec import Settings
 from .config import RunConfig, merged
 
 FORMAT_VERSION = 1
 
 
-class Progress(TypedDict):
+class Trained(TypedDict):
     steps: int
     seconds: float
 
@@ -36,7 +37,7 @@ class RunRecord(Config):
 
     data: str | None  # None for data from Python.
     data_fingerprint: str
-    finished: dict[str, Progress]
+    finished: dict[str, Trained]
     config: RunConfig
     inherited: tuple[str, ...] | None = None  # The stages that start from the weights of --from.
 
@@ -78,7 +79,7 @@ class RunFolder:
         return str(self.path / place) if place and is_local(place) else place
 
     @property
-    def finished(self) -> dict[str, Progress]:
+    def finished(self) -> dict[str, Trained]:
         """The stages whose model is saved."""
         return self.record.finished if self.exists else {}
 
@@ -145,7 +146,7 @@ class RunFolder:
             )
         )
 
-    def finish(self, stage: str, progress: Progress) -> None:
+    def finish(self, stage: str, progress: Trained) -> None:
         self._save(self.record.replace(finished=self.finished | {stage: progress}))
 
     def unfinish(self, stages: Sequence[str]) -> None:

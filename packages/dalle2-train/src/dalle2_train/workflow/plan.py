@@ -19,7 +19,7 @@ from ..sizes import sides
 from ..stages import SPECS
 from .config import RunConfig, differences
 from .data_notes import data_notes
-from .folder import Progress, RunFolder, check_same_data
+from .folder import RunFolder, Trained, check_same_data
 from .limits import check_memory
 from .repair import Repair, find_repairs, origins_again
 from .request import Models, Request
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     config: RunConfig
     stages: list[str]  # Those of the config's stages that the command covers.
     frozen: set[str]  # Sections that must not train on, because something has been built on them.
-    finished: dict[str, Progress]
+    finished: dict[str, Trained]
     inherited: Sequence[str]  # The stages that start from the weights of --from.
     repairs: list[Repair]
     notes: list[str]  # What a new run will lose of its data.

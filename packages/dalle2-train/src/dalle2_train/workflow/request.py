@@ -19,7 +19,8 @@ from diffusion_core.files import PathLike
 from diffusion_core.options import checked_classes
 
 from ..sizes import ImageSize, read_size
-from ..stages.spec import DataOpening, DataSection, Settings, data_options, open_data
+from ..stages.data import DataOpening, DataSection, data_options, open_data
+from ..stages.spec import Settings
 from .config import (
     RunConfig,
     check_readings,
@@ -109,7 +110,8 @@ class Request:
             settings = merged(settings, layer)
         config = RunConfig.model_validate(settings)
         check_readings(settings, config.model_dump(mode="json"))
-        return config.replace(**{name: spec.suited(config, self.get) for name, spec in config.specs.items()})
+        suited = {name: spec.suited(config, self.get) for name, spec in config.specs.items()}
+        return config if suited == config.specs else config.replace(**suited)
 
     def data_section(self, stored: DataSection | None = None) -> DataSection:
         layers = (layer["data"] for layer in self.options if "data" in layer)

@@ -15,9 +15,10 @@ from diffusion_core.clip import Clip
 from diffusion_core.errors import CheckpointError, ConfigError
 
 from ..engine import launcher
+from ..engine.checkpoints.remote import first_format
 from ..engine.memory import host_memory
 from ..engine.runtime import Runtime
-from ..layout import CLIP, DECODER, holds
+from ..layout import CLIP, DECODER, PRIOR, holds, unet_stage
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training
 from .config import (
@@ -111,14 +112,15 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
     situation = inheritance.situation(request, source)
     name = request.get("preset") or inheritance.preset(situation, automatic)
-    from_nothing = _is_from_nothing(request, situation)
+    as_at_first = _resumes_the_first_release(request)
+    from_nothing = _is_from_nothing(request, situation) and not as_at_first
     if name == TINY and from_nothing and not request.get("preset") and _is_collection(source):
         name = COLLECTION
     if request.image_size and (name == NO_PRESET or not source.has_images):
         raise ConfigError("--image-size shapes only a preset's decoder. Leave it out.")
     if name in TUNING_PRESETS and not situation.origin:
         raise ConfigError(f"The {name} preset has no models of its own. Add --from MODEL.")
-    preset = load_preset(name, from_nothing)
+    preset = load_preset(name, from_nothing=from_nothing, with_adamw=as_at_first or _asks_for_adamw(request))
     if name == NO_PRESET:
         preset |= {part: {"model": model} for part, model in situation.origin.items() if request.get(part)}
         stored = source.has_image_embed
@@ -160,6 +162,17 @@ def _is_from_nothing(request: Request, situation: Situation) -> bool:
     """Options for the prior's network are for tiny's transformer, and a later command might bring some."""
     is_whole = request.command == "run" and situation.trains_clip and not (situation.origin or situation.vae)
     return is_whole and not request.get("prior.model.net")
+
+
+def _resumes_the_first_release(request: Request) -> bool:
+    """A new folder plans anew, and must then choose the networks and optimizers that its copies hold."""
+    place = request.get("checkpoints.load_from")
+    return isinstance(place, str) and first_format(place, (CLIP, PRIOR, *map(unet_stage, (1, 2)))) == 1
+
+
+def _asks_for_adamw(request: Request) -> bool:
+    sections = *(f"{name}.train" for name in (CLIP, PRIOR, DECODER)), "decoder.train.0", "decoder.train.1"
+    return any(request.get(f"{section}.optimizer") == "adamw" for section in sections)
 
 
 def _is_collection(source: Source) -> bool:
@@ -208,8 +221,15 @@ def new_config(request: Request, source: Source, hardware: Hardware) -> tuple[Ru
 
 
 def fitted(config: RunConfig, source: Source, clip: Clip | None, classes: Sequence[type] = ()) -> RunConfig:
-    """`config` with the widths of its models' inputs. `clip` is the pretrained CLIP, if the run has one."""
-    widths, sections = _widths(config, source, clip), {}
+    """`config` with the widths of its models' inputs, and without a held-out share that rounds to no sample.
+
+    `clip` is the pretrained CLIP, if the run has one.
+    """
+    widths = _widths(config, source, clip)
+    sections: dict[str, Any] = {}
+    share = config.data.held_out
+    if isinstance(share, float) and not round(share * config.data.used_part(source).count):
+        sections["data"] = config.data.replace(held_out=0)
     for name, spec in config.specs.items():
         model: Any = getattr(spec, "model", None)
         if hasattr(model, "fitted"):

@@ -28,7 +28,7 @@ from ..stages.replay import preserving
 from ..stages.session import Session
 from ..stages.spec import Recipe
 from .config import RunConfig
-from .folder import Progress, RunFolder
+from .folder import RunFolder, Trained
 from .plan import Plan
 from .repair import Repair
 from .resolving import Hardware
@@ -128,7 +128,7 @@ class Runner:
                 return most.replace(seconds=min(end, most.seconds)) if is_later else first
         return first
 
-    def _round(self, stage: str, budget: Budget, done: Progress | None) -> tuple[Recipe, Progress]:
+    def _round(self, stage: str, budget: Budget, done: Trained | None) -> tuple[Recipe, Trained]:
         """`done` says where a smaller budget ended."""
         spec = self.plan.config.spec_of(stage)
         recipe, training = spec.recipe(stage, self.session), spec.stages[stage]
@@ -162,7 +162,7 @@ class Runner:
         batches = partial(scored.scan, config.batch_size, **self._reading(recipe))
         return partial(recipe.validate, HeldOut(recipe.trainer.engine, batches, recipe.inputs_of, config))
 
-    def _fit(self, stage: str, recipe: Recipe, budget: Budget, done: Progress | None) -> Progress:
+    def _fit(self, stage: str, recipe: Recipe, budget: Budget, done: Trained | None) -> Trained:
         config, runtime, train = self.plan.config, self.session.runtime, self.session.train
         reading: dict[str, Any] = self._reading(recipe) | {"processes": True, "device": runtime.device}
         reading |= recipe.training_reading
@@ -184,7 +184,7 @@ class Runner:
             memory=self._memory_to_train_in(),
             static=not self.session.classes,
         ).fit()
-        return Progress(steps=steps, seconds=seconds)
+        return Trained(steps=steps, seconds=seconds)
 
     def _memory_to_train_in(self) -> float:
         """The device's bytes, less those of the frozen CLIP if a stage has loaded it."""

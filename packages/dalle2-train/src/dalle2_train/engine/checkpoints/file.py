@@ -71,6 +71,11 @@ def read_record(path: PathLike, check_versions: bool = True) -> Record:
     return record
 
 
+def first_format_of(record: Record) -> int:
+    """The format of the stage's first checkpoint, which each later one passes on."""
+    return record.get("first_format") or record["format_version"]
+
+
 def _is_version_1_run(record: Record) -> bool:
     """Version 1 had two layouts. That of the trainers is the one that version 2 kept."""
     return record.get("format_version") == 1 and "stage" in record

@@ -8,12 +8,12 @@ import logging
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from diffusion_core.errors import CheckpointError, InputError
 
-from .file import SUFFIX, Checkpoint, read_record
+from .file import SUFFIX, Checkpoint, first_format_of, read_record
 from .folder import CheckpointFolder
 from .services import service_of
 
@@ -29,6 +29,11 @@ class NothingThere(CheckpointError):
 
 def address(place: str, stage: str, label: str) -> str:
     return f"{place.rstrip('/')}/{stage}/{label}{SUFFIX}"
+
+
+def names_one_file(source: str) -> bool:
+    """torch's suffixes count too, so that such a file gets the message about importing it."""
+    return source.partition("?")[0].endswith((SUFFIX, ".pt", ".pth"))
 
 
 def check_place(place: str) -> None:
@@ -92,6 +97,14 @@ def fetched(url: str, beside: Path | None = None) -> Iterator[Checkpoint]:
             yield checkpoint
         finally:
             checkpoint.clear()  # Its tensors map the file, which Windows would then not delete.
+
+
+def first_format(source: str, stages: Iterable[str]) -> int | None:
+    """The format in which training began, by the first of `stages` that has a copy at `source`."""
+    for url in [source] if names_one_file(source) else [address(source, each, "latest") for each in stages]:
+        with suppress(NothingThere), fetched(url) as checkpoint:
+            return first_format_of(checkpoint.record)
+    return None
 
 
 class Copier:

@@ -1,9 +1,11 @@
 # Days on one GPU or a few, with 100,000 images or more. Best with a pretrained --clip.
+# The learning rates follow tiny's, as those of small do. Over so many steps, Muon needs more weight decay to keep
+# the weights from growing (Liu et al., 2025).
 minutes: 1440
 clip:
   model: {visual_image_size: 128, visual_patch_size: 16, dim_image: 512, visual_enc_depth: 12, dim_text: 512,
           text_enc_depth: 6, text_seq_len: 77, num_text_tokens: 49408, dim_latent: 512}
-  train: {share: 1.5, max_epochs: 30, batch_size: 512, lr: 5.0e-4, wd: 0.2, betas: [0.9, 0.98]}
+  train: {share: 1.5, max_epochs: 30, batch_size: 512, optimizer: muon, lr: 2.1e-3, wd: 0.2, betas: [0.9, 0.98]}
 prior:
   model:
     net: {kind: transformer, dim: 768, depth: 12, heads: 12, max_text_len: 77, normformer: true}
@@ -11,7 +13,7 @@ prior:
     cond_drop_prob: 0.1
     sampler: dpmpp_2m_sde
     sample_timesteps: 64
-  train: {share: 1.5, max_epochs: 100, batch_size: 256, max_batch_size: 128, lr: 2.0e-4, wd: 0.06}
+  train: {share: 1.5, max_epochs: 100, batch_size: 256, optimizer: muon, lr: 1.4e-3, wd: 0.1}
 vqgan:
   model: {kind: vqgan, dim: 128, layers: 2, latent_dim: 4, vq_codebook_size: 8192, vq_codebook_dim: 4, vq_commitment_weight: 0.02}
   train: {share: 2, batch_size: 32, lr: 1.0e-4}
@@ -36,6 +38,11 @@ decoder:
     sampler: dpmpp_2m_sde
     sample_timesteps: [50, 25]
   train:
-    - {share: 7, batch_size: 128, max_batch_size: 32, lr: 2.0e-4}
-    - {share: 3, batch_size: 64, max_batch_size: 32, lr: 2.0e-4}
+    - {share: 7, batch_size: 128, optimizer: muon, lr: 1.0e-3, wd: 0.1, decay_share: 0.7}
+    - {share: 3, batch_size: 64, optimizer: muon, lr: 1.25e-3, wd: 0.1, decay_share: 0.7}
 drawing: {cond_scale: 2.0, prior_cond_scale: 1.0, prior_num_samples: 2}
+# This lies on top where an option asks for AdamW, or the run goes on from copies that version 0.1 made.
+with_adamw:
+  clip: {train: {optimizer: adamw, lr: 5.0e-4}}
+  prior: {train: {optimizer: adamw, lr: 2.0e-4, wd: 0.06, max_batch_size: 128}}
+  decoder: {train: {optimizer: adamw, lr: 2.0e-4, wd: 0.01, decay_share: 0.5, max_batch_size: 32}}

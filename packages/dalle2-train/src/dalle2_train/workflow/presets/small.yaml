@@ -1,9 +1,10 @@
-# About an hour on one GPU, or a night on a CPU.
+# About an hour on one GPU, or a night on a CPU. It is trained as tiny is, with each learning rate divided by the
+# square root of how much wider the network is.
 minutes: 60
 clip:
   model: {visual_type: conv, visual_image_size: 64, dim_image: 256, visual_enc_depth: 2, dim_text: 192,
           text_enc_depth: 3, text_heads: 6, text_dim_head: 32, text_seq_len: 77, dim_latent: 128}
-  train: {share: 1.2, max_epochs: 30, batch_size: 256, optimizer: muon, lr: 2.0e-3, wd: 0.05}
+  train: {share: 1.2, max_epochs: 30, batch_size: 256, optimizer: muon, lr: 3.5e-3, wd: 0.05}
 prior:
   model:
     net: {kind: transformer, dim: 256, depth: 6, heads: 4, dim_head: 64, max_text_len: 0}
@@ -12,7 +13,7 @@ prior:
     cond_drop_prob: 0.1
     sampler: dpmpp_2m_sde
     sample_timesteps: 64
-  train: {share: 0.8, max_epochs: 200, batch_size: 512, optimizer: muon, lr: 2.0e-3}
+  train: {share: 0.8, max_epochs: 200, batch_size: 512, optimizer: muon, lr: 2.4e-3}
 vqgan:
   model: {kind: vqgan, dim: 64, layers: 2, latent_dim: 4, vq_codebook_size: 4096, vq_codebook_dim: 4, perceptual_loss_weight: 0,
           l2_recon_loss: true, vq_use_cosine_sim: false, vq_commitment_weight: 0.02}
@@ -40,6 +41,13 @@ decoder:
     sample_timesteps: [32, 16]
     deblock: 0.02
   train:
-    - {share: 8, batch_size: 64, optimizer: muon, lr: 1.0e-3}
-    - {share: 3, batch_size: 32, optimizer: muon, lr: 1.0e-3}
+    - {share: 8, batch_size: 64, optimizer: muon, lr: 1.4e-3, decay_share: 0.7}
+    - {share: 3, batch_size: 32, optimizer: muon, lr: 1.8e-3, decay_share: 0.7}
 drawing: {cond_scale: 2.0, prior_cond_scale: 1.5, prior_num_samples: 1}
+from_nothing:
+  prior:
+    model:
+      net: {kind: residual-mlp, dim: 384, depth: 4}
+    shortened_share: 0.4
+    train: {max_epochs: 400, lr: 4.2e-3, decay_share: 0.7}
+  decoder: {perceptual_weight: 0.6}

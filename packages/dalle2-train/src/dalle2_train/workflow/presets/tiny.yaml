@@ -41,7 +41,6 @@ decoder:
     sample_timesteps: [24, 12]
     # Each pixel of a patch has its own weights, whose small errors draw a grid on flat areas.
     deblock: 0.02
-  # The decoder gets most of the time, because the prior stops limiting the images within a minute.
   # Muon reaches a lower held-out loss than AdamW in the same time; a higher rate gains next to nothing.
   train:
     - {share: 8, batch_size: 48, optimizer: muon, lr: 2.5e-3, decay_share: 0.7}
@@ -54,7 +53,7 @@ from_nothing:
     # In equal time it learns far more than the transformer, and so can also learn what a prompt leaves open.
     model:
       net: {kind: residual-mlp, dim: 192, depth: 3}
-      sample_timesteps: 32
     shortened_share: 0.4
-    train: {max_epochs: 400, batch_size: 384, lr: 6.0e-3, decay_share: 0.7}
+    # With half this share, the prior holds back a run of a few minutes.
+    train: {share: 1.2, max_epochs: 400, batch_size: 384, lr: 6.0e-3, decay_share: 0.7}
   decoder: {perceptual_weight: 0.6}

@@ -28,7 +28,7 @@ def _line(label: str, **more: Any) -> Any:
 class Controls:
     """Make it inside `gr.Blocks`."""
 
-    def __init__(self, has_run: bool) -> None:
+    def __init__(self, has_run: bool, takes_text: bool) -> None:
         self.header = gr.HTML()
         # Not gr.State, which a job would read only when its turn has come.
         self.chosen_file, self.start_file = gr.Textbox(visible=False), gr.Textbox(visible=False)
@@ -40,7 +40,7 @@ class Controls:
                     self.status = gr.HTML(elem_id="status")
                     self.results = gr.Gallery(columns=4, allow_preview=False, elem_id="results", **_PLAIN)
                     with gr.Column(visible=False) as self.panel:
-                        self._chosen()
+                        self._chosen(takes_text)
             with gr.Accordion("History"):
                 self.history = gr.Gallery(allow_preview=False, elem_id="history", container=False, **_PLAIN)
                 self.more = gr.Button("Show older images", size="sm", visible=False)
@@ -66,7 +66,7 @@ class Controls:
             self.options["sampler"] = gr.Dropdown(samplers, value="", label="Sampler", min_width=120)
         self.upload = gr.UploadButton("Go on from an image of your own", size="md")
 
-    def _chosen(self) -> None:
+    def _chosen(self, takes_text: bool) -> None:
         with gr.Row():
             self.chosen = gr.Image(height=320, elem_id="chosen", min_width=240, **_PLAIN)
             with gr.Column(min_width=240):
@@ -84,7 +84,8 @@ class Controls:
                         2, MOST_IMAGES, INTERPOLATION_FRAMES, step=1, label="Frames", buttons=[]
                     )
                     self.interpolate = gr.Button("Interpolate to this image", variant="primary")
-            with gr.Tab("Edit by text") as self.edit_tab:
+            # Gradio drops an update of a tab that it has not shown yet, so this one starts right.
+            with gr.Tab("Edit by text", visible=takes_text) as self.edit_tab:
                 self.source, self.target = _line("It shows"), _line("It should show")
                 self.strength = gr.Slider(0, 1, EDIT_STRENGTH, step=0.05, label="Strength", buttons=[])
                 self.edit = gr.Button("Edit the image", variant="primary")
@@ -101,5 +102,5 @@ class Controls:
                     brush=gr.Brush(default_size=32, colors=["#ff2d95"], color_mode="fixed"),
                     elem_id="canvas",
                 )
-                self.filling = _line("The whole result should show")
+                self.filling = _line("The whole result should show", visible=takes_text)
                 self.inpaint = gr.Button("Fill the painted part", variant="primary")

@@ -33,7 +33,7 @@ class Page:
         self.studio, self.served = studio, served
         self._jobs: dict[str, Job] = {}  # By the visitor's session.
         with gr.Blocks(title="DALL-E 2 studio", analytics_enabled=False) as self.blocks:
-            self.ui = ui = Controls(has_run=studio.run is not None)
+            self.ui = ui = Controls(has_run=studio.run is not None, takes_text=studio.takes_text)
             self._shown = gr.State(_HISTORY_PAGE)
             self._choice = [
                 ui.panel,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dalle2_train import train
 
-TINY_DIM, TINY_LR, FACTORS = 32, 2.5e-3, (0.5, 1, 2, 4, 8)
+TINY_DIM, TINY_LR, FACTORS = 32, 2.5e-3, (0.5, 1, 2, 4)
 BRIEF = {"data.max_samples": 10_000, "evaluation.samples": 2, "evaluation.pictures": 1}
 
 

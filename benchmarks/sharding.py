@@ -24,8 +24,8 @@ from safetensors import safe_open
 MOST_MEMORY, MOST_DIFFERENCE = 0.65, 1e-5
 AS_RANK = "--as-rank"
 UNET = "{dim_mults: [1, 2, 3, 4], layout: classic, num_resnet_blocks: 2, patch_size: 1, dim: %d}"
-# The checkpoint after step 2 is written while training goes on, and the one after step 3 ends the stage.
-OPTIONS = ["--preset=debug", "--steps=3", "--precision=fp32", "--device=cpu", "--captions=none"]
+# The checkpoints after steps 2 and 4 are written while training goes on, and that after 5 ends the stage.
+OPTIONS = ["--preset=debug", "--steps=5", "--precision=fp32", "--device=cpu", "--captions=none"]
 OPTIONS += [
     "--set=checkpoints.every_steps=2",
     "--set=decoder.train.batch_size=2",
@@ -74,11 +74,11 @@ def measure(root: Path, kind: str, processes: int, dim: int) -> float:
     peak, state, count = (
         max(rank.get(name, 0) for rank in ranks) for name in ("peak", "state", "parameters")
     )
-    waited, last = map(max, zip(*(rank["saves"] for rank in ranks if rank["saves"]), strict=True))
+    first, second, last = map(max, zip(*(rank["saves"] for rank in ranks if rank["saves"]), strict=True))
     print(
         f"{kind}: {count / 1e6:.1f} M parameters; peak {peak / 1e9:.2f} GB; {state / count:.2f} bytes per "
-        f"parameter in weights, EMA and moments; training waits {waited:.2f} s for a checkpoint, and the "
-        f"last one takes {last:.2f} s",
+        f"parameter in weights, EMA and moments; training waits {first:.2f} s for the first checkpoint and "
+        f"{second:.2f} s for the second, and the last one takes {last:.2f} s",
         flush=True,
     )
     return peak

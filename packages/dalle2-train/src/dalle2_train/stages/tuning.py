@@ -31,7 +31,7 @@ class DistillConfig(Config):
     """The CFG scale to fold in, or one per Unet; by default the teacher's own."""
     teacher_steps: int = Field(12, ge=1, le=1000)
     """The steps in which the teacher goes the same way, rounded up to a multiple of the student's."""
-    prior_tolerance: NonNegativeFloat = 0.015
+    prior_tolerance: NonNegativeFloat = 0.008
     """How far fewer steps may shift or narrow the prior's embeddings, relative to their spread."""
 
     @property

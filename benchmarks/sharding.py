@@ -39,17 +39,24 @@ def as_rank(reports: Path, words: list[str]) -> None:
     from dalle2_train import cli
     from dalle2_train.engine.resume import StageStore
 
-    save, report = StageStore.save, {"saves": []}
+    save, wait, report = StageStore.save, StageStore.wait, {"saves": []}
+    waits: list[float] = []
+
+    def timed_wait(store: StageStore) -> None:
+        began = time.perf_counter()
+        wait(store)
+        waits.append(time.perf_counter() - began)
 
     def timed(store: StageStore, *arguments: Any, **keywords: Any) -> None:
-        began = time.perf_counter()
+        began = time.perf_counter() - sum(waits)  # For the write before, or for the memory to copy into.
         save(store, *arguments, **keywords)
         report["saves"].append(time.perf_counter() - began)
+        waits.clear()
         own = [getattr(each, "_local_tensor", each) for each in store.engine.state_dict().values()]
         report["parameters"] = sum(each.numel() for each in store.engine.module.parameters())
         report["state"] = sum(each.nbytes for each in own)
 
-    StageStore.save = timed
+    StageStore.save, StageStore.wait = timed, timed_wait
     try:
         cli.main(words)
     finally:

@@ -10,13 +10,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from dalle2_train.cli.training import tune_process
 from dalle2_train.engine import ranks, resume
 from dalle2_train.engine.checkpoints.checksum import PartialChecksum
 from dalle2_train.engine.checkpoints.file import Checkpoint
 from dalle2_train.engine.checkpoints.folder import CheckpointFolder
-from dalle2_train.engine.checkpoints.writing import Snapshot
+from dalle2_train.engine.checkpoints.writing import Snapshot, StagingBuffer
 from dalle2_train.engine.config import CheckpointConfig
 from dalle2_train.engine.engine import Engine
 from dalle2_train.engine.runtime import make_runtime
@@ -49,6 +50,35 @@ def test_training_goes_on_while_its_earlier_state_is_written(tmp_path, monkeypat
     stored = Checkpoint(CheckpointFolder(tmp_path).path_of(4))
     assert (steps[0] >= 6) == in_background and stored.record["data"] == {"position": 16}
     assert_same(stored.under("toy/"), states[4])
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_all_checkpoints_are_copied_into_memory_that_was_touched_before(tmp_path, monkeypatch, resumed):
+    engine, states, taken, take = Engine(toy()), {}, [], StagingBuffer.take
+    if resumed:
+        train(tmp_path, 1, checkpoints=OFTEN)
+
+    def recorded(*arguments):
+        taken.append((threading.current_thread() is threading.main_thread(), room := take(*arguments)))
+        return room
+
+    monkeypatch.setattr(StagingBuffer, "take", recorded)
+    stream = Stream(on_batch=lambda *_: states.update({engine.step: snapshot(engine)}))
+    train(tmp_path, 10, engine=engine, stream=stream, checkpoints=OFTEN)
+    assert [in_training for in_training, _ in taken] == [False, True, True]
+    assert len({room.data_ptr() for _, room in taken}) == 1
+    for step in 4, 8:
+        assert_same(Checkpoint(CheckpointFolder(tmp_path).path_of(step)).under("toy/"), states[step])
+
+
+def test_a_state_that_grows_gets_more_memory(tmp_path):
+    buffer = StagingBuffer()
+    for count in 3, 100, 5:
+        tensors = {"bytes": torch.arange(count, dtype=torch.uint8), "floats": torch.arange(count) / 2}
+        frozen = Snapshot(tensors)
+        frozen.freeze(buffer)
+        frozen.write(tmp_path / "state", {})
+        assert_same(load_file(tmp_path / "state"), tensors)
 
 
 def test_a_write_that_fails_in_the_background_stops_training_soon(tmp_path, monkeypatch):

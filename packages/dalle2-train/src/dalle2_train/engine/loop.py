@@ -109,7 +109,7 @@ class Loop:
     def _train(self, signals: list[int]) -> None:
         for engine in self.engines.values():
             engine.module.train()
-        batches, meter = iter(self.stream), self.meter
+        batches, meter, first_step = iter(self.stream), self.meter, self.engine.step + 1
         finished, agreed = False, ranks.LaggingLargest(meter.seconds, 0, False)
         while not finished:
             self._step(batches)
@@ -121,6 +121,8 @@ class Loop:
             step = self.engine.step
             finished = self.budget.spent(step, meter.seconds) >= 1
             last = finished or bool(signal_number)
+            if step == first_step and not last:
+                self.store.prepare()
             # Weights that give no finite step, or have diverged, must not push good checkpoints out.
             due = last or (self.timer.due(step, meter.seconds) and self._check_health())
             if due or self.watch.due:

@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -30,7 +30,7 @@ from .checkpoints.file import (
 )
 from .checkpoints.folder import CheckpointFolder, remove_drafts
 from .checkpoints.remote import Copier
-from .checkpoints.writing import Snapshot
+from .checkpoints.writing import Snapshot, StagingBuffer
 from .config import CheckpointConfig
 from .engine import Engine
 from .errors import Diverged
@@ -39,7 +39,7 @@ from .shards import total_norm
 
 log = logging.getLogger(__name__)
 
-# The share of a machine's memory that a checkpoint may take while it is written in the background.
+# The share of a machine's memory that may be kept for writing checkpoints in the background.
 _COPY_SHARE = 1 / 8
 
 
@@ -58,6 +58,7 @@ class StageStore:
         self.copier, self.first_format = Copier(config.copy_to), FORMAT_VERSION
         self.failure: BaseException | None = None  # Of the last write, until `wait` raises it.
         self._writer: threading.Thread | None = None
+        self._staging = StagingBuffer()
 
     def restore(self) -> Record | None:
         """Every rank gets the latest checkpoint, if there is one, and its record. The main one checks it."""
@@ -75,6 +76,12 @@ class StageStore:
                 engine.load_state_dict(state)
         return record
 
+    def prepare(self) -> None:
+        """Gets the memory for `save` ready beside training. Call it once the optimizers have their state."""
+        snapshot = Snapshot(contents_of(self.trainer)[0], together=True)
+        if _fits_on_host(snapshot):
+            self._start(self._staging.touch, snapshot.own_size)
+
     def save(self, progress: Record, background: bool = False) -> None:
         """Every rank calls this. In the `background`, it takes only as long as copying the rank's part."""
         self.wait()
@@ -86,11 +93,11 @@ class StageStore:
         record |= {"stage": self.name, "processes": processes, "must_match": self.must_match, **progress}
         record["first_format"] = self.first_format
         snapshot = Snapshot(tensors, together=True)
-        background &= snapshot.own_size * launcher.neighbours() <= _COPY_SHARE * host_memory()
-        if background:
-            snapshot.freeze()
-        self._writer = threading.Thread(target=self._write, args=(snapshot, deepcopy(record)), daemon=True)
-        self._writer.start()
+        if background := background and _fits_on_host(snapshot):
+            snapshot.freeze(self._staging)
+        else:
+            self._staging = StagingBuffer()
+        self._start(self._write, snapshot, deepcopy(record))
         if not background:
             self.wait()
 
@@ -102,16 +109,23 @@ class StageStore:
         if failure:
             raise failure
 
+    def _start(self, job: Callable[..., None], *arguments: Any) -> None:
+        def run() -> None:
+            try:
+                job(*arguments)
+            except BaseException as error:
+                self.failure = error
+
+        self._writer = threading.Thread(target=run, daemon=True)
+        self._writer.start()
+
     def _write(self, snapshot: Snapshot, record: Record) -> None:
         def tidy() -> None:
             self.copier.send(self.name, self.folder)
             self.folder.prune(self.config.keep_last, self.copier.in_use())
 
-        try:
-            snapshot.write(self.folder.path_of(record["step"]), record)
-            ranks.results_of(tidy if self.engine.runtime.is_main_process else None, background=True)
-        except BaseException as error:
-            self.failure = error
+        snapshot.write(self.folder.path_of(record["step"]), record)
+        ranks.results_of(tidy if self.engine.runtime.is_main_process else None, background=True)
 
     def _load(self) -> Record | None:
         remove_drafts(self.folder.path)
@@ -177,6 +191,10 @@ class StageStore:
         for change in _changes(options, self.engine.config.model_dump(mode="json")):
             log.warning("%s resumes with a changed setting: %s.", self.name, change)
         return record
+
+
+def _fits_on_host(snapshot: Snapshot) -> bool:
+    return snapshot.own_size * launcher.neighbours() <= _COPY_SHARE * host_memory()
 
 
 def _load_checked(path: Path, engines: Mapping[str, Engine]) -> None:

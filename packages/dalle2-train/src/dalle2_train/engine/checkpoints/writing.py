@@ -35,6 +35,22 @@ T = TypeVar("T")
 _CHECKSUM_DIGITS = 20  # The header is laid out before its two checksums are known.
 
 
+class StagingBuffer:
+    """Host memory for one snapshot after another: the page faults of new memory take longer than a copy."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)  # NumPy asks for huge pages, which torch does not.
+
+    def take(self, size: int) -> Tensor:
+        if size > self._bytes.size:
+            self._bytes = np.empty(size, np.uint8)
+        return torch.from_numpy(self._bytes)
+
+    def touch(self, size: int) -> None:
+        """Has the page faults now. It may run in a thread."""
+        self.take(size).numpy().fill(0)
+
+
 class Snapshot:
     """This process's part of a file of `tensors`. With `together`, all processes make one and `write` it.
 
@@ -65,10 +81,9 @@ class Snapshot:
     def own_size(self) -> int:
         return sum(rows.nbytes for _, rows in self.pieces.values())
 
-    def freeze(self) -> None:
+    def freeze(self, buffer: StagingBuffer) -> None:
         """Copies this process's part to the host, so that training can go on while it is written."""
-        # NumPy asks for huge pages, and so spares most of the page faults, which take longer than the copy.
-        room = torch.from_numpy(np.empty(self.own_size, np.uint8))
+        room = buffer.take(self.own_size)
         for name in filter(self.pieces.__contains__, self.entries):
             offset, rows = self.pieces[name]
             place, room = room[: rows.nbytes], room[rows.nbytes :]

@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--from", dest="base", help="a pretrained model to start from")
-    parser.add_argument("--name", default="run")
+    parser.add_argument("--name", help="of the run's folder")
     options, further = parser.parse_known_args()
     data, work = read(options.source), options.work
     if not (work / "data").exists():
@@ -46,7 +46,7 @@ def main() -> None:
     judge = load_judge(data, work / "judge.safetensors")
 
     start = ["--from", options.base] if options.base else []
-    name = f"from-{Path(options.base).name}" if options.base else options.name
+    name = options.name or (f"from-{Path(options.base).name}" if options.base else "run")
     run = work / f"{name}-{options.minutes:g}-minutes-seed-{options.seed}"
     images = run.with_name(f"{run.name}-pictures")
     if not images.exists():

@@ -6,12 +6,14 @@ It trains the first Unet of the preset `tiny` without captions, and prints a tab
 """
 
 import argparse
-import json
 from pathlib import Path
 
 from dalle2_train import train
+from dalle2_train.engine.trackers import iter_metrics
+from dalle2_train.workflow.config import load_preset
 
-TINY_DIM, TINY_LR, FACTORS = 32, 2.5e-3, (0.5, 1, 2, 4)
+TINY = load_preset("tiny")["decoder"]
+TINY_DIM, TINY_LR, FACTORS = TINY["model"]["unets"][0]["dim"], TINY["train"][0]["lr"], (0.5, 1, 2, 4)
 BRIEF = {"data.max_samples": 10_000, "evaluation.samples": 2, "evaluation.pictures": 1}
 
 
@@ -19,8 +21,7 @@ def held_out_loss(data: Path, run: Path, steps: int, batch: int, dim: int, lr: f
     settings = {"decoder.model.unets.0.dim": dim, "decoder.train.lr": lr, "decoder.train.batch_size": batch}
     if not (run / "report.html").exists():
         train(data, out=run, preset="tiny", captions="none", steps=steps, set=BRIEF | settings)
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [row["validation/loss"] for row in rows if "validation/loss" in row][-1]
+    return [row["validation/loss"] for row in iter_metrics(run) if "validation/loss" in row][-1]
 
 
 def main() -> None:

@@ -15,7 +15,6 @@ from dalle2_clip_adapters import CLIP
 from dalle2_data import open_source
 from dalle2_train.cli.training import tune_process
 from dalle2_train.engine.batches import chunks, to_device
-from dalle2_train.engine.memory import state_bytes
 from dalle2_train.engine.rehearsal import fit_batch
 from dalle2_train.engine.runtime import make_runtime
 from dalle2_train.stages.session import Session
@@ -64,14 +63,13 @@ def _row(stage: str, session: Session, peak: float, seconds: float) -> str:
         session.train.stream(size, workers=config.data.workers, processes=True, device=device, **reading)
     )
 
-    inputs_of = recipe.training_inputs_of or recipe.inputs_of
-    room = Hardware.of(session.runtime).memory - state_bytes(session.embedder.clip, None)
-    fit_batch([engine], to_device(dict(inputs_of(next(batches))), device), room, None)
+    first = to_device(dict(recipe.training_inputs(next(batches))), device)
+    fit_batch([engine], first, session.memory_to_train_in(), None)
     at_once = engine.config.max_batch_size
 
     def train(steps: int) -> None:
         for batch in islice(batches, steps):
-            engine.backward(**to_device(dict(inputs_of(batch)), device))
+            engine.backward(**to_device(dict(recipe.training_inputs(batch)), device))
             engine.update()
 
     start = seconds_of(lambda: train(WARM_UP_STEPS), device)

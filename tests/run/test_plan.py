@@ -18,6 +18,7 @@ from dalle2_train.workflow.request import Request
 from dalle2_train.workflow.resolving import Hardware, choose_preset, defaults, fitted
 from dalle2_train.workflow.runner import stage_budget
 from dalle2_unet import Decoder
+from diffusion_core.errors import CheckpointError
 
 from .samples import write_pictures
 
@@ -104,6 +105,20 @@ def test_base_has_the_rates_of_adamw_where_an_option_asks_for_it(pictures, optio
         ("adamw", 5e-4),
         ("adamw", 2e-4),
     }
+
+
+def test_adamw_may_be_asked_for_in_a_list_or_for_a_third_unet(pictures):
+    three = "decoder.model.unets.2={dim: 32}", "decoder.model.image_sizes=[8, 16, 32]"
+    three += "decoder.model.sample_timesteps=4", "decoder.model.random_crop_sizes=null"
+    for options in ["decoder.train=[{optimizer: adamw}]"], [*three, "decoder.train.2.optimizer=adamw"]:
+        assert planned(pictures, "preset=base", *options).prior.train.optimizer == "adamw"
+
+
+def test_copies_are_fetched_for_planning_only_if_they_could_change_the_plan(pictures, tmp_path):
+    (damaged := tmp_path / "latest.safetensors").write_text("cut")
+    assert planned(pictures, "preset=debug", f"checkpoints.load_from={damaged}").preset == "debug"
+    with pytest.raises(CheckpointError, match="damaged"):
+        planned(pictures, "preset=tiny", f"checkpoints.load_from={damaged}")
 
 
 def test_places_are_remembered_by_their_absolute_paths(pictures, tmp_path, monkeypatch):

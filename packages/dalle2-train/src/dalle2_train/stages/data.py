@@ -77,7 +77,10 @@ class DataSection(DataOpening):
             return source.split(self.max_samples)[1]
         return source
 
+    def held_out_count(self, source: Source) -> int:
+        held_out = self.held_out
+        return round(held_out * self.used_part(source).count) if isinstance(held_out, float) else held_out
+
     def splits(self, source: Source) -> tuple[Source, Source]:
         """The samples to train on, and those held out."""
-        source, held_out = self.used_part(source), self.held_out
-        return source.split(round(held_out * source.count) if isinstance(held_out, float) else held_out)
+        return self.used_part(source).split(self.held_out_count(source))

@@ -50,10 +50,10 @@ def preserving(recipe: Recipe, stage: str, session: Session) -> Recipe:
 
 
 def _with_old_images(recipe: Recipe, pool: Pool, ratio: float) -> Recipe:
-    inputs_of, device = recipe.training_inputs_of or recipe.inputs_of, recipe.trainer.device
+    device = recipe.trainer.device
 
     def joined(batch: Batch) -> dict[str, Any]:
-        new = to_device(dict(inputs_of(batch)), device)
+        new = to_device(dict(recipe.training_inputs(batch)), device)
         old = _draw(pool, max(round(ratio * len(batch)), 1), device)
         # A backbone may train a part of itself on a few rows of each batch, which must be of both kinds.
         order = to_device(torch.randperm(len(batch) + batch_size(old.values()), device="cpu"), device)

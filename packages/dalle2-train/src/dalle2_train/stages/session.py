@@ -28,6 +28,7 @@ from diffusion_core.weights import uninitialized
 from ..engine import ranks
 from ..engine.bar import Bar
 from ..engine.batches import to_device
+from ..engine.memory import device_memory, state_bytes
 from ..engine.runtime import Runtime
 from ..evaluation.batches import embedded_text
 from ..layout import CHECKPOINTS, CLIP, EMBEDDINGS, holds
@@ -142,6 +143,12 @@ class Session:
         if (data := self.config.data).embeddings == "once":
             embedder.write(self.train, self.folder / EMBEDDINGS, data.workers, self.config.tracker.console)
         return embedder
+
+    def memory_to_train_in(self) -> float:
+        """The device's bytes, less those of the frozen CLIP if a stage has loaded it."""
+        clip = getattr(vars(self).get("embedder"), "clip", None)
+        frozen = state_bytes(clip, None) if isinstance(clip, nn.Module) else 0
+        return device_memory(self.runtime.device) - frozen
 
     @property
     def _on_the_fly(self) -> Embedder | None:

@@ -60,6 +60,9 @@ class Recipe(NamedTuple):
     training_reading: Mapping[str, Any] = MappingProxyType({})
     training_inputs_of: Callable[["Batch"], Mapping[str, Any]] | None = None
 
+    def training_inputs(self, batch: "Batch") -> Mapping[str, Any]:
+        return (self.training_inputs_of or self.inputs_of)(batch)
+
 
 class Footprint(NamedTuple):
     """What the memory of a stage is estimated from."""

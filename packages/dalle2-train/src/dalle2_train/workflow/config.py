@@ -136,6 +136,10 @@ def load_preset(name: str, **variants: bool) -> Settings:
     return beneath
 
 
+def has_variants(name: str) -> bool:
+    return load_preset(name) != load_preset(name, **dict.fromkeys(_VARIANTS, True))
+
+
 def parse_assignment(text: str) -> Settings:
     """`prior.train.lr=1e-3` as nested settings."""
     path, equals, value = text.partition("=")

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from dalle2_clip_adapters import load_clip
 from dalle2_data import Source
 from dalle2_data.files.names import as_url
@@ -16,7 +14,7 @@ from diffusion_core.errors import CheckpointError, ConfigError
 
 from ..engine import launcher
 from ..engine.checkpoints.remote import first_format
-from ..engine.memory import host_memory
+from ..engine.memory import device_memory
 from ..engine.runtime import Runtime
 from ..layout import CLIP, DECODER, PRIOR, holds, unet_stage
 from ..stages import SPECS
@@ -33,6 +31,7 @@ from .config import (
     RunConfig,
     differences,
     from_paths,
+    has_variants,
     load_preset,
     lookup,
     merged,
@@ -82,12 +81,7 @@ class Hardware(NamedTuple):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # A laptop's GPU is nearer to its cores than to the cards that the larger presets are for.
         gpus = 0 if runtime.device.type in ("cpu", "mps") else processes
-        neighbours, memory = launcher.neighbours(), math.inf
-        if runtime.device.type == "cuda" and torch.cuda.is_available():
-            memory = torch.cuda.get_device_properties(runtime.device).total_memory
-        elif not gpus:
-            memory = host_memory() / neighbours
-        return cls(processes, gpus, cores, neighbours, memory)
+        return cls(processes, gpus, cores, launcher.neighbours(), device_memory(runtime.device))
 
     @property
     def workers(self) -> int:
@@ -112,7 +106,7 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
     situation = inheritance.situation(request, source)
     name = request.get("preset") or inheritance.preset(situation, automatic)
-    as_at_first = _resumes_the_first_release(request)
+    as_at_first = has_variants(name) and _resumes_the_first_release(request)
     from_nothing = _is_from_nothing(request, situation) and not as_at_first
     if name == TINY and from_nothing and not request.get("preset") and _is_collection(source):
         name = COLLECTION
@@ -171,8 +165,10 @@ def _resumes_the_first_release(request: Request) -> bool:
 
 
 def _asks_for_adamw(request: Request) -> bool:
-    sections = *(f"{name}.train" for name in (CLIP, PRIOR, DECODER)), "decoder.train.0", "decoder.train.1"
-    return any(request.get(f"{section}.optimizer") == "adamw" for section in sections)
+    options = merged({}, *request.options)
+    sections = trainings({part: options.get(part) for part in (CLIP, PRIOR, DECODER)})
+    of_one_unet = [each for section in sections for each in section.values()]  # As `decoder.train.2` is.
+    return any(lookup(each, "optimizer") == "adamw" for each in (*sections, *of_one_unet))
 
 
 def _is_collection(source: Source) -> bool:
@@ -227,8 +223,7 @@ def fitted(config: RunConfig, source: Source, clip: Clip | None, classes: Sequen
     """
     widths = _widths(config, source, clip)
     sections: dict[str, Any] = {}
-    share = config.data.held_out
-    if isinstance(share, float) and not round(share * config.data.used_part(source).count):
+    if not config.data.held_out_count(source):
         sections["data"] = config.data.replace(held_out=0)
     for name, spec in config.specs.items():
         model: Any = getattr(spec, "model", None)

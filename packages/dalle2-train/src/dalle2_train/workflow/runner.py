@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from dalle2_data import Source
 from diffusion_core.errors import CheckpointError
 
@@ -19,7 +17,6 @@ from ..engine.checkpoints.folder import CheckpointFolder
 from ..engine.config import Budget
 from ..engine.errors import Diverged, remedies
 from ..engine.loop import Loop, Validate, validate_module
-from ..engine.memory import state_bytes
 from ..engine.trackers import Tracker
 from ..evaluation.batches import at_most
 from ..evaluation.validation import HeldOut
@@ -31,7 +28,6 @@ from .config import RunConfig
 from .folder import RunFolder, Trained
 from .plan import Plan
 from .repair import Repair
-from .resolving import Hardware
 
 # However small the data, a cap on epochs leaves a stage the steps that its optimizer needs to settle.
 _FEWEST_CAPPED_STEPS = 300
@@ -171,7 +167,7 @@ class Runner:
         steps, seconds = Loop(
             recipe.trainer,
             train.stream(batch_size, seed=config.seed, augmentation=augmentation, **reading),
-            recipe.training_inputs_of or recipe.inputs_of,
+            recipe.training_inputs,
             budget=budget,
             folder=self.folder.checkpoints / stage,
             seed=config.seed,
@@ -181,16 +177,10 @@ class Runner:
             checkpoints=config.checkpoints,
             must_match={"data": train.fingerprint},
             extends=(done["steps"], done["seconds"]) if done else None,
-            memory=self._memory_to_train_in(),
+            memory=self.session.memory_to_train_in(),
             static=not self.session.classes,
         ).fit()
         return Trained(steps=steps, seconds=seconds)
-
-    def _memory_to_train_in(self) -> float:
-        """The device's bytes, less those of the frozen CLIP if a stage has loaded it."""
-        clip = getattr(vars(self.session).get("embedder"), "clip", None)
-        frozen = state_bytes(clip, None) if isinstance(clip, nn.Module) else 0
-        return Hardware.of(self.session.runtime).memory - frozen
 
 
 def stage_budget(

@@ -89,10 +89,16 @@ def download(url: str, folder: Path) -> Path:
 
 
 @contextmanager
+def _downloaded(url: str, beside: Path | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside, ignore_cleanup_errors=True) as scratch:
+        yield download(url, Path(scratch))
+
+
+@contextmanager
 def fetched(url: str, beside: Path | None = None) -> Iterator[Checkpoint]:
     """The checkpoint at `url`, downloaded to a temporary folder inside `beside`."""
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside, ignore_cleanup_errors=True) as scratch:
-        checkpoint = Checkpoint(download(url, Path(scratch)))
+    with _downloaded(url, beside) as path:
+        checkpoint = Checkpoint(path)
         try:
             yield checkpoint
         finally:
@@ -102,8 +108,8 @@ def fetched(url: str, beside: Path | None = None) -> Iterator[Checkpoint]:
 def first_format(source: str, stages: Iterable[str]) -> int | None:
     """The format in which training began, by the first of `stages` that has a copy at `source`."""
     for url in [source] if names_one_file(source) else [address(source, each, "latest") for each in stages]:
-        with suppress(NothingThere), fetched(url) as checkpoint:
-            return first_format_of(checkpoint.record)
+        with suppress(NothingThere), _downloaded(url) as path:
+            return first_format_of(read_record(path))
     return None
 
 

@@ -85,7 +85,7 @@ def measure(root: Path, kind: str, processes: int, dim: int) -> float:
     print(
         f"{kind}: {count / 1e6:.1f} M parameters; peak {peak / 1e9:.2f} GB; {state / count:.2f} bytes per "
         f"parameter in weights, EMA and moments; training waits {first:.2f} s for the first checkpoint and "
-        f"{second:.2f} s for the second, and the last one takes {last:.2f} s",
+        f"{second:.2f} s for the second, and {last:.2f} s until the last one is on disk",
         flush=True,
     )
     return peak

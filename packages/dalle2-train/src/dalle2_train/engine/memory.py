@@ -4,12 +4,12 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import nn
-
-from . import launcher
 from .config import EngineConfig
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _BYTES = 4
@@ -25,14 +25,7 @@ def host_memory() -> float:
     return min(sizes)
 
 
-def device_memory(device: torch.device) -> float:
-    """The bytes that one process has to itself, or infinity where they are unknown."""
-    if device.type == "cuda" and torch.cuda.is_available():
-        return torch.cuda.get_device_properties(device).total_memory
-    return host_memory() / launcher.neighbours() if device.type in ("cpu", "mps") else math.inf
-
-
-def state_bytes(module: nn.Module, config: EngineConfig | None, shards: int = 1) -> float:
+def state_bytes(module: "nn.Module", config: EngineConfig | None, shards: int = 1) -> float:
     """Of one process: the weights and, given a `config`, their gradients, moments and EMA.
 
     Beside its shards, a process holds the whole weights whenever it validates.

@@ -5,6 +5,7 @@ Accelerator of a process fixes the device, precision and compiler of all later o
 each run needs its own. A `Runtime` therefore holds these three beside the Accelerator.
 """
 
+import math
 import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,7 +19,8 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from diffusion_core.errors import InputError
 
 from .config import Precision
-from .launcher import is_on, launched, without_fsdp
+from .launcher import is_on, launched, neighbours, without_fsdp
+from .memory import host_memory
 from .ranks import TIMEOUT
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -138,6 +140,13 @@ def make_runtime(
         dynamo = replace(dynamo, backend=DynamoBackend.INDUCTOR if compile else DynamoBackend.NO)
     accelerator.runtime = Runtime(accelerator, device, _resolve(precision, device), dynamo)
     return accelerator.runtime
+
+
+def device_memory(device: torch.device) -> float:
+    """The bytes that one process has to itself, or infinity where they are unknown."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return torch.cuda.get_device_properties(device).total_memory
+    return host_memory() / neighbours() if device.type in ("cpu", "mps") else math.inf
 
 
 def has_fast_bf16(device: torch.device) -> bool:

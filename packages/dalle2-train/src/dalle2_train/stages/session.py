@@ -28,8 +28,8 @@ from diffusion_core.weights import uninitialized
 from ..engine import ranks
 from ..engine.bar import Bar
 from ..engine.batches import to_device
-from ..engine.memory import device_memory, state_bytes
-from ..engine.runtime import Runtime
+from ..engine.memory import state_bytes
+from ..engine.runtime import Runtime, device_memory
 from ..evaluation.batches import embedded_text
 from ..layout import CHECKPOINTS, CLIP, EMBEDDINGS, holds
 from ..trainers.options import Setup

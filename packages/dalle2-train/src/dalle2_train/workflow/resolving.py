@@ -14,8 +14,7 @@ from diffusion_core.errors import CheckpointError, ConfigError
 
 from ..engine import launcher
 from ..engine.checkpoints.remote import first_format
-from ..engine.memory import device_memory
-from ..engine.runtime import Runtime
+from ..engine.runtime import Runtime, device_memory
 from ..layout import CLIP, DECODER, PRIOR, holds, unet_stage
 from ..stages import SPECS
 from ..stages.spec import Settings, Situation, Training

@@ -105,7 +105,7 @@ def defaults(request: Request, source: Source, hardware: Hardware, inheritance: 
     automatic = choose_preset(hardware.gpus, hardware.cores, _minutes(request), source.count)
     situation = inheritance.situation(request, source)
     name = request.get("preset") or inheritance.preset(situation, automatic)
-    as_at_first = has_variants(name) and _resumes_the_first_release(request)
+    as_at_first = _resumes_the_first_release(request, name)
     from_nothing = _is_from_nothing(request, situation) and not as_at_first
     if name == TINY and from_nothing and not request.get("preset") and _is_collection(source):
         name = COLLECTION
@@ -157,10 +157,12 @@ def _is_from_nothing(request: Request, situation: Situation) -> bool:
     return is_whole and not request.get("prior.model.net")
 
 
-def _resumes_the_first_release(request: Request) -> bool:
+def _resumes_the_first_release(request: Request, preset: str) -> bool:
     """A new folder plans anew, and must then choose the networks and optimizers that its copies hold."""
     place = request.get("checkpoints.load_from")
-    return isinstance(place, str) and first_format(place, (CLIP, PRIOR, *map(unet_stage, (1, 2)))) == 1
+    if not (isinstance(place, str) and has_variants(preset)):
+        return False
+    return first_format(place, (CLIP, PRIOR, *map(unet_stage, (1, 2)))) == 1
 
 
 def _asks_for_adamw(request: Request) -> bool:
